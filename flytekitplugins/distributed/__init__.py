@@ -1,0 +1,50 @@
+"""Distributed training for Flyte tasks: one function, real ranks, wherever it is started."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .config import Kubernetes
+    from .context import DISTRIBUTED_TRAINING_CONTEXT_KEY, DistributedTrainingContext
+    from .errors import ClusterError, DistributedError, HangError, RankError
+    from .flyte.decorator import with_distributed_context
+    from .flyte.task import Distributed
+    from .launch.script import run_script
+
+__all__ = [
+    "DISTRIBUTED_TRAINING_CONTEXT_KEY",
+    "ClusterError",
+    "Distributed",
+    "DistributedError",
+    "DistributedTrainingContext",
+    "HangError",
+    "Kubernetes",
+    "RankError",
+    "run_script",
+    "with_distributed_context",
+]
+
+# Names load on first use: `import flytekit` imports this package through the connector's entry point, and a script
+# that only calls detect() should not pay for flytekit. Loading `Distributed` is what registers the task plugin.
+_HOMES = {
+    "DISTRIBUTED_TRAINING_CONTEXT_KEY": ".context",
+    "ClusterError": ".errors",
+    "Distributed": ".flyte.task",
+    "DistributedError": ".errors",
+    "DistributedTrainingContext": ".context",
+    "HangError": ".errors",
+    "Kubernetes": ".config",
+    "RankError": ".errors",
+    "run_script": ".launch.script",
+    "with_distributed_context": ".flyte.decorator",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return list(__all__)

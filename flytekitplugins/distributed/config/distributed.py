@@ -1,0 +1,114 @@
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Literal, get_args
+
+from .kubernetes import Kubernetes
+from .values import Duration, check_duration, check_int, is_int, seconds
+
+FrameworkName = Literal["torch", "tensorflow", "jax", "mpi"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distributed:
+    """Run a task's function on ``nnodes`` hosts with ``nproc_per_node`` ranks each.
+
+    Durations are seconds or a ``timedelta``.
+
+    Args:
+        nnodes: The number of hosts, or ``"min:max"`` for elastic membership under torchrun.
+        nproc_per_node: Ranks per host. ``"auto"`` is the visible GPUs, else the Neuron cores, else 1; it is always 1
+            for TensorFlow and JAX.
+        framework: What the ranks are wired for.
+        target: Where the task runs once it is registered.
+        output_rank: Whose return value is the task's. ``-1`` is the last rank; ``"all"`` merges.
+        max_restarts: How often all ranks are restarted in place after a failure.
+        join_timeout: One limit for name look-up, connecting and joining.
+        hang_timeout: Fail when no rank has called ``report()`` for this long.
+        grace_period: The time ranks have to save after a stop signal. By default it fits the target.
+        checkpoint_dir: A path or URI that all hosts reach. By default Flyte's checkpoint storage.
+        log_ranks: The ranks whose output is shown. By default all.
+    """
+
+    nnodes: int | str = 1
+    nproc_per_node: int | Literal["auto"] = "auto"
+    framework: FrameworkName = "torch"
+    target: Kubernetes = field(default_factory=Kubernetes)
+    output_rank: int | Literal["all"] = 0
+    max_restarts: int = 0
+    join_timeout: Duration = timedelta(minutes=15)
+    hang_timeout: Duration | None = None
+    grace_period: Duration | None = None
+    checkpoint_dir: str | os.PathLike[str] | None = None
+    log_ranks: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.framework not in get_args(FrameworkName):
+            raise ValueError(f"framework must be one of {get_args(FrameworkName)}, got {self.framework!r}.")
+        if not isinstance(self.target, Kubernetes):
+            raise ValueError(f"target must be Kubernetes(...) or SageMaker(...), got {self.target!r}.")
+        check_int("max_restarts", self.max_restarts, 0)
+        check_duration("join_timeout", self.join_timeout)
+        if self.hang_timeout is not None:
+            check_duration("hang_timeout", self.hang_timeout)
+        if self.grace_period is not None:
+            check_duration("grace_period", self.grace_period, allow_zero=True)
+        if self.checkpoint_dir is not None:
+            if not isinstance(self.checkpoint_dir, str | os.PathLike) or not os.fspath(self.checkpoint_dir):
+                raise ValueError(f"checkpoint_dir must be a path or a URI, got {self.checkpoint_dir!r}.")
+            object.__setattr__(self, "checkpoint_dir", os.fspath(self.checkpoint_dir))
+        self._check_shape()
+        self._check_ranks()
+
+    def _check_shape(self) -> None:
+        if self.nproc_per_node != "auto" and not (is_int(self.nproc_per_node) and self.nproc_per_node >= 1):
+            raise ValueError(
+                f'nproc_per_node must be a whole number of at least 1 or "auto", got {self.nproc_per_node!r}.'
+            )
+        fewest, most = node_range(self)
+        if fewest == most:
+            return
+        elastic = f"nnodes={self.nnodes!r} is elastic membership, which"
+        if self.framework != "torch":
+            raise ValueError(f'{elastic} needs framework="torch", not {self.framework!r}. Use nnodes={most}.')
+        if not isinstance(self.target, Kubernetes):
+            raise ValueError(f"{elastic} needs target=Kubernetes(). Use nnodes={most}.")
+        if self.max_restarts < 1:
+            raise ValueError(f"{elastic} restarts the ranks when a host leaves. Set max_restarts to 1 or more.")
+
+    def _check_ranks(self) -> None:
+        if self.output_rank != "all" and not (is_int(self.output_rank) and self.output_rank >= -1):
+            raise ValueError(f'output_rank must be a rank, -1 for the last one, or "all", got {self.output_rank!r}.')
+        if self.log_ranks is not None:
+            if not isinstance(self.log_ranks, list | tuple | set | frozenset | range):
+                raise ValueError(f"log_ranks must be a list of ranks, such as [0], got {self.log_ranks!r}.")
+            for rank in self.log_ranks:
+                check_int("Each of log_ranks", rank, 0)
+            object.__setattr__(self, "log_ranks", tuple(sorted(set(self.log_ranks))))
+        if self.nproc_per_node == "auto":
+            return
+        fewest, most = node_range(self)
+        for name, rank, hosts in (
+            ("output_rank", 0 if self.output_rank == "all" else self.output_rank, fewest),
+            ("log_ranks", max(self.log_ranks or (0,)), most),
+        ):
+            if rank >= hosts * self.nproc_per_node:
+                raise ValueError(
+                    f"{name} names rank {rank}, but {hosts} host(s) x {self.nproc_per_node} rank(s) are numbered "
+                    f"0 to {hosts * self.nproc_per_node - 1}."
+                )
+
+
+def node_range(config: Distributed) -> tuple[int, int]:
+    """The fewest and the most hosts. They differ only with elastic membership."""
+    if match := re.fullmatch(r"([0-9]+)(?::([0-9]+))?", str(config.nnodes)):
+        fewest, most = int(match[1]), int(match[2] or match[1])
+        if 1 <= fewest <= most:
+            return fewest, most
+    raise ValueError(f'nnodes must be a whole number of at least 1 or a range such as "2:4", got {config.nnodes!r}.')
+
+
+def grace_seconds(config: Distributed) -> float:
+    return config.target._default_grace if config.grace_period is None else seconds(config.grace_period)

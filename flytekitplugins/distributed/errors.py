@@ -1,0 +1,21 @@
+"""The errors that the plugin raises itself. An exception of the task's own keeps its type."""
+
+
+class DistributedError(Exception):
+    """A distributed job failed. ``retryable`` says whether another attempt may succeed."""
+
+    def __init__(self, message: str, *, retryable: bool = False) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+
+
+class ClusterError(DistributedError):
+    """The cluster could not be read, has another shape than the task asks for, or lost a host."""
+
+
+class RankError(DistributedError):
+    """A rank failed with no exception that can be raised here: it was killed, crashed or left early."""
+
+
+class HangError(DistributedError):
+    """No rank reported progress within ``hang_timeout``."""

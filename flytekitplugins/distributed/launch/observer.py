@@ -1,0 +1,41 @@
+"""What the coordinator tells those who watch a job."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One rank's calls of ``report()`` since its last batch. A batch comes about twice a second."""
+
+    #: How many calls the batch stands for; ``samples`` is thinned to a few of them and includes the last.
+    calls: int
+    #: Seconds from the call before the batch to its last call, by the rank's clock; ``None`` in its first batch.
+    elapsed: float | None
+    #: (step, metrics). Without a step from the caller, the step is the number of calls so far. Values may be NaN.
+    samples: Sequence[tuple[float, Mapping[str, float]]]
+
+
+class Observer:
+    """Hears a job's events on host 0, on the coordinator's thread, and must not block. Attempts count from 0."""
+
+    def joining(self, present: int, expected: int) -> None:
+        """Another host has joined."""
+
+    def started(self, attempt: int, hosts: Sequence[str]) -> None:
+        """All ranks are up; ``hosts[rank]`` is where each runs."""
+
+    def progressed(self, rank: int, progress: Progress) -> None:
+        """A rank has called ``report()``."""
+
+    def printed(self, rank: int, lines: Sequence[str]) -> None:
+        """The latest few of the lines that a rank has written since the last call."""
+
+    def checkpointed(self, step: int, uri: str) -> None:
+        """A checkpoint is stored for all ranks."""
+
+    def failed(self, attempt: int, rank: int | None, text: str) -> None:
+        """An attempt has failed. The first line of ``text`` is the cause; a traceback or grouped stacks follow."""
+
+    def finished(self, succeeded: bool) -> None:
+        """The job has its verdict."""

@@ -1,0 +1,45 @@
+from pathlib import Path
+
+from setuptools import find_namespace_packages, setup
+
+setup(
+    name="flytekitplugins-distributed",
+    version="0.1.0",
+    description="Distributed training for Flyte tasks: on a laptop, Kubernetes, SageMaker, MPI or Slurm",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    packages=find_namespace_packages(include=["flytekitplugins.distributed*"]),
+    package_data={"flytekitplugins.distributed": ["py.typed"]},
+    python_requires=">=3.10,<3.13",
+    install_requires=[
+        "flytekit>=1.16.31,<1.17",
+        "cloudpickle",
+        "flyteidl",
+        "fsspec",
+        "protobuf",
+        "retry>=0.9.2",
+        "rich",
+        "rich_click",
+        "tblib>=3",
+    ],
+    extras_require={
+        "torch": ["torch>=2.4"],
+        "tensorflow": ["tensorflow>=2.16", "tf-keras>=2.16"],
+        "jax": ["jax>=0.5"],
+        "mpi": ["mpi4py>=4"],
+        "sagemaker": ["sagemaker-core>=2", "flytekit[connector]"],
+    },
+    entry_points={
+        "console_scripts": ["flyte-distributed = flytekitplugins.distributed.cli:main"],
+    },
+    classifiers=[
+        "Intended Audience :: Science/Research",
+        "Operating System :: POSIX",
+        "Programming Language :: Python :: 3.10",
+        "Programming Language :: Python :: 3.11",
+        "Programming Language :: Python :: 3.12",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
+)
