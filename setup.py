@@ -17,6 +17,7 @@ setup(
         "cloudpickle",
         "flyteidl",
         "fsspec",
+        "kubernetes",
         "protobuf",
         "retry>=0.9.2",
         "rich",

@@ -1,7 +1,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from .values import Duration, check_duration
+from .values import Duration, check_duration, seconds
+
+#: Flyte's run policy holds seconds in 32 bits.
+_LONGEST = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -9,7 +12,7 @@ class Kubernetes:
     """Run a registered task on the Flyte cluster itself: a pod for one host, a PyTorchJob for several.
 
     Args:
-        ttl_after_finished: How long a finished job and its pods are kept.
+        ttl_after_finished: How long a finished PyTorchJob and its pods are kept. Flyte itself removes a single pod.
         active_deadline: How long the job may run before Kubernetes ends it.
     """
 
@@ -23,3 +26,7 @@ class Kubernetes:
         for name in ("ttl_after_finished", "active_deadline"):
             if (value := getattr(self, name)) is not None:
                 check_duration(name, value)
+                if seconds(value) > _LONGEST:
+                    raise ValueError(
+                        f"{name} must be at most {_LONGEST} seconds, got {value!r}. Use None for no limit."
+                    )

@@ -1,0 +1,126 @@
+"""A distributed task as Flyte's backend sees it: its template, and the uses of it that no template can express."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from flyteidl.core.tasks_pb2 import ExtendedResources
+from flytekit import FlyteContext, PodTemplate, PythonFunctionTask
+from flytekit.configuration import SerializationSettings
+from flytekit.core.array_node_map_task import ArrayNodeMapTask
+from flytekit.core.interface import Interface
+from flytekit.core.legacy_map_task import MapPythonTask
+from flytekit.core.promise import Promise, VoidPromise
+from flytekit.core.resources import construct_extended_resources
+from flytekit.core.tracker import extract_task_module
+
+from ..config import Distributed
+from ..config.transport import CONFIG_VARIABLE, dump_config, load_config
+from ..targets import target_of
+
+_MAP_CONSTRUCTORS = (ArrayNodeMapTask.__init__.__code__, MapPythonTask.__init__.__code__)
+
+
+class RegisteredTask(PythonFunctionTask[Distributed]):
+    """Everything about serialising a distributed task. Running it is the subclass's job."""
+
+    def __init__(self, task_config: Distributed, task_function: Callable[..., Any], **kwargs: Any) -> None:
+        if kwargs.get("execution_mode") == self.ExecutionBehavior.DYNAMIC:
+            raise ValueError(
+                f"@dynamic cannot take task_config=Distributed(...): {task_function.__name__} builds a workflow and "
+                "has no ranks. Put the config on a @task, and call that task from the dynamic workflow."
+            )
+        super().__init__(task_config=task_config, task_function=task_function, **kwargs)
+
+    @property
+    def task_config(self) -> Distributed:
+        """The registered config in this task's own container, and the decorator's everywhere else."""
+        declared = super().task_config
+        assert declared is not None
+        if not (text := os.environ.get(CONFIG_VARIABLE)):
+            return declared
+        # The container imports the module by the name that `environment` recorded.
+        return load_config(f"{self.task_function.__module__}.{self.task_function.__name__}", text) or declared
+
+    @property
+    def environment(self) -> dict[str, str]:
+        _, module, function, _ = extract_task_module(self.task_function)
+        return {**super().environment, CONFIG_VARIABLE: dump_config(f"{module}.{function}", self.task_config)}
+
+    @property
+    def task_type(self) -> str:
+        return target_of(self.task_config).task_type(self.task_config)
+
+    @property
+    def task_type_version(self) -> int:
+        return target_of(self.task_config).task_type_version
+
+    @property
+    def pod_template(self) -> PodTemplate | None:
+        return target_of(self.task_config).pod_template(self.task_config, self._given_pod_template)
+
+    @pod_template.setter
+    def pod_template(self, template: PodTemplate | None) -> None:
+        self._given_pod_template = template
+
+    def get_custom(self, settings: SerializationSettings) -> dict[str, Any]:
+        config = self.task_config
+        target = target_of(config)
+        target.check(config, self)
+        return target.custom(config)
+
+    def get_extended_resources(self, settings: SerializationSettings) -> ExtendedResources | None:
+        shared_memory = target_of(self.task_config).shared_memory(self)
+        return construct_extended_resources(accelerator=self.accelerator, shared_memory=shared_memory)
+
+    @property
+    def python_interface(self) -> Interface:
+        # map_task() has no hook. Reading the interface is the one moment at which it can be refused before it runs.
+        if sys._getframe(1).f_code in _MAP_CONSTRUCTORS:
+            self._check_mapping()
+        return super().python_interface
+
+    def _check_mapping(self) -> None:
+        config = self.task_config
+        if reason := target_of(config).map_refusal:
+            raise ValueError(f"map_task cannot run {self.name}: {reason}")
+        if config.checkpoint_dir is not None:
+            raise ValueError(
+                f"map_task cannot run {self.name} with checkpoint_dir={config.checkpoint_dir!r}: the elements would "
+                "resume from each other's checkpoints. Remove checkpoint_dir, and each gets its own from Flyte."
+            )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # with_overrides(task_config=...) replaces the config on this object, which all of the task's nodes share.
+        if isinstance(vars(self).get(name), Distributed):
+            self._check_override(value)
+        super().__setattr__(name, value)
+
+    def local_execute(self, ctx: FlyteContext, **kwargs: Any) -> Any:
+        result = super().local_execute(ctx, **kwargs)
+
+        # A local @dynamic is never compiled, so an override there would be dropped without a word.
+        def with_overrides(*args: object, task_config: object = None, **kwargs: object) -> Any:
+            if task_config is not None:
+                self._check_override(task_config)
+            return result
+
+        # Several outputs are a tuple, which passes the call on to its first.
+        first = result[0] if isinstance(result, tuple) else result
+        if isinstance(first, Promise | VoidPromise):
+            vars(first)["with_overrides"] = with_overrides
+        return result
+
+    def _check_override(self, config: object) -> None:
+        if config == self.task_config:
+            return
+        name = self.task_function.__name__
+        raise ValueError(
+            f"with_overrides(task_config=...) cannot change {self.name}: Flyte keeps one config per task, so every "
+            "call would get the last override. Give the other config a task of its own, with the same inputs and "
+            "outputs:\n\n"
+            "    @task(task_config=Distributed(...))\n"
+            f"    def {name}_resized(...):\n"
+            f"        return {name}.task_function(...)"
+        )
