@@ -1,0 +1,76 @@
+"""One metric over the steps, in a fixed number of points however long the job runs."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MAX_POINTS = 240
+
+
+class Point(NamedTuple):
+    """All finite values, of all ranks, in one range of steps."""
+
+    step: float
+    mean: float
+    low: float
+    high: float
+    weight: int
+
+    def merged(self, other: "Point") -> "Point":
+        weight = self.weight + other.weight
+        share = other.weight / weight
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        # A weighted sum cannot overflow, but its rounding can leave the range.
+        mean = min(max(self.mean * (1 - share) + other.mean * share, low), high)
+        return Point(self.step + (other.step - self.step) * share, mean, low, high, weight)
+
+
+@dataclass(frozen=True)
+class Curve:
+    #: In the order of their steps.
+    points: tuple[Point, ...]
+    #: The newest value from the lowest rank that reports this metric.
+    latest: float
+    #: (rank, step) of the earliest value that was NaN or infinite.
+    first_not_finite: tuple[int, float] | None
+
+
+class Series:
+    """Keeps values in ranges of steps, and doubles the ranges' width when there are too many."""
+
+    def __init__(self) -> None:
+        self._width = 2.0**-10
+        self._points: dict[int, Point] = {}
+        self._latest = math.nan
+        #: ``None`` until the attempt's first value.
+        self._latest_rank: int | None = None
+        self._first_not_finite: tuple[int, float] | None = None
+
+    def restart(self) -> None:
+        """Let the next value replace those from its step on: the new attempt does these steps again."""
+        self._latest_rank = None
+
+    def add(self, rank: int, step: float, value: float) -> None:
+        key = math.floor(step / self._width)
+        if self._latest_rank is None:
+            self._points = {old: point for old, point in self._points.items() if old < key}
+            if self._first_not_finite and self._first_not_finite[1] >= step:
+                self._first_not_finite = None
+        if self._latest_rank is None or rank <= self._latest_rank:
+            self._latest_rank, self._latest = rank, value
+        if not math.isfinite(value):
+            if self._first_not_finite is None or step < self._first_not_finite[1]:
+                self._first_not_finite = (rank, step)
+            return
+        self._put(key, Point(step, value, value, value, 1))
+        while len(self._points) > MAX_POINTS:
+            narrow, self._points, self._width = self._points, {}, self._width * 2
+            for key, point in narrow.items():
+                self._put(key // 2, point)
+
+    def curve(self) -> Curve:
+        return Curve(tuple(sorted(self._points.values())), self._latest, self._first_not_finite)
+
+    def _put(self, key: int, point: Point) -> None:
+        old = self._points.get(key)
+        self._points[key] = old.merged(point) if old else point
