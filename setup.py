@@ -19,6 +19,7 @@ setup(
         "fsspec",
         "kubernetes",
         "protobuf",
+        "psutil",
         "retry>=0.9.2",
         "rich",
         "rich_click",

@@ -26,6 +26,12 @@ class Placement:
     local_world_size: int | None = None
     master_addr: str | None = None
     master_port: int = DEFAULT_PORT
+    #: The user or the platform chose ``master_port``, so a broadcast must not replace it with a free one.
+    port_is_given: bool = False
+    #: Only rank 0 knows the master for certain; ``clusters.complete`` asks it over MPI.
+    needs_broadcast: bool = False
+    #: ``nnodes`` was read from a ``WORLD_SIZE``, which may count processes; ``clusters.fit`` settles it.
+    nnodes_may_count_ranks: bool = False
     restart_count: int = 0
     #: The same on every process of the job and different between jobs, where the platform gives one.
     job_id: str | None = None

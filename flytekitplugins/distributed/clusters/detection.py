@@ -1,0 +1,111 @@
+"""The order in which platforms are tried. The innermost launcher gives the ranks and the platform gives the hosts."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from ..errors import ClusterError
+from ..placement import Placement
+from . import amlk8s, aws_batch, azureml, kubeflow, mpi, philly, sagemaker, shapes, slurm, tf_config, torchrun, vertex
+from .variables import Env, excerpt, quoted, text
+
+OVERRIDE = "FLYTE_DISTRIBUTED_PLATFORM"
+
+
+def detect(env: Env | None = None) -> Placement:
+    """Find out where this process runs, from variables and files alone."""
+    env = os.environ if env is None else env
+    if name := text(env, OVERRIDE):
+        found = _only(name.lower(), env)
+        return replace(found, evidence=quoted(env, OVERRIDE) + found.evidence)
+    for platform in ORDER.values():
+        if placement := platform(env):
+            return placement
+    if text(env, "SLURM_JOB_ID"):
+        return shapes.local(*quoted(env, "SLURM_JOB_ID"), "this is a Slurm job, but srun has started no peers")
+    return shapes.local()
+
+
+def _only(name: str, env: Env) -> Placement:
+    if name == "local":
+        return shapes.local()
+    if name not in ORDER:
+        raise ClusterError(f"{OVERRIDE} is {excerpt(name)}. Unset it, or use one of: local, {', '.join(ORDER)}.")
+    if not (found := ORDER[name](env)):
+        raise ClusterError(
+            f"{OVERRIDE}={name}, but this process has none of the variables or files that {name} gives its "
+            "processes. Start it there, or unset the variable."
+        )
+    return found
+
+
+def _site(env: Env) -> Placement | None:
+    """The platform around a launcher. The ranks are known without it, so it is not waited for and may be unreadable."""
+    with suppress(ClusterError):
+        return sagemaker.detect(env, wait=False) or slurm.detect(env) or vertex.detect(env)
+    return None
+
+
+def _with_hosts(ranks: Placement, site: Placement | None) -> Placement:
+    if not site:
+        return ranks
+    # The launcher numbers the hosts in its own way, and the platform's list holds only where the two agree.
+    agree = (site.nnodes, site.node_rank) == (ranks.nnodes, ranks.node_rank)
+    return replace(
+        ranks,
+        current_host=site.current_host,
+        hosts=(site.current_host,) if ranks.nnodes == 1 else site.hosts if agree else (),
+        network_interface_name=site.network_interface_name,
+        instance_type=site.instance_type,
+        job_id=ranks.job_id or site.job_id,
+        evidence=tuple(dict.fromkeys(ranks.evidence + site.evidence)),
+    )
+
+
+def _same_process(ranks: Placement, site: Placement | None) -> bool:
+    """Whether the variables only repeat what srun says, as its PMI plugin's and a wrapper script's do."""
+    if not site or site.platform != "slurm":
+        return False
+    return (site.rank, site.world_size) == (ranks.rank, ranks.world_size)
+
+
+def _torchrun(env: Env) -> Placement | None:
+    ranks = torchrun.detect(env)
+    return ranks and _with_hosts(ranks, _site(env))
+
+
+def _mpi(env: Env) -> Placement | None:
+    if not (ranks := mpi.detect(env)):
+        return None
+    site = _site(env)
+    if site and site.platform == "sagemaker":
+        return sagemaker.under_mpi(ranks, site, env)
+    from_srun = not text(env, "OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID") and _same_process(ranks, site)
+    return site if from_srun else ranks
+
+
+def _plain(env: Env) -> Placement | None:
+    if not (ranks := torchrun.detect_plain(env)):
+        return None
+    site = _site(env)
+    return site if site and site.role == "rank" and _same_process(ranks, site) else _with_hosts(ranks, site)
+
+
+ORDER: dict[str, Callable[[Env], Placement | None]] = {
+    "torchrun": _torchrun,
+    "testing": sagemaker.detect_testing,
+    # These three start their ranks with MPI, and the first two may also have Azure ML's variables.
+    "philly": philly.detect,
+    "amlk8s": amlk8s.detect,
+    "azureml": azureml.detect,
+    "mpi": _mpi,
+    "env": _plain,
+    "slurm": slurm.detect,
+    "sagemaker": sagemaker.detect,
+    # Vertex AI also sets TF_CONFIG and the variables of a PyTorchJob.
+    "vertex": vertex.detect,
+    "kubeflow": kubeflow.detect,
+    "tf_config": tf_config.detect,
+    "aws_batch": aws_batch.detect,
+}

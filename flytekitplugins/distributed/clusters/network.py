@@ -1,0 +1,72 @@
+"""This host's interfaces, and the variables that point collective libraries at the right one."""
+
+import ipaddress
+import socket
+
+from ..placement import Placement
+from .variables import Env, text
+
+_RDMA_TYPES = {"ml.p4d.24xlarge", "ml.p4de.24xlarge", "ml.trn1.32xlarge", "ml.p6e-gb200.36xlarge"}
+# The types for which AWS's own drivers set the provider. On newer ones libfabric chooses EFA by itself.
+_EFA_TYPES = _RDMA_TYPES | {
+    "ml.g4dn.8xlarge",
+    "ml.g4dn.12xlarge",
+    "ml.g5.48xlarge",
+    "ml.p3dn.24xlarge",
+    "ml.p5.48xlarge",
+}
+
+
+def defaults(placement: Placement, env: Env) -> dict[str, str]:
+    """Variables to add for the ranks. One that ``env`` has is never among them."""
+    wanted = {}
+    # gloo raises on an interface that does not exist, and SageMaker's local mode names one.
+    if (interface := placement.network_interface_name) and interface in (name for _, name in socket.if_nameindex()):
+        wanted.update(NCCL_SOCKET_IFNAME=interface, GLOO_SOCKET_IFNAME=interface)
+    if placement.instance_type in _EFA_TYPES:
+        wanted["FI_PROVIDER"] = "efa"
+    if placement.instance_type in _RDMA_TYPES:
+        wanted["FI_EFA_USE_DEVICE_RDMA"] = "1"
+    if (text(env, "FLYTE_DISTRIBUTED_LEGACY_EFA") or "").lower() in ("1", "true"):
+        wanted.update(NCCL_PROTO="simple", RDMAV_FORK_SAFE="1")
+    return {name: value for name, value in wanted.items() if name not in env}
+
+
+def addresses() -> dict[str, str]:
+    """Each IP address of this host and its interface, IPv4 first."""
+    import psutil
+
+    interfaces = psutil.net_if_addrs()
+    return {
+        entry.address.partition("%")[0]: name
+        for family in (socket.AF_INET, socket.AF_INET6)
+        for name, entries in interfaces.items()
+        for entry in entries
+        if entry.family == family
+    }
+
+
+def interface_of(address: str) -> str | None:
+    """The local interface that holds an IP address."""
+    try:
+        parsed = ipaddress.ip_address(address.partition("%")[0])
+    except ValueError:
+        return None
+    parsed = getattr(parsed, "ipv4_mapped", None) or parsed
+    held = addresses()
+    # Loopback answers for all of 127.0.0.0/8 but lists one address.
+    return held.get(str(parsed)) or (held.get("127.0.0.1") if parsed.is_loopback else None)
+
+
+def outward_addresses(preferred_interface: str | None = None) -> list[str]:
+    """The addresses at which another host may reach this one."""
+    held = addresses()
+    usable = [a for a in held if not ((parsed := ipaddress.ip_address(a)).is_loopback or parsed.is_link_local)]
+    return sorted(usable, key=lambda address: held[address] != preferred_interface)
+
+
+def listen(port: int) -> socket.socket:
+    """Listen on every address of this host."""
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN)
+    return socket.create_server(("", port), backlog=socket.SOMAXCONN)

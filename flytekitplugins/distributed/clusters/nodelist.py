@@ -1,0 +1,63 @@
+"""Slurm's compressed lists. ``scontrol``, which expands them, is often missing inside a container."""
+
+import itertools
+import math
+import re
+
+from ..errors import ClusterError
+from .variables import excerpt
+
+MAX_HOSTS = 100_000
+
+_NAME = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
+_RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
+_REPEAT = re.compile(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?")
+
+
+def expand_hosts(nodelist: str, source: str) -> list[str]:
+    """``n[08-10],gpu`` is n08, n09, n10, gpu. Order and zero padding are kept."""
+    malformed = ClusterError(f"{source} is not a Slurm node list such as node[01-04],gpu7: {excerpt(nodelist)}.")
+    # Brackets are checked first, since matching names around an unclosed one takes quadratic time.
+    if not re.fullmatch(r"(?:\[\])*", re.sub(r"[^\[\]]", "", nodelist)):
+        raise malformed
+    names = []
+    for name in _NAME.findall(nodelist):
+        pieces = re.split(r"\[(.*?)\]", name, flags=re.DOTALL)
+        brackets = []
+        for bracket in pieces[1::2]:
+            spans = []
+            for span in bracket.split(","):
+                match = _RANGE.fullmatch(span)
+                if not match or int(match[1]) > int(match[2] or match[1]):
+                    raise malformed
+                spans.append((range(int(match[1]), int(match[2] or match[1]) + 1), len(match[1])))
+            brackets.append(spans)
+        names.append((pieces[::2], brackets))
+    if not names:
+        raise malformed
+    count = sum(math.prod(sum(len(numbers) for numbers, _ in spans) for spans in brackets) for _, brackets in names)
+    _check_count(count, source, nodelist)
+
+    hosts = []
+    for literals, brackets in names:
+        choices = [[f"{n:0{width}}" for numbers, width in spans for n in numbers] for spans in brackets]
+        for chosen in itertools.product(*choices):
+            hosts.append("".join(literal + digits for literal, digits in zip(literals, (*chosen, ""), strict=True)))
+    return hosts
+
+
+def expand_counts(counts: str, source: str) -> list[int]:
+    """``2(x3),1`` is 2, 2, 2, 1."""
+    runs = []
+    for run in counts.split(","):
+        match = _REPEAT.fullmatch(run.strip())
+        if not match:
+            raise ClusterError(f"{source} is not a list of task counts such as 2(x3),1: {excerpt(counts)}.")
+        runs.append((int(match[1]), int(match[2] or 1)))
+    _check_count(sum(repeats for _, repeats in runs), source, counts)
+    return [tasks for tasks, repeats in runs for _ in range(repeats)]
+
+
+def _check_count(count: int, source: str, value: str) -> None:
+    if count > MAX_HOSTS:
+        raise ClusterError(f"{source} names more than {MAX_HOSTS:,} hosts, which must be a mistake: {excerpt(value)}.")

@@ -1,0 +1,115 @@
+"""A step started by ``srun``. A batch script or an interactive shell has many of the same variables, but no peers."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from ..errors import ClusterError
+from ..placement import LOOPBACK, Placement
+from . import shapes
+from .nodelist import expand_counts, expand_hosts
+from .variables import Env, number, position, quoted, text
+
+#: Slurm numbers the batch, extern and interactive steps above this.
+_LAST_ORDINARY_STEP = 4294967280
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"}
+
+
+def detect(env: Env) -> Placement | None:
+    nodelist = text(env, "SLURM_STEP_NODELIST")
+    step = text(env, "SLURM_STEP_ID", "SLURM_STEPID") or "0"
+    if not nodelist or not re.fullmatch(r"[0-9]{1,10}", step) or int(step) > _LAST_ORDINARY_STEP or _in_pty_shell(env):
+        return None
+    hosts = list(dict.fromkeys(expand_hosts(nodelist, "SLURM_STEP_NODELIST")))
+    counts = _tasks_per_node(env, len(hosts))
+    world = _world(env, counts)
+    if not world:
+        return None
+    name = _node_name(env, hosts)
+    node_id = number(env, "SLURM_NODEID") or 0
+    local_size = counts[node_id] if node_id < len(counts) else world[1] if len(hosts) == 1 else None
+    hosts = _in_rank_order(env, hosts)
+    evidence = quoted(
+        env,
+        *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE", "SLURM_PROCID"),
+        *("SLURM_LOCALID", "SLURMD_NODENAME", "SLURM_HOSTFILE"),
+    )
+    if world[1] == len(hosts):
+        # The task's number is the host's, even where the order of the others cannot be told.
+        known = hosts if name in (None, hosts[world[0]]) else []
+        found = shapes.host("slurm", node_rank=world[0], nnodes=len(hosts), hosts=known, evidence=evidence)
+        found = replace(found, current_host=name or found.current_host)
+    else:
+        found = shapes.rank("slurm", world, None, current_host=name, evidence=evidence)
+        found = replace(
+            found,
+            hosts=tuple(hosts),
+            nnodes=len(hosts),
+            node_rank=hosts.index(name) if name else None,
+            local_rank=number(env, "SLURM_LOCALID"),
+            local_world_size=local_size,
+        )
+    if world[0] == 0 and name not in (None, hosts[0]) and not text(env, "MASTER_ADDR"):
+        raise ClusterError(
+            f"Slurm put task 0 on {name}, but the other tasks will look for it on {hosts[0]}, the first node of "
+            f"{nodelist}. Set MASTER_ADDR={name}, or keep the file in SLURM_HOSTFILE where every node can read it."
+        )
+    job = text(env, "SLURM_JOB_ID", "SLURM_JOBID")
+    master = hosts[0] if len(hosts) > 1 else LOOPBACK
+    return shapes.with_master(found, env, master, job_id=f"{job}.{step}" if job else None)
+
+
+def _tasks_per_node(env: Env, nnodes: int) -> list[int]:
+    value = text(env, "SLURM_STEP_TASKS_PER_NODE")
+    counts = expand_counts(value, "SLURM_STEP_TASKS_PER_NODE") if value else []
+    if counts and len(counts) != nnodes:
+        raise ClusterError(
+            f"SLURM_STEP_TASKS_PER_NODE={value} describes {len(counts)} node(s), but "
+            f"SLURM_STEP_NODELIST={env['SLURM_STEP_NODELIST']} names {nnodes}. Pass srun's environment on unchanged."
+        )
+    return counts
+
+
+def _world(env: Env, counts: list[int]) -> tuple[int, int] | None:
+    # SLURM_NTASKS comes last because it may be the allocation's.
+    total = {"SLURM_STEP_NUM_TASKS": str(sum(counts))} if counts else {}
+    env = {**total, **env}
+    return position(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS") or position(env, "SLURM_PROCID", "SLURM_NTASKS")
+
+
+def _node_name(env: Env, hosts: list[str]) -> str | None:
+    if (name := text(env, "SLURMD_NODENAME")) in hosts:
+        return name
+    node_id = 0 if len(hosts) == 1 else number(env, "SLURM_NODEID")
+    return hosts[node_id] if node_id is not None and node_id < len(hosts) else None
+
+
+def _in_rank_order(env: Env, hosts: list[str]) -> list[str]:
+    """A host file places tasks in its own order, while the node list may be sorted."""
+    if not (text(env, "SLURM_DISTRIBUTION") or "arbitrary").startswith("arbitrary"):
+        return hosts
+    requested = text(env, "SLURM_ARBITRARY_NODELIST")
+    if not requested and (path := text(env, "SLURM_HOSTFILE")):
+        try:
+            # A line may end in a comment, and "name*4" stands for four tasks.
+            requested = re.sub(r"#.*|\*[0-9]+", "", Path(path).read_text(encoding="utf-8", errors="replace")).strip()
+        except OSError:
+            return hosts
+    ordered = dict.fromkeys(expand_hosts(requested, "SLURM_HOSTFILE") if requested else ())
+    members = set(hosts)
+    return [name for name in ordered if name in members] if members <= ordered.keys() else hosts
+
+
+def _in_pty_shell(env: Env) -> bool:
+    """Whether this was typed into ``srun --pty bash``, whose other tasks have exited.
+
+    The variable alone does not tell, because a real step started from such a shell inherits it.
+    """
+    if not text(env, "SLURM_PTY_PORT") or number(env, "SLURM_PROCID"):
+        return False
+    try:
+        command = Path(f"/proc/{number(env, 'SLURM_TASK_PID')}/cmdline").read_text(errors="replace")
+    except OSError:
+        return True
+    program, *arguments = command.rstrip("\0").split("\0")
+    return Path(program).name.lstrip("-") in _SHELLS and all(argument.startswith("-") for argument in arguments)

@@ -1,0 +1,64 @@
+"""``TF_CONFIG``, as a TFJob sets it: each entry is a process that has already been started.
+
+{"cluster": {"chief": ["a:2222"], "worker": ["b:2222"]}, "task": {"type": "worker", "index": 0}}
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..errors import ClusterError
+from ..placement import Placement
+from . import shapes
+from .variables import Env, endpoint, excerpt, json_object, quoted
+
+
+@dataclass(frozen=True)
+class Spec:
+    #: (host, port) of each process that trains, in rank order.
+    members: list[tuple[str, int | None]]
+    #: This process among them; ``None`` for a parameter server or an evaluator.
+    index: int | None
+    task_type: str
+
+
+def read_spec(env: Env, name: str, training_types: Sequence[str]) -> Spec | None:
+    """Read a variable in the format of ``TF_CONFIG``, or ``None`` if it describes no cluster."""
+    value = json_object(env, name)
+    cluster, task = value.get("cluster"), value.get("task")
+    if not cluster and "sparseCluster" not in value:
+        return None
+    fix = f"Correct it, or set FLYTE_DISTRIBUTED_PLATFORM=local. It is {excerpt(env[name])}."
+    if not isinstance(cluster, dict) or not all(isinstance(entries, list) for entries in cluster.values()):
+        raise ClusterError(f'{name} has no "cluster" that lists the address of every process. {fix}')
+    if not isinstance(task, dict) or not isinstance(task_type := task.get("type"), str):
+        raise ClusterError(f'{name} has no "task" with the "type" and "index" of this process. {fix}')
+    members = {
+        (kind, str(index)): endpoint(entry, name)
+        for kind in training_types
+        for index, entry in enumerate(cluster.get(kind, ()))
+    }
+    me = (task_type, str(task.get("index", 0)))
+    if not members:
+        raise ClusterError(f"{name} lists no process of the types {', '.join(training_types)}. {fix}")
+    if task_type in training_types and me not in members:
+        raise ClusterError(f"{name} says that this is {task_type} {me[1]}, which its cluster does not list. {fix}")
+    return Spec(list(members.values()), list(members).index(me) if me in members else None, task_type)
+
+
+def detect(env: Env) -> Placement | None:
+    spec = read_spec(env, "TF_CONFIG", ("chief", "master", "worker"))
+    if not spec:
+        return None
+    names = [name for name, _ in spec.members]
+    hosts = tuple(dict.fromkeys(names))
+    evidence = quoted(env, "TF_CONFIG")
+    if spec.index is None:
+        evidence += (f"this process is of the type {spec.task_type}, which has no rank",)
+        found = shapes.rank("tf_config", (0, len(names)), None, evidence=evidence)
+        found = replace(found, rank=None, node_rank=None, local_rank=None, local_world_size=None)
+    else:
+        name = names[spec.index]
+        on_host = (names[: spec.index].count(name), names.count(name))
+        found = shapes.rank("tf_config", (spec.index, len(names)), on_host, current_host=name, evidence=evidence)
+        found = replace(found, node_rank=hosts.index(name))
+    return shapes.with_master(replace(found, hosts=hosts, nnodes=len(hosts)), env, *spec.members[0])
