@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .config import Kubernetes
+    from .config import Kubernetes, SageMaker
     from .context import DISTRIBUTED_TRAINING_CONTEXT_KEY, DistributedTrainingContext
     from .errors import ClusterError, DistributedError, HangError, RankError
     from .flyte.decorator import with_distributed_context
@@ -20,6 +20,7 @@ __all__ = [
     "HangError",
     "Kubernetes",
     "RankError",
+    "SageMaker",
     "run_script",
     "with_distributed_context",
 ]
@@ -35,6 +36,7 @@ _HOMES = {
     "HangError": ".errors",
     "Kubernetes": ".config",
     "RankError": ".errors",
+    "SageMaker": ".config",
     "run_script": ".launch.script",
     "with_distributed_context": ".flyte.decorator",
 }

@@ -2,6 +2,7 @@
 
 from .distributed import Distributed, grace_seconds, node_range
 from .kubernetes import Kubernetes
+from .sagemaker import SageMaker
 from .values import Duration, seconds
 
-__all__ = ["Distributed", "Duration", "Kubernetes", "grace_seconds", "node_range", "seconds"]
+__all__ = ["Distributed", "Duration", "Kubernetes", "SageMaker", "grace_seconds", "node_range", "seconds"]

@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Literal, get_args
 
 from .kubernetes import Kubernetes
+from .sagemaker import SageMaker
 from .values import Duration, check_duration, check_int, is_int, seconds
 
 FrameworkName = Literal["torch", "tensorflow", "jax", "mpi"]
@@ -35,7 +36,7 @@ class Distributed:
     nnodes: int | str = 1
     nproc_per_node: int | Literal["auto"] = "auto"
     framework: FrameworkName = "torch"
-    target: Kubernetes = field(default_factory=Kubernetes)
+    target: Kubernetes | SageMaker = field(default_factory=Kubernetes)
     output_rank: int | Literal["all"] = 0
     max_restarts: int = 0
     join_timeout: Duration = timedelta(minutes=15)
@@ -47,7 +48,7 @@ class Distributed:
     def __post_init__(self) -> None:
         if self.framework not in get_args(FrameworkName):
             raise ValueError(f"framework must be one of {get_args(FrameworkName)}, got {self.framework!r}.")
-        if not isinstance(self.target, Kubernetes):
+        if not isinstance(self.target, Kubernetes | SageMaker):
             raise ValueError(f"target must be Kubernetes(...) or SageMaker(...), got {self.target!r}.")
         check_int("max_restarts", self.max_restarts, 0)
         check_duration("join_timeout", self.join_timeout)
@@ -55,6 +56,11 @@ class Distributed:
             check_duration("hang_timeout", self.hang_timeout)
         if self.grace_period is not None:
             check_duration("grace_period", self.grace_period, allow_zero=True)
+            if isinstance(self.target, SageMaker) and seconds(self.grace_period) > SageMaker._longest_grace:
+                raise ValueError(
+                    f"grace_period is {seconds(self.grace_period):g} s, but SageMaker kills a job 120 s after its stop "
+                    f"signal, and storing the error takes time too. Use at most {SageMaker._longest_grace:g} s."
+                )
         if self.checkpoint_dir is not None:
             if not isinstance(self.checkpoint_dir, str | os.PathLike) or not os.fspath(self.checkpoint_dir):
                 raise ValueError(f"checkpoint_dir must be a path or a URI, got {self.checkpoint_dir!r}.")

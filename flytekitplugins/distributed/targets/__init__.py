@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 #: By the name of the class in ``Distributed.target``.
 _MODULES = {
     "Kubernetes": ".kubernetes",
+    "SageMaker": ".sagemaker",
 }
 
 

@@ -1,0 +1,38 @@
+"""Which instance types SageMaker trains on, according to the installed botocore."""
+
+import difflib
+import functools
+import gzip
+import importlib.util
+import os
+import re
+from pathlib import Path
+
+
+def check_instance_type(value: object) -> None:
+    if not isinstance(value, str) or not re.fullmatch(r"ml\.[a-z][a-z0-9-]*\.[a-z0-9]+", value):
+        raise ValueError(f"instance_type must look like 'ml.g5.12xlarge', got {value!r}.")
+    # A task that is already running passed this check when it was registered, and its image's botocore may be older.
+    if "FLYTE_INTERNAL_EXECUTION_ID" in os.environ:
+        return
+    if (known := _known_types()) and value not in known:
+        nearest = ", ".join(difflib.get_close_matches(value, known, cutoff=0))
+        raise ValueError(
+            f"instance_type {value!r} is not one that SageMaker trains on. The nearest are {nearest}. "
+            "If AWS has added it lately, upgrade botocore."
+        )
+
+
+@functools.cache
+def _known_types() -> tuple[str, ...]:
+    """Read from botocore's service model as text: every rank builds the config, and should not load botocore."""
+    spec = importlib.util.find_spec("botocore")
+    if spec is None or spec.origin is None:
+        return ()
+    for path in Path(spec.origin).parent.glob("data/sagemaker/*/service-2.json*"):
+        model = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        if shape := re.search(
+            rb'"TrainingInstanceType":\s*\{\s*"type":\s*"string",\s*"enum":\s*\[(.*?)\]', model, re.S
+        ):
+            return tuple(re.findall(r'"(.*?)"', shape[1].decode()))
+    return ()
