@@ -45,7 +45,7 @@ class Pace:
         if not (0 <= seconds < _LARGEST_STEP and steps >= 0):
             return self
         decay = _DECAY if steps else 1.0
-        return Pace(self.seconds * decay + seconds, self.steps * decay + steps)
+        return Pace((self.seconds + seconds) * decay, (self.steps + steps) * decay)
 
     @property
     def per_step(self) -> float | None:

@@ -44,7 +44,7 @@ class _Axis:
 
 def curve_chart(name: str, points: Sequence[Point], checkpoints: Sequence[float], failures: Sequence[float]) -> str:
     """The mean as a line in a band from the lowest to the highest value, with marks at the given steps."""
-    width, height = 380, 180
+    width, height = 400, 170
     first, last = points[0].step, points[-1].step
     x = _Axis.around(first, last, _LEFT, width - _RIGHT)
     y = _Axis.around(min(p.low for p in points), max(p.high for p in points), height - _BOTTOM, _TOP)
@@ -57,11 +57,7 @@ def curve_chart(name: str, points: Sequence[Point], checkpoints: Sequence[float]
         *_labels_below(x, y, _labelled(x.ticks(5, least_gap=1 if last - first >= 1 else 0))),
         f'<polygon class="band" points="{" ".join(band)}"/><polyline class="line" points="{" ".join(line)}"/>',
         f'<circle class="dot" cx="{x(last)}" cy="{y(points[-1].mean)}" r="2.5"/>',
-        *(
-            f'<path class="saved" d="M{x(s)},{y.start - 6}l4,7h-8z"/>'
-            for s in checkpoints
-            if first <= s <= last + slack
-        ),
+        *(f'<path class="saved" d="M{x(s)},{y.start}l4,6h-8z"/>' for s in checkpoints if first <= s <= last + slack),
         *(f'<path class="broke" d="M{x(s)},{y.start}V{y.end}"/>' for s in failures if first <= s <= last + slack),
     ]
     return _svg(width, height, f"{name} by step", shapes)
@@ -112,7 +108,7 @@ def _grid(x: _Axis, y: _Axis, ticks: Sequence[tuple[float, str]]) -> list[str]:
 
 
 def _labels_below(x: _Axis, y: _Axis, ticks: Sequence[tuple[float, str]]) -> list[str]:
-    return [f'<text x="{x(tick)}" y="{y.start + 16}" text-anchor="middle">{label}</text>' for tick, label in ticks]
+    return [f'<text x="{x(tick)}" y="{y.start + 18}" text-anchor="middle">{label}</text>' for tick, label in ticks]
 
 
 def _svg(width: int, height: int, label: str, shapes: Sequence[str]) -> str:

@@ -24,8 +24,8 @@ def render(history: History, task_name: str) -> str:
         _metrics(job),
         _step_times(job, times),
         _events(job),
-        _hosts(job, times),
         _last_lines(job, times),
+        _hosts(job, times),
     )
     return f'<style>{STYLE}</style><div class="fd">{"".join(sections)}</div>'
 

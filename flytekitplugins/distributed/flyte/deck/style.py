@@ -22,24 +22,24 @@ vertical-align:3px;white-space:nowrap}
 .fd .cause b,.fd .bad{color:var(--bad)}
 .fd .warn{color:var(--slow)}
 .fd .curves{display:grid;grid-template-columns:repeat(auto-fit,minmax(300px,1fr));gap:10px}
-.fd figure{margin:0;padding:8px 10px;max-width:480px;border:1px solid var(--rule);border-radius:6px}
+.fd figure{margin:0;padding:8px 10px;max-width:564px;border:1px solid var(--rule);border-radius:6px}
 .fd figcaption{display:flex;justify-content:space-between;gap:12px}
 .fd figcaption b{white-space:nowrap}
 .fd svg{display:block;width:100%}
-.fd svg text{font-size:11px;fill:var(--soft)}
+.fd svg text{font-size:10.5px;fill:var(--soft)}
 .fd svg .grid{stroke:var(--rule)}
 .fd svg .band{fill:var(--tint);opacity:.5}
 .fd svg .line{fill:none;stroke:var(--main);stroke-width:1.6;stroke-linejoin:round}
 .fd svg .dot{fill:var(--main)}
 .fd svg .saved{fill:var(--good)}
 .fd svg .broke{stroke:var(--bad);stroke-dasharray:4 3}
-.fd svg .even{fill:var(--tint)}
+.fd svg .even{fill:var(--tint);shape-rendering:crispEdges}
 .fd svg .slow{fill:var(--slow)}
 .fd svg .median{stroke:var(--ink);stroke-dasharray:4 4}
 .fd table{width:100%;border-collapse:collapse}
-.fd td{padding:4px 14px 4px 0;border-top:1px solid var(--rule);vertical-align:top}
+.fd td{padding:4px 14px 4px 0;border-top:1px solid var(--rule);vertical-align:baseline}
 .fd td.fit{width:1%;white-space:nowrap}
-.fd .bar{height:12px;margin-top:4px;border-radius:2px;background:var(--tint)}
+.fd .bar{height:11px;border-radius:2px;background:var(--tint)}
 .fd .bar.slow{background:var(--slow)}
 .fd .hosts{display:grid;grid-template-columns:repeat(auto-fill,minmax(270px,1fr));gap:6px 16px;font-size:12px}
 .fd .rank{display:inline-block;min-width:26px;margin:2px 2px 0 0;padding:1px 2px;border-radius:3px;font-size:11px;
