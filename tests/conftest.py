@@ -8,3 +8,5 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",
 )
+
+pytest_plugins = ["tests.rigs.hosts", "tests.rigs.blobstore", "tests.rigs.pods"]
