@@ -8,13 +8,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
 import pytest
-from flyteidl.plugins.kubeflow.pytorch_pb2 import DistributedPyTorchTrainingTask
-from google.protobuf.json_format import MessageToDict, ParseDict
 
 from tests.rigs.blobstore import BlobStore
 from tests.rigs.hosts import Network
 from tests.rigs.processes import DEADLINE
-from tests.rigs.templates import Package, encode_inputs, package, primary_container
+from tests.rigs.templates import Package, encode_inputs, package, primary_container, pytorch_job
 from tests.rigs.verdicts import judge
 
 #: The operator's port for every pod of a PyTorchJob.
@@ -42,7 +40,7 @@ class Job:
         self.node_prefix = f"{self.store.prefix}/metadata/project-domain-{self.execution}/n0/data"
         self.output_prefix = f"{self.node_prefix}/{self.attempt}"
         self.checkpoint_prefix = self._checkpoints(self.attempt)
-        self._spec = ParseDict(MessageToDict(self.template.custom), DistributedPyTorchTrainingTask())
+        self._spec = pytorch_job(self.template)
         size = self._spec.worker_replicas.common.replicas
         workers = [f"{self.name}-worker-{index}" for index in range(size)]
         forms = {"pod": [self.name], "elastic": workers, "master": [f"{self.name}-master-0", *workers[:-1]]}

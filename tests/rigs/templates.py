@@ -4,12 +4,14 @@ import os
 import subprocess
 import tarfile
 import tempfile
+from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 
 from flyteidl.admin.task_pb2 import TaskSpec
 from flyteidl.core.literals_pb2 import Literal, LiteralMap
-from google.protobuf.json_format import MessageToDict
+from flyteidl.plugins.kubeflow.pytorch_pb2 import DistributedPyTorchTrainingTask
+from google.protobuf.json_format import MessageToDict, ParseDict
 
 from tests.rigs.components import PATH
 
@@ -61,6 +63,22 @@ def package_modules(source, modules, *, fast=False, env=None):
     templates = [TaskSpec.FromString(data).template for name, data in files.items() if name.endswith("_1.pb")]
     code = next((data for name, data in files.items() if name.endswith(".tar.gz")), None)
     return Package(source, {template.id.name: template for template in templates}, code)
+
+
+def serialise(entity, **settings):
+    """The TaskTemplate message of a task of this process."""
+    from flytekit.configuration import ImageConfig, SerializationSettings
+    from flytekit.tools.translator import get_serializable
+
+    settings = SerializationSettings(
+        ImageConfig.auto(img_name="example/image:1"), "project", "domain", "v1", **settings
+    )
+    return get_serializable(OrderedDict(), settings, entity).template.to_flyte_idl()
+
+
+def pytorch_job(template):
+    """A template's ``custom`` as flyteidl's message. An unknown key is an error."""
+    return ParseDict(MessageToDict(template.custom), DistributedPyTorchTrainingTask())
 
 
 def primary_container(template):
