@@ -14,6 +14,7 @@ setup(
     python_requires=">=3.10,<3.13",
     install_requires=[
         "flytekit>=1.16.31,<1.17",
+        "botocore",
         "cloudpickle",
         "flyteidl",
         "fsspec",
@@ -30,10 +31,14 @@ setup(
         "tensorflow": ["tensorflow>=2.16", "tf-keras>=2.16"],
         "jax": ["jax>=0.5"],
         "mpi": ["mpi4py>=4"],
-        "sagemaker": ["sagemaker-core>=2", "flytekit[connector]"],
+        "sagemaker": ["sagemaker-core>=2.27", "boto3", "flytekit[connector]"],
     },
     entry_points={
-        "console_scripts": ["flyte-distributed = flytekitplugins.distributed.cli:main"],
+        "console_scripts": [
+            "flyte-distributed = flytekitplugins.distributed.cli:main",
+            "flyte-distributed-sagemaker = flytekitplugins.distributed.targets.sagemaker.container:main",
+        ],
+        "flytekit.plugins": ["distributed-sagemaker = flytekitplugins.distributed.targets.sagemaker.connector"],
     },
     classifiers=[
         "Intended Audience :: Science/Research",

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .flyte.decorator import with_distributed_context
     from .flyte.task import Distributed
     from .launch.script import run_script
+    from .targets.sagemaker.shell import shell_targets
 
 __all__ = [
     "DISTRIBUTED_TRAINING_CONTEXT_KEY",
@@ -22,6 +23,7 @@ __all__ = [
     "RankError",
     "SageMaker",
     "run_script",
+    "shell_targets",
     "with_distributed_context",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "RankError": ".errors",
     "SageMaker": ".config",
     "run_script": ".launch.script",
+    "shell_targets": ".targets.sagemaker.shell",
     "with_distributed_context": ".flyte.decorator",
 }
 

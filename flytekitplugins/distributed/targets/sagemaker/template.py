@@ -11,6 +11,8 @@ from ...config.sagemaker import LONGEST_RUN
 from ...errors import DistributedError
 
 VERSION = 1
+#: In the job's environment, where anyone who describes the job finds it.
+SHELL_HOSTS_VARIABLE = "FLYTE_DISTRIBUTED_SHELL_HOSTS"
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,6 @@ class Template:
     region: str | None
     job_name_prefix: str
     shell_wait: float
-
-
-SHELL_HOSTS_VARIABLE = "FLYTE_DISTRIBUTED_SHELL_HOSTS"
 
 
 def dump_template(config: Distributed) -> dict[str, Any]:

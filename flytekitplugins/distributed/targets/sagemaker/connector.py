@@ -1,0 +1,88 @@
+"""The Flyte connector. Every ``import flytekit`` loads this module, so all that needs AWS is imported on first use."""
+
+import sys
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flyteidl.core.execution_pb2 import TaskExecution, TaskLog
+from flytekit.extend.backend.base_connector import AsyncConnectorBase, ConnectorRegistry, Resource
+from flytekit.loggers import logger
+
+from ...errors import DistributedError
+from . import TASK_TYPE
+from .state import JobState
+
+if TYPE_CHECKING:
+    from flytekit.models.task import TaskExecutionMetadata, TaskTemplate
+
+    from .status import Phase
+
+
+class SageMakerConnector(AsyncConnectorBase):
+    name = "Distributed SageMaker Connector"
+
+    def __init__(self) -> None:
+        # flytekit uses only the state's encode() and decode().
+        super().__init__(task_type_name=TASK_TYPE, metadata_type=JobState)  # type: ignore[arg-type]
+        #: The last phase of each unfinished job, to repeat when a poll fails.
+        self._phases: dict[str, Phase] = {}
+
+    def create(  # type: ignore[override]
+        self,
+        task_template: "TaskTemplate",
+        output_prefix: str,
+        inputs: object = None,
+        task_execution_metadata: "TaskExecutionMetadata | None" = None,
+        **kwargs: Any,
+    ) -> JobState:
+        from . import control
+
+        try:
+            submission = control.prepare(task_template, output_prefix, task_execution_metadata)
+        except DistributedError as error:
+            return control.refuse(JobState(output_prefix=output_prefix), error)
+        self._phases.setdefault(submission.name, "QUEUED")
+        return control.start(submission)
+
+    def get(self, resource_meta: JobState, **kwargs: Any) -> Resource:  # type: ignore[override]
+        from . import control
+        from .status import ENDED, links
+
+        name, region = resource_meta.name, resource_meta.region
+        last = self._phases.get(name)
+        try:
+            phase, message = control.poll(resource_meta)
+        except Exception as error:
+            # Flyte counts failed polls over a task's whole life, and abandons the job at the sixth.
+            phase, message = last or "RUNNING", f"The status of SageMaker job {name} is not available. {error}"
+            logger.warning(message)
+        # Flyte refuses an event that takes a running task back to an earlier phase.
+        if last == "RUNNING" and phase in ("QUEUED", "INITIALIZING"):
+            phase = last
+        if phase in ENDED:
+            self._phases.pop(name, None)
+        else:
+            self._phases[name] = phase
+        exists = not resource_meta.refusal or resource_meta.retry_until is not None
+        return Resource(
+            phase=TaskExecution.Phase.Value(phase),
+            message=message,
+            log_links=[TaskLog(name=title, uri=uri) for title, uri in links(name, region).items() if exists],
+            custom_info={"job_name": name, "region": region} if exists else None,
+        )
+
+    def delete(self, resource_meta: JobState, **kwargs: Any) -> None:  # type: ignore[override]
+        from . import control
+
+        control.stop(resource_meta)
+        self._phases.pop(resource_meta.name, None)
+
+
+ConnectorRegistry.register(SageMakerConnector())
+
+# Importing the SDK would take half of the 10 s that Flyte gives the first call. If it is missing, that call says so.
+if sys.argv and Path(sys.argv[0]).name == "pyflyte" and "serve" in sys.argv:
+    with suppress(Exception):
+        import_module(".control", __package__)

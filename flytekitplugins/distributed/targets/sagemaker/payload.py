@@ -1,0 +1,55 @@
+"""What a job's container fetches from storage, because it may not fit in the request."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from ...errors import DistributedError
+
+VERSION = 1
+#: The console script that is each container's first process. Its arguments, joined, are the payload's URI.
+ENTRY_POINT = "flyte-distributed-sagemaker"
+_LONGEST_ARGUMENT = 256
+
+
+@dataclass(frozen=True)
+class Payload:
+    command: list[str]
+    #: The variables that SageMaker's limits keep out of the request.
+    environment: dict[str, str]
+    output_prefix: str
+    shell_wait: float
+
+    def encode(self) -> bytes:
+        return json.dumps({"version": VERSION, **asdict(self)}).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Payload":
+        fields = json.loads(data)
+        if fields["version"] != VERSION:
+            raise DistributedError(
+                f"The job was submitted in format {fields['version']!r}, and this image reads format {VERSION}. "
+                "Install the connector's release of flytekitplugins-distributed in the task's image."
+            )
+        return cls(fields["command"], fields["environment"], fields["output_prefix"], fields["shell_wait"])
+
+
+def job_folder(output_prefix: str) -> str:
+    return f"{output_prefix.rstrip('/')}/sagemaker"
+
+
+def payload_uri(output_prefix: str) -> str:
+    return f"{job_folder(output_prefix)}/payload.json"
+
+
+def as_arguments(uri: str) -> list[str]:
+    return [uri[start : start + _LONGEST_ARGUMENT] for start in range(0, len(uri), _LONGEST_ARGUMENT)]
+
+
+def from_arguments(arguments: Sequence[str]) -> str:
+    return "".join(arguments)
+
+
+def release_uri(arguments: Sequence[str]) -> str:
+    """The object, beside the payload, whose presence ends the wait for a shell."""
+    return f"{from_arguments(arguments).rpartition('/')[0]}/released"
