@@ -19,7 +19,7 @@ _EFA_TYPES = _RDMA_TYPES | {
 
 def defaults(placement: Placement, env: Env) -> dict[str, str]:
     """Variables to add for the ranks. One that ``env`` has is never among them."""
-    wanted = {}
+    wanted: dict[str, str] = {}
     # gloo raises on an interface that does not exist, and SageMaker's local mode names one.
     if (interface := placement.network_interface_name) and interface in (name for _, name in socket.if_nameindex()):
         wanted.update(NCCL_SOCKET_IFNAME=interface, GLOO_SOCKET_IFNAME=interface)

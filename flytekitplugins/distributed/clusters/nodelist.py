@@ -41,8 +41,10 @@ def expand_hosts(nodelist: str, source: str) -> list[str]:
     hosts = []
     for literals, brackets in names:
         choices = [[f"{n:0{width}}" for numbers, width in spans for n in numbers] for spans in brackets]
-        for chosen in itertools.product(*choices):
-            hosts.append("".join(literal + digits for literal, digits in zip(literals, (*chosen, ""), strict=True)))
+        # In Slurm the last bracket counts fastest, then the first, the second and so on.
+        for picked in itertools.product(*reversed(choices[:-1]), *choices[-1:]):
+            chosen = (*reversed(picked[:-1]), *picked[-1:], "")
+            hosts.append("".join(literal + digits for literal, digits in zip(literals, chosen, strict=True)))
     return hosts
 
 

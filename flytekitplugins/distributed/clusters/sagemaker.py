@@ -91,7 +91,7 @@ def _read_variables(env: Env) -> Placement:
         hosts = json.loads(env["SM_HOSTS"])
     except (ValueError, RecursionError) as error:
         raise ClusterError(
-            f'SM_HOSTS must be a JSON list such as ["algo-1", "algo-2"], but it is {excerpt(env["SM_HOSTS"])} ({error}).'
+            f'SM_HOSTS must be a JSON list like ["algo-1", "algo-2"], but it is {excerpt(env["SM_HOSTS"])} ({error}).'
         ) from None
     _, dump = _dump(env) or ("", {})
     value = {

@@ -1,6 +1,7 @@
 """A step started by ``srun``. A batch script or an interactive shell has many of the same variables, but no peers."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,7 +29,13 @@ def detect(env: Env) -> Placement | None:
     name = _node_name(env, hosts)
     node_id = number(env, "SLURM_NODEID") or 0
     local_size = counts[node_id] if node_id < len(counts) else world[1] if len(hosts) == 1 else None
-    hosts = _in_rank_order(env, hosts)
+    ordered = _in_rank_order(env, hosts)
+    hosts = ordered or hosts
+    if (not ordered or (world[0] == 0 and name not in (None, hosts[0]))) and not text(env, "MASTER_ADDR"):
+        raise ClusterError(
+            f"Slurm placed this step's tasks on {nodelist} in an order of its own, so they cannot tell where task 0 "
+            "runs. Set MASTER_ADDR to that node, or list the nodes in a SLURM_HOSTFILE that every node can read."
+        )
     evidence = quoted(
         env,
         *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE", "SLURM_PROCID"),
@@ -36,23 +43,18 @@ def detect(env: Env) -> Placement | None:
     )
     if world[1] == len(hosts):
         # The task's number is the host's, even where the order of the others cannot be told.
-        known = hosts if name in (None, hosts[world[0]]) else []
+        known = hosts if ordered and name in (None, hosts[world[0]]) else []
         found = shapes.host("slurm", node_rank=world[0], nnodes=len(hosts), hosts=known, evidence=evidence)
         found = replace(found, current_host=name or found.current_host)
     else:
         found = shapes.rank("slurm", world, None, current_host=name, evidence=evidence)
         found = replace(
             found,
-            hosts=tuple(hosts),
+            hosts=tuple(ordered or ()),
             nnodes=len(hosts),
-            node_rank=hosts.index(name) if name else None,
+            node_rank=ordered.index(name) if ordered and name else None,
             local_rank=number(env, "SLURM_LOCALID"),
             local_world_size=local_size,
-        )
-    if world[0] == 0 and name not in (None, hosts[0]) and not text(env, "MASTER_ADDR"):
-        raise ClusterError(
-            f"Slurm put task 0 on {name}, but the other tasks will look for it on {hosts[0]}, the first node of "
-            f"{nodelist}. Set MASTER_ADDR={name}, or keep the file in SLURM_HOSTFILE where every node can read it."
         )
     job = text(env, "SLURM_JOB_ID", "SLURM_JOBID")
     master = hosts[0] if len(hosts) > 1 else LOOPBACK
@@ -84,20 +86,20 @@ def _node_name(env: Env, hosts: list[str]) -> str | None:
     return hosts[node_id] if node_id is not None and node_id < len(hosts) else None
 
 
-def _in_rank_order(env: Env, hosts: list[str]) -> list[str]:
-    """A host file places tasks in its own order, while the node list may be sorted."""
-    if not (text(env, "SLURM_DISTRIBUTION") or "arbitrary").startswith("arbitrary"):
+def _in_rank_order(env: Env, hosts: list[str]) -> list[str] | None:
+    """The nodes by their first task, if that can be told. The node list is sorted, whatever a host file asks for."""
+    path = text(env, "SLURM_HOSTFILE")
+    distribution = text(env, "SLURM_DISTRIBUTION") or ("arbitrary" if path else "block")
+    if len(hosts) == 1 or not distribution.startswith("arbitrary"):
         return hosts
     requested = text(env, "SLURM_ARBITRARY_NODELIST")
-    if not requested and (path := text(env, "SLURM_HOSTFILE")):
-        try:
+    if path and not requested:
+        with suppress(OSError):
             # A line may end in a comment, and "name*4" stands for four tasks.
             requested = re.sub(r"#.*|\*[0-9]+", "", Path(path).read_text(encoding="utf-8", errors="replace")).strip()
-        except OSError:
-            return hosts
     ordered = dict.fromkeys(expand_hosts(requested, "SLURM_HOSTFILE") if requested else ())
     members = set(hosts)
-    return [name for name in ordered if name in members] if members <= ordered.keys() else hosts
+    return [name for name in ordered if name in members] if members <= ordered.keys() else None
 
 
 def _in_pty_shell(env: Env) -> bool:
