@@ -127,7 +127,9 @@ class History(Observer):
 
     def joining(self, present: int, expected: int) -> None:
         with self._changing():
-            self._state, self._joined = "joining", (present, expected)
+            self._joined = (present, expected)
+            if self._state == "starting":  # A host may also join an elastic job that is running.
+                self._state = "joining"
 
     def started(self, attempt: int, hosts: Sequence[str]) -> None:
         with self._changing():

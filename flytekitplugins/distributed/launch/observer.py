@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Observer:
 
     def checkpointed(self, step: int, uri: str) -> None:
         """A checkpoint is stored for all ranks."""
+
+    def noted(self, rank: int, note: Any) -> None:
+        """A rank's work has sent a note of its own."""
 
     def failed(self, attempt: int, rank: int | None, text: str) -> None:
         """An attempt has failed. The first line of ``text`` is the cause; a traceback or grouped stacks follow."""

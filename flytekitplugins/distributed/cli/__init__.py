@@ -1,0 +1,20 @@
+"""The ``flyte-distributed`` command."""
+
+import rich_click as click
+
+from .info import info
+from .render import render
+from .run import run
+from .shell import shell
+
+
+@click.group()
+@click.version_option(package_name="flytekitplugins-distributed")
+def main() -> None:
+    """Inspect, check and run distributed jobs."""
+
+
+main.add_command(info)
+main.add_command(run)
+main.add_command(render)
+main.add_command(shell)

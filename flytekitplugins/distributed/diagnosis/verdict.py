@@ -1,0 +1,78 @@
+"""From all the faults of an attempt to its one cause."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from ..errors import ClusterError, DistributedError, HangError, RankError
+from . import exceptions, stacks
+from .faults import Fault, Kind, name_ranks
+
+#: Bytes for a traceback, and again for the stacks. Flyte cuts the middle out of messages over 100 KiB.
+_MOST_DETAIL = 16_000
+_ERRORS = {Kind.STOPPED: DistributedError, Kind.CLUSTER: ClusterError, Kind.HUNG: HangError}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    cause: Fault
+    #: The cause's headline, its traceback or the stacks, and a line for the ranks that failed after it.
+    text: str
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> "Verdict":
+        return cls(Fault.from_json(values["cause"]), values["text"])
+
+    def to_exception(self) -> Exception:
+        """The rank's own exception if it can be rebuilt here, else one of the plugin's."""
+        error = exceptions.rebuild(self.cause.exception) if self.cause.exception else None
+        if error is None:
+            return _ERRORS.get(self.cause.kind, RankError)(self.text, retryable=self.cause.retryable)
+        if len(error.args) <= 1 and str(error) == "".join(map(str, error.args)):
+            error.args = (f"{self.cause.who}: {error}" if error.args else self.cause.who,)
+        return error
+
+
+def decide(faults: Sequence[Fault], rank_stacks: str = "") -> Verdict:
+    """Blame the earliest fault of the most telling kind."""
+    cause = min(faults, key=lambda fault: (fault.kind, fault.time))
+    parts = [cause.headline, _shorten(cause.detail), _shorten(rank_stacks)]
+    followers = {fault.rank for fault in faults if fault.rank is not None and fault.rank != cause.rank}
+    if followers:
+        parts.append(f"Also failed, after it or because of it: {name_ranks(followers)}.")
+    if cause.kind is Kind.STOPPED:
+        # An exception on the way out often means that the last checkpoint was not saved.
+        raised = [fault for fault in faults if fault.kind is Kind.RAISED and fault.exception]
+        parts += [f"While stopping, {fault.headline}" for fault in raised[:1]]
+    text = "\n".join(filter(None, parts)).encode(errors="backslashreplace").decode()
+    return Verdict(replace(cause, detail=""), text)
+
+
+def decide_with_stacks(faults: Sequence[Fault], by_rank: Mapping[int, str], hosts: Sequence[str]) -> Verdict:
+    """For a hang, or a collective's error with no other cause: blame the rank that is somewhere else."""
+    cause = min(faults, key=lambda fault: (fault.kind, fault.time))
+    failed = {fault.rank for fault in faults}
+    groups = [(ranks, stack) for ranks, stack in stacks.group(by_rank, len(hosts)) if not failed.issuperset(ranks)]
+    groups = [([rank for rank in ranks if rank not in failed], stack) for ranks, stack in groups]
+    if not groups or cause.kind < Kind.HUNG:
+        return decide(faults)
+    odd = groups[0][0][0]
+    if cause.kind is Kind.HUNG:
+        where = "is the odd one out" if len(groups) > 1 else "is stuck where all ranks are"
+        blamed = replace(cause, rank=odd, host=hosts[odd], summary=f"{where}: {cause.summary}")
+    else:
+        summary = f"did not take part in a collective, where {cause.headline}"
+        blamed = Fault(kind=Kind.HUNG, summary=summary, rank=odd, host=hosts[odd], retryable=True)
+    return decide([blamed, *(fault for fault in faults if fault.kind is Kind.COLLECTIVE)], stacks.format_groups(groups))
+
+
+def _shorten(text: str) -> str:
+    encoded = text.encode(errors="backslashreplace")
+    if len(encoded) <= _MOST_DETAIL:
+        return text
+    head = _MOST_DETAIL * 3 // 4
+    start, end = encoded[:head].decode(errors="ignore"), encoded[head - _MOST_DETAIL :].decode(errors="ignore")
+    return f"{start}\n[... {len(encoded) - _MOST_DETAIL} bytes left out ...]\n{end}"

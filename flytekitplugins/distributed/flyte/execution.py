@@ -1,0 +1,122 @@
+"""One call of a distributed task, in its task process: from input literals to output literals."""
+
+import os
+import sys
+from contextlib import nullcontext
+from importlib.util import find_spec
+from pathlib import Path
+
+from flytekit import FlyteContext
+from flytekit.core.context_manager import ExecutionState
+from flytekit.models.literals import LiteralMap
+
+from .. import clusters
+from ..config import Distributed, Kubernetes, node_range
+from ..errors import ClusterError, DistributedError
+from ..launch.job import Job, job_key
+from ..launch.plan import Plan, in_process, plan
+from ..launch.rank import inside_rank
+from ..launch.run import Run
+from ..placement import Placement
+from . import internals
+from .checkpoints import Locations
+from .deck import live_deck
+from .decks import HistoryWithDecks
+from .ending import ForBackend, ForCaller
+from .reference import Loaded, Task, mentions, refer_to
+from .state import FlyteState, params_of, state_of
+from .work import TaskWork, pack
+
+
+def execute(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralMap) -> LiteralMap:
+    if inside_rank():
+        raise DistributedError(
+            f"{task.name} was called in a rank, which cannot start ranks of its own. If that happened as its file was "
+            'imported, put the call under `if __name__ == "__main__":`. To share code between tasks, call '
+            f"{task.task_function.__name__}.task_function(...)."
+        )
+    if state_of(ctx).mode != ExecutionState.Mode.TASK_EXECUTION or not params_of(ctx).output_metadata_prefix:
+        if os.environ.get("FLYTE_DISTRIBUTED_SUBMIT") == "1":
+            from .submit import submit
+
+            return submit(task, ctx, inputs)
+        placement = clusters.detect()
+        return _run(task, config, ctx, inputs, placement, _plan(config, placement, simulate=True), ForCaller())
+
+    ending = ForBackend(ctx)
+    try:
+        placement = clusters.detect()
+        ending = ForBackend(ctx, placement.rank or placement.node_rank or 0)
+        _check_peers_were_started(task, config, placement)
+        planned = _plan(config, placement, simulate=False)
+        ending = ForBackend(ctx, planned.members[0].index, elastic=bool(planned.elastic))
+        ending.clear()
+        return _run(task, config, ctx, inputs, placement, planned, ending)
+    except DistributedError as error:
+        ending.refuse(error)
+
+
+def _plan(config: Distributed, placement: Placement, *, simulate: bool) -> Plan:
+    if placement.platform == "testing":
+        return in_process(clusters.local())
+    if placement.role == "rank" and placement.rank is not None:
+        placement = clusters.complete(placement)
+    return plan(config, placement, os.environ, simulate=simulate)
+
+
+def _check_peers_were_started(task: Task, config: Distributed, placement: Placement) -> None:
+    if placement.role != "local" or node_range(config)[1] == 1:
+        return
+    advice = (
+        "The `pytorch` backend plugin must be enabled in Flyte's task-plugins, with the Kubeflow training operator "
+        "installed"
+        if isinstance(config.target, Kubernetes)
+        else "The connector must be running, and Flyte must be sending this task type to it"
+    )
+    raise ClusterError(f"{task.name} has nnodes={config.nnodes!r}, but Flyte started it as one plain pod. {advice}.")
+
+
+def _run(
+    task: Task,
+    config: Distributed,
+    ctx: FlyteContext,
+    inputs: LiteralMap,
+    placement: Placement,
+    planned: Plan,
+    ending: ForCaller | ForBackend,
+) -> LiteralMap:
+    params, registered = params_of(ctx), isinstance(ending, ForBackend)
+    copies = not (registered or planned.alone)
+    work = TaskWork(
+        reference=Loaded(task) if planned.in_place else refer_to(task),
+        state=FlyteState.of(ctx),
+        inputs=pack(inputs),
+        locations=Locations.of(config, ctx, registered=registered),
+        output_rank=config.output_rank,
+        resized=planned.resized,
+        copies=copies,
+        pretended=placement if placement.platform == "testing" else None,
+    )
+    job = Job(
+        config=config,
+        plan=planned,
+        work=work,
+        key=job_key(planned, task.name, internals.output_prefix(params) if registered else ""),
+        folder=Path(ctx.file_access.get_random_local_directory()),
+        preload=() if planned.in_place else _preload(task, config),
+        share_results=copies,
+    )
+    history = HistoryWithDecks(params.decks)
+    run = Run(job, history, ending.abandon)
+    with live_deck(history, task.name) if params.enable_deck and planned.leads else nullcontext():
+        outcome = run.wait()
+    return ending.finish(run, outcome, planned.placement.rank)
+
+
+def _preload(task: Task, config: Distributed) -> tuple[str, ...]:
+    # TensorFlow and JAX start threads as they load, and read their variables only then.
+    wanted = config.framework in ("torch", "mpi") and (
+        "torch" in sys.modules or mentions(task, "torch", "init_process_group", "run_script")
+    )
+    # torch first: as it loads it touches every module, which would wake flytekit's lazy ones.
+    return (*(["torch"] if wanted and find_spec("torch") else []), f"{__package__}.preload")

@@ -1,0 +1,151 @@
+"""How a rank gets the task: by importing its module wherever that can work, since pickling copies its globals."""
+
+import ast
+import importlib
+import importlib.machinery
+import importlib.util
+import linecache
+import multiprocessing  # noqa: F401  (it makes __mp_main__ another name of __main__, for what ranks pickle)
+import os
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+from flytekit import PythonFunctionTask
+
+from ..errors import DistributedError
+
+Task = PythonFunctionTask[Any]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """For a rank in the task's own process."""
+
+    task: Task
+
+    def load(self) -> Task:
+        return self.task
+
+
+@dataclass(frozen=True)
+class Imported:
+    module: str
+    file: str
+    package: str | None
+    attribute: str
+
+    def load(self) -> Task:
+        _make_importable(self.module, self.file)
+        task = _unwrapped(getattr(self._import(), self.attribute, None))
+        if task is None:
+            raise DistributedError(f"{self.file} no longer defines the task {self.attribute}. Was it edited?")
+        return task
+
+    def _import(self) -> ModuleType:
+        if self.module != "__main__" and _is_found_by_name(self.module, self.file):
+            return importlib.import_module(self.module)
+        # A script runs under another name, so that its `if __name__ == "__main__":` block does not.
+        name = "__mp_main__" if self.module == "__main__" else self.module
+        loader = importlib.machinery.SourceFileLoader(name, self.file)
+        spec = importlib.util.spec_from_file_location(name, self.file, loader=loader)
+        assert spec
+        module = sys.modules[name] = sys.modules[self.module] = importlib.util.module_from_spec(spec)
+        module.__package__ = self.package
+        if self.module == "__main__":
+            module.__spec__ = None  # So that workers which the rank spawns find the script by its path.
+        loader.exec_module(module)
+        return module
+
+
+@dataclass(frozen=True)
+class Pickled:
+    data: bytes
+    module: str
+    file: str | None
+
+    def load(self) -> Task:
+        if self.file:
+            _make_importable(self.module, self.file)
+        task: Task = cloudpickle.loads(self.data)
+        return task
+
+
+Reference = Loaded | Imported | Pickled
+
+
+def refer_to(task: Task) -> Imported | Pickled:
+    home = task.task_function.__module__
+    for name in (home, task.instantiated_in, "__main__"):
+        module = sys.modules.get(name)
+        if module and (file := _file_of(module)):
+            attributes = {key for key, value in list(vars(module).items()) if _unwrapped(value) is task}
+            if name == "__main__" and attributes:
+                attributes &= _safe_to_import_from_script(module, file)
+            if attributes:
+                return Imported(name, file, module.__package__, min(attributes))
+    try:
+        return Pickled(cloudpickle.dumps(task), home, _file_of(sys.modules.get(home)))
+    except Exception as error:
+        raise DistributedError(
+            f"The ranks cannot import {task.name}, and it cannot be pickled either ({error}). Define it at the top "
+            'level of a file, and call it under `if __name__ == "__main__":`.'
+        ) from error
+
+
+def mentions(task: Task, *words: str) -> bool:
+    """Whether the source of the task's file, or of its notebook cell, has one of ``words``."""
+    file = _file_of(sys.modules.get(task.task_function.__module__)) or task.task_function.__code__.co_filename
+    return any(word in line for line in linecache.getlines(file) for word in words)
+
+
+def _file_of(module: ModuleType | None) -> str | None:
+    file = getattr(module, "__file__", None)
+    return os.path.abspath(file) if file and os.path.isfile(file) else None
+
+
+def _unwrapped(value: Any) -> Task | None:
+    # By type(), since isinstance() would make a lazy module load.
+    for _ in range(100):
+        if type(value) is not FunctionType:
+            break
+        value = getattr(value, "__wrapped__", None)
+    return value if issubclass(type(value), PythonFunctionTask) else None
+
+
+def _safe_to_import_from_script(script: ModuleType, file: str) -> set[str]:
+    """The names that it binds outside its main block; none if importing it would call the task again."""
+    statements = ast.parse(Path(file).read_bytes()).body
+    guards = [each for each in statements if isinstance(each, ast.If) and "__main__" in ast.unparse(each.test)]
+    for frame, line in traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0]):
+        at_top_level = frame.f_globals is vars(script) and frame.f_code.co_name == "<module>"
+        if at_top_level and not any(guard.lineno <= line <= (guard.end_lineno or 0) for guard in guards):
+            return set()
+    names = set()
+    for statement in statements:
+        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
+            names.add(statement.name)
+        elif isinstance(statement, ast.Assign):
+            names.update(target.id for target in statement.targets if isinstance(target, ast.Name))
+    return names
+
+
+def _make_importable(module: str, file: str) -> None:
+    # `pyflyte run` takes the folder off sys.path once it has imported the file.
+    path = Path(file).parent if Path(file).stem == "__init__" else Path(file).with_suffix("")
+    parts = tuple(module.split("."))
+    if path.parts[-len(parts) :] == parts and (root := str(path.parents[len(parts) - 1])) not in sys.path:
+        sys.path.insert(0, root)
+
+
+def _is_found_by_name(module: str, file: str) -> bool:
+    with suppress(ModuleNotFoundError, ValueError, OSError):
+        spec = importlib.util.find_spec(module)
+        return bool(spec and spec.origin and os.path.samefile(spec.origin, file))
+    return False

@@ -1,0 +1,125 @@
+"""The task's Flyte context, taken in the task process and set up again in a rank."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from flytekit import ExecutionParameters, FlyteContext, FlyteContextManager
+from flytekit.configuration import DataConfig, SerializationSettings, StatsConfig
+from flytekit.core.checkpointer import SyncCheckpoint
+from flytekit.core.context_manager import ExecutionState, OutputMetadataTracker
+from flytekit.core.data_persistence import FileAccessProvider
+from flytekit.interfaces.random import random as flytekit_random
+from flytekit.interfaces.stats.taggable import get_stats
+from flytekit.loggers import user_space_logger
+
+from ..context import DISTRIBUTED_TRAINING_CONTEXT_KEY, DistributedTrainingContext
+from . import internals
+from .downloads import SharedInputs
+
+
+def state_of(ctx: FlyteContext) -> ExecutionState:
+    assert ctx.execution_state
+    return ctx.execution_state
+
+
+def params_of(ctx: FlyteContext) -> ExecutionParameters:
+    assert ctx.user_space_params
+    return ctx.user_space_params
+
+
+@contextmanager
+def with_params(params: ExecutionParameters, ctx: FlyteContext) -> Iterator[FlyteContext]:
+    with FlyteContextManager.with_context(
+        ctx.with_execution_state(state_of(ctx).with_params(user_space_params=params))
+    ) as entered:
+        yield entered
+
+
+@contextmanager
+def with_context(context: DistributedTrainingContext) -> Iterator[FlyteContext]:
+    """Make ``context`` what ``current_context().distributed_training_context`` gives."""
+    ctx = FlyteContextManager.current_context()
+    builder = params_of(ctx).builder()
+    # The builder shares its dictionary with the parameters that later tasks will get.
+    builder.attrs = {**builder.attrs, DISTRIBUTED_TRAINING_CONTEXT_KEY: context}
+    with with_params(builder.build(), ctx) as entered:
+        yield entered
+
+
+@dataclass(frozen=True)
+class FlyteState:
+    mode: ExecutionState.Mode | None
+    execution_id: Any
+    task_id: Any
+    execution_date: datetime
+    raw_output_prefix: str
+    output_metadata_prefix: str | None
+    enable_deck: bool
+    checkpoint_paths: tuple[str, str | None] | None
+    data_config: DataConfig
+    execution_metadata: dict[str, str] | None
+    serialization_settings: SerializationSettings | None
+
+    @classmethod
+    def of(cls, ctx: FlyteContext) -> "FlyteState":
+        params = params_of(ctx)
+        return cls(
+            mode=state_of(ctx).mode,
+            execution_id=params.execution_id,
+            task_id=params.task_id,
+            execution_date=params.execution_date,
+            raw_output_prefix=ctx.file_access.raw_output_prefix,
+            output_metadata_prefix=params.output_metadata_prefix,
+            enable_deck=params.enable_deck,
+            checkpoint_paths=internals.checkpoint_paths(params),
+            data_config=ctx.file_access.data_config,
+            execution_metadata=internals.execution_metadata(ctx.file_access),
+            serialization_settings=ctx.serialization_settings,
+        )
+
+    @contextmanager
+    def entered(self, host_folder: Path) -> Iterator[tuple[FlyteContext, FileAccessProvider]]:
+        """Yields the rank's context, and the file access with which to convert its inputs."""
+        flytekit_random.seed()  # Forked ranks would draw the same paths, and overwrite each other's uploads.
+        working_directory = host_folder / "work"
+        working_directory.mkdir(parents=True, exist_ok=True)
+        own = Path(tempfile.mkdtemp(prefix="rank-", dir=host_folder))
+        for_task, for_inputs = (
+            SharedInputs(
+                inputs=own / "inputs",
+                cache=host_folder / "downloads",
+                local_sandbox_dir=sandbox,
+                raw_output_prefix=self.raw_output_prefix,
+                data_config=self.data_config,
+                execution_metadata=self.execution_metadata,
+            )
+            for sandbox in (own, own / "inputs")
+        )
+        base = FlyteContextManager.current_context()
+        params = ExecutionParameters(
+            execution_date=self.execution_date,
+            tmp_dir=str(working_directory),
+            stats=self._stats() if self.mode == ExecutionState.Mode.TASK_EXECUTION else params_of(base).stats,
+            execution_id=self.execution_id,
+            logging=user_space_logger,
+            raw_output_prefix=self.raw_output_prefix,
+            output_metadata_prefix=self.output_metadata_prefix,
+            checkpoint=self.checkpoint_paths and SyncCheckpoint(*self.checkpoint_paths),
+            task_id=self.task_id,
+            enable_deck=self.enable_deck,
+        )
+        builder = base.with_file_access(for_task).with_output_metadata_tracker(OutputMetadataTracker())
+        builder.with_execution_state(ExecutionState(working_dir=str(own), mode=self.mode, user_space_params=params))
+        builder.serialization_settings = self.serialization_settings
+        with FlyteContextManager.with_context(builder) as ctx:
+            yield ctx, for_inputs
+
+    def _stats(self) -> Any:
+        task = self.task_id
+        tags = {"exec_project": self.execution_id.project, "exec_domain": self.execution_id.domain}
+        return get_stats(StatsConfig.auto(), prefix=f"{task.project}.{task.domain}.{task.name}.user_stats", tags=tags)

@@ -1,0 +1,165 @@
+"""What a rank does for a Flyte task: convert the inputs, call the function, and convert the value that is used."""
+
+import asyncio
+import base64
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from flyteidl.core import literals_pb2
+from flytekit import Deck, FlyteContext, FlyteContextManager
+from flytekit.core.base_task import IgnoreOutputs
+from flytekit.core.context_manager import ExecutionState
+from flytekit.core.data_persistence import FileAccessProvider
+from flytekit.core.type_engine import TypeEngine
+from flytekit.deck import DeckField
+from flytekit.models.literals import LiteralMap
+from flytekit.utils.asyn import run_sync
+
+from ..context import context_of
+from ..errors import ClusterError, DistributedError
+from ..launch.job import Seat
+from ..launch.link import RETURNED
+from ..placement import Placement
+from . import internals, outputs
+from .checkpoints import Checkpoints, Locations
+from .checkpoints.store import Store
+from .reference import Reference, Task
+from .state import FlyteState, params_of, state_of, with_context
+
+
+def pack(literals: LiteralMap) -> str:
+    return base64.b64encode(literals.to_flyte_idl().SerializeToString()).decode()
+
+
+def unpack(text: str) -> LiteralMap:
+    literals: LiteralMap = LiteralMap.from_flyte_idl(literals_pb2.LiteralMap.FromString(base64.b64decode(text)))
+    return literals
+
+
+class _Runtime:
+    def __init__(self, seat: Seat, checkpoints: Checkpoints) -> None:
+        self.report, self.should_stop = seat.link.report, seat.link.should_stop
+        self.save_checkpoint, self.load_checkpoint = checkpoints.save, checkpoints.load
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskWork:
+    """Returns ``{"outputs": packed literals}`` on one rank, with ``None`` for outputs that it asked to ignore."""
+
+    reference: Reference
+    state: FlyteState
+    inputs: str
+    locations: Locations
+    output_rank: int | str
+    #: Whether this is a local run in another shape than the task's, which may lack ``output_rank``.
+    resized: bool
+    #: Whether each task process is a `pyflyte run` of its own, with its own idea of where files go.
+    copies: bool
+    #: What the context says in place of the truth, under setup_envars_for_testing().
+    pretended: Placement | None
+
+    def __call__(self, seat: Seat) -> dict[str, str | None] | None:
+        task = self.reference.load()
+        locations = self._agree_on_storage(task, seat) if self.copies else self.locations
+        root = self._output_rank(seat.place)
+        with self.state.entered(seat.folder) as (base, for_inputs):
+            runtime = _Runtime(seat, Checkpoints(Store(locations, base.file_access), seat))
+            with (
+                with_context(context_of(self.pretended or seat.place, runtime)) as ctx,
+                self._sending_decks(task, seat),
+            ):
+                inputs, ignored = self._convert_inputs(task, ctx, for_inputs), False
+                try:
+                    value = _call(task, inputs)
+                except IgnoreOutputs:
+                    value, ignored = None, True
+                # A rank's value may be a folder that the host's other ranks are still writing.
+                seat.link.gather(RETURNED)
+                if seat.link.stopping:
+                    return None
+                with self._for_outputs(ctx, seat.place) as converting:
+                    returned = outputs.Outputs(task, value, seat, converting)
+                    if self.output_rank == "all":
+                        value = returned.merged()
+                    else:
+                        returned.warn_of_files_left_behind(root)
+                    if seat.place.rank != root:
+                        return None
+                    if ignored:
+                        return {"outputs": None}
+                    literals, values = internals.to_literals(task, outputs.unwrapped(value), converting)
+                if self.state.enable_deck:
+                    internals.add_standard_decks(task, inputs, values, ctx)
+                return {"outputs": pack(literals)}
+
+    def _output_rank(self, place: Placement) -> int:
+        last = (place.world_size or 1) - 1
+        if isinstance(self.output_rank, str):
+            return 0
+        if self.output_rank > last and not self.resized:
+            raise ClusterError(
+                f"output_rank is {self.output_rank}, but the ranks are 0 to {last}. Use -1 for the last."
+            )
+        return last if self.output_rank == -1 else min(self.output_rank, last)
+
+    def _agree_on_storage(self, task: Task, seat: Seat) -> Locations:
+        root, prefix = seat.link.broadcast("started", [self.locations.root, self.state.raw_output_prefix])
+        files = [name for name, output in task.interface.outputs.items() if outputs.is_file_backed(output.type)]
+        # Without the option, each copy has made a temporary folder of its own.
+        if files and seat.place.node_rank and prefix != self.state.raw_output_prefix:
+            raise DistributedError(
+                f"{task.name} returns files ({', '.join(files)}), which the other hosts could not read from {prefix}. "
+                "Give every copy of `pyflyte run` the same --raw-output-data-prefix, a URI or a folder that all reach."
+            )
+        seat.link.gather("checked the storage")
+        return Locations(root)
+
+    def _convert_inputs(self, task: Task, ctx: FlyteContext, access: FileAccessProvider) -> dict[str, Any]:
+        with FlyteContextManager.with_context(ctx.with_file_access(access)) as converting:
+            return TypeEngine.literal_map_to_kwargs(converting, unpack(self.inputs), task.python_interface.inputs)
+
+    @contextmanager
+    def _for_outputs(self, ctx: FlyteContext, place: Placement) -> Iterator[FlyteContext]:
+        # A local run leaves files where they are, and there the other hosts cannot read them.
+        mode = ExecutionState.Mode.TASK_EXECUTION if self.copies and len(place.hosts) > 1 else self.state.mode
+        with FlyteContextManager.with_context(
+            ctx.with_execution_state(state_of(ctx).with_params(mode=mode))
+        ) as entered:
+            yield entered
+
+    @contextmanager
+    def _sending_decks(self, task: Task, seat: Seat) -> Iterator[None]:
+        if not self.state.enable_deck:
+            yield
+            return
+        params = params_of(FlyteContextManager.current_context())
+        if DeckField.TIMELINE in task.deck_fields:
+            params.decks.append(params.timeline_deck)
+
+        def send() -> None:
+            seat.link.send("note", note={deck.name: deck.html for deck in params.decks if deck.html})
+
+        # The task process is the one writer of deck.html.
+        publish = vars(Deck)["publish"]
+        Deck.publish = staticmethod(send)  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            Deck.publish = publish  # type: ignore[method-assign]
+            send()
+
+
+def _call(task: Task, inputs: dict[str, Any]) -> Any:
+    value = task.task_function(**inputs)
+    if not inspect.iscoroutine(value):
+        return value
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return run_sync(lambda: value)  # In the caller's own process, under its loop.
+    return asyncio.run(value)

@@ -1,0 +1,11 @@
+"""What a rank needs before the task's code runs, one file per framework."""
+
+from .base import Framework
+from .jax import Jax
+from .mpi import Mpi
+from .pytorch import Torch
+from .tensorflow import TensorFlow
+
+FRAMEWORKS: dict[str, type[Framework]] = {"torch": Torch, "tensorflow": TensorFlow, "jax": Jax, "mpi": Mpi}
+
+__all__ = ["FRAMEWORKS", "Framework"]

@@ -1,0 +1,36 @@
+import socket
+
+from ..errors import DistributedError
+from ..placement import host_port
+from .base import Framework
+
+
+class Jax(Framework):
+    requires = ("jax", "jax")
+    one_rank_per_host = True
+
+    def start(self, reserved: socket.socket) -> None:
+        bind_address = host_port(*reserved.getsockname()[:2])
+        reserved.close()
+        self._bypass_proxy()
+        self._take_share_of_gpus()
+        import jax
+
+        if len(self.addresses) == 1 or jax.distributed.is_initialized():
+            return
+        try:
+            jax.distributed.initialize(
+                coordinator_address=host_port(*self.addresses[0]),
+                coordinator_bind_address=bind_address,
+                num_processes=self.place.world_size,
+                process_id=self.place.rank,
+                cluster_detection_method="deactivate",
+            )
+        except RuntimeError as error:
+            if "must be called before" not in str(error):
+                raise
+            raise DistributedError(
+                "JAX computed something before it could be told of the other ranks: this process was already a rank "
+                "when it imported the task's module. Move every array, key and jax.devices() call that is made at "
+                "import into the task's function."
+            ) from error

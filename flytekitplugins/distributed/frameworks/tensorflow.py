@@ -1,0 +1,43 @@
+import json
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from ..errors import DistributedError
+from ..placement import host_port
+from .base import Framework
+
+
+def tf_config(addresses: Sequence[tuple[str, int]], rank: int | None) -> str:
+    workers = [host_port(address, port) for address, port in addresses]
+    return json.dumps({"cluster": {"worker": workers}, "task": {"type": "worker", "index": rank}})
+
+
+class TensorFlow(Framework):
+    requires = ("tensorflow", "tensorflow")
+    one_rank_per_host = True
+
+    def start(self, reserved: socket.socket) -> None:
+        reserved.close()
+        if find_spec("tf_keras"):
+            # Keras 3 cannot fit under MultiWorkerMirroredStrategy.
+            os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+        self._bypass_proxy()
+        if self.in_place and json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster"):
+            return  # The launcher's own, which may hold roles that are no ranks.
+        if len(self.addresses) > 1 and _runtime_has_started():
+            raise DistributedError(
+                "TensorFlow started before TF_CONFIG could be set, so each worker would train alone: this process was "
+                "already a rank when it imported the task's module. Move the strategy, and every tensor, dataset or "
+                "model that is made at import, into the task's function."
+            )
+        self._take_share_of_gpus()
+        os.environ["TF_CONFIG"] = tf_config(self.addresses, self.place.rank)
+
+
+def _runtime_has_started() -> bool:
+    # TensorFlow has no public way to ask.
+    eager = sys.modules.get("tensorflow.python.eager.context")
+    return bool(eager and getattr(eager.context_safe(), "_initialized", False))

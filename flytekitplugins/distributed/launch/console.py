@@ -1,0 +1,195 @@
+"""The one writer of a job's output: whole lines labelled by rank, a progress bar, and the status line.
+
+It has a thread of its own, so that a slow reader of the output holds up the ranks that print and not the heartbeats.
+"""
+
+import logging
+import os
+import queue
+import selectors
+import shutil
+import socket
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from rich.text import Text
+
+from .. import log
+from .lines import Lines
+
+_REDRAW_SECONDS = 0.1
+#: Where the output is no terminal, a bar and the status become a plain line this often.
+_PLAIN_BAR_SECONDS = 10
+_PLAIN_STATUS_SECONDS = 30
+_LATEST_LINES = 20
+_LATEST_LENGTH = 500
+
+
+@dataclass
+class _Pipe:
+    member: int
+    rank: int
+    stream: str
+    lines: Lines = field(default_factory=Lines)
+    bar_printed: float = 0
+
+
+class Console(logging.Handler):
+    """While it is open it also writes the plugin's own log."""
+
+    def __init__(self, shown_ranks: Collection[int] | None, status: Callable[[], str]) -> None:
+        super().__init__()
+        self.setFormatter(log.FORMAT)
+        self._shown_ranks, self._status = shown_ranks, status
+        self._terminal = _is_terminal()
+        self._selector = selectors.DefaultSelector()
+        self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._selector.register(self._woken, selectors.EVENT_READ)
+        self._latest: dict[int, dict[int, deque[str]]] = {}
+        self._latest_lock = threading.Lock()
+        self._bar_pipe: _Pipe | None = None
+        self._live: list[str] = []
+        self._drawn_at = self._status_printed_at = time.monotonic()
+        self._status_printed = ""
+        self._close_by: float | None = None
+        self._thread = threading.Thread(target=self._run, name="distributed-console", daemon=True)
+        self._thread.start()
+        self._has_log = log.default_handler in log.logger.handlers
+        if self._has_log:
+            log.logger.addHandler(self)
+            log.logger.removeHandler(log.default_handler)
+
+    def listen(self, path: str, member: int) -> None:
+        """Take the pipes that a member's ranks send to ``path``."""
+        inbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        inbox.bind(path)
+        self._call(lambda: self._selector.register(inbox, selectors.EVENT_READ, member))
+
+    def show(self, line: str) -> None:
+        self._call(lambda: self._write("stderr", f"{line}\n"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.show(self.format(record))
+
+    def take_latest(self, member: int) -> dict[int, list[str]]:
+        with self._latest_lock:
+            latest = self._latest.pop(member, {})
+        return {rank: [line[:_LATEST_LENGTH] for line in lines] for rank, lines in latest.items()}
+
+    def finish(self) -> None:
+        """Write what is left. Call it when the ranks have gone."""
+        if self._has_log:
+            log.logger.addHandler(log.default_handler)
+            log.logger.removeHandler(self)
+        self._close_by = time.monotonic() + 60
+        self._call(lambda: None)
+        self._thread.join(timeout=60)
+
+    def _call(self, function: Callable[[], object]) -> None:
+        self._calls.put(function)
+        with suppress(OSError):
+            self._waker.send(b".")
+
+    def _run(self) -> None:
+        while self._close_by is None or time.monotonic() < self._close_by:
+            closing = self._close_by is not None
+            ready = self._selector.select(0 if closing else _REDRAW_SECONDS if self._terminal else 1)
+            while not self._calls.empty():
+                self._calls.get()()
+            for key, _ in ready:
+                self._read(key)
+            if closing and not ready:
+                break
+            self._refresh()
+        self._draw([])
+        for key in list(self._selector.get_map().values()):
+            if isinstance(key.data, _Pipe):
+                self._take(key.data, b"")
+            key.fileobj.close() if isinstance(key.fileobj, socket.socket) else os.close(key.fd)
+        self._selector.close()
+        self._waker.close()
+
+    def _read(self, key: selectors.SelectorKey) -> None:
+        if isinstance(key.data, _Pipe):
+            data = os.read(key.fd, 2**16)
+            self._take(key.data, data)
+            if not data:
+                self._selector.unregister(key.fd)
+                os.close(key.fd)
+        elif key.fileobj is self._woken:
+            self._woken.recv(4096)
+        elif isinstance(key.fileobj, socket.socket):
+            rank, descriptors, _, _ = socket.recv_fds(key.fileobj, 32, 2)
+            for descriptor, stream in zip(descriptors, ("stdout", "stderr"), strict=False):
+                os.set_inheritable(descriptor, False)
+                self._selector.register(descriptor, selectors.EVENT_READ, _Pipe(key.data, int(rank), stream))
+
+    def _take(self, pipe: _Pipe, data: bytes) -> None:
+        lines = pipe.lines.feed(data)
+        with self._latest_lock:
+            latest = self._latest.setdefault(pipe.member, {}).setdefault(pipe.rank, deque(maxlen=_LATEST_LINES))
+            latest.extend(lines[-_LATEST_LINES:])
+        if self._shown_ranks is not None and pipe.rank not in self._shown_ranks:
+            return
+        bar, now = pipe.lines.bar, time.monotonic()
+        if bar and pipe.rank == min(self._shown_ranks or [0]):
+            self._bar_pipe = pipe
+            if not self._terminal and now - pipe.bar_printed >= _PLAIN_BAR_SECONDS:
+                pipe.bar_printed = now
+                lines.append(bar)
+        if lines:
+            label = f"[rank {pipe.rank}] "
+            self._write(pipe.stream, label + f"\n{label}".join(lines) + "\n")
+
+    def _refresh(self) -> None:
+        now = time.monotonic()
+        if self._terminal and now - self._drawn_at >= _REDRAW_SECONDS:
+            self._drawn_at, pipe, status = now, self._bar_pipe, self._status()
+            bar = f"[rank {pipe.rank}] {pipe.lines.bar}" if pipe and pipe.lines.bar else ""
+            self._draw([_fitted(line) for line in (bar, status and f"[distributed] {status}") if line])
+        elif not self._terminal and now - self._status_printed_at >= _PLAIN_STATUS_SECONDS:
+            self._status_printed_at, status = now, self._status()
+            if status and status != self._status_printed:
+                self._status_printed = status
+                self._write("stderr", f"[distributed] {status}\n")
+
+    def _write(self, stream: str, text: str) -> None:
+        self._draw([])
+        _put(stream, text)
+
+    def _draw(self, live: list[str]) -> None:
+        if live != self._live:
+            erase = "\r\x1b[K" + "\x1b[A\x1b[K" * (len(self._live) - 1) if self._live else ""
+            self._live = live
+            _put("stderr", erase + "\n".join(live))
+
+
+def _is_terminal() -> bool:
+    with suppress(AttributeError, ValueError):
+        return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    return False
+
+
+def _fitted(line: str) -> str:
+    """A line that wraps could not be erased."""
+    text = Text.from_ansi(line)
+    text.truncate(shutil.get_terminal_size().columns - 1)
+    return text.plain
+
+
+def _put(name: str, text: str) -> None:
+    stream = getattr(sys, name)
+    # Training goes on when whatever read the output has gone.
+    with suppress(OSError, ValueError, AttributeError):
+        try:
+            stream.write(text)
+        except UnicodeEncodeError:
+            stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+        stream.flush()

@@ -1,0 +1,66 @@
+"""What is to be run, and how it ended."""
+
+import hashlib
+import itertools
+import json
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..config import Distributed
+from ..diagnosis.verdict import Verdict
+from ..placement import Placement
+from .link import Link
+from .plan import Plan
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What a rank's work is given."""
+
+    place: Placement
+    link: Link
+    #: Shared by the ranks of this host. It outlives the job.
+    folder: Path
+
+
+#: Runs on every rank and returns JSON or None. It is pickled for ranks that we start, and never leaves its host.
+Work = Callable[[Seat], Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    config: Distributed
+    plan: Plan
+    work: Work
+    #: Known to the job's hosts and to no other job.
+    key: bytes
+    folder: Path
+    #: Modules for the fork server to import. None of them may be the user's.
+    preload: tuple[str, ...] = ()
+    #: Whether every task process needs the results, or only host 0's.
+    share_results: bool = False
+
+
+_calls = itertools.count()
+
+
+def job_key(plan: Plan, name: str, identity: str) -> bytes:
+    """What the processes of one job can all work out without talking. docs/architecture.md says what it protects."""
+    if plan.alone:
+        return secrets.token_bytes(32)
+    # Copies of one program call their distributed tasks in one order, and may reuse the port.
+    identity = identity or f"{plan.placement.job_id}:{next(_calls)}"
+    return hashlib.sha256(json.dumps([name, identity, os.environ.get("FLYTE_DISTRIBUTED_SECRET")]).encode()).digest()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Verdict | None = None
+    #: By rank, for the ranks whose work returned something.
+    results: Mapping[int, Any] = field(default_factory=dict)
+    #: False if the coordinator could not be heard, so that the verdict is only this host's view.
+    agreed: bool = True

@@ -1,0 +1,175 @@
+"""A rank's connection to its host's agent, and through it to the coordinator."""
+
+import os
+import queue
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ..diagnosis.stacks import format_frames, users_part
+from .wire import BlockingChannel, Closed, Message
+
+#: The meeting that every rank comes to when its function has returned.
+RETURNED = "returned from the function"
+BATCH_SECONDS = 0.5
+_SAMPLES_PER_BATCH = 16
+_METRIC_SETS_PER_BATCH = 64
+
+
+class Ended(BaseException):
+    """The job has ended while this rank was waiting for the others."""
+
+
+class Link:
+    def __init__(self, path: str, rank: int, attempt: int) -> None:
+        self._channel = BlockingChannel.connect(path)
+        self._tags = {"rank": rank, "attempt": attempt}
+        self._sending = threading.RLock()
+        self._replies: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._thread = threading.current_thread()
+        self._listener = threading.Thread(target=self._listen, name="distributed-link", daemon=True)
+        #: For signal.set_wakeup_fd: it tells of SIGTERM whoever handles it, and while native code is running.
+        self._signals, self.wakeup_fd = os.pipe()
+        os.set_blocking(self._signals, False)
+        os.set_blocking(self.wakeup_fd, False)
+        self._signalled = False
+
+        self.stopping = False
+        self._checks = 0
+        self._stop_at = 0
+        self._stop_agreed = threading.Event()
+
+        self._calls = self._calls_sent = 0
+        self._last_call = 0.0
+        self._last_call_sent: float | None = None
+        self._samples: dict[tuple[str, ...], deque[tuple[int, float, Mapping[str, float]]]] = {}
+        self._listener.start()
+
+    def send(self, kind: str, /, **fields: Any) -> None:
+        with self._sending, suppress(Closed):
+            self._tell_of_signals()
+            self._send_progress()
+            self._channel.send(kind, **self._tags, **fields)
+
+    def ask(self, kind: str, /, **fields: Any) -> Message:
+        """Send and wait for the answer. The coordinator bounds the wait, by ending the job if it must."""
+        self.send(kind, **fields)
+        reply = self._replies.get()
+        if reply is None:
+            self._replies.put(None)
+            raise Ended
+        return reply
+
+    def gather(self, name: str, value: Any = None, *, root: int = 0) -> list[Any]:
+        """Wait for all ranks. ``root`` gets their values and the others an empty list.
+
+        ``name`` completes "rank 3 has ...", and the job fails if ranks come with different names.
+        """
+        values: list[Any] = self.ask("meet", name=name, value=value, root=root, share=False).get("values", [])
+        return values
+
+    def broadcast(self, name: str, value: Any = None, *, root: int = 0) -> Any:
+        """Wait for all ranks, and give each the value of ``root``."""
+        return self.ask("meet", name=name, value=value, root=root, share=True)["value"]
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Pause the hang clock."""
+        self.send("busy", busy=True)
+        try:
+            yield
+        finally:
+            self.send("busy", busy=False)
+
+    def report(self, step: float | None, metrics: Mapping[str, float]) -> None:
+        # Takes no lock and does no I/O. Samples are kept by their metrics' names, so that one which is reported once
+        # an epoch is not crowded out by those of every step. The first call, where a curve starts, is always kept.
+        self._calls = calls = self._calls + 1
+        self._last_call = time.monotonic()
+        samples, names = self._samples, tuple(metrics) if calls > 1 else ("the first",)
+        if names not in samples:
+            if len(samples) >= _METRIC_SETS_PER_BATCH:
+                return
+            samples[names] = deque(maxlen=_SAMPLES_PER_BATCH)
+        samples[names].append((calls, calls if step is None else step, metrics))
+
+    def should_stop(self) -> bool:
+        # The count rises before the flag is read, and the listener sets the flag before it reads the count. So every
+        # call that returned False is in the count, and the agreed call, one past the highest count, is still to come.
+        self._checks += 1
+        if not self.stopping:
+            return False
+        self._stop_agreed.wait()
+        return self._checks >= self._stop_at
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._channel.socket.shutdown(socket.SHUT_RDWR)
+        self._listener.join()
+        self._channel.socket.close()
+        os.close(self._signals)
+        os.close(self.wakeup_fd)
+
+    def _listen(self) -> None:
+        # Not select.select(), which fails on the high descriptors of a process with many connections.
+        poll = select.poll()
+        poll.register(self._channel.socket, select.POLLIN)
+        poll.register(self._signals, select.POLLIN)
+        try:
+            while True:
+                ready = dict(poll.poll(BATCH_SECONDS * 1000))
+                with self._sending:
+                    self._tell_of_signals()
+                    self._send_progress()
+                if self._channel.socket.fileno() in ready:
+                    self._handle(self._channel.receive())
+        except Closed:
+            self._replies.put(None)
+            self._stop_agreed.set()
+
+    def _handle(self, message: Message) -> None:
+        match message["type"]:
+            case "stop":
+                self.stopping = True
+                self.send("checks", checks=self._checks)
+                if not self._signalled and self._thread is threading.main_thread() and self._thread.ident:
+                    self._signalled = True
+                    signal.pthread_kill(self._thread.ident, signal.SIGTERM)
+            case "stop_at":
+                self._stop_at = message["check"]
+                self._stop_agreed.set()
+            case "stacks":
+                frames = traceback.extract_stack(sys._current_frames()[self._thread.ident or 0])
+                stack = users_part([(frame.filename, frame.lineno or 0, frame.name) for frame in frames])
+                self.send("stack", stack=format_frames(stack))
+            case _:
+                self._replies.put(message)
+
+    def _tell_of_signals(self) -> None:
+        with suppress(BlockingIOError):
+            if signal.SIGTERM in os.read(self._signals, 4096) and not self._signalled:
+                self._signalled = True
+                self._channel.send("signalled", **self._tags)
+
+    def _send_progress(self) -> None:
+        calls, last_call = self._calls, self._last_call
+        if calls == self._calls_sent:
+            return
+        samples, self._samples = self._samples, {}
+        ordered = sorted((sample for kept in list(samples.values()) for sample in list(kept)), key=lambda s: s[0])
+        self._channel.send(
+            "progress",
+            **self._tags,
+            calls=calls - self._calls_sent,
+            elapsed=None if self._last_call_sent is None else last_call - self._last_call_sent,
+            samples=[sample[1:] for sample in ordered],
+        )
+        self._calls_sent, self._last_call_sent = calls, last_call

@@ -1,0 +1,176 @@
+"""From a config and a placement to what this process has to start. Nothing here has an effect."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from .. import clusters
+from ..clusters.accelerators import auto_nproc, visible_gpus
+from ..config import Distributed, node_range
+from ..errors import ClusterError
+from ..frameworks import FRAMEWORKS
+from ..placement import LOOPBACK, Placement
+
+SHAPE_VARIABLE = "FLYTE_DISTRIBUTED_LOCAL"
+_MOST_LOCAL_RANKS = 8
+#: A process that is already a rank leaves the master port to its framework and takes one of the ports after it.
+_SPARE_PORTS = 8
+
+
+@dataclass(frozen=True)
+class Member:
+    """One party to the coordinator: a host, or a process that is already a rank."""
+
+    index: int
+    host: str
+    ranks: int
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    placement: Placement
+    #: The members that this process stands for: several only in a simulation.
+    members: tuple[Member, ...]
+    #: What each member of the job is called until it joins.
+    expected: tuple[str, ...]
+    #: The fewest and the most hosts, if torchrun decides membership.
+    elastic: tuple[int, int] | None = None
+    in_place: bool = False
+    address: str = LOOPBACK
+    ports: tuple[int, ...] = (0,)
+    #: Whether all traffic stays on this machine.
+    loopback: bool = True
+    #: Whether a local run has another shape than the task asks for.
+    resized: bool = False
+    notices: tuple[str, ...] = ()
+
+    @property
+    def leads(self) -> bool:
+        return self.members[0].index == 0
+
+    @property
+    def alone(self) -> bool:
+        """Whether no other task process takes part."""
+        return len(self.members) == len(self.expected)
+
+    @property
+    def heartbeats(self) -> bool:
+        return not (self.alone or self.in_place)
+
+
+def plan(config: Distributed, placement: Placement, env: Mapping[str, str], *, simulate: bool) -> Plan:
+    """``simulate`` allows a process without peers to play all hosts, in a shape that fits one machine."""
+    if placement.role == "rank":
+        return _as_rank(config, placement)
+    if placement.role == "local" and simulate:
+        return _simulation(config, placement, env)
+    return _as_host(config, placement, env)
+
+
+def in_process(placement: Placement) -> Plan:
+    alone = replace(placement, rank=0, world_size=1, master_addr=LOOPBACK)
+    member = Member(0, placement.current_host, 1)
+    return Plan(placement=alone, members=(member,), expected=("rank 0",), in_place=True, resized=True)
+
+
+def _ranks_per_host(config: Distributed, env: Mapping[str, str], hosts_here: int = 1) -> int:
+    if config.nproc_per_node != "auto":
+        return config.nproc_per_node
+    return 1 if FRAMEWORKS[config.framework].one_rank_per_host else max(1, auto_nproc(env) // hosts_here)
+
+
+def _simulation(config: Distributed, placement: Placement, env: Mapping[str, str]) -> Plan:
+    hosts, most = node_range(config)
+    elastic = hosts != most
+    asked = hosts, ranks = hosts, _ranks_per_host(config, env, hosts)
+    notices = []
+    if shape := env.get(SHAPE_VARIABLE, "").strip():
+        match = re.fullmatch(r"([1-9][0-9]{0,3})[xX]([1-9][0-9]{0,3})", shape)
+        if not match:
+            raise ClusterError(f"{SHAPE_VARIABLE} must be HOSTSxRANKS, such as 2x2 or 1x1, got {shape!r}.")
+        hosts, ranks = int(match[1]), int(match[2])
+        if hosts == ranks == 1:
+            return in_process(placement)
+    elif hosts * ranks > _MOST_LOCAL_RANKS:
+        hosts, ranks = min(hosts, 2), min(ranks, 2)
+        notices.append(
+            f"Running {hosts}x{ranks} ranks here instead of {asked[0]}x{asked[1]}; "
+            f"set {SHAPE_VARIABLE}={asked[0]}x{asked[1]} for all of them."
+        )
+    gpus = visible_gpus(env)
+    share = len(gpus) // hosts if len(gpus) >= hosts * ranks else 0
+    if gpus and not share:
+        notices.append(
+            f"{hosts * ranks} ranks are more than the {len(gpus)} GPU(s) here, so they run on the CPU with gloo; "
+            f"set {SHAPE_VARIABLE}=1x{len(gpus)} to use the GPUs."
+        )
+    names = tuple(f"localhost-{index}" if index else "localhost" for index in range(hosts))
+    devices = [",".join(gpus[index * share : (index + 1) * share]) for index in range(hosts)]
+    return Plan(
+        placement=placement,
+        members=tuple(
+            Member(index, name, ranks, {"CUDA_VISIBLE_DEVICES": devices[index]} if gpus else {})
+            for index, name in enumerate(names)
+        ),
+        expected=names,
+        elastic=(hosts, hosts) if elastic else None,
+        resized=(hosts, ranks) != asked,
+        notices=tuple(notices),
+    )
+
+
+def _as_host(config: Distributed, placement: Placement, env: Mapping[str, str]) -> Plan:
+    fewest, most = node_range(config)
+    ranks = _ranks_per_host(config, env)
+    placement = clusters.fit(placement, most, ranks)
+    found = placement.nnodes
+    if (found is None and fewest == most) or (found is not None and not fewest <= found <= most):
+        raise ClusterError(
+            f"The task has nnodes={config.nnodes!r}, but {placement.platform} started {found or 'a changing number of'}"
+            f" host(s). Start as many hosts as the task asks for, or change nnodes."
+        )
+    if placement.node_rank is None or (placement.node_rank and placement.master_addr is None):
+        raise ClusterError(
+            f"{placement.platform} does not tell which host {placement.current_host} is, or where host 0 is. "
+            "Run `flyte-distributed info` here to see what was found."
+        )
+    member = Member(placement.node_rank, placement.current_host, ranks)
+    count = found or most
+    names = placement.hosts if len(placement.hosts) == count else tuple(f"host {index}" for index in range(count))
+    single = Plan(placement=placement, members=(member,), expected=names)
+    if count == 1:
+        return single
+    return replace(
+        single,
+        elastic=(fewest, count) if fewest != most else None,
+        address=(placement.node_rank and placement.master_addr) or LOOPBACK,
+        ports=(placement.master_port,),
+        loopback=False,
+    )
+
+
+def _as_rank(config: Distributed, placement: Placement) -> Plan:
+    rank, world, address = placement.rank, placement.world_size, placement.master_addr
+    if rank is None or world is None or address is None:
+        raise ClusterError(
+            f"{placement.platform} started this process with no rank, so it has no part in the task. "
+            "Start the task on workers only."
+        )
+    fewest, most = node_range(config)
+    ranks = config.nproc_per_node
+    if ranks != "auto" and not fewest * ranks <= world <= most * ranks:
+        raise ClusterError(
+            f"The task asks for {config.nnodes} x {ranks} = {most * ranks} ranks, but {placement.platform} started "
+            f'{world}. Start {most * ranks}, or set nproc_per_node="auto" to take what the launcher gives.'
+        )
+    first = placement.master_port + 1 if placement.master_port + _SPARE_PORTS < 2**16 else 2**16 - 2 * _SPARE_PORTS - 1
+    return Plan(
+        placement=placement,
+        members=(Member(rank, placement.current_host, 1),),
+        expected=tuple(f"rank {index}" for index in range(world)),
+        in_place=True,
+        address=address if rank else LOOPBACK,
+        ports=tuple(range(first, first + _SPARE_PORTS)) if world > 1 else (0,),
+        loopback=world == 1 or address in (LOOPBACK, "localhost"),
+    )

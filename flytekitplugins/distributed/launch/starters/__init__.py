@@ -1,0 +1,1 @@
+"""The ways in which an agent gets its host's ranks started."""

@@ -1,0 +1,134 @@
+"""Ranks from the fork server, which is kept for restarts and later calls."""
+
+import asyncio
+import atexit
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ...diagnosis.faults import Fault, Kind
+from ..spec import command
+from ..wire import BlockingChannel, Closed, Message
+from .base import Launcher, Site, Starter, wrapper
+
+#: Variables that the interpreter, flytekit, torch or the libraries under them read once, as they load.
+_READ_AT_IMPORT = (
+    *("PYTHON", "LD_", "MALLOC_", "LANG", "LC_", "TZ", "TMPDIR", "HOME", "VIRTUAL_ENV"),
+    *("FLYTE_", "_F_", "FSSPEC_", "GRPC_"),
+    *("TORCH", "PYTORCH", "ATEN_", "C10_", "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NUMEXPR_", "NPY_"),
+)
+#: These are set by importing a library in the task process, and say nothing of what the user wants.
+_NOT_READ = ("FLYTE_DISTRIBUTED_", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR")
+
+
+@dataclass(frozen=True)
+class _Server:
+    process: "subprocess.Popen[bytes]"
+    requests: BlockingChannel
+    owner: int
+
+    def close(self) -> None:
+        # Supervisors do not need their server, so this harms no running job.
+        self.requests.socket.close()
+        if self.owner == os.getpid():
+            self.process.kill()
+            self.process.wait()
+
+
+_servers: dict[object, _Server] = {}
+_lock = threading.Lock()
+#: With and without torch, and with one thread or many.
+_MOST_SERVERS = 4
+
+
+def _server_for(modules: tuple[str, ...], env: Mapping[str, str]) -> _Server:
+    """A server that has imported ``modules`` as a process with ``env`` would. Call it with the lock held."""
+    read = {name: env[name] for name in env if name.startswith(_READ_AT_IMPORT) and not name.startswith(_NOT_READ)}
+    settings = (os.getpid(), modules, frozenset(read.items()))
+    server = _servers.pop(settings, None)
+    if server is None or server.process.poll() is not None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                command("forkserver", theirs.fileno(), *modules),
+                # Or pyarrow, which flytekit may load, starts a thread.
+                env={"JE_ARROW_MALLOC_CONF": "background_thread:false", **env},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        server = _Server(process, BlockingChannel(ours), os.getpid())
+    _servers[settings] = server
+    if len(_servers) > _MOST_SERVERS:
+        _servers.pop(next(iter(_servers))).close()
+    return server
+
+
+@atexit.register
+def _close_servers() -> None:
+    while _servers:
+        _servers.popitem()[1].close()
+
+
+def _arguments(site: Site, order: Message) -> list[str]:
+    numbers = order["attempt"], order["first_rank"], site.member.ranks, order["world_size"]
+    return [str(site.desk.path), "agent", *map(str, numbers)]
+
+
+class Forked(Starter):
+    _watching: "asyncio.Task[None] | None" = None
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        with _lock:
+            _server_for(site.job.preload, site.env)  # It imports while the hosts are joining.
+
+    async def start(self, order: Message) -> None:
+        arguments = _arguments(self.site, order)
+        request = {"arguments": arguments, "command": command("supervisor", *arguments), "env": dict(self.site.env)}
+
+        def ask() -> _Server:
+            with _lock:
+                server = _server_for(self.site.job.preload, self.site.env)
+                with suppress(Closed):
+                    server.requests.send("fork", **request)
+                return server
+
+        # A server that is still importing does not read, so a large environment may have to wait.
+        self._watching = asyncio.create_task(self._watch(await asyncio.to_thread(ask)))
+
+    async def end_attempt(self, succeeded: bool) -> None:
+        if self._watching:
+            self._watching.cancel()
+
+    async def _watch(self, server: _Server) -> None:
+        while (code := server.process.poll()) is None:
+            await asyncio.sleep(0.5)
+        if self.site.is_waiting():
+            summary = f"lost the process that imports {', '.join(self.site.job.preload)} (exit status {code})"
+            self.site.fail(Fault(kind=Kind.LAUNCHER, summary=summary))
+
+
+class Fresh(Starter):
+    """Each rank imports for itself: on macOS, whose system libraries are not safe to fork, and under a wrapper."""
+
+    _launcher: Launcher | None = None
+
+    @staticmethod
+    def is_needed(env: Mapping[str, str]) -> bool:
+        return sys.platform != "linux" or bool(wrapper(env))
+
+    async def start(self, order: Message) -> None:
+        arguments = wrapper(self.site.env) + command("supervisor", *_arguments(self.site, order))
+        self._launcher = Launcher(self.site, "launcher", arguments, self.site.env)
+
+    async def end_attempt(self, succeeded: bool) -> None:
+        if self._launcher:
+            # neuron_parallel_compile does its real work after the ranks have gone.
+            await self._launcher.end(None if succeeded else 0)

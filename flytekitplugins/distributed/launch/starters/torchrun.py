@@ -1,0 +1,64 @@
+"""Elastic membership: torchrun decides which hosts take part, and starts a supervisor for each rank."""
+
+import sys
+from importlib.util import find_spec
+
+from ...config import seconds
+from ...frameworks.base import missing
+from ...placement import host_port
+from .. import network
+from ..spec import command
+from ..wire import Message
+from .base import Launcher, Site, Starter, wrapper
+
+#: How long torchrun waits for more hosts once it has the fewest.
+_LAST_CALL_SECONDS = 10
+
+
+class Torchrun(Starter):
+    _launcher: Launcher | None = None
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        if find_spec("torch") is None:
+            raise missing("torch", "torch")
+
+    def announce(self) -> Message:
+        # Bound but not listening: torchrun can bind it too, and nothing else is handed this port meanwhile.
+        self._reserved = network.bind([0], loopback=self.site.job.plan.loopback, purpose="torchrun")
+        return {"port": self._reserved.getsockname()[1]}
+
+    async def prepare(self, announced: Message, leader: str, own: str) -> Message:
+        self._endpoint, self._own = host_port(leader, announced["port"]), own
+        return {}
+
+    async def start(self, order: Message) -> None:
+        if self._launcher:
+            return  # It saw its workers fail, and is already gathering the hosts again.
+        job, member = self.site.job, self.site.member
+        assert job.plan.elastic
+        limit = round(seconds(job.config.join_timeout)) + 1
+        settings = f"is_host={int(member.index == 0)},last_call_timeout={_LAST_CALL_SECONDS}"
+        options = {
+            "nnodes": "{}:{}".format(*job.plan.elastic),
+            "nproc-per-node": member.ranks,
+            "rdzv-backend": "c10d",
+            "rdzv-endpoint": self._endpoint,
+            "rdzv-id": "job",
+            "rdzv-conf": f"{settings},join_timeout={limit},read_timeout={limit}",
+            "local-addr": self._own,
+            # The coordinator counts the restarts, once for all hosts.
+            "max-restarts": 2**30,
+            "log-dir": self.site.desk.path / "torchrun",
+        }
+        arguments = [sys.executable, "-m", "torch.distributed.run", *(f"--{k}={v}" for k, v in options.items())]
+        arguments += ["--no-python", *command("supervisor", self.site.desk.path, "torchrun")]
+        # The ranks make their own store, so torchrun need not make one for them.
+        env = {**self.site.env, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        self._launcher = Launcher(self.site, "torchrun", wrapper(env) + arguments, env, shown=False)
+
+    async def close(self) -> None:
+        if self._launcher:
+            await self._launcher.end()
+        if self.site.member.index == 0:
+            self._reserved.close()

@@ -1,0 +1,96 @@
+"""The supervisor: it forks ranks, tells the agent how each one ended, and leaves no process behind.
+
+It is a process of its own so that it can still clean up when the task process has been killed. The fork server forks
+one per host; mpirun and torchrun start one per rank.
+"""
+
+import os
+import select
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from . import family, rank
+from .spec import Desk
+from .wire import BlockingChannel, Closed
+
+
+def supervise(desk: Desk, attempt: int | None, ranks: Sequence[int], world_size: int) -> bool:
+    """Returns whether every rank has exited with 0. With no ``attempt``, torchrun decides when ranks come and go."""
+    try:
+        agent = BlockingChannel.connect(desk.agent)
+        agent.send("supervising", attempt=attempt, ranks=list(ranks))
+        accepted = agent.receive()["attempt"]
+    except Closed:
+        return False
+    family.adopt_orphans()
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+
+    running: dict[int, int] = {}
+    codes = []
+    try:
+        for each in ranks:
+            running[_fork_rank(desk, each, world_size, accepted, (agent.socket.fileno(), signals, wakeup))] = each
+        agent.send("forked", pids=[[each, pid] for pid, each in running.items()])
+        while running and agent.socket not in select.select([agent.socket, signals], [], [])[0]:
+            if signal.SIGTERM in os.read(signals, 4096) and attempt is None:
+                agent.send("retired")
+                break
+            while running and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] in running:
+                    family.kill_group(ended[0])
+                    codes.append(os.waitstatus_to_exitcode(ended[1]))
+                    agent.send("exited", rank=running.pop(ended[0]), code=codes[-1])
+    except Closed:
+        pass
+    finally:
+        for pid in running:
+            family.kill_group(pid)
+        family.kill_descendants()
+    return not running and not any(codes)
+
+
+def _fork_rank(desk: Desk, number: int, world_size: int, attempt: int, inherited: Sequence[int]) -> int:
+    if pid := os.fork():
+        with suppress(OSError):
+            os.setpgid(pid, pid)
+        return pid
+    try:
+        os.setpgid(0, 0)
+        family.die_with_parent()
+        signal.set_wakeup_fd(-1)
+        for each in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(each, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for descriptor in inherited:
+            os.close(descriptor)
+        rank.main(desk, number, world_size, attempt)
+    except (Closed, ConnectionError, FileNotFoundError):
+        os._exit(1)  # The job ended while this rank was starting.
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def main(folder: str, launcher: str, *numbers: str) -> None:
+    desk, env = Desk(Path(folder)), os.environ
+    if launcher == "torchrun":
+        clean = supervise(desk, None, [int(env["RANK"])], int(env["WORLD_SIZE"]))
+        sys.exit(0 if clean else 1)  # A failure makes torchrun look at the membership again.
+    elif launcher == "mpirun":
+        supervise(desk, int(numbers[0]), [int(env["OMPI_COMM_WORLD_RANK"])], int(env["OMPI_COMM_WORLD_SIZE"]))
+    else:
+        attempt, first, count, world_size = map(int, numbers)
+        supervise(desk, attempt, range(first, first + count), world_size)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
