@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
 
@@ -150,6 +150,9 @@ class DistributedTrainingContext:
                 f"The environment does not tell {' or '.join(unknown)} ({self.describe()}). Pass them, or use the "
                 "context of a task, which fills them in."
             )
+        # AWS's torchrun driver pins only NCCL, and gloo would offer its peers 127.0.0.1.
+        place = replace(clusters.local(), network_interface_name=self.network_interface_name)
+        os.environ.update(clusters.network.defaults(place, os.environ))
         pytorch.init_process_group(backend, self.local_rank or 0, self.local_world_size or 1, arguments)
 
     def report(self, step: SupportsFloat | None = None, **metrics: SupportsFloat) -> None:
