@@ -1,0 +1,73 @@
+"""Registered tasks that import no framework, which keeps their pods cheap."""
+
+import os
+import time
+from pathlib import Path
+
+from flytekit import current_context, dynamic, map_task, task, workflow
+
+from flytekitplugins.distributed import Distributed
+
+TWO_BY_TWO = Distributed(nnodes=2, nproc_per_node=2, output_rank="all")
+
+
+def place() -> str:
+    ctx = current_context().distributed_training_context
+    return f"{os.environ['RANK']}/{os.environ['WORLD_SIZE']} on {ctx.current_host}"
+
+
+@task(task_config=TWO_BY_TWO)
+def places() -> list[str]:
+    return [place()]
+
+
+@task(task_config=Distributed(nproc_per_node=int(os.environ.get("RANKS_AT_REGISTRATION", 1)), output_rank="all"))
+def places_on_one_host() -> list[str]:
+    return [place()]
+
+
+@task(task_config=TWO_BY_TWO)
+def places_after(gate: str) -> list[str]:
+    print("at the gate")
+    while not Path(gate).exists():
+        time.sleep(0.05)
+    return [place()]
+
+
+@task(task_config=Distributed(nnodes=2, join_timeout=3))
+def impatient() -> None:
+    pass
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=2))
+def last_rank_fails_after(gate: str) -> None:
+    ctx = current_context().distributed_training_context
+    if ctx.rank < ctx.world_size - 1:
+        print(f"rank {ctx.rank} is done")
+        return
+    while not Path(gate).exists():
+        time.sleep(0.05)
+    raise ValueError("too late")
+
+
+@task(task_config=Distributed(nnodes=2, max_restarts=1))
+def fails_once() -> int:
+    ctx = current_context().distributed_training_context
+    if ctx.rank == 1 and ctx.restart_count == 0:
+        raise ValueError("only the first time")
+    return ctx.restart_count
+
+
+@task(task_config=Distributed(nnodes=2))
+def times_hosts(number: int) -> int:
+    return number * current_context().distributed_training_context.nnodes
+
+
+@workflow
+def mapped(numbers: list[int]) -> list[int]:
+    return map_task(times_hosts)(number=numbers)
+
+
+@dynamic
+def chosen(number: int) -> int:
+    return times_hosts(number=number)

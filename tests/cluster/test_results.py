@@ -1,0 +1,87 @@
+"""The first pod to exit ends the job, so the truth must be in the blob store by then."""
+
+from pathlib import Path
+
+import pytest
+from flyteidl.core.dynamic_job_pb2 import DynamicJobSpec
+from flyteidl.core.errors_pb2 import ErrorDocument
+
+from tests.rigs.templates import pytorch_job
+
+JOBS = Path(__file__).with_name("tasks") / "jobs.py"
+
+
+def assert_goes_on(job, seconds):
+    with pytest.raises(TimeoutError):
+        job.wait(seconds)
+
+
+def test_no_pod_exits_during_a_slow_upload(cluster):
+    upload = cluster.store.hold("*/outputs.pb")
+    job = cluster.job(JOBS, "places").start(pid1=True)
+    upload.wait()
+    # Longer than a host may stay silent before its peers give it up.
+    assert_goes_on(job, 45)
+    upload.lift()
+
+    assert len(job.wait().outputs["o0"]) == 4
+    assert job.exit_codes() == {0: 0, 1: 0}
+
+
+def test_a_task_without_outputs_fails_when_its_last_rank_fails_late(cluster, tmp_path):
+    gate = tmp_path / "gate"
+    upload = cluster.store.hold("*/error.pb")
+    job = cluster.job(JOBS, "last_rank_fails_after", {"gate": str(gate)}).start()
+    for rank in range(3):
+        job.pods[rank // 2].wait_for(f"rank {rank} is done")
+    assert_goes_on(job, 3)
+    gate.touch()
+    upload.wait()
+    assert_goes_on(job, 3)
+    upload.lift()
+
+    verdict = job.wait()
+    assert verdict.phase == "permanent"
+    assert verdict.message.startswith(f"rank 3 on {job.pod_names[1]}")
+    assert "ValueError: too late" in verdict.message
+    assert job.exit_codes() == {0: 0, 1: 0}
+    assert (job.writes("error.pb"), job.writes("outputs.pb")) == (1, 0)
+
+
+def test_an_error_that_cannot_be_stored_is_not_a_success(cluster, tmp_path):
+    cluster.store.fail("*/error.pb")
+    job = cluster.job(JOBS, "last_rank_fails_after", {"gate": str(tmp_path)}).start()
+    # With no outputs and no error file, any pod that exits with 0 would be the task's success.
+    assert 0 not in job.exit_codes().values()
+    assert job.wait().phase == "retryable"
+
+
+def test_an_earlier_error_does_not_spoil_a_later_success(cluster):
+    job = cluster.job(JOBS, "fails_once")
+    stale = ErrorDocument(error={"message": "from a pod that ran here before"})
+    cluster.store.write(f"{job.output_prefix}/error.pb", stale.SerializeToString())
+
+    verdict = job.start().wait()
+
+    assert verdict.outputs == {"o0": 1}
+    assert list(verdict.files) == ["outputs.pb"]
+
+
+def test_one_host_runs_with_the_config_that_was_registered(cluster):
+    # In the container the variable is unset, so the decorator there asks for one rank.
+    verdict = cluster.run(JOBS, "places_on_one_host", registration_env={"RANKS_AT_REGISTRATION": "3"})
+    assert [place.split()[0] for place in verdict.outputs["o0"]] == ["0/3", "1/3", "2/3"]
+
+
+def test_an_element_of_a_map_task_is_a_job_of_its_own(cluster):
+    element = {"BATCH_JOB_ARRAY_INDEX_VAR_NAME": "FLYTE_K8S_ARRAY_INDEX", "FLYTE_K8S_ARRAY_INDEX": 1}
+    job = cluster.job(JOBS, "map_times_hosts", {"number": [10, 20, 30]}, env=element).start()
+    assert job.wait().outputs == {"o0": 40}
+    assert job.exit_codes() == {0: 0, 1: 0}
+    assert job.writes() == 1
+
+
+def test_a_dynamic_workflow_submits_a_job(cluster):
+    verdict = cluster.job(JOBS, "chosen", {"number": 1}).start().wait()
+    [template] = DynamicJobSpec.FromString(verdict.files["futures.pb"]).tasks
+    assert (template.type, pytorch_job(template).worker_replicas.replicas) == ("pytorch", 2)
