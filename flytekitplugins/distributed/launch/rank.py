@@ -32,6 +32,7 @@ from .spec import Desk, Spec
 STACK_SIGNAL: int = getattr(signal, "SIGRTMAX", None) or signal.Signals["SIGINFO"]
 
 _seated = False
+_ports_used: set[int] = set()
 
 
 def inside_rank() -> bool:
@@ -75,7 +76,10 @@ def run(
             for module in spec.preload:
                 importlib.import_module(module)
             port = spec.port if rank == 0 and not has_process_group() else 0
-            reserved = stack.enter_context(network.bind([port], loopback=spec.loopback, purpose="the process group"))
+            # An earlier task's store keeps its port for as long as anything, such as a model, refers to its group.
+            ports = [port, 0] if port in _ports_used else [port]
+            reserved = stack.enter_context(network.bind(ports, loopback=spec.loopback, purpose="the process group"))
+            _ports_used.add(port)
             seats = link.ask("hello", port=reserved.getsockname()[1], world_size=world_size, pid=pid)
             place, addresses, folder = seating.read(seats, rank, spec.placement)
             place = replace(place, restart_count=place.restart_count + attempt)
