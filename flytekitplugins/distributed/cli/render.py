@@ -1,5 +1,7 @@
 import json
+import sys
 from collections import OrderedDict
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -21,9 +23,12 @@ def render(file: Path, task: str, image: str | None) -> None:
     defaults file is applied, and the payload that the containers fetch from S3. Flyte fills in each {{.placeholder}}.
     """
     try:
-        click.echo(json.dumps(_render(_load(file, task), image), indent=2))
+        # What the task's module prints must not get into the JSON.
+        with redirect_stdout(sys.stderr):
+            document = _render(_load(file, task), image)
     except (DistributedError, ValueError) as error:
         raise click.ClickException(str(error)) from error
+    click.echo(json.dumps(document, indent=2))
 
 
 def _load(file: Path, name: str) -> Any:

@@ -187,7 +187,7 @@ def _tags(value: object) -> dict[str, str]:
 def _channel(name: object, value: object) -> dict[str, str]:
     _check_text("A name in channels", name, r"[\w.-]+", 64, "train_2.b-c")
     where = f"channels[{name!r}]"
-    spec = dict(value) if isinstance(value, Mapping) else {"uri": value}
+    spec: dict[str, Any] = dict(value) if isinstance(value, Mapping) else {"uri": value}
     if unknown := [key for key in spec if key not in ("uri", "content_type", *_CHANNEL_CHOICES)]:
         raise ValueError(f"{where} has {unknown}; it takes uri, input_mode, distribution and content_type.")
     _check_text(f"The uri of {where}", spec.get("uri"), r"s3://[^/\s]+(/.*)?", 1024, "s3://BUCKET/PREFIX")

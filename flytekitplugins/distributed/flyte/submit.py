@@ -2,11 +2,12 @@
 
 import tempfile
 from collections import OrderedDict
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from flyteidl.core import literals_pb2
-from flytekit import FlyteContext, FlyteContextManager, PythonFunctionTask
+from flytekit import FlyteContext, FlyteContextManager, FlyteDirectory, PythonFunctionTask
 from flytekit.configuration import FastSerializationSettings, ImageConfig, SerializationSettings
 from flytekit.constants import CopyFileDetection
 from flytekit.core.tracker import extract_task_module
@@ -84,7 +85,23 @@ def _template(task: PythonFunctionTask[Distributed], ctx: FlyteContext, folder: 
 def _uploaded(task: PythonFunctionTask[Distributed], ctx: FlyteContext, inputs: LiteralMap) -> LiteralMap:
     """A local run's literals point at local files. Converting them as a remote task would uploads those."""
     types = task.python_interface.inputs
-    values = TypeEngine.literal_map_to_kwargs(ctx, inputs, types)
+    values = _unpinned(TypeEngine.literal_map_to_kwargs(ctx, inputs, types))
     remote = ctx.new_execution_state().with_params(mode=ExecutionState.Mode.TASK_EXECUTION)
     with FlyteContextManager.with_context(ctx.with_execution_state(remote)) as uploading:
         return TypeEngine.dict_to_literal_map(uploading, values, types)
+
+
+def _unpinned(value: Any) -> Any:
+    """flytekit marks a directory that it has read from a local literal as never to be uploaded."""
+    if isinstance(value, FlyteDirectory):
+        return type(value)(value.path) if value.remote_directory is False else value
+    if type(value) in (list, tuple):
+        return type(value)(map(_unpinned, value))
+    if type(value) is dict:
+        return {key: _unpinned(item) for key, item in value.items()}
+    # A dataclass or a pydantic model. It is a fresh copy, so it can be changed in place.
+    names = [field.name for field in fields(value)] if is_dataclass(value) else getattr(type(value), "model_fields", ())
+    for name in names:
+        if (item := _unpinned(given := getattr(value, name))) is not given:
+            object.__setattr__(value, name, item)
+    return value

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from typing import Literal
 from urllib.parse import quote
 
@@ -34,6 +35,12 @@ class Job:
     remote_debug: bool = False
 
     @property
+    def restarted_at(self) -> float:
+        """When the job last started after it had trained, or 0."""
+        later = dropwhile(lambda transition: transition[0] != "Training", self.history)
+        return max((time for status, time in later if status in _STARTING), default=0)
+
+    @property
     def state(self) -> str:
         return self.secondary_status + (f": {self.status_message}" if self.status_message else "")
 
@@ -42,8 +49,7 @@ def judge(job: Job, error: TaskError | None) -> tuple[Phase, str]:
     """The phase and its message. ``error`` is the task's error document, which matters once the job has ended."""
     subject = f"SageMaker job {job.name}"
     # A job that lost its spot instances starts again over the files of its earlier run.
-    last_start = max((time for status, time in job.history if status in _STARTING), default=0)
-    if error is not None and error.time < last_start:
+    if error is not None and error.time < job.restarted_at:
         error = None
     match job.status, job.secondary_status:
         case "Completed", _ if error is None:
@@ -70,7 +76,7 @@ def judge(job: Job, error: TaskError | None) -> tuple[Phase, str]:
             return "FAILED", f"{subject} is being deleted."
         case "InProgress", "Pending" | "Interrupted":
             return "WAITING_FOR_RESOURCES", job.state
-        case "InProgress", secondary if secondary in _STARTING and "Training" not in dict(job.history):
+        case "InProgress", secondary if secondary in _STARTING and not job.restarted_at:
             return "INITIALIZING", job.state
     return "RUNNING", job.state
 
