@@ -1,0 +1,54 @@
+"""A few steps of fine-tuning on two hosts with Hugging Face's Trainer. It downloads distilgpt2, about 350 MB.
+
+pyflyte run examples/finetune_gpt2.py finetune
+"""
+
+from pathlib import Path
+
+import transformers
+from flytekit import current_context, task
+from flytekit.types.directory import FlyteDirectory
+
+from flytekitplugins.distributed import Distributed
+
+TEXTS = [f"Rank {rank} runs on host {rank // 8}, where it uses GPU {rank % 8}." for rank in range(64)]
+
+
+class Report(transformers.TrainerCallback):
+    def on_log(self, args, state, control, logs, **kwargs):
+        if "loss" in logs:
+            current_context().distributed_training_context.report(state.global_step, loss=logs["loss"])
+
+
+@task(task_config=Distributed(nnodes=2))
+def finetune(model_name: str = "distilbert/distilgpt2", steps: int = 5) -> FlyteDirectory:
+    """Return the model and its tokenizer, in a folder that ``from_pretrained`` reads."""
+    ctx = current_context().distributed_training_context
+    folder = str(Path(current_context().working_directory, "model"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
+    tokenizer.pad_token = tokenizer.eos_token
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_name)
+
+    trainer = transformers.Trainer(
+        model=model,
+        args=transformers.TrainingArguments(
+            output_dir=folder,
+            max_steps=steps,
+            per_device_train_batch_size=2,
+            use_cpu=ctx.device.type == "cpu",  # Without a GPU, Trainer joins the other ranks only if this is set.
+            ddp_find_unused_parameters=False,
+            logging_steps=1,
+            save_strategy="no",
+            disable_tqdm=True,
+        ),
+        train_dataset=[tokenizer(text) for text in TEXTS],
+        data_collator=transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+        processing_class=tokenizer,
+        callbacks=[Report()],
+    )
+    trainer.train()
+    trainer.save_model()
+
+    checksum = sum(weights.double().abs().sum().item() for weights in model.parameters())
+    print(f"one of {trainer.args.world_size} replicas, weights {checksum:.4f}")
+    return FlyteDirectory(folder)
