@@ -12,7 +12,7 @@ from tests.rigs.mpirun import mpirun
 
 PROGRAM = """
 import json, os, pathlib, socket, sys
-from flytekitplugins.distributed import clusters
+from flytekitplugins.distributed import ClusterError, clusters
 
 def master(**changes):
     env = {name: value for name, value in {**os.environ, **changes}.items() if value}
@@ -24,6 +24,11 @@ seen["usual port"] = clusters.detect().master_port
 held = socket.create_server(("", seen["usual port"] + 1)) if os.environ["OMPI_COMM_WORLD_RANK"] == "0" else None
 seen["free"] = master()
 seen["port only"] = master(MASTER_PORT="7000", OMPI_COMM_WORLD_LOCAL_RANK="")
+clusters.network.outward_addresses = lambda _: ["198.51.100.1", "127.0.0.1"]
+try:
+    master()
+except ClusterError as error:
+    seen["unreachable"] = str(error)
 pathlib.Path(sys.argv[1], os.environ["OMPI_COMM_WORLD_RANK"]).write_text(json.dumps(seen))
 """
 RANK_1_OF_2 = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}
@@ -46,6 +51,7 @@ def test_rank_0_offers_an_address_that_all_reach_and_a_free_port(network, tmp_pa
         assert (seen["preset"], seen["imported"]) == (["first", 7000, local_rank], False)
         assert seen["free"] == [first.address, port, local_rank]
         assert seen["port only"] == [first.address, 7000, local_rank]
+        assert "(198.51.100.1, 127.0.0.1)" in seen["unreachable"]
 
 
 def test_without_mpi4py_the_error_gives_both_ways_out(monkeypatch):

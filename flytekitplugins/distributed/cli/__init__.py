@@ -2,6 +2,7 @@
 
 import rich_click as click
 
+from .doctor import doctor
 from .info import info
 from .render import render
 from .run import run
@@ -15,6 +16,7 @@ def main() -> None:
 
 
 main.add_command(info)
+main.add_command(doctor)
 main.add_command(run)
 main.add_command(render)
 main.add_command(shell)

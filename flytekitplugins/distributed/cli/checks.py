@@ -1,0 +1,148 @@
+"""What ``flyte-distributed doctor`` checks. Each check gives findings, and a failure says what to fix."""
+
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from multiprocessing.pool import ThreadPool
+from typing import Literal
+
+from ..clusters import network
+from ..diagnosis.faults import name_some
+from ..frameworks.pytorch import device, init_process_group
+from ..launch.job import Seat
+from ..launch.network import bind, is_loopback
+from ..placement import LOOPBACK, Placement, host_port
+
+_LOOKUP_SECONDS = 5
+_CONNECT_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Literal["ok", "warn", "skip", "FAIL"]
+    check: str
+    text: str
+
+
+def names(placement: Placement) -> Iterator[Finding]:
+    master = placement.master_addr
+    wanted = [] if placement.nnodes == 1 else list(dict.fromkeys(filter(None, (master, *placement.hosts))))
+    found = _resolve(wanted)
+    # A task dials the master by name and the other hosts by address.
+    if master in wanted and master not in found and placement.rank != 0:
+        yield Finding("FAIL", "names", f"{master} does not resolve here. Fix DNS, or set MASTER_ADDR to its address.")
+    elif unknown := [name for name in wanted if name not in found]:
+        text = f"No address for {name_some(unknown)}. Tasks can do without; code that dials those names cannot."
+        yield Finding("warn", "names", text)
+    elif master in found and is_loopback(found[master]) and placement.node_rank and placement.role == "host":
+        text = f"Host 0, {master}, is {found[master]} here, which is this machine. Check MASTER_ADDR and /etc/hosts."
+        yield Finding("warn", "names", text)
+    else:
+        listed = name_some([name if name == address else f"{name} is {address}" for name, address in found.items()], 4)
+        yield Finding("ok", "names", listed or "none is needed")
+
+
+def _resolve(wanted: list[str]) -> dict[str, str]:
+    # A look-up has no time limit of its own. This pool's threads, unlike an executor's, are not waited for at exit.
+    with ThreadPool(16) as pool:
+        pending = {name: pool.apply_async(socket.getaddrinfo, (name, None)) for name in wanted}
+        deadline = time.monotonic() + _LOOKUP_SECONDS
+        for lookup in pending.values():
+            lookup.wait(max(0, deadline - time.monotonic()))
+        return {name: str(done.get()[0][4][0]) for name, done in pending.items() if done.ready() and done.successful()}
+
+
+def interfaces(placement: Placement, env: Mapping[str, str], present: list[str]) -> Iterator[Finding]:
+    """``present`` has the names of this host's interfaces."""
+    choices = f"This host has {', '.join(present)}."
+    added = network.defaults(placement, env)
+    if (named := placement.network_interface_name) and named not in present:
+        yield Finding("warn", "interface", f"{placement.platform} names {named}, which does not exist. {choices}")
+    settings = {name: env.get(name) or added.get(name) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+    for name, value in settings.items():
+        if not value:
+            continue
+        chosen = _selected(name, value, present)
+        if not chosen:
+            yield Finding("FAIL", "interface", f"{name}={value} selects no interface. {choices} Correct or unset it.")
+        elif placement.nnodes != 1 and set(chosen) <= {"lo", "lo0"}:
+            text = f"{name}={value} is loopback, which other hosts cannot reach. {choices} Correct or unset it."
+            yield Finding("FAIL", "interface", text)
+        else:
+            yield Finding("ok", "interface", f"{name}={value}")
+    if not any(settings.values()):
+        yield Finding("ok", "interface", "none is pinned; ranks use the one on which they reach host 0")
+
+
+def _selected(variable: str, value: str, present: list[str]) -> list[str]:
+    if variable == "GLOO_SOCKET_IFNAME":  # Whole names, all of which must exist.
+        return value.split(",") if set(value.split(",")) <= set(present) else []
+    # NCCL takes prefixes; "=" makes them whole names and "^" excludes them.
+    patterns, exact = tuple(value.lstrip("^=").split(",")), "=" in value[:2]
+    return [name for name in present if (name in patterns if exact else name.startswith(patterns)) != (value[0] == "^")]
+
+
+@dataclass(frozen=True)
+class Examination:
+    """The checks that need all ranks. Rank 0 returns the findings."""
+
+    has_torch: bool
+    timeout: float
+
+    def __call__(self, seat: Seat) -> list[dict[str, str]] | None:
+        seat.link.reports.add(None, {})  # Starts the hang clock.
+        findings = [_ports(seat)]
+        if findings[0].status == "FAIL":
+            findings.append(Finding("skip", "all-reduce", "it needs the ports"))
+        elif not self.has_torch:
+            findings.append(Finding("skip", "all-reduce", "pip install 'flytekitplugins-distributed[torch]' to run it"))
+        else:
+            findings.append(self._all_reduce(seat))
+        return [asdict(finding) for finding in findings] if seat.place.rank == 0 else None
+
+    def _all_reduce(self, seat: Seat) -> Finding:
+        import torch
+
+        rank, ranks, local_rank = seat.place.rank or 0, seat.place.world_size or 1, seat.place.local_rank or 0
+        seat.link.reports.add(None, {})
+        limit = {"timeout": timedelta(seconds=self.timeout)}
+        init_process_group(None, local_rank, seat.place.local_world_size or 1, limit)
+        total = torch.tensor([rank + 1], device=device(local_rank))
+        torch.distributed.all_reduce(total)
+        if (got := total.item()) != (expected := ranks * (ranks + 1) // 2):
+            raise ArithmeticError(f"the sum is {got}, not {expected}")
+        return Finding("ok", "all-reduce", f"{ranks} rank(s) over {torch.distributed.get_backend()}")
+
+
+def _ports(seat: Seat) -> Finding:
+    """Each rank dials the next on a port that the system picked, as gloo and NCCL will."""
+    place, link = seat.place, seat.link
+    rank, master = place.rank or 0, place.master_addr or LOOPBACK
+    # On host 0 the master's name may stand for a loopback address, so the others are given the name itself.
+    address = _own_address(place) if place.node_rank else master
+    with bind([0], loopback=is_loopback(master), purpose="the check of the ports") as listener:
+        listener.listen()
+        door = [place.current_host, address, listener.getsockname()[1]]
+        doors = link.broadcast("asked for the ports", link.gather("opened a port", door))
+        host, address, port = doors[(rank + 1) % len(doors)]
+        problem = None
+        try:
+            socket.create_connection((address, port), _CONNECT_SECONDS).close()
+        except OSError as error:
+            problem = f"{place.current_host} to {host} at {host_port(address, port)} ({error.strerror or 'no answer'})"
+        problems = link.broadcast("asked for the result", list(filter(None, link.gather("dialled a port", problem))))
+    if problems:
+        text = f"No connection from {name_some(problems, 4)}. Open all TCP ports between the hosts."
+        return Finding("FAIL", "ports", text)
+    return Finding("ok", "ports", "every host accepts connections on a port that the system picks")
+
+
+def _own_address(place: Placement) -> str:
+    """The address from which this host reaches the master. Connecting a datagram socket sends nothing."""
+    targets = socket.getaddrinfo(place.master_addr, place.master_port, type=socket.SOCK_DGRAM)
+    family, kind, _, _, target = min(targets, key=lambda entry: entry[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)
+        return str(probe.getsockname()[0])

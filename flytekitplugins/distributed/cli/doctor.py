@@ -1,0 +1,128 @@
+"""``flyte-distributed doctor``: a small job through the same launcher as a task's, and a report on how far it got."""
+
+import os
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+
+import rich_click as click
+
+from .. import clusters
+from ..config import Distributed
+from ..diagnosis.faults import Kind
+from ..errors import DistributedError
+from ..launch.history import History
+from ..launch.job import Job, Outcome, job_key
+from ..launch.plan import plan
+from ..launch.run import Run
+from ..placement import Placement
+from . import checks
+from .checks import Finding
+
+#: Beyond the job's own limits, for starting and ending its ranks.
+_SLACK_SECONDS = 60
+
+
+class _Report:
+    def __init__(self) -> None:
+        self.host = socket.gethostname()
+        self.exit_code = 0
+
+    def add(self, findings: Iterable[Finding]) -> int:
+        for finding in findings:
+            # Each line names its host, since a launcher mixes the output of all.
+            click.echo(f"{self.host}: {finding.status:<4} {finding.check:<10} {finding.text}")
+            self.exit_code |= finding.status == "FAIL"
+        return self.exit_code
+
+
+@click.command()
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, 86400),
+    default=60,
+    show_default=True,
+    help="Seconds to wait for the other hosts, and again for each check that needs them.",
+)
+def doctor(timeout: int) -> None:
+    """Check names, ports, the interface and an all-reduce, and say what to fix.
+
+    Start it as you would start a task: on every host, or under mpirun, srun or torchrun. It exits with 1 if a check
+    fails.
+    """
+    report = _Report()
+    # MPI's start-up and the system's resolver take no time limit.
+    watchdog = threading.Timer(limit := 3 * timeout + _SLACK_SECONDS, _give_up, [report, limit])
+    watchdog.daemon = True
+    watchdog.start()
+    try:
+        placement = clusters.complete(clusters.detect())
+    except DistributedError as error:
+        report.add([Finding("FAIL", "detection", str(error))])
+    else:
+        _examine(placement, timeout, report)
+    watchdog.cancel()
+    sys.exit(report.exit_code)
+
+
+def _give_up(report: _Report, limit: int) -> None:
+    text = f"No result after {limit} s. Check that DNS answers and that the launcher's own connections are let through."
+    os._exit(report.add([Finding("FAIL", "time", text)]))
+
+
+def _examine(placement: Placement, timeout: int, report: _Report) -> None:
+    report.host = placement.current_host + (f" rank {placement.rank}" if placement.role == "rank" else "")
+    report.add([Finding("ok", "detection", f"{placement.platform}, with the role {placement.role}")])
+    report.add(checks.interfaces(placement, os.environ, [name for _, name in socket.if_nameindex()]))
+
+    def conclude(findings: Iterable[Finding]) -> int:
+        # Names come last: on Kubernetes and SageMaker they resolve only once their hosts are up.
+        report.add(findings)
+        return report.add(checks.names(placement))
+
+    if placement.role == "host" and placement.nnodes is None:
+        conclude([Finding("skip", "join", "membership is elastic, so the hosts to expect are not known")])
+        return
+    try:
+        with tempfile.TemporaryDirectory(prefix="distributed-") as folder:
+            job = _job(placement, timeout, Path(folder))
+            run = Run(job, History(), lambda _, outcome: conclude(_findings(outcome, placement)))
+            conclude(_findings(run.wait(), placement))
+            run.close()
+    except DistributedError as error:
+        conclude([Finding("FAIL", "join", str(error))])
+
+
+def _job(placement: Placement, timeout: int, folder: Path) -> Job:
+    has_torch = find_spec("torch") is not None
+    # With no cluster, two simulated hosts show that a local run works.
+    nnodes = 2 if placement.role == "local" else placement.nnodes or 1
+    config = Distributed(nnodes=nnodes, join_timeout=timeout, hang_timeout=timeout + 10)
+    planned = plan(config, placement, os.environ, simulate=True)
+    return Job(
+        config=config,
+        plan=planned,
+        work=checks.Examination(has_torch, timeout),
+        key=job_key(planned, "doctor", ""),
+        folder=folder,
+        preload=("torch",) if has_torch else (),
+        share_results=True,
+    )
+
+
+def _findings(outcome: Outcome, placement: Placement) -> list[Finding]:
+    if outcome.verdict is None:
+        return [Finding("ok", "join", "all hosts have met"), *(Finding(**found) for found in outcome.results[0])]
+    cause = outcome.verdict.cause
+    if cause.kind <= Kind.CLUSTER:
+        what = cause.headline.partition(" within join_timeout")[0]
+        advice = (
+            f"Start doctor on every host within --timeout, and let them reach host 0's port {placement.master_port}."
+        )
+        return [Finding("FAIL", "join", f"{what}. {advice}")]
+    advice = "Check the interface on that host. With GPUs, NCCL_DEBUG=INFO tells more."
+    return [Finding("FAIL", "all-reduce", f"{cause.headline.splitlines()[0].rstrip('.')}. {advice}")]
