@@ -29,6 +29,6 @@ RUN pip install --no-cache-dir /tmp/plugin && rm -rf /tmp/plugin
 # `pyflyte register` unpacks code in /root unless told otherwise, so the user owns that folder. The user is given by
 # number because Kubernetes cannot check runAsNonRoot against a name.
 RUN useradd --uid 10001 --home-dir /root --no-create-home flyte && chown -R flyte: /root
-COPY --chown=10001 examples /root/examples
+COPY --chown=10001 examples /root
 WORKDIR /root
 USER 10001

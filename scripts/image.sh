@@ -36,5 +36,5 @@ buildah build --layers --tag "$image" "$@" .
 container=$(buildah from --pull-never "$image")
 user=$(buildah run "$container" id -u)
 [ "$user" != 0 ] || { echo "The image runs as root." >&2; exit 1; }
-buildah run "$container" pyflyte run examples/digits.py digits
+buildah run "$container" pyflyte run digits.py digits
 echo "Built $image and ran the example in it as user $user."
