@@ -16,6 +16,7 @@ def test_the_line_follows_a_job_from_joining_to_its_verdict():
     history.joining(1, 2)
     assert status_line(history) == "joining 1/2 hosts"
     history.started(0, ["a", "a", "b", "b"])
+    history.joining(3, 4)
     assert status_line(history) == "running 4 ranks"
     history.progressed(2, Progress(1, None, [(1000, {"loss": 0.9})]))
     assert status_line(history) == "step 1,000 | loss 0.9"
