@@ -35,4 +35,6 @@ $(VENV)/.demo: setup.py requirements-demo.txt | $(BIN)/python
 
 $(VENV)/.dev: $(VENV)/.demo requirements-dev.txt
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+# Only for AWS's torchrun driver. Its dependencies would hold protobuf and TensorFlow back.
+	$(BIN)/pip install --quiet --no-deps sagemaker-train==1.27.0
 	touch $@
