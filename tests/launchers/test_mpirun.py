@@ -60,6 +60,9 @@ def test_file_outputs_across_hosts_need_a_prefix_that_all_reach(network, launch,
     first.run([*start, *with_prefix], env={**launch.env("2x1"), **blobstore.env})
     assert launch.results() == ["from first", "from first"]
 
+    first.run([*start, *launch.pyflyte("saving")], env={**launch.env("2x1"), "TMPDIR": network.root})
+    assert launch.results() == ["from first"] * 4
+
 
 def test_a_world_of_another_size_is_refused(network, launch):
     host = network.add("first")
