@@ -108,6 +108,7 @@ def test_strangers_on_the_control_port_are_dropped_and_the_job_goes_on(cluster, 
     other = cluster.job(JOBS, "impatient")
     cluster.network.resolve(other.pod_names[0], job.hosts[0].address)
     assert other.start(1).wait().phase == "retryable"
+    assert "does not belong to this job" in other.pods[1].output
 
     job.start(1).pods[1].wait_for("at the gate")
     talk_nonsense()

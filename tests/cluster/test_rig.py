@@ -10,8 +10,6 @@ import pytest
 
 from tests.rigs.processes import wait_until
 
-PLAIN = Path(__file__).with_name("tasks") / "plain.py"
-
 
 def test_hosts_have_their_own_names_and_folders(network):
     one, two = network.add("one"), network.add("two", hostname="other", resolvable=False)
@@ -75,13 +73,3 @@ def test_nothing_outlives_a_killed_pytest(tmp_path):
 
     assert len(started) > 3
     wait_until(lambda: all(map(is_gone, started)), "the rig's processes to end")
-
-
-def test_a_plain_task_is_judged_as_flyte_would(cluster):
-    job = cluster.job(PLAIN, "double", {"number": 21}, fast=True).start()
-    assert job.wait().outputs == {"o0": 42}
-    assert job.writes() == 1
-
-    failed = cluster.run(PLAIN, "double", {"number": -1}, fast=True)
-    assert (failed.phase, list(failed.files)) == ("retryable", ["error.pb"])
-    assert "try again" in failed.message

@@ -244,6 +244,13 @@ class Network(_Place):
                     print(f"----- {process.log.stem}, exit code {code} -----\n{process.output}")
 
 
+def require_sshd():
+    for program in ("sshd", "ssh"):
+        require_program(program)
+    if not _IS_ROOT:
+        missing("sshd runs on the rig's hosts only as real root")
+
+
 @functools.cache
 def _why_no_namespaces():
     command = [*_UNSHARE, "ip", "link", "add", "one", "type", "veth", "peer", "name", "two"]

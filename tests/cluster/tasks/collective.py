@@ -17,17 +17,17 @@ def sum_of_ranks() -> int:
 
 
 @task(task_config=Distributed(nnodes="2:3", nproc_per_node=1, max_restarts=1))
-def count_steps() -> list[str]:
-    """Steps 1 and 2 wait for three ranks, and steps 3 and 4 for two."""
+def take_steps(sizes: list[int]) -> list[str]:
+    """Each step waits until the job has that many ranks, and is taken once."""
     ctx = current_context().distributed_training_context
     ctx.init_process_group()
     saved = ctx.load_checkpoint()
     steps = Path(saved.path, "steps").read_text().splitlines() if saved else []
-    while len(steps) < 4:
+    while len(steps) < len(sizes):
         ranks = torch.tensor(1)
         dist.all_reduce(ranks)
-        if (len(steps) < 2) != (ranks == 3):
-            print(f"waiting after step {len(steps)} with {ranks} ranks")
+        if ranks != sizes[len(steps)]:
+            print(f"waiting after step {len(steps)}")
             time.sleep(0.5)
             continue
         steps.append(f"step {len(steps) + 1} on {ranks}")

@@ -1,6 +1,7 @@
 """Registered tasks that import no framework, which keeps their pods cheap."""
 
 import os
+import socket
 import time
 from pathlib import Path
 
@@ -71,3 +72,13 @@ def mapped(numbers: list[int]) -> list[int]:
 @dynamic
 def chosen(number: int) -> int:
     return times_hosts(number=number)
+
+
+@task(task_config=Distributed(nnodes=3, nproc_per_node=2, framework="mpi", max_restarts=1, output_rank="all"))
+def mpi_places() -> list[str]:
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    if world.rank == 5 and current_context().distributed_training_context.restart_count == 0:
+        raise ValueError("only the first time")
+    return [f"{world.rank}/{world.allreduce(1)} is {place()}, {socket.gethostname()}, with {os.environ['OWN']}"]
