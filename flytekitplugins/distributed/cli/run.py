@@ -4,10 +4,11 @@ import json
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import rich_click as click
 
@@ -24,8 +25,10 @@ from ..placement import DEFAULT_PORT, Placement
 from ..targets.sagemaker.failure import base_dir, write_failure
 from ..targets.sagemaker.hyperparameters import decode
 
+F = TypeVar("F", bound=Callable[..., Any])
 
-def _option(name: str, **settings: Any) -> Any:
+
+def _option(name: str, **settings: Any) -> Callable[[F], F]:
     """torchrun takes both spellings."""
     return click.option(*dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"]), **settings)
 
@@ -76,7 +79,7 @@ def _job(script: str | None, arguments: tuple[str, ...], options: dict[str, Any]
         raise ValueError(f"There is no script at {os.path.abspath(script)}. For a module, use -m.")
     config = Distributed(
         nnodes=options["nnodes"] or (placement.role == "host" and placement.nnodes) or 1,
-        nproc_per_node=int(ranks) if ranks.isdecimal() else ranks,  # type: ignore[arg-type]
+        nproc_per_node=int(ranks) if ranks.isdecimal() else ranks,
         framework=options["framework"],
         max_restarts=options["max_restarts"],
         join_timeout=options["join_timeout"],

@@ -31,8 +31,8 @@ class Verdict:
         error = exceptions.rebuild(self.cause.exception) if self.cause.exception else None
         if error is None:
             return _ERRORS.get(self.cause.kind, RankError)(self.text, retryable=self.cause.retryable)
-        if len(error.args) <= 1 and str(error) == "".join(map(str, error.args)):
-            error.args = (f"{self.cause.who}: {error}" if error.args else self.cause.who,)
+        if error.args == (str(error),):  # Only a plain message is changed: code may read other arguments.
+            error.args = (f"{self.cause.who}: {error}",)
         return error
 
 

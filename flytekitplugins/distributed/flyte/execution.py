@@ -114,9 +114,13 @@ def _run(
 
 
 def _preload(task: Task, config: Distributed) -> tuple[str, ...]:
-    # TensorFlow and JAX start threads as they load, and read their variables only then.
-    wanted = config.framework in ("torch", "mpi") and (
-        "torch" in sys.modules or mentions(task, "torch", "init_process_group", "run_script")
-    )
-    # torch first: as it loads it touches every module, which would wake flytekit's lazy ones.
-    return (*(["torch"] if wanted and find_spec("torch") else []), f"{__package__}.preload")
+    modules = []
+    # Not TensorFlow or JAX: they start threads as they load, and read their variables only then.
+    if config.framework in ("torch", "mpi") and find_spec("torch"):
+        # torch before flytekit: as it loads it touches every module, which would wake flytekit's lazy ones.
+        if "torch" in sys.modules or mentions(task, "torch", "init_process_group", "run_script"):
+            modules.append("torch")
+        # The first optimizer or DDP model imports this, which takes as long as torch itself: in every rank and restart.
+        if modules and mentions(task, "optim", "DistributedDataParallel", "Trainer"):
+            modules.append("torch._dynamo")
+    return (*modules, f"{__package__}.preload")

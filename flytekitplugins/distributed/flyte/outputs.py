@@ -50,7 +50,8 @@ def unwrapped(value: Any) -> Any:
     if any(type(tensor).__name__ in ("DTensor", "FlatParameter") for tensor in tensors):
         raise DistributedError(
             f"The task returned a {type(value).__name__} that is sharded across the ranks, so this rank holds only a "
-            'part of it. Save it with torch.distributed.checkpoint and return the FlyteDirectory, with output_rank="all".'
+            "part of it. Save it with torch.distributed.checkpoint and return the FlyteDirectory, with "
+            'output_rank="all".'
         )
     return value
 
@@ -139,8 +140,8 @@ class Outputs:
             return own
         listings = link.gather(f"listed {name}", folders.list_files(folder) if folder and place.rank in reading else {})
         owners, conflicts = folders.unite(dict(enumerate(listings)))
-        uploads = [[rank, file, file] for file, rank in owners.items()]
-        uploads += [[rank, file, f"{file}.rank-{rank}"] for file, rank in conflicts]
+        uploads = [(rank, file, file) for file, rank in owners.items()]
+        uploads += [(rank, file, f"{file}.rank-{rank}") for file, rank in conflicts]
         if conflicts:
             logger.warning(
                 "In output %s, files of one name differ between hosts. The lowest host's keeps the name, and the "

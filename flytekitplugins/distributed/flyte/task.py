@@ -21,7 +21,7 @@ from .state import params_of, state_of, with_params
 __all__ = ["Distributed", "DistributedTask"]
 
 
-class DistributedTask(RegisteredTask, AsyncPythonFunctionTask[Distributed]):
+class DistributedTask(RegisteredTask, AsyncPythonFunctionTask[Distributed]):  # type: ignore[metaclass]
     """flytekit admits ``async def`` only for a subclass of its async task, so this is one; it is awaited only then."""
 
     def __call__(self, *args: object, **kwargs: object) -> Any:

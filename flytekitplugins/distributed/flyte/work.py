@@ -3,9 +3,11 @@
 import asyncio
 import base64
 import inspect
+import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flyteidl.core import literals_pb2
@@ -41,7 +43,7 @@ def unpack(text: str) -> LiteralMap:
 
 class _Runtime:
     def __init__(self, seat: Seat, checkpoints: Checkpoints) -> None:
-        self.report, self.should_stop = seat.link.report, seat.link.should_stop
+        self.report, self.should_stop = seat.link.reports.add, seat.link.should_stop
         self.save_checkpoint, self.load_checkpoint = checkpoints.save, checkpoints.load
 
 
@@ -63,10 +65,12 @@ class TaskWork:
 
     def __call__(self, seat: Seat) -> dict[str, str | None] | None:
         task = self.reference.load()
-        locations = self._agree_on_storage(task, seat) if self.copies else self.locations
+        return (self._with_common_storage(task, seat) if self.copies else self)._run(task, seat)
+
+    def _run(self, task: Task, seat: Seat) -> dict[str, str | None] | None:
         root = self._output_rank(seat.place)
         with self.state.entered(seat.folder) as (base, for_inputs):
-            runtime = _Runtime(seat, Checkpoints(Store(locations, base.file_access), seat))
+            runtime = _Runtime(seat, Checkpoints(Store(self.locations, base.file_access), seat))
             with (
                 with_context(context_of(self.pretended or seat.place, runtime)) as ctx,
                 self._sending_decks(task, seat),
@@ -105,21 +109,28 @@ class TaskWork:
             )
         return last if self.output_rank == -1 else min(self.output_rank, last)
 
-    def _agree_on_storage(self, task: Task, seat: Seat) -> Locations:
-        root, prefix = seat.link.broadcast("started", [self.locations.root, self.state.raw_output_prefix])
+    def _with_common_storage(self, task: Task, seat: Seat) -> "TaskWork":
+        """Every copy takes rank 0's storage, which without an option is a temporary folder of its own."""
+        prefix = self.state.raw_output_prefix
+        if seat.place.rank == 0 and not FileAccessProvider.is_remote(prefix):
+            os.makedirs(prefix, exist_ok=True)
+            prefix = tempfile.mkdtemp(dir=prefix)  # A host that sees this new name shares the file system.
+        root, prefix = seat.link.broadcast("started", [self.locations.root, prefix])
+        reached = FileAccessProvider.is_remote(prefix) or os.path.isdir(prefix)
         files = [name for name, output in task.interface.outputs.items() if outputs.is_file_backed(output.type)]
-        # Without the option, each copy has made a temporary folder of its own.
-        if files and seat.place.node_rank and prefix != self.state.raw_output_prefix:
+        if files and not reached:
             raise DistributedError(
-                f"{task.name} returns files ({', '.join(files)}), which the other hosts could not read from {prefix}. "
-                "Give every copy of `pyflyte run` the same --raw-output-data-prefix, a URI or a folder that all reach."
+                f"{task.name} returns files ({', '.join(files)}), but this host cannot reach {prefix}, where host 0 "
+                "keeps them. Give every copy of `pyflyte run` the same --raw-output-data-prefix, a URI such as "
+                "s3://bucket/prefix, or set TMPDIR to a folder that all hosts share."
             )
         seat.link.gather("checked the storage")
-        return Locations(root)
+        state = replace(self.state, raw_output_prefix=prefix) if reached else self.state
+        return replace(self, state=state, locations=Locations(root))
 
     def _convert_inputs(self, task: Task, ctx: FlyteContext, access: FileAccessProvider) -> dict[str, Any]:
         with FlyteContextManager.with_context(ctx.with_file_access(access)) as converting:
-            return TypeEngine.literal_map_to_kwargs(converting, unpack(self.inputs), task.python_interface.inputs)
+            return dict(TypeEngine.literal_map_to_kwargs(converting, unpack(self.inputs), task.python_interface.inputs))
 
     @contextmanager
     def _for_outputs(self, ctx: FlyteContext, place: Placement) -> Iterator[FlyteContext]:

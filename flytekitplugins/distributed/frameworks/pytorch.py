@@ -3,7 +3,7 @@ import socket
 import sys
 from collections.abc import Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ..clusters.accelerators import auto_nproc, visible_gpus
 from ..log import logger
@@ -52,15 +52,12 @@ class Torch(Framework):
 
 
 def device(local_rank: int) -> "torch.device":
-    torch = _torch()
-    name = f"cuda:{local_rank % torch.cuda.device_count()}" if torch.cuda.is_available() else "cpu"
-    chosen: torch.device = torch.device(name)  # type: ignore[name-defined]
-    return chosen
+    gpus = _count_gpus()
+    return cast("torch.device", _torch().device(f"cuda:{local_rank % gpus}" if gpus else "cpu"))
 
 
 def init_process_group(backend: str | None, local_rank: int, local_ranks: int, arguments: Mapping[str, Any]) -> None:
-    torch = _torch()
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    torch, gpus = _torch(), _count_gpus()
     if gpus:
         torch.cuda.set_device(device(local_rank))
     if has_process_group():
@@ -76,6 +73,11 @@ def choose_backend(gpus: int, local_ranks: int, env: Mapping[str, str]) -> str:
     # Slurm can show each task only the GPU that is its own.
     bound = "SLURM_GPUS_PER_TASK" in env or "SLURM_GPU_BIND" in env
     return "nccl" if gpus and (gpus >= local_ranks or bound) else "gloo"
+
+
+def _count_gpus() -> int:
+    cuda = _torch().cuda
+    return int(cuda.device_count()) if cuda.is_available() else 0
 
 
 def _torch() -> ModuleType:

@@ -113,7 +113,13 @@ class Agent:
         else:
             self._give_up(replace(of_stop(), host=self._member.host))
 
-    def send_lines(self) -> None:
+    def part(self) -> None:
+        """Send the ranks' last lines."""
+        self._send_lines()
+        if self._coordinator:
+            self._coordinator.send("parted")
+
+    def _send_lines(self) -> None:
         for rank, lines in self._console.take_latest(self._member.index).items():
             if self._coordinator and self._crew:
                 self._coordinator.send("printed", rank=rank, attempt=self._crew.attempt, lines=lines)
@@ -182,7 +188,7 @@ class Agent:
         while channel.silence <= network.HEARTBEATS_MISSED:
             for _ in range(round(network.HEARTBEAT_SECONDS / BATCH_SECONDS)):
                 await asyncio.sleep(BATCH_SECONDS)
-                self.send_lines()
+                self._send_lines()
             if self._job.plan.heartbeats:
                 channel.send("beat")
                 channel.silence += 1

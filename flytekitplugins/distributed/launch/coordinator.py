@@ -4,6 +4,7 @@ import asyncio
 import resource
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -38,6 +39,7 @@ class Coordinator:
         self._restarts = 0
         self._finished = False
         self._strangers = 0
+        self._parted: set[int] = set()
         #: Seconds, not counting those in which this process was suspended.
         self._now = 0.0
         self._join_by = seconds(config.join_timeout)
@@ -56,18 +58,24 @@ class Coordinator:
         port: int = listener.getsockname()[1]
         return port
 
+    async def hear_last_lines(self) -> None:
+        await self._until(lambda: self._parted.issuperset(self._peers), 1)
+
     async def close(self) -> None:
         """Let the members go. Until then they know that host 0 is still storing the result."""
         self._server.close()
         self._ticking.cancel()
         # The members close first: closing on unread input resets the connection, and may take the verdict with it.
         self._broadcast(encode("released"))
-        deadline = time.monotonic() + 5
-        while self._finished and self._peers and time.monotonic() < deadline:
-            await asyncio.sleep(0.002)
+        await self._until(lambda: not self._peers, 5)
         self._finished = True
         for peer in list(self._peers.values()):
             peer.channel.abort()
+
+    async def _until(self, condition: Callable[[], bool], limit: float) -> None:
+        deadline = time.monotonic() + limit
+        while self._finished and not condition() and time.monotonic() < deadline:
+            await asyncio.sleep(0.001)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         channel, peer = Channel(reader, writer), None
@@ -124,7 +132,9 @@ class Coordinator:
 
     def _handle(self, peer: Peer, message: Message) -> None:
         kind, attempt = message["type"], self._attempt
-        if kind == "beat" or (self._finished and kind != "printed"):
+        if kind == "parted":
+            self._parted.add(peer.index)
+        if kind in ("beat", "parted") or (self._finished and kind != "printed"):
             return
         if kind == "host_signalled":
             if attempt:

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 import psutil
@@ -29,13 +30,35 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def kill_descendants() -> None:
+def kill_descendants(spare: Collection[int] = ()) -> None:
+    """But not the children in ``spare``, or theirs."""
     deadline = time.monotonic() + _KILL_SECONDS
     while _has_children() and time.monotonic() < deadline:
-        for process in psutil.Process().children(recursive=True):
+        children = [child for child in psutil.Process().children() if child.pid not in spare]
+        if spare and not children:
+            return
+        for child in children:
             with suppress(psutil.Error):
-                process.kill()
+                for process in [child, *child.children(recursive=True)]:
+                    process.kill()
         time.sleep(0.005)
+
+
+def watch_signals(*numbers: int) -> tuple[int, int]:
+    """Make these signals only write their number to a pipe, and return its two ends."""
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    for number in numbers:
+        signal.signal(number, lambda *_: None)
+    return signals, wakeup
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The id and exit code of each child that has ended. A negative code is a signal."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
 def _has_children() -> bool:

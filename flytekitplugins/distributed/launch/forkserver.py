@@ -6,15 +6,17 @@ Forking is safe only from a process with one thread, so it runs none of the user
 import gc
 import importlib
 import os
+import select
 import signal
 import socket
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NoReturn
 
-from . import supervisor
-from .wire import BlockingChannel, Closed
+from . import family, supervisor
+from .wire import BlockingChannel, Closed, Message
 
 
 def _preload(modules: Sequence[str]) -> bool:
@@ -43,22 +45,39 @@ def serve(descriptor: int, modules: Sequence[str]) -> None:
     before = dict(os.environ)
     quiet = _preload(modules)
     set_by_imports = {name: value for name, value in os.environ.items() if before.get(name) != value}
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    family.adopt_orphans()
+    signals, wakeup = family.watch_signals(signal.SIGCHLD)
+    supervisors: set[int] = set()
     with suppress(Closed):
         while True:
-            request = requests.receive()
-            if os.fork():
+            if signals in select.select([descriptor, signals], [], [])[0]:
+                os.read(signals, 4096)
+                ended = dict(family.reap())
+                supervisors -= ended.keys()
+                if any(ended.values()):  # A supervisor that was killed has not cleaned up.
+                    family.kill_descendants(spare=supervisors)
                 continue
-            try:
-                requests.socket.close()
-                if not quiet:
-                    os.execve(request["command"][0], request["command"], request["env"])
-                os.environ.clear()
-                os.environ.update({**set_by_imports, **request["env"]})
-                supervisor.main(*request["arguments"])
-            except BaseException:
-                traceback.print_exc()
-            os._exit(0)
+            request = requests.receive()
+            if pid := os.fork():
+                supervisors.add(pid)
+                continue
+            signal.set_wakeup_fd(-1)
+            for inherited in (requests.socket.detach(), signals, wakeup):
+                os.close(inherited)
+            _become_supervisor(request, set_by_imports if quiet else None)
+    os._exit(0)
+
+
+def _become_supervisor(request: Message, set_by_imports: Mapping[str, str] | None) -> NoReturn:
+    """Without ``set_by_imports`` this process is not safe to go on in, and a fresh interpreter takes its place."""
+    try:
+        if set_by_imports is None:
+            os.execve(request["command"][0], request["command"], request["env"])
+        os.environ.clear()
+        os.environ.update({**set_by_imports, **request["env"]})
+        supervisor.main(*request["arguments"])
+    except BaseException:
+        traceback.print_exc()
     os._exit(0)
 
 

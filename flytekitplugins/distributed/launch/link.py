@@ -7,21 +7,18 @@ import signal
 import socket
 import sys
 import threading
-import time
 import traceback
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..diagnosis.stacks import format_frames, users_part
+from .reports import Reports
 from .wire import BlockingChannel, Closed, Message
 
 #: The meeting that every rank comes to when its function has returned.
 RETURNED = "returned from the function"
 BATCH_SECONDS = 0.5
-_SAMPLES_PER_BATCH = 16
-_METRIC_SETS_PER_BATCH = 64
 
 
 class Ended(BaseException):
@@ -47,10 +44,7 @@ class Link:
         self._stop_at = 0
         self._stop_agreed = threading.Event()
 
-        self._calls = self._calls_sent = 0
-        self._last_call = 0.0
-        self._last_call_sent: float | None = None
-        self._samples: dict[tuple[str, ...], deque[tuple[int, float, Mapping[str, float]]]] = {}
+        self.reports = Reports()
         self._listener.start()
 
     def send(self, kind: str, /, **fields: Any) -> None:
@@ -88,18 +82,6 @@ class Link:
             yield
         finally:
             self.send("busy", busy=False)
-
-    def report(self, step: float | None, metrics: Mapping[str, float]) -> None:
-        # Takes no lock and does no I/O. Samples are kept by their metrics' names, so that one which is reported once
-        # an epoch is not crowded out by those of every step. The first call, where a curve starts, is always kept.
-        self._calls = calls = self._calls + 1
-        self._last_call = time.monotonic()
-        samples, names = self._samples, tuple(metrics) if calls > 1 else ("the first",)
-        if names not in samples:
-            if len(samples) >= _METRIC_SETS_PER_BATCH:
-                return
-            samples[names] = deque(maxlen=_SAMPLES_PER_BATCH)
-        samples[names].append((calls, calls if step is None else step, metrics))
 
     def should_stop(self) -> bool:
         # The count rises before the flag is read, and the listener sets the flag before it reads the count. So every
@@ -160,16 +142,5 @@ class Link:
                 self._channel.send("signalled", **self._tags)
 
     def _send_progress(self) -> None:
-        calls, last_call = self._calls, self._last_call
-        if calls == self._calls_sent:
-            return
-        samples, self._samples = self._samples, {}
-        ordered = sorted((sample for kept in list(samples.values()) for sample in list(kept)), key=lambda s: s[0])
-        self._channel.send(
-            "progress",
-            **self._tags,
-            calls=calls - self._calls_sent,
-            elapsed=None if self._last_call_sent is None else last_call - self._last_call_sent,
-            samples=[sample[1:] for sample in ordered],
-        )
-        self._calls_sent, self._last_call_sent = calls, last_call
+        if batch := self.reports.take():
+            self._channel.send("progress", **self._tags, **batch)

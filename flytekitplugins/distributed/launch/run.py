@@ -155,7 +155,9 @@ class Run:
             finally:
                 await asyncio.to_thread(console.finish)
             for agent in self._agents:
-                agent.send_lines()
+                agent.part()
+            if coordinator:
+                await coordinator.hear_last_lines()
             if not outcome.agreed:
                 self._agents[0].close()  # At once, so that the coordinator knows.
             self._outcome.set_result(outcome)

@@ -8,7 +8,11 @@ from pathlib import Path
 
 from ..placement import Placement
 
-_RUN_MODULE = "import json,runpy,sys;sys.path[:]=json.loads(sys.argv.pop(1));runpy.run_module(sys.argv.pop(1),run_name='__main__')"
+_RUN_MODULE = (
+    "import json,runpy,sys;"
+    "sys.path[:]=json.loads(sys.argv.pop(1));"
+    "runpy.run_module(sys.argv.pop(1),run_name='__main__')"
+)
 
 
 def command(module: str, *arguments: object) -> list[str]:

@@ -27,11 +27,7 @@ def supervise(desk: Desk, attempt: int | None, ranks: Sequence[int], world_size:
     except Closed:
         return False
     family.adopt_orphans()
-    signals, wakeup = os.pipe()
-    os.set_blocking(wakeup, False)
-    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
+    signals, wakeup = family.watch_signals(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
     running: dict[int, int] = {}
     codes = []
@@ -39,15 +35,15 @@ def supervise(desk: Desk, attempt: int | None, ranks: Sequence[int], world_size:
         for each in ranks:
             running[_fork_rank(desk, each, world_size, accepted, (agent.socket.fileno(), signals, wakeup))] = each
         agent.send("forked", pids=[[each, pid] for pid, each in running.items()])
-        while running and agent.socket not in select.select([agent.socket, signals], [], [])[0]:
+        while running and select.select([agent.socket.fileno(), signals], [], [])[0] == [signals]:
             if signal.SIGTERM in os.read(signals, 4096) and attempt is None:
                 agent.send("retired")
                 break
-            while running and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] in running:
-                    family.kill_group(ended[0])
-                    codes.append(os.waitstatus_to_exitcode(ended[1]))
-                    agent.send("exited", rank=running.pop(ended[0]), code=codes[-1])
+            for pid, code in family.reap():
+                if pid in running:
+                    family.kill_group(pid)
+                    codes.append(code)
+                    agent.send("exited", rank=running.pop(pid), code=code)
     except Closed:
         pass
     finally:

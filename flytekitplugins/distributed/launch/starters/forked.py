@@ -24,6 +24,8 @@ _READ_AT_IMPORT = (
 )
 #: These are set by importing a library in the task process, and say nothing of what the user wants.
 _NOT_READ = ("FLYTE_DISTRIBUTED_", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR")
+#: For the server alone. Otherwise pyarrow starts a thread, and an import that asks torch for a GPU starts CUDA.
+_STAYING_QUIET = {"JE_ARROW_MALLOC_CONF": "background_thread:false", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,7 @@ def _server_for(modules: tuple[str, ...], env: Mapping[str, str]) -> _Server:
         with theirs:
             process = subprocess.Popen(
                 command("forkserver", theirs.fileno(), *modules),
-                # Or pyarrow, which flytekit may load, starts a thread.
-                env={"JE_ARROW_MALLOC_CONF": "background_thread:false", **env},
+                env={**_STAYING_QUIET, **env},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
