@@ -9,4 +9,4 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
 )
 
-pytest_plugins = ["tests.rigs.hosts", "tests.rigs.blobstore", "tests.rigs.pods"]
+pytest_plugins = ["tests.rigs.hosts", "tests.rigs.blobstore", "tests.rigs.pods", "tests.rigs.commands"]

@@ -1,0 +1,58 @@
+"""Training that loses no work to a pre-emption, a crash or a rerun.
+
+pyflyte run examples/preemptible.py train --steps 2000
+
+Send the process SIGTERM while it trains, then run it again: it goes on from the step at which it was stopped.
+"""
+
+import time
+
+import torch
+from flytekit import current_context, task
+from torch import nn
+
+from flytekitplugins.distributed import Distributed
+
+# checkpoint_dir is what carries checkpoints across reruns on a laptop. On a cluster, leave it out: Flyte's own
+# checkpoint storage carries them across `retries`.
+CONFIG = Distributed(nnodes=2, nproc_per_node=2, max_restarts=2, hang_timeout=60, checkpoint_dir="checkpoints")
+
+
+@task(task_config=CONFIG, retries=3, interruptible=True)
+def train(steps: int = 2000) -> float:
+    ctx = current_context().distributed_training_context
+    ctx.init_process_group()
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(nn.Linear(8, 1).to(ctx.device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+    step = 0
+    if checkpoint := ctx.load_checkpoint():
+        state = torch.load(checkpoint.path / "state.pt", map_location=ctx.device)
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        step = checkpoint.step
+    if ctx.is_main:
+        print(f"starting at step {step}")
+
+    while step < steps:
+        # The batch follows from the step, so a resumed run sees the data that an undisturbed one would.
+        generator = torch.Generator().manual_seed(step * ctx.world_size + ctx.rank)
+        inputs = torch.randn(32, 8, generator=generator).to(ctx.device)
+        loss = nn.functional.mse_loss(model(inputs), inputs.sum(dim=1, keepdim=True))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        time.sleep(0.005)  # Stands for a model that is worth saving.
+        step += 1
+        ctx.report(step, loss=loss)
+
+        stopping = ctx.should_stop()
+        if stopping or step % 100 == 0:
+            with ctx.save_checkpoint(step) as folder:
+                if ctx.is_main:
+                    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, folder / "state.pt")
+                    print(f"saving step {step}")
+        if stopping:
+            break  # The attempt ends as retryable, whatever is returned.
+    return model.module.weight.mean().item()

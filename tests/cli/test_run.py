@@ -1,0 +1,77 @@
+import json
+import signal
+
+import pytest
+
+from tests.rigs.commands import run, write
+
+SCRIPT = """
+    import os, sys, time
+    import torch
+
+    torch.distributed.init_process_group("gloo")
+    rank, total = torch.distributed.get_rank(), torch.ones(1)
+    if "fail" in sys.argv and rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        sys.exit(7)
+    torch.distributed.all_reduce(total)
+    print("total", int(total), sys.argv[1:])
+    if "wait" in sys.argv:
+        time.sleep(3600)
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    return write(tmp_path / "train.py", SCRIPT)
+
+
+def test_it_takes_torchruns_flags_and_restarts(script):
+    flags = ["--nnodes", 2, "--nproc_per_node", 2, "--max-restarts", 1]
+    output = run("flyte-distributed", "run", *flags, "-m", "train", "fail", "--nnodes", "a b", cwd=script.parent)
+    assert "rank 1 on localhost exited with code 7" in output
+    assert "[rank 3] total 4 ['fail', '--nnodes', 'a b']" in output
+
+
+def test_hosts_that_are_started_by_hand_join_and_stop_together(script, network):
+    pods = [
+        network.add(f"box-{index}").start(
+            ["flyte-distributed", "run", "--nnodes=2", f"--node-rank={index}", "--master-addr=box-0", script, "wait"]
+        )
+        for index in range(2)
+    ]
+    for pod in pods:
+        pod.wait_for("total 2")
+    pods[1].signal(signal.SIGTERM)
+    assert [pod.wait() for pod in pods] == [143, 143]
+    assert "rank 1 on box-1 (host 1) was stopped by SIGTERM" in pods[0].output
+
+
+def test_in_a_sagemaker_job_it_reads_the_variables_and_writes_the_failure_file(script, tmp_path):
+    env = {
+        "SAGEMAKER_BASE_DIR": str(tmp_path),
+        "SM_CURRENT_HOST": "algo-1",
+        "SM_HOSTS": '["algo-1"]',
+        "SM_SOURCE_DIR": str(tmp_path),
+        "SM_ENTRY_SCRIPT": "train.py",
+        "SM_DISTRIBUTED_CONFIG": '{"process_count_per_node": 3}',
+    }
+    output = run("flyte-distributed", "run", env={**env, "SM_HPS": json.dumps({"name": '"a b"', "rate": 0.1})})
+    assert "[rank 2] total 3 ['--name', 'a b', '--rate', '0.1']" in output
+    assert not (tmp_path / "output").exists()
+
+    run("flyte-distributed", "run", env={**env, "SM_HPS": '{"mode": "fail"}'}, code=7)
+    assert (tmp_path / "output" / "failure").read_text().startswith("rank 1 on algo-1 exited with code 7")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "There is no script to run"),
+        (["absent.py"], "There is no script at"),
+        (["--nproc-per-node", "0", __file__], "nproc_per_node must be"),
+        (["--nnodes", "2", "--node-rank", "2", "--master-addr", "a", __file__], "--node-rank from 0 to N-1"),
+    ],
+)
+def test_bad_input_is_one_clear_line(arguments, message):
+    (line,) = run("flyte-distributed", "run", *arguments, code=1).splitlines()
+    assert message in line

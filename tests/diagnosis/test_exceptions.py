@@ -1,0 +1,103 @@
+import json
+import subprocess
+from dataclasses import asdict
+
+import pytest
+from flytekit.exceptions.user import FlyteRecoverableException
+
+from flytekitplugins.distributed import DistributedError, RankError
+from flytekitplugins.distributed.diagnosis.exceptions import capture
+from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
+from flytekitplugins.distributed.diagnosis.verdict import decide
+
+
+class Picky(Exception):
+    def __init__(self, step, *, loss):
+        super().__init__(f"step {step} has loss {loss}")
+        self.step = step
+
+
+class Mute(Exception):
+    def __str__(self):
+        raise RuntimeError
+
+
+def captured(error):
+    try:
+        raise error
+    except BaseException as raised:
+        return capture(raised)
+
+
+def travelled(error, **changes):
+    fault = json.loads(json.dumps(asdict(captured(error))))
+    fault["exception"].update(changes)
+    return decide([Fault.from_json({**fault, "rank": 3, "host": "b"})]).to_exception()
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError("bad"),
+        ValueError(),
+        ValueError(object(), b"bytes"),
+        KeyError("name"),
+        FileNotFoundError(2, "No such file", "data.csv"),
+        ModuleNotFoundError("No module named 'x'", name="x"),
+        json.JSONDecodeError("Expecting value", "{", 1),
+        subprocess.CalledProcessError(2, ["ls"]),
+        FlyteRecoverableException("later"),
+        Picky(3, loss=0.5),
+    ],
+    ids=repr,
+)
+def test_an_exception_keeps_its_type_and_its_text(error):
+    again = travelled(error)
+    assert type(again) is type(error)
+    assert str(error) in str(again)
+    assert again.__traceback__.tb_frame.f_code.co_name == "captured"
+
+
+def test_it_keeps_its_arguments_and_attributes():
+    assert [travelled(KeyError(key)).args for key in ("name", 2)] == [("name",), (2,)]
+    assert travelled(Picky(3, loss=0.5)).step == 3
+    missing = travelled(FileNotFoundError(2, "No such file", "data.csv"))
+    assert (missing.errno, missing.filename) == (2, "data.csv")
+
+
+@pytest.mark.parametrize(("module", "name"), [("this", "Error"), ("os", "system"), ("builtins", "SystemExit")])
+def test_only_an_imported_exception_class_is_rebuilt_and_the_rest_stay_retryable(module, name, capsys):
+    error = travelled(FlyteRecoverableException("echo hello"), module=module, name=name)
+    assert type(error) is RankError and error.retryable
+    assert str(error).startswith("rank 3 on b raised FlyteRecoverableException")
+    assert capsys.readouterr().out == ""
+
+
+def test_an_exception_that_cannot_be_shown_still_names_its_rank():
+    assert str(travelled(Mute())).startswith("rank 3 on b raised Mute")
+
+
+def chained(cause):
+    error = ValueError("the step failed")
+    error.__cause__ = cause
+    return error
+
+
+GLOO = RuntimeError("[../third_party/gloo/gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:4")
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "retryable"),
+    [
+        (GLOO, Kind.COLLECTIVE, True),
+        (chained(GLOO), Kind.COLLECTIVE, True),
+        (RuntimeError("NCCL error in: ProcessGroupNCCL.cpp:1970, remote process exited"), Kind.COLLECTIVE, True),
+        (RuntimeError("ProcessGroupGloo::allreduce: invalid tensor size"), Kind.RAISED, False),
+        (ConnectionResetError(104, "Connection reset by peer"), Kind.RAISED, False),
+        (DistributedError("later", retryable=True), Kind.RAISED, True),
+        (KeyboardInterrupt(), Kind.RAISED, False),
+    ],
+)
+def test_a_peers_error_is_told_from_the_ranks_own(error, kind, retryable):
+    fault = captured(error)
+    assert (fault.kind, fault.retryable) == (kind, retryable)

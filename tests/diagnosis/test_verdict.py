@@ -1,0 +1,56 @@
+import itertools
+import json
+from dataclasses import replace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from flytekitplugins.distributed.diagnosis import faults, stacks
+from flytekitplugins.distributed.diagnosis.exceptions import capture
+from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
+from flytekitplugins.distributed.diagnosis.verdict import Verdict, decide, decide_with_stacks
+
+
+def fault(kind, rank, time=0):
+    return Fault(kind=kind, summary=kind.name, rank=rank, host=f"host-{rank // 2}", time=time)
+
+
+def test_the_most_telling_kind_wins_in_any_order_and_then_the_earliest():
+    order = [Kind.CLUSTER, Kind.KILLED, Kind.RAISED, Kind.HUNG, Kind.COLLECTIVE]
+    for best in range(len(order)):
+        some = [fault(kind, rank, time=-rank) for rank, kind in enumerate(order)][best:]
+        assert {decide(shuffled).cause.rank for shuffled in itertools.permutations(some)} == {best}
+    assert decide([fault(Kind.RAISED, 0, time=2), fault(Kind.RAISED, 3, time=1)]).cause.rank == 3
+
+
+def test_ranks_that_failed_because_of_it_take_one_line():
+    verdict = decide([fault(Kind.KILLED, 3), *(fault(Kind.COLLECTIVE, rank) for rank in range(512) if rank != 3)])
+    assert verdict.text == "rank 3 on host-1 KILLED\nAlso failed, after it or because of it: ranks 0-2, 4-511."
+    assert Verdict.from_json(json.loads(json.dumps(verdict.to_json()))) == verdict
+
+
+def test_the_text_fits_flytes_limit_and_keeps_both_ends():
+    verdict = decide([replace(capture(ValueError("start" + "\U0001f600\udcff" * 10**6 + "end")), rank=0, host="a")])
+    assert len(verdict.text.encode()) < 40 * 1024
+    assert verdict.text.startswith("rank 0 on a raised ValueError: start") and verdict.text.endswith("end")
+
+
+def test_of_two_ranks_the_one_that_is_not_in_a_collective_is_the_odd_one():
+    hang = Fault(kind=Kind.HUNG, summary="no progress")
+    verdict = decide_with_stacks([hang], {0: "in all_reduce", 1: "in load_batch"}, ["a", "b"])
+    assert verdict.text.splitlines()[:2] == ["rank 1 on b is the odd one out: no progress", "Stack of rank 1:"]
+    assert "stuck where all ranks are" in decide_with_stacks([hang], {0: "x", 1: "x"}, ["a", "b"]).text
+
+
+def test_signals_are_named_with_a_hint():
+    assert "/dev/shm" in faults.of_exit(-7).summary
+    assert (faults.of_exit(-9).exit_code, faults.of_exit(0).exit_code, faults.of_exit(3).exit_code) == (137, 1, 3)
+    assert faults.of_exit(-15).retryable
+
+
+@settings(derandomize=True)
+@given(st.lists(st.tuples(st.text("ab/. é", min_size=1), st.integers(0, 10**6), st.text("fg_<>", min_size=1))))
+def test_faulthandlers_dump_gives_the_main_threads_frames(frames):
+    main = "".join(f'  File "{file}", line {line} in {name}\n' for file, line, name in reversed(frames))
+    other = 'Thread 0x01 (most recent call first):\n  File "other.py", line 1 in wait\n\n'
+    assert stacks.parse_faulthandler(f"{other}Current thread 0x02 (most recent call first):\n{main}") == frames

@@ -1,0 +1,135 @@
+"""Tasks that fail in a chosen way on a chosen rank, while their peers sit in a real collective."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+from flytekit import current_context, task
+from flytekit.exceptions.user import FlyteRecoverableException
+
+from flytekitplugins.distributed import Distributed
+
+
+class Flaky(FlyteRecoverableException):
+    pass
+
+
+class Unpicklable(Exception):
+    def __init__(self, what, *, lock):
+        super().__init__(f"cannot hold {what}")
+        self.lock = lock
+
+
+def sleep_for_ever():
+    time.sleep(3600)
+
+
+def misbehave(how):
+    match how:
+        case "exception":
+            raise ValueError("the loss is not a number")
+        case "recoverable":
+            raise FlyteRecoverableException("the data is not there yet")
+        case "recoverable subclass":
+            raise Flaky("the data is not there yet")
+        case "unpicklable":
+            raise Unpicklable("a lock", lock=threading.Lock())
+        case "cleanup first":
+            try:
+                raise ValueError("the loss is not a number")
+            finally:
+                torch.distributed.destroy_process_group()
+                time.sleep(1)
+        case "late":
+            time.sleep(2)
+            raise ValueError("the loss is not a number")
+        case "sigkill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "segfault":
+            ctypes.string_at(0)
+        case "sys.exit":
+            sys.exit(0)
+        case "os._exit":
+            os._exit(0)
+        case "hang":
+            sleep_for_ever()
+        case "hang in native code":
+            lock = ctypes.create_string_buffer(64)
+            for _ in range(2):
+                ctypes.PyDLL(None).pthread_mutex_lock(lock)
+        case "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def take_part(folder):
+    """Join the group, and leave a daemon and the ids of both in ``folder``."""
+    ctx = current_context().distributed_training_context
+    ctx.init_process_group()
+    daemon = subprocess.check_output(["setsid", "sh", "-c", "sleep 3600 >/dev/null 2>&1 & echo $!"], text=True)
+    Path(folder, f"pids-{ctx.rank}").write_text(f"{os.getpid()} {daemon}")
+    torch.distributed.barrier()
+    return ctx
+
+
+def fail(how, rank, folder):
+    ctx = take_part(folder)
+    ctx.report()
+    if ctx.rank == rank:
+        misbehave(how)
+    if how != "late":
+        torch.distributed.all_reduce(torch.ones(1))
+    return 1
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=2))
+def fails(how: str, rank: int, folder: str) -> int:
+    return fail(how, rank, folder)
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=2, hang_timeout=2))
+def hangs(how: str, rank: int, folder: str) -> int:
+    return fail(how, rank, folder)
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=2, max_restarts=1, grace_period=60))
+def stops(folder: str, finish_at: int) -> int:
+    """Counts steps until it is stopped, saves, and returns the half-done count. With a checkpoint it goes on."""
+    signal.signal(signal.SIGTERM, lambda *_: Path(folder, f"handled-{os.environ['RANK']}").touch())
+    ctx = take_part(folder)
+    checkpoint = ctx.load_checkpoint()
+    if checkpoint:
+        assert {file.name: file.read_text() for file in checkpoint.path.iterdir()} == {
+            str(rank): str(checkpoint.step) for rank in range(4)
+        }
+        return checkpoint.step + finish_at
+    print("training")
+    step = 0
+    while not ctx.should_stop():
+        step += 1
+        time.sleep(0.002 * (1 + ctx.rank))  # No collective: the ranks drift apart.
+    with ctx.save_checkpoint(step) as saving:
+        (saving / str(ctx.rank)).write_text(str(step))
+    Path(folder, f"stopped-{ctx.rank}").write_text(str(step))
+    return step
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=2, grace_period=1))
+def trains_for_ever(folder: str) -> None:
+    take_part(folder)
+    print("training")
+    while True:
+        torch.distributed.all_reduce(torch.ones(1))
+        time.sleep(0.1)
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=2))
+def computes_for_long(folder: str, seconds: int) -> int:
+    take_part(folder)
+    ctypes.PyDLL(None).sleep(seconds)  # Holds the interpreter, as a long native call does.
+    return seconds
