@@ -74,7 +74,11 @@ def test_a_spot_interruption_resumes_from_its_checkpoint(attempt, tasks):
     assert "error.pb" in made.files()
     assert made.status()[0] == "WAITING_FOR_RESOURCES"
 
-    job.run(tasks.source)
+    # The new instances' names resolve late.
+    job.run(tasks.source, prepare=lambda host: host.unpublish())
+    job.containers[1].wait_for("Waiting for algo-1")
+    for host in job.hosts:
+        host.publish()
     assert made.outputs() == {"o0": [step] * 3}
     assert "error.pb" not in made.files()
 

@@ -55,7 +55,8 @@ def submit(task: PythonFunctionTask[Distributed], ctx: FlyteContext, inputs: Lit
     follow.run_job(submission)
     if (outputs := storage.read(f"{output_prefix}/outputs.pb")) is None:
         raise DistributedError(f"SageMaker job {submission.name} completed but left no outputs.pb in {output_prefix}.")
-    return LiteralMap.from_flyte_idl(literals_pb2.LiteralMap.FromString(outputs))
+    literals: LiteralMap = LiteralMap.from_flyte_idl(literals_pb2.LiteralMap.FromString(outputs))
+    return literals
 
 
 def _template(task: PythonFunctionTask[Distributed], ctx: FlyteContext, folder: str) -> TaskTemplate:
