@@ -1,0 +1,64 @@
+"""Prints how long N simulated hosts take to join the real coordinator and be seated: joining.py N.
+
+Each host is a connection on loopback that does the real handshake and announces one rank.
+"""
+
+import asyncio
+import secrets
+import sys
+import time
+from collections.abc import Sequence
+
+from flytekitplugins.distributed.config import Distributed
+from flytekitplugins.distributed.launch import network
+from flytekitplugins.distributed.launch.coordinator import Coordinator
+from flytekitplugins.distributed.launch.history import History
+from flytekitplugins.distributed.launch.plan import Member, Plan
+from flytekitplugins.distributed.launch.wire import Channel
+from flytekitplugins.distributed.placement import LOOPBACK, Placement
+
+KEY = secrets.token_bytes(32)
+TIMEOUT = 120
+
+
+class Seated(History):
+    def __init__(self) -> None:
+        super().__init__()
+        self.event = asyncio.Event()
+
+    def started(self, attempt: int, hosts: Sequence[str]) -> None:
+        super().started(attempt, hosts)
+        self.event.set()
+
+
+async def join(index: int, name: str, port: int) -> Channel:
+    channel, _ = await network.dial(LOOPBACK, [port], KEY, time.monotonic() + TIMEOUT)
+    member = {"index": index, "host": name, "node": None, "ranks": 1, "offer": {}, "folder": f"/tmp/{name}"}
+    addresses = {"own_address": LOOPBACK, "dialled_address": LOOPBACK}
+    channel.send("join", member=member | addresses, patience=TIMEOUT, fault=None)
+    while (order := await channel.receive())["type"] != "start":
+        pass
+    channel.send("hello", rank=order["first_rank"], attempt=0, port=1, world_size=order["world_size"])
+    return channel
+
+
+async def measure(count: int) -> float:
+    names = tuple(f"host-{index}" for index in range(count))
+    placement = Placement(platform="local", role="host", current_host=names[0])
+    plan = Plan(placement=placement, members=(Member(0, names[0], 1),), expected=names)
+    seated = Seated()
+    coordinator = Coordinator(Distributed(nnodes=count, nproc_per_node=1), plan, KEY, seated)
+    port = await coordinator.open({})
+
+    began = time.perf_counter()
+    channels = await asyncio.gather(*(join(index, name, port) for index, name in enumerate(names)))
+    await seated.event.wait()
+    seconds = time.perf_counter() - began
+
+    await coordinator.close()
+    for channel in channels:
+        channel.abort()
+    return seconds
+
+
+print(asyncio.run(asyncio.wait_for(measure(int(sys.argv[1])), TIMEOUT)))

@@ -1,0 +1,28 @@
+"""The benchmark still runs against today's code and judges its figures rightly. No speed is asserted here."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.launchers import Launcher
+from benchmarks.table import compared, markdown, ratio
+
+
+def test_a_ratio_is_judged_in_the_direction_of_its_target():
+    findings = [
+        ratio("time", 3, 4, "s", 0.5),
+        ratio("rate", 990, 1000, "steps/s", 0.98, at_least=True),
+        compared("time", {Launcher.OURS: 3, Launcher.ELASTIC: 4}, "s"),
+    ]
+    lines = markdown(findings).splitlines()
+    assert "| time | 3 s / 4 s | 0.750 | at most 0.5 | **no** |" in lines
+    assert "| rate | 990 steps/s / 1,000 steps/s | 0.990 | at least 0.98 | yes |" in lines
+    assert "| time | 3 s | - | 4 s | - | - |" in lines
+
+
+def test_the_simulated_hosts_still_speak_the_coordinators_protocol():
+    command = [sys.executable, "-m", "benchmarks", "hosts", "--repeats", "1"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"1,000 simulated hosts / 100 \| [0-9.]+ s / [0-9.]+ s", done.stdout)
