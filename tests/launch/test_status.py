@@ -15,6 +15,8 @@ def test_the_line_follows_a_job_from_joining_to_its_verdict():
     assert status_line(history) == "starting"
     history.joining(1, 2)
     assert status_line(history) == "joining 1/2 hosts"
+    history.joining(2, 2)
+    assert status_line(history) == "starting"
     history.started(0, ["a", "a", "b", "b"])
     history.joining(3, 4)
     assert status_line(history) == "running 4 ranks"

@@ -128,8 +128,8 @@ class History(Observer):
     def joining(self, present: int, expected: int) -> None:
         with self._changing():
             self._joined = (present, expected)
-            if self._state == "starting":  # A host may also join an elastic job that is running.
-                self._state = "joining"
+            if self._state in ("starting", "joining"):  # A host may also join an elastic job that is running.
+                self._state = "joining" if present < expected else "starting"
 
     def started(self, attempt: int, hosts: Sequence[str]) -> None:
         with self._changing():
