@@ -65,7 +65,7 @@ def _encode(value: Any) -> Any:
         return {"timedelta": value.total_seconds()}
     if isinstance(value, Mapping):
         return {"dict": {key: _encode(item) for key, item in value.items()}}
-    if _config_class(type(value).__name__) is type(value):
+    if is_dataclass(value) and _config_class(type(value).__name__) is type(value):
         changed = [
             field.name for field in fields(value) if field.init and getattr(value, field.name) != _default(field)
         ]
