@@ -5,10 +5,14 @@ pyflyte run examples/sagemaker_digits.py digits_on_sagemaker
 That simulates the job on this machine. docs/sagemaker.md shows how to submit it.
 """
 
-import digits
 from flytekit import FlyteFile, task, workflow
 
 from flytekitplugins.distributed import Distributed, SageMaker
+
+if __package__:  # Loaded as part of a package, as by `pyflyte --pkgs examples package`.
+    from . import digits
+else:
+    import digits
 
 target = SageMaker(
     instance_type="ml.m5.xlarge",
