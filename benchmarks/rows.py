@@ -18,7 +18,12 @@ Side = TypeVar("Side")
 
 
 def cold(runner: Runner, repeats: int) -> Findings:
-    seconds = _in_turns(Launcher, repeats, lambda launcher: runner.command(Job(launcher, "all_reduce")).seconds)
+    def measure(launcher: Launcher) -> float:
+        return runner.command(Job(launcher, "all_reduce")).seconds
+
+    # No target depends on the last two, so they get less of the time.
+    seconds = _in_turns((OURS, PLAIN, ELASTIC), repeats, measure)
+    seconds |= _in_turns((QUICK_ELASTIC, TORCHRUN), max(1, repeats // 3), measure)
     yield compared("Cold command, 4 ranks", seconds, "s")
     yield ratio("Cold `pyflyte run`, 4 ranks / `Elastic`", seconds[OURS], seconds[ELASTIC], "s", 0.5)
     yield ratio("Cold `pyflyte run`, 4 ranks / a plain task (an aim)", seconds[OURS], seconds[PLAIN], "s", 1.15)
@@ -29,7 +34,7 @@ def warm(runner: Runner, repeats: int) -> Findings:
     for launcher in (OURS, PLAIN, ELASTIC, QUICK_ELASTIC):
         calls = runner.calls(Job(launcher, "all_reduce"), 1 + _calls_for(launcher, repeats))
         again[launcher] = median(call.seconds for call in calls[1:])
-    for launcher in (OURS, ELASTIC, TORCHRUN):
+    for launcher in (OURS, ELASTIC):
         calls = runner.calls(Job(launcher, "fail_once", max_restarts=1), _calls_for(launcher, repeats))
         restart[launcher] = median(
             max(call.number(f"resumed-{rank}") for rank in range(4)) - call.number("raised") for call in calls
@@ -43,8 +48,10 @@ def warm(runner: Runner, repeats: int) -> Findings:
 
 def failure(runner: Runner, repeats: int) -> Findings:
     seconds, blame = {}, {}
-    for launcher in (OURS, ELASTIC, QUICK_ELASTIC, TORCHRUN):
-        calls = runner.calls(Job(launcher, "fail", hosts=2), _calls_for(launcher, repeats), fails=True)
+    for launcher in (OURS, ELASTIC, TORCHRUN):
+        # Whom Elastic blames is a race, which one call would not show.
+        count = repeats if launcher is ELASTIC else _calls_for(launcher, repeats)
+        calls = runner.calls(Job(launcher, "fail", hosts=2), count, fails=True)
         seconds[launcher] = median(call.ended - call.number("raised") for call in calls)
         blame[launcher] = ", ".join(_blamed(call) for call in calls)
     yield compared("From an exception on rank 1 to the caller", seconds, "s")
