@@ -1,36 +1,22 @@
-import os
 import socket
-import subprocess
 import tempfile
 from pathlib import Path
-from textwrap import dedent
 
 import pytest
 
-from tests.rigs.components import PATH, require_program
+from tests.rigs import commands
 
 
 @pytest.fixture
 def pyflyte_run(tmp_path):
-    """Runs ``pyflyte run`` in ``tmp_path`` on a file or on source text, and gives (exit code, output)."""
-    # A short path, since MPI puts Unix sockets there.
+    """Runs ``pyflyte run`` in ``tmp_path`` on a file or on source text, and gives the output."""
+    # Removed at once, since a model lands there, and short, since MPI's Unix sockets do.
     with tempfile.TemporaryDirectory() as scratch:
 
-        def run(program, *arguments, options=(), env=None, launcher=()):
-            if not isinstance(program, Path):
-                source, program = program, tmp_path / "job.py"
-                program.write_text(dedent(source))
-            done = subprocess.run(
-                [*launcher, require_program("pyflyte"), "run", *options, program, *arguments],
-                cwd=tmp_path,
-                env={**os.environ, "PATH": PATH, "TMPDIR": scratch, "COLUMNS": "300", **(env or {})},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                timeout=360,
-            )
-            return done.returncode, done.stdout
+        def run(program, *arguments, env=None, launcher=(), code=0):
+            file = program if isinstance(program, Path) else commands.write(tmp_path / "job.py", program)
+            command = [*launcher, "pyflyte", "run", file, *arguments]
+            return commands.run(*command, cwd=tmp_path, env={"TMPDIR": scratch, **(env or {})}, code=code, timeout=360)
 
         yield run
 

@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.rigs.commands import EXAMPLES
 from tests.rigs.components import require_module
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def assert_trained_together(output):
@@ -20,21 +19,17 @@ def assert_trained_together(output):
 )
 def test_the_example_trains_on_two_hosts(pyflyte_run, example, module):
     require_module(module)
-    code, output = pyflyte_run(EXAMPLES / f"{example}.py", "train")
-    assert code == 0, output
+    output = pyflyte_run(EXAMPLES / f"{example}.py", "train")
     assert_trained_together(output)
     assert 0.8 < float(output.split()[-1]) <= 1
 
 
-def test_hugging_faces_trainer_fine_tunes_on_two_hosts(pyflyte_run, tmp_path):
+def test_hugging_faces_trainer_fine_tunes_on_two_hosts(pyflyte_run):
     require_module("transformers")
-    options = ["--raw-output-data-prefix", tmp_path / "outputs"]
-    code, output = pyflyte_run(EXAMPLES / "finetune_gpt2.py", "finetune", "--steps", "3", options=options)
-    assert code == 0, output
+    output = pyflyte_run(EXAMPLES / "finetune_gpt2.py", "finetune", "--steps", "3")
     assert_trained_together(output)
     first, _, last = map(float, re.findall(r"\[rank 0\] \{'loss': '?([0-9.]+)", output))
     assert last < first
-    (weights,) = (tmp_path / "outputs").rglob("model.safetensors")
-    assert weights.stat().st_size > 300e6
-    assert weights.with_name("tokenizer.json").exists()
-    weights.unlink()
+    model = Path(output.splitlines()[-1])
+    assert (model / "model.safetensors").stat().st_size > 300e6
+    assert (model / "tokenizer.json").exists()

@@ -21,7 +21,7 @@ def test_tensorflow_with_a_strategy_built_at_import_a_proxy_and_a_save_on_every_
     pyflyte_run, silent_proxy, tmp_path
 ):
     require_module("tf_keras")
-    code, output = pyflyte_run(
+    pyflyte_run(
         """
         import json, os
         from pathlib import Path
@@ -50,7 +50,6 @@ def test_tensorflow_with_a_strategy_built_at_import_a_proxy_and_a_save_on_every_
         *("train", "--folder", tmp_path),
         env=silent_proxy,
     )
-    assert code == 0, output
     chief, worker = records(tmp_path)
     assert chief["total"] == worker["total"] == 3
     assert (chief["chief"], worker["chief"]) == ([True, True], [False, False])
@@ -61,7 +60,7 @@ def test_tensorflow_with_a_strategy_built_at_import_a_proxy_and_a_save_on_every_
 
 def test_jax_with_an_array_made_at_import_and_a_proxy(pyflyte_run, silent_proxy):
     require_module("jax")
-    code, output = pyflyte_run(
+    output = pyflyte_run(
         """
         import jax
         from flytekit import task
@@ -77,7 +76,6 @@ def test_jax_with_an_array_made_at_import_and_a_proxy(pyflyte_run, silent_proxy)
         "train",
         env=silent_proxy,
     )
-    assert code == 0, output
     assert "gathered [10.0, 11.0]" in output
 
 
@@ -87,7 +85,7 @@ def test_jax_with_an_array_made_at_import_and_a_proxy(pyflyte_run, silent_proxy)
 )
 def test_under_another_launcher_work_at_import_is_too_late_and_the_error_says_so(pyflyte_run, framework, at_import):
     require_module(framework)
-    code, output = pyflyte_run(
+    output = pyflyte_run(
         f"""
         import {framework}
         from flytekit import task
@@ -102,15 +100,15 @@ def test_under_another_launcher_work_at_import_is_too_late_and_the_error_says_so
         "train",
         launcher=[require_program("mpirun"), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"],
         env={"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())},
+        code=None,
     )
-    assert code != 0
     assert "into the task's function" in " ".join(output.split()), output
     assert "trained alone" not in output
 
 
 def test_accelerate_works_unchanged(pyflyte_run):
     require_module("accelerate")
-    code, output = pyflyte_run(
+    output = pyflyte_run(
         """
         import torch
         from accelerate import Accelerator
@@ -127,7 +125,6 @@ def test_accelerate_works_unchanged(pyflyte_run):
         """,
         "train",
     )
-    assert code == 0, output
     assert "gradient 1.5 from [[0, 0], [1, 1], [2, 0], [3, 1]]" in output
 
 
@@ -136,7 +133,7 @@ def test_a_missing_framework_gives_the_install_command(pyflyte_run, tmp_path, fr
     site = tmp_path / "site"
     site.mkdir()
     (site / "sitecustomize.py").write_text(f"import sys; sys.modules[{module!r}] = None")
-    code, output = pyflyte_run(
+    output = pyflyte_run(
         f"""
         from flytekit import task
         from flytekitplugins.distributed import Distributed
@@ -147,7 +144,7 @@ def test_a_missing_framework_gives_the_install_command(pyflyte_run, tmp_path, fr
         """,
         "train",
         env={"PYTHONPATH": str(site)},
+        code=None,
     )
-    assert code != 0
     assert "pip install" in output
     assert f"[{framework}]" in output

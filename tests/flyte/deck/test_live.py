@@ -1,5 +1,4 @@
 import threading
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from moto.server import ThreadedMotoServer
 
 from flytekitplugins.distributed.flyte.deck import live, live_deck
 from flytekitplugins.distributed.launch.history import History
+from tests.rigs.processes import wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -33,13 +33,6 @@ def task_context(folder, output_prefix=None, endpoint=None):
         yield
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def holds(path, text):
     return path.exists() and text in path.read_text()
 
@@ -47,10 +40,10 @@ def holds(path, text):
 def test_a_local_run_names_one_file_once_and_keeps_it_fresh_through_a_failure(tmp_path, capsys):
     history = History()
     with task_context(tmp_path), pytest.raises(KeyError), live_deck(history, "train"):
-        path = Path(capsys.readouterr().err.removeprefix("The deck of train is at file://").strip())
+        path = Path(capsys.readouterr().err.partition("The deck of train is at file://")[2].strip())
         for line in ("first line", "second line"):
             history.printed(0, [line])
-            wait_until(lambda line=line: holds(path, line))
+            wait_until(lambda line=line: holds(path, line), "the next write")
         Deck("Mine", "a rank's own deck")
         raise KeyError
     assert holds(path, "a rank's own deck")
@@ -78,7 +71,7 @@ def test_a_registered_task_uploads_a_page_that_browsers_show(tmp_path):
         s3.create_bucket(Bucket="decks")
         history = History()
         with task_context(tmp_path, "s3://decks/n0/0", endpoint), live_deck(history, "train"):
-            wait_until(lambda: s3.list_objects_v2(Bucket="decks")["KeyCount"])
+            wait_until(lambda: s3.list_objects_v2(Bucket="decks")["KeyCount"], "the next write")
             history.failed(0, 1, "the cause")
         stored = s3.get_object(Bucket="decks", Key="n0/0/deck.html")
         assert stored["ContentType"] == "text/html"
@@ -93,9 +86,9 @@ def test_a_failing_store_warns_once_and_is_tried_again(tmp_path, monkeypatch):
     blocker = tmp_path / "outputs"
     blocker.write_text("a file where the folder should be")
     with task_context(tmp_path, str(blocker / "0")), live_deck(History(), "train"):
-        wait_until(lambda: warnings)
+        wait_until(lambda: warnings, "the next write")
         blocker.unlink()
-        wait_until(lambda: holds(blocker / "0" / "deck.html", "<h1>train"))
+        wait_until(lambda: holds(blocker / "0" / "deck.html", "<h1>train"), "the next write")
     (warning,) = warnings
     assert str(blocker) in warning
 

@@ -1,35 +1,21 @@
 """The deck of real jobs, local and registered."""
 
-import os
 import re
-import subprocess
 from pathlib import Path
 
-from tests.rigs.components import require_program
-from tests.rigs.processes import DEADLINE, wait_until
+from tests.rigs.processes import wait_until
 
 TASKS = Path(__file__).with_name("watched.py")
 
 
-def test_a_local_deck_is_refreshed_during_the_run_and_tells_the_failure(tmp_path):
-    log, gate = tmp_path / "log", tmp_path / "gate"
-    with log.open("w") as output:
-        command = [require_program("pyflyte"), "run", TASKS, "train", "--gate", gate]
-        process = subprocess.Popen(command, env={**os.environ, "TMPDIR": str(tmp_path)}, stdout=output, stderr=output)
-
-    def while_running(condition, what):
-        found = wait_until(lambda: process.poll() is not None or condition(), what)
-        assert process.returncode is None, log.read_text()
-        return found
-
-    try:
-        deck = Path(while_running(lambda: re.search(r"file://(\S+)\n", log.read_text()), "the deck's address")[1])
-        signs = ('"state running"', '"rank slow" title="step', "&lt;b&gt;hello&lt;/b&gt; from rank 3 in attempt 1")
-        while_running(lambda: deck.exists() and all(sign in deck.read_text() for sign in signs), "a refreshed deck")
-        gate.touch()
-        assert process.wait(DEADLINE) != 0
-    finally:
-        process.kill()
+def test_a_local_deck_is_refreshed_during_the_run_and_tells_the_failure(background, tmp_path):
+    gate = tmp_path / "gate"
+    process = background.start("pyflyte", "run", TASKS, "train", "--gate", gate, env={"TMPDIR": str(tmp_path)})
+    deck = Path(process.wait_for(r"file://(\S+)\n")[1])
+    signs = ('"state running"', '"rank slow" title="step', "&lt;b&gt;hello&lt;/b&gt; from rank 3 in attempt 1")
+    wait_until(lambda: deck.exists() and all(sign in deck.read_text() for sign in signs), "a refreshed deck")
+    gate.touch()
+    assert process.wait() != 0
 
     page = deck.read_text()
     assert '"state failed"' in page
@@ -38,8 +24,8 @@ def test_a_local_deck_is_refreshed_during_the_run_and_tells_the_failure(tmp_path
     assert re.search(r"Attempt 0 failed[^<]*; restarted", page)
     assert "Checkpoint at step 7" in page
     assert "last words of attempt 1</pre>" in page
-    assert set(re.findall(r"\[rank (\d)\]", log.read_text())) == {"0"}
-    assert log.read_text().count("file://") == 1
+    assert set(re.findall(r"\[rank (\d)\]", process.output)) == {"0"}
+    assert process.output.count("file://") == 1
 
 
 def test_a_registered_task_that_fails_leaves_its_deck(cluster):

@@ -1,7 +1,6 @@
 """Keeps a task's ``deck.html`` up to date while the job runs."""
 
 import contextvars
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +9,9 @@ from pathlib import Path
 from flytekit import Deck, ExecutionParameters, FlyteContext, current_context
 from flytekit.core.context_manager import ExecutionState
 from flytekit.deck.deck import DECK_FILE_NAME
-from flytekit.loggers import logger
 
 from ...launch.history import History
+from ...log import logger
 from .page import render
 
 REFRESH_SECONDS = 5.0
@@ -83,7 +82,7 @@ def live_deck(history: History, task_name: str) -> Iterator[None]:
     params.decks[:] = [_HistoryDeck(history, task_name), *(d for d in params.decks if not isinstance(d, _HistoryDeck))]
     publisher = _Publisher(FlyteContext.current_context(), params)
     if not publisher.prefix:
-        print(f"The deck of {task_name} is at {publisher.path.absolute().as_uri()}", file=sys.stderr, flush=True)
+        logger.info("The deck of %s is at %s", task_name, publisher.path.absolute().as_uri())
     done = threading.Event()
     thread = threading.Thread(
         target=contextvars.copy_context().run, args=(publisher.follow, history, done), name="deck", daemon=True
