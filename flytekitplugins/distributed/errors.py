@@ -19,3 +19,7 @@ class RankError(DistributedError):
 
 class HangError(DistributedError):
     """No rank reported progress within ``hang_timeout``."""
+
+
+class PeerError(DistributedError):
+    """Another rank failed in something that all ranks do together. It is never the job's cause, and is not exported."""

@@ -1,3 +1,4 @@
+import gzip
 import json
 import signal
 
@@ -30,6 +31,24 @@ def test_it_takes_torchruns_flags_and_restarts(script):
     output = run("flyte-distributed", "run", *flags, "-m", "train", "fail", "--nnodes", "a b", cwd=script.parent)
     assert "rank 1 on localhost exited with code 7" in output
     assert "[rank 3] total 4 ['fail', '--nnodes', 'a b']" in output
+
+
+@pytest.mark.parametrize("ending", ["", "sys.exit(0)"])
+def test_a_script_ends_as_it_would_under_python(ending, tmp_path):
+    source = f"""
+        import atexit, gzip, sys, threading
+        plain, packed, late = open("plain", "w"), gzip.open("packed", "wt"), open("late", "w")
+        def write():
+            plain.write("kept")
+            packed.write("kept")
+        write()
+        threading.Timer(0.5, late.write, ["thread "]).start()
+        atexit.register(late.write, "handler")
+        {ending}
+    """
+    run("flyte-distributed", "run", write(tmp_path / "leaves.py", source), cwd=tmp_path)
+    assert (tmp_path / "plain").read_bytes() == gzip.decompress((tmp_path / "packed").read_bytes()) == b"kept"
+    assert (tmp_path / "late").read_text() == "thread handler"
 
 
 def test_hosts_that_are_started_by_hand_join_and_stop_together(script, network):

@@ -49,7 +49,7 @@ def travelled(error, **changes):
         FlyteRecoverableException("later"),
         Picky(3, loss=0.5),
     ],
-    ids=repr,
+    ids=lambda error: type(error).__name__,
 )
 def test_an_exception_keeps_its_type_and_its_text(error):
     again = travelled(error)

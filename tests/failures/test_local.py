@@ -3,6 +3,8 @@
 import os
 import signal
 import socket
+import sys
+import threading
 import time
 import traceback
 from datetime import timedelta
@@ -70,10 +72,26 @@ def test_peers_in_a_collective_never_take_the_blame(tmp_path):
             faulty.fails(how="exception", rank=run % 4, folder=str(tmp_path))
 
 
-def test_a_rank_that_closes_its_sockets_before_it_raises_is_still_the_cause(tmp_path, verdicts):
-    with pytest.raises(ValueError, match="rank 2 on"):
-        faulty.fails(how="cleanup first", rank=2, folder=str(tmp_path))
-    assert verdicts[0].text.splitlines()[-1].startswith("Also failed, after it or because of it: rank")
+@pytest.mark.parametrize("how", ["cleanup first", "slow cleanup first"])
+def test_a_finally_block_does_not_hide_the_cause(how, tmp_path):
+    with pytest.raises(ValueError, match="rank 2 on localhost-1: the loss"):
+        faulty.fails(how=how, rank=2, folder=str(tmp_path))
+
+
+@task(task_config=Distributed(nproc_per_node=2))
+def aborts(last_words: str) -> None:
+    if current_context().distributed_training_context.rank == 1:
+        faulty.sleep_for_ever()
+    print(last_words, file=sys.stderr)
+    os.abort()
+
+
+def test_a_rank_that_nccls_watchdog_aborts_was_waiting_for_the_cause():
+    with pytest.raises(HangError, match=r"^rank 1 on localhost did not take part.*NCCL's watchdog") as raised:
+        aborts(last_words="[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)")
+    assert raised.value.retryable
+    with pytest.raises(RankError, match=r"(?s)^rank 0 on localhost was killed by SIGABRT.*double free"):
+        aborts(last_words="free(): double free detected")
 
 
 @pytest.mark.parametrize(
@@ -90,20 +108,30 @@ def test_a_hang_shows_the_odd_stack_first(how, seen, tmp_path):
 
 
 @task(task_config=Distributed(nproc_per_node=2))
-def times_out_in_a_collective() -> None:
+def times_out_in_a_collective(after_raising: bool) -> None:
     ctx = current_context().distributed_training_context
     ctx.init_process_group()
+    torch.distributed.barrier()
     group = torch.distributed.new_group(timeout=timedelta(seconds=5))
     if ctx.rank == 1:
         faulty.sleep_for_ever()
-    torch.distributed.all_reduce(torch.ones(1), group=group)
+    try:
+        if after_raising:
+            raise ValueError("bad batch")
+    finally:
+        torch.distributed.all_reduce(torch.ones(1), group=group)
+
+
+def test_a_collective_that_fails_in_a_finally_block_does_not_hide_the_exception():
+    with pytest.raises(ValueError, match="rank 0 on localhost: bad batch"):
+        times_out_in_a_collective(after_raising=True)
 
 
 def test_a_collectives_timeout_names_the_rank_that_did_not_come():
     with pytest.raises(
         HangError, match=r"(?s)^rank 1 on localhost did not take part.*rank 0.*sleep_for_ever"
     ) as raised:
-        times_out_in_a_collective()
+        times_out_in_a_collective(after_raising=False)
     assert raised.value.retryable
 
 
@@ -123,18 +151,18 @@ def test_the_hang_clock_starts_at_the_first_report_and_pauses_for_checkpoints():
     assert slow_before_the_first_report_and_in_a_save() == 1
 
 
-@task(task_config=Distributed(nproc_per_node=2))
-def quiet() -> int:
-    time.sleep(6)
-    return 1
+@pytest.mark.parametrize("hang_timeout", [None, 1])
+def test_a_quiet_job_with_no_hang_clock_running_logs_its_stacks_once_and_goes_on(hang_timeout, monkeypatch, capsys):
+    @task(task_config=Distributed(nproc_per_node=2, hang_timeout=hang_timeout))
+    def quiet() -> int:
+        time.sleep(6)
+        return 1
 
-
-def test_without_hang_timeout_a_quiet_job_logs_its_stacks_once_and_goes_on(monkeypatch, capsys):
     monkeypatch.setattr(attempt, "QUIET_SECONDS", 1)
     assert quiet() == 1
     log = capsys.readouterr().err
     assert log.count("No progress and no output") == 1
-    assert "Stack of ranks 0-1:" in log and "time.sleep(6)" in log
+    assert "time.sleep(6)" in log
 
 
 @task(task_config=Distributed(nnodes=2, nproc_per_node=2, max_restarts=2, output_rank="all"))
@@ -201,6 +229,19 @@ def test_ctrl_c_is_one_line(background, tmp_path):
     assert process.wait() != 0
     assert process.output.removeprefix(before) == "[distributed] Interrupted. All ranks have been ended.\n"
     background.await_no_process()
+
+
+def test_an_exception_in_the_waiting_caller_ends_the_ranks(tmp_path):
+    def interrupt_once_running():
+        wait_until(lambda: len([file for file in tmp_path.iterdir() if file.read_text()]) == 4, "the ranks to start")
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR2)
+
+    before = signal.signal(signal.SIGUSR2, lambda *_: 1 / 0)
+    threading.Thread(target=interrupt_once_running).start()
+    with pytest.raises(ZeroDivisionError):
+        faulty.trains_for_ever(folder=str(tmp_path))
+    signal.signal(signal.SIGUSR2, before)
+    await_ranks_gone(tmp_path)
 
 
 def test_nothing_outlives_a_killed_task_process(background, tmp_path):

@@ -20,7 +20,7 @@ def assert_failed(job, *, retryable):
     """One error document, no outputs and no process. Returns the message."""
     verdict = job.wait()
     assert verdict.phase == ("retryable" if retryable else "permanent")
-    assert set(verdict.files) == {"error.pb"}
+    assert set(verdict.files) - {"checkpoints.json"} == {"error.pb"}
     assert job.writes("error.pb") == 1
     assert job.survivors() == []
     return verdict.message
@@ -110,6 +110,13 @@ def test_a_host_that_is_torn_down_after_a_failure_does_not_hide_the_cause(cluste
 
     assert job.exit_codes() == {0: 0, 1: 0}
     assert "raised ValueError" in assert_failed(job, retryable=False)
+
+
+def test_no_host_reports_success_when_the_outputs_cannot_be_stored(cluster, blobstore, tmp_path):
+    blobstore.fail("*/outputs.pb")
+    job = cluster.job(FAULTY, "computes_for_long", {"folder": str(tmp_path), "seconds": 0}).start()
+    assert job.exit_codes() == {0: 1, 1: 1}
+    assert "ended before it had stored the result" in error_in(job).message
 
 
 def error_in(job):

@@ -96,6 +96,15 @@ def test_an_override_is_refused_in_a_local_dynamic_workflow(called):
         sizes()
 
 
+def test_an_override_of_a_map_task_is_refused_in_a_local_dynamic_workflow():
+    @dynamic
+    def sizes() -> None:
+        map_task(train)(seed=[1]).with_overrides(task_config=LARGE)
+
+    with pytest.raises(ValueError, match=REFUSAL):
+        sizes()
+
+
 def test_other_overrides_work():
     @workflow
     def patient() -> int:

@@ -226,6 +226,38 @@ def test_all_joins_lists_frames_and_directories(capsys):
     assert "stored as differs.rank-2" in capsys.readouterr().err
 
 
+@dataclass
+class Holder:
+    folder: FlyteDirectory
+
+
+@task(task_config=Distributed(**TWO_BY_TWO, output_rank="all"))
+def optional_parts() -> tuple[list[int] | None, pd.DataFrame | None, FlyteDirectory | None, Holder]:
+    rank, folder = context().rank, FlyteDirectory(str(write_files()))
+    if rank == 0:
+        return None, None, None, Holder(folder)
+    return [rank], pd.DataFrame({"rank": [rank]}), folder, Holder(folder)
+
+
+def test_optional_outputs_merge_too_and_a_directory_that_cannot_is_warned_of(capsys):
+    numbers, frame, directory, _ = optional_parts()
+    assert numbers == frame["rank"].tolist() == [1, 2, 3]
+    assert {"inner/shard[0]", "inner/shard[3]"} < set(contents(directory))
+    assert "Output o3 is the one on localhost, and lacks" in capsys.readouterr().err
+
+
+def test_parts_that_together_are_too_large_say_so(monkeypatch):
+    monkeypatch.setattr("flytekitplugins.distributed.launch.wire.LIMIT", 100_000)
+    with pytest.raises(DistributedError, match="Return large values as a FlyteFile") as raised:
+        long_parts()
+    assert not raised.value.retryable
+
+
+@task(task_config=Distributed(nproc_per_node=4, output_rank="all"))
+def long_parts() -> list[str]:
+    return ["x" * 30_000]
+
+
 @task(task_config=Distributed(**TWO_BY_TWO))
 def one_hosts_directory() -> FlyteDirectory:
     return write_files()

@@ -115,6 +115,11 @@ def uses_workers(folder: str) -> int:
     with multiprocessing.get_context("fork").Pool(1) as pool:
         pool.apply_async(time.sleep, [600])  # Leaving the block ends it with SIGTERM.
         time.sleep(0.2)
+    for _ in range(10):
+        process = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+        process.start()
+        process.terminate()
+        process.join()
     if (child := os.fork()) == 0:
         sys.exit(3)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3

@@ -25,7 +25,7 @@ def test_the_line_follows_a_job_from_joining_to_its_verdict():
     history.progressed(2, Progress(20, 0.5, [(1020, {"loss": 0.43219, "work_seconds": 0.01})]))
     assert status_line(history) == "step 1,020 | 40 steps/s | loss 0.4322"
     history.failed(0, 3, "rank 3 on b was killed\nmore")
-    assert status_line(history) == "stopping after a failure: rank 3 on b was killed"
+    assert status_line(history) == "after a failure: rank 3 on b was killed"
     history.started(1, ["a", "a", "b", "b"])
     assert status_line(history) == "running 4 ranks | 1 restart"
     history.progressed(0, Progress(1, None, [(1010, {"loss": 0.5})]))

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import rich_click as click
 
 from .. import clusters
-from ..config import Distributed, node_range
+from ..config import Distributed, SageMaker, node_range
 from ..errors import DistributedError
 from ..launch.history import History
 from ..launch.job import Job, Outcome, job_key
@@ -83,7 +83,7 @@ def _job(script: str | None, arguments: tuple[str, ...], options: dict[str, Any]
         framework=options["framework"],
         max_restarts=options["max_restarts"],
         join_timeout=options["join_timeout"],
-        grace_period=100 if placement.platform == "sagemaker" else None,
+        grace_period=SageMaker._default_grace if placement.platform == "sagemaker" else None,
     )
     if placement.role == "local" and config.nproc_per_node != "auto":
         # What is asked for on a command line is not a task's shape for a cluster, so it does not shrink.

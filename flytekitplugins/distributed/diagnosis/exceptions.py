@@ -14,7 +14,7 @@ from .faults import Fault, Kind, left
 from .stacks import users_part
 
 _MOST_TEXT = 4000
-_PEER_CLASSES = {"DistError", "DistBackendError", "DistNetworkError", "DistStoreError"}
+_PEER_CLASSES = {"PeerError", "DistError", "DistBackendError", "DistNetworkError", "DistStoreError"}
 _PEER_TEXT = re.compile(
     r"gloo.*(connection|timed out|timeout|read error|writev|socket|broken pipe)"
     r"|NCCL (error|communicator was aborted)|collective ops? is aborted|coordination service|MPI_ERR_PROC",
@@ -33,6 +33,9 @@ def capture(error: BaseException) -> Fault:
     shown = traceback.TracebackException.from_exception(error)
     del shown.stack[: len(shown.stack) - len(frames)]
     detail = "".join(shown.format()).rstrip()
+    *later, first = _chain(error)
+    if later and _is_peer_error(error) and not _is_peer_error(first):
+        return capture(first)  # A `finally` block went into a collective that the peers had no reason to join.
     if isinstance(error, SystemExit):
         code = error.code or 0
         exit_code = code if isinstance(code, int) and 0 < code < 256 else 1

@@ -1,5 +1,6 @@
 """One thing that went wrong, as the process that saw it tells it."""
 
+import re
 import signal
 import time
 from collections.abc import Iterable, Mapping
@@ -57,12 +58,14 @@ _HINTS = {
     "SIGSEGV": _CRASH,
     "SIGILL": "native code built for another processor",
     "SIGFPE": _CRASH,
-    "SIGABRT": "native code gave up, as NCCL does after a timeout; see the rank's last lines",
+    "SIGABRT": "native code gave up",
     "SIGBUS": "often a full /dev/shm; raise shared_memory or use fewer DataLoader workers",
 }
+#: It aborts the ranks that were waiting, which are not the cause. It also meets a rank's own CUDA errors, which are.
+_WATCHDOG = re.compile(r"ProcessGroupNCCL.*watchdog|watchdog.*collective|ncclCommWatchdog", re.IGNORECASE)
 
 
-def of_exit(code: int, trace: str = "") -> Fault:
+def of_exit(code: int, trace: str = "", last_lines: str = "") -> Fault:
     """A rank's process ended with no result. A negative ``code`` is a signal; ``trace`` is faulthandler's."""
     if code >= 0:
         return Fault(kind=Kind.KILLED, summary=left(code), exit_code=code or 1)
@@ -72,6 +75,11 @@ def of_exit(code: int, trace: str = "") -> Fault:
         name = f"signal {-code}"
     if name == "SIGTERM":
         return of_stop()
+    if name == "SIGABRT":
+        trace = f"Its last lines:\n{last_lines}\n{trace}" if last_lines else trace
+        if _WATCHDOG.search(last_lines) and "CUDA error" not in last_lines:
+            summary = "was aborted by NCCL's watchdog, after a collective failed or timed out"
+            return Fault(kind=Kind.COLLECTIVE, summary=summary, detail=trace.strip(), retryable=True, exit_code=134)
     hint = f" ({_HINTS[name]})" if name in _HINTS else ""
     return Fault(kind=Kind.KILLED, summary=f"was killed by {name}{hint}", detail=trace.strip(), exit_code=128 - code)
 

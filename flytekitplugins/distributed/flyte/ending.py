@@ -33,11 +33,16 @@ _MOST_TURNS = 5
 _STORE_SECONDS = 20
 
 
-def _literals(outcome: Outcome) -> LiteralMap:
+def _packed(outcome: Outcome) -> str | None:
     (result,) = outcome.results.values()
-    if result["outputs"] is None:
+    packed: str | None = result["outputs"]
+    return packed
+
+
+def _literals(outcome: Outcome) -> LiteralMap:
+    if (packed := _packed(outcome)) is None:
         raise IgnoreOutputs("The rank whose value is the task's raised IgnoreOutputs.")
-    return unpack(result["outputs"])
+    return unpack(packed)
 
 
 class ForCaller:
@@ -82,7 +87,8 @@ class ForBackend:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, lambda *_: None)  # What is left is short, and is what the job was for.
         if self._index == 0 and outcome.verdict is None:
-            atexit.register(run.close)  # flytekit uploads the outputs after the task has returned.
+            # flytekit uploads the outputs after the task has returned. Ignored ones leave nothing to look for.
+            atexit.register(run.close, vouch=_packed(outcome) is None)
             return _literals(outcome)
         sys.exit(self.abandon(run, outcome))
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from flytekit.models.literals import LiteralMap
 from .. import clusters
 from ..config import Distributed, Kubernetes, node_range
 from ..errors import ClusterError, DistributedError
-from ..launch.job import Job, job_key
+from ..launch.job import Job, Outcome, job_key
 from ..launch.plan import Plan, in_process, plan
 from ..launch.rank import inside_rank
 from ..launch.run import Run
@@ -107,8 +107,15 @@ def _run(
         share_results=copies,
     )
     history = HistoryWithDecks(params.decks)
-    run = Run(job, history, ending.abandon)
-    with live_deck(history, task.name) if params.enable_deck and planned.leads else nullcontext():
+    with ExitStack() as deck:
+
+        def abandon(run: Run, outcome: Outcome) -> int:
+            deck.close()  # The process ends without leaving this block.
+            return ending.abandon(run, outcome)
+
+        if params.enable_deck and planned.leads:
+            deck.enter_context(live_deck(history, task.name))
+        run = Run(job, history, abandon)
         outcome = run.wait()
     return ending.finish(run, outcome, planned.placement.rank)
 

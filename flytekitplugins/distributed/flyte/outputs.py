@@ -4,6 +4,8 @@ import base64
 import copy
 import os
 import sys
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from flytekit import FlyteContext, StructuredDataset
 from flytekit.core.type_engine import TypeEngine
 from flytekit.models.core.types import BlobType
 from flytekit.models.literals import Literal
-from flytekit.models.types import LiteralType
+from flytekit.models.types import LiteralType, SimpleType
 from flytekit.types.directory import FlyteDirectory
 
 from ..diagnosis.faults import name_some
@@ -24,12 +26,7 @@ from .reference import Task
 
 
 def is_file_backed(kind: LiteralType) -> bool:
-    if kind.blob or kind.schema or kind.structured_dataset_type:
-        return True
-    inner = [kind.collection_type, kind.map_value_type, *(kind.union_type.variants if kind.union_type else ())]
-    if kind.structure and kind.structure.dataclass_type:
-        inner += kind.structure.dataclass_type.values()
-    return any(is_file_backed(each) for each in inner if each)
+    return any(each.blob or each.schema or each.structured_dataset_type for each in _types_in(kind))
 
 
 def unwrapped(value: Any) -> Any:
@@ -67,35 +64,34 @@ class Outputs:
         self._values = dict(zip(self._types, parts, strict=False)) if isinstance(parts, tuple | list) else {}
         self._value = value
 
-    def warn_of_files_left_behind(self, output_rank: int) -> None:
-        place = self._seat.place
-        for name in [name for name, kind in self._types.items() if _is_directory(kind) and len(place.hosts) > 1]:
-            folder = self._local_folder(name)
-            own = [place.current_host, folders.names_in(folder)] if folder else None
-            gathered = self._seat.link.gather(f"listed {name}", own, root=output_rank)
-            if own and gathered:
-                others = {file for host, files in filter(None, gathered) if host != own[0] for file in files}
-                if lacking := sorted(others - set(own[1] or ())):
-                    logger.warning(
-                        "Output %s is the directory on %s, and lacks files that other hosts returned: %s. Set "
-                        'output_rank="all" to keep them.',
-                        *(name, place.current_host, name_some(lacking)),
-                    )
-
-    def merged(self) -> Any:
-        """On rank 0, the return value with every rank's lists, data frames and directories in it."""
+    def of(self, output_rank: int, *, merge: bool) -> Any:
+        """On ``output_rank``, the task's value: with ``merge``, it has all ranks' lists, frames and directories."""
         merged = {}
-        for name, kind in self._types.items():
-            if _is_directory(kind):
+        for name, declared in self._types.items():
+            kind = _without_none(declared)
+            if merge and _is_directory(kind):
                 merged[name] = self._unite_directories(name)
-            elif kind.collection_type:
+            elif merge and kind.collection_type:
                 merged[name] = self._join_lists(name)
-            elif kind.structured_dataset_type:
+            elif merge and kind.structured_dataset_type:
                 merged[name] = self._join_frames(name)
+            elif len(self._seat.place.hosts) > 1 and any(map(_is_directory, _types_in(kind))):
+                self._warn_of_files_left_behind(name, output_rank)
         if not merged or len(self._values) != len(self._types):
             return self._value
         values = tuple({**self._values, **merged}.values())
         return values if self._is_tuple else values[0]
+
+    def _warn_of_files_left_behind(self, name: str, output_rank: int) -> None:
+        host = self._seat.place.current_host
+        own = [file for folder in _folders_in(self._values.get(name)) for file in folders.names_in(folder)]
+        gathered = self._seat.link.gather(f"listed {name}", [host, own], root=output_rank)
+        if lacking := sorted({file for other, files in gathered if other != host for file in files} - set(own)):
+            logger.warning(
+                'Output %s is the one on %s, and lacks files that other hosts returned: %s. Set output_rank="all" to '
+                "keep them, with the FlyteDirectory as an output of its own.",
+                *(name, host, name_some(lacking)),
+            )
 
     def _gather_literals(self, name: str) -> list[Literal]:
         own = None
@@ -105,12 +101,14 @@ class Outputs:
         parts = filter(None, self._seat.link.gather(f"converted {name}", own))
         return [Literal.from_flyte_idl(literals_pb2.Literal.FromString(base64.b64decode(part))) for part in parts]
 
-    def _join_lists(self, name: str) -> list[Any]:
-        parts = self._gather_literals(name)
+    def _join_lists(self, name: str) -> list[Any] | None:
+        if not (parts := self._gather_literals(name)):
+            return None
         return [item for part in parts for item in TypeEngine.to_python_value(self._ctx, part, self._python_type(name))]
 
     def _join_frames(self, name: str) -> Any:
-        parts = [TypeEngine.to_python_value(self._ctx, part, StructuredDataset) for part in self._gather_literals(name)]
+        literals = [part.scalar.union.value if part.scalar.union else part for part in self._gather_literals(name)]
+        parts = [TypeEngine.to_python_value(self._ctx, part, StructuredDataset) for part in literals]
         if not parts:
             return None
         own = self._values.get(name)
@@ -126,7 +124,8 @@ class Outputs:
 
     def _unite_directories(self, name: str) -> Any:
         place, link, access = self._seat.place, self._seat.link, self._ctx.file_access
-        folder, own = self._local_folder(name), self._values.get(name)
+        own = self._values.get(name)
+        folder = next(_folders_in(own), None)
         # A host's ranks mostly return one folder, which only the first of them need read.
         paths = link.gather(f"named {name}", [place.node_rank, folder and str(folder), own is not None and not folder])
         readers = {(node, path): rank for rank, (node, path, _) in reversed(list(enumerate(paths))) if path}
@@ -158,15 +157,39 @@ class Outputs:
         link.gather(f"uploaded {name}")
         return FlyteDirectory(target, remote_directory=False)
 
-    def _local_folder(self, name: str) -> Path | None:
-        value = self._values.get(name)
-        if isinstance(value, FlyteDirectory):
-            value = None if value.remote_source else value.path
-        return Path(value).absolute() if isinstance(value, str | Path) and os.path.isdir(value) else None
-
     def _python_type(self, name: str) -> Any:
         return self._task.python_interface.outputs[name]
 
 
 def _is_directory(kind: LiteralType) -> bool:
     return bool(kind.blob and kind.blob.dimensionality == BlobType.BlobDimensionality.MULTIPART)
+
+
+def _without_none(kind: LiteralType) -> LiteralType:
+    variants = [each for each in kind.union_type.variants if each.simple != SimpleType.NONE] if kind.union_type else []
+    return variants[0] if len(variants) == 1 else kind
+
+
+def _types_in(kind: LiteralType) -> Iterator[LiteralType]:
+    yield kind
+    inner = [kind.collection_type, kind.map_value_type, *(kind.union_type.variants if kind.union_type else ())]
+    if kind.structure and kind.structure.dataclass_type:
+        inner += kind.structure.dataclass_type.values()
+    for each in filter(None, inner):
+        yield from _types_in(each)
+
+
+def _folders_in(value: Any, *, nested: bool = False) -> Iterator[Path]:
+    """The local directories that a value is or holds. Inside another value, a plain string is no directory."""
+    if isinstance(value, FlyteDirectory):
+        yield from () if value.remote_source else _folders_in(value.path)
+    elif isinstance(value, str | Path):
+        yield from [Path(value).absolute()] if not nested and os.path.isdir(value) else ()
+    elif isinstance(value, list | dict) or is_dataclass(value):
+        parts = value if isinstance(value, list) else value.values() if isinstance(value, dict) else _fields(value)
+        for part in parts:
+            yield from _folders_in(part, nested=True)
+
+
+def _fields(value: Any) -> list[Any]:
+    return [getattr(value, each.name, None) for each in fields(value)]

@@ -4,7 +4,9 @@ import ast
 import importlib
 import importlib.machinery
 import importlib.util
+import io
 import linecache
+import marshal
 import multiprocessing  # noqa: F401  (it makes __mp_main__ another name of __main__, for what ranks pickle)
 import os
 import sys
@@ -13,7 +15,7 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -77,6 +79,12 @@ class Pickled:
         return task
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        # cloudpickle drops the name of the code's file, and with it the source lines of a traceback.
+        return (marshal.loads, (marshal.dumps(value),)) if type(value) is CodeType else super().reducer_override(value)
+
+
 Reference = Loaded | Imported | Pickled
 
 
@@ -91,7 +99,8 @@ def refer_to(task: Task) -> Imported | Pickled:
             if attributes:
                 return Imported(name, file, module.__package__, min(attributes))
     try:
-        return Pickled(cloudpickle.dumps(task), home, _file_of(sys.modules.get(home)))
+        _Pickler(data := io.BytesIO()).dump(task)
+        return Pickled(data.getvalue(), home, _file_of(sys.modules.get(home)))
     except Exception as error:
         raise DistributedError(
             f"The ranks cannot import {task.name}, and it cannot be pickled either ({error}). Define it at the top "

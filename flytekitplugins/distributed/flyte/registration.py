@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from flyteidl.core.tasks_pb2 import ExtendedResources
@@ -77,8 +78,10 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
     @property
     def python_interface(self) -> Interface:
         # map_task() has no hook. Reading the interface is the one moment at which it can be refused before it runs.
-        if sys._getframe(1).f_code in _MAP_CONSTRUCTORS:
+        if (caller := sys._getframe(1)).f_code in _MAP_CONSTRUCTORS:
             self._check_mapping()
+            mapper = caller.f_locals["self"]
+            mapper.local_execute = partial(self._execute_mapper_locally, mapper)
         return super().python_interface
 
     def _check_mapping(self) -> None:
@@ -98,8 +101,12 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         super().__setattr__(name, value)
 
     def local_execute(self, ctx: FlyteContext, **kwargs: Any) -> Any:
-        result = super().local_execute(ctx, **kwargs)
+        return self._refusing_overrides(super().local_execute(ctx, **kwargs))
 
+    def _execute_mapper_locally(self, mapper: Any, ctx: FlyteContext, /, **kwargs: Any) -> Any:
+        return self._refusing_overrides(type(mapper).local_execute(mapper, ctx, **kwargs))
+
+    def _refusing_overrides(self, result: Any) -> Any:
         # A local @dynamic is never compiled, so an override there would be dropped without a word.
         def with_overrides(*args: object, task_config: object = None, **kwargs: object) -> Any:
             if task_config is not None:

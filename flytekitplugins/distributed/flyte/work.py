@@ -85,11 +85,7 @@ class TaskWork:
                 if seat.link.stopping:
                     return None
                 with self._for_outputs(ctx, seat.place) as converting:
-                    returned = outputs.Outputs(task, value, seat, converting)
-                    if self.output_rank == "all":
-                        value = returned.merged()
-                    else:
-                        returned.warn_of_files_left_behind(root)
+                    value = outputs.Outputs(task, value, seat, converting).of(root, merge=self.output_rank == "all")
                     if seat.place.rank != root:
                         return None
                     if ignored:

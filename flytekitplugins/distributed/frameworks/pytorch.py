@@ -2,10 +2,11 @@ import os
 import socket
 import sys
 from collections.abc import Mapping
+from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
-from ..clusters.accelerators import auto_nproc, visible_gpus
+from ..clusters.accelerators import visible_gpus
 from ..log import logger
 from .base import Framework, missing
 
@@ -26,7 +27,7 @@ class Torch(Framework):
 
     def start(self, reserved: socket.socket) -> None:
         self._found_group = has_process_group()
-        if not visible_gpus(os.environ) and auto_nproc(os.environ) == 1:
+        if self.place.world_size != 1 and not _may_have_accelerator():
             # Without it accelerate lets every CPU rank train alone, silently.
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")
         if self.place.rank != 0 or self._found_group or "torch" not in sys.modules:
@@ -73,6 +74,12 @@ def choose_backend(gpus: int, local_ranks: int, env: Mapping[str, str]) -> str:
     # Slurm can show each task only the GPU that is its own.
     bound = "SLURM_GPUS_PER_TASK" in env or "SLURM_GPU_BIND" in env
     return "nccl" if gpus and (gpus >= local_ranks or bound) else "gloo"
+
+
+def _may_have_accelerator() -> bool:
+    build = getattr(sys.modules.get("torch"), "version", None)
+    for_another_maker = getattr(build, "hip", None) or getattr(build, "xpu", None) or find_spec("torch_xla")
+    return bool(for_another_maker or visible_gpus(os.environ))
 
 
 def _count_gpus() -> int:

@@ -69,7 +69,7 @@ class Agent:
         self._tasks: list[asyncio.Task[None]] = []
         self._leader_rank: int | None = None
         self._released = asyncio.Event()
-        self.was_released = False
+        self.is_vouched_for = False
         self._desk = _make_desk()
         try:
             spec = _make_spec(job, member)
@@ -136,7 +136,9 @@ class Agent:
                 case "start":
                     await self._end_attempt(succeeded=False)
                     assert self._coordinator
-                    self._crew = Crew(message["attempt"], self._desk, self._coordinator.send_encoded)
+                    self._crew = Crew(
+                        message["attempt"], self._desk, self._coordinator.send_encoded, self._console.recent
+                    )
                     await self.starter.start(message)
                 case "notice":
                     logger.info("%s", message["text"])
@@ -156,14 +158,15 @@ class Agent:
         try:
             channel, announced = await network.dial(plan.address, ports, self._job.key, deadline)
         except Closed as obstacle:
-            self._give_up(of_join_timeout(f"{leader} could not be reached at {plan.address} ({obstacle})", limit))
+            at = "" if leader == plan.address else f" at {plan.address}"
+            self._give_up(of_join_timeout(f"{leader} could not be reached{at} ({obstacle})", limit))
             return
         try:
             await self._join(channel, announced, deadline)
             while (message := await channel.receive())["type"] != "released":
                 if message["type"] != "beat":
                     self._inbox.put_nowait(message)
-            why, self.was_released = "it left", True
+            why, self.is_vouched_for = "it left", message["vouch"]
         except Closed as error:
             why = network.SILENT if channel.silence > network.HEARTBEATS_MISSED else str(error)
         channel.close()

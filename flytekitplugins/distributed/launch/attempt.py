@@ -6,8 +6,10 @@ from typing import Any
 
 from ..config import Distributed, grace_seconds, seconds
 from ..diagnosis import stacks
+from ..diagnosis.exceptions import capture
 from ..diagnosis.faults import Fault, Kind, name_ranks, of_join_timeout, of_stop
 from ..diagnosis.verdict import decide, decide_with_stacks
+from ..errors import DistributedError
 from ..log import logger
 from .job import Outcome
 from .link import BATCH_SECONDS, RETURNED
@@ -46,6 +48,8 @@ class Attempt:
         self._ranks: dict[int, _Rank] = {}
         self._hosts: list[str] = []
         self._meeting: dict[int, Message] = {}
+        #: By number, the meetings that a rank has withdrawn from, and why.
+        self._spoiled: dict[int, str] = {}
         self._results: dict[int, Any] = {}
         self._returned = False
 
@@ -94,10 +98,19 @@ class Attempt:
                 self._observer.noted(rank, message["note"])
             case "meet":
                 self._meet(peer, rank, message)
+            case "withdraw":
+                self._spoiled[message["number"]] = f"Rank {rank} on {peer.host} {message['why']}"
+                for waiting in list(self._meeting):
+                    self._turn_away(waiting, self._meeting[waiting]["number"])
             case "checks" if self._checks is not None:
                 self._checks[rank] = message["checks"]
             case "stack" if self._stacks is not None:
                 self._stacks[rank] = message["stack"]
+                if handling := message.get("handling"):
+                    fault = replace(Fault.from_json(handling), rank=rank, host=peer.host)
+                    self._stacks[rank] += f"\n  while cleaning up after it {fault.summary}"
+                    if self._faults and all(each.kind is Kind.COLLECTIVE for each in self._faults):
+                        self.fail(fault)  # It closed its sockets on the way out, and is slow to get to us.
             case "signalled":
                 self.stop(peer, rank)
             case "done":
@@ -162,6 +175,8 @@ class Attempt:
         self._observer.started(self.number, self._hosts)
 
     def _meet(self, peer: Peer, rank: int, message: Message) -> None:
+        if self._turn_away(rank, message["number"]):
+            return
         first = next(iter(self._meeting.values()), message)
         if first["name"] != message["name"]:
             summary = (
@@ -181,8 +196,17 @@ class Attempt:
         if message["share"]:
             self._broadcast(encode("met", value=values[root]))
         else:
-            self._ranks[root].peer.channel.send("met", only=root, values=values)
+            try:
+                self._ranks[root].peer.channel.send("met", only=root, values=values)
+            except DistributedError as too_large:
+                self.fail(replace(capture(too_large), rank=root, host=self._hosts[root]))
             self._broadcast(encode("met", but=root))
+
+    def _turn_away(self, rank: int, meeting: int) -> bool:
+        if meeting in self._spoiled:
+            self._meeting.pop(rank, None)
+            self._ranks[rank].peer.channel.send("met", only=rank, error=self._spoiled[meeting])
+        return meeting in self._spoiled
 
     def _agree_on_stop(self) -> None:
         if self._checks is None or len(self._checks) + len(self._failed) < len(self._hosts):
@@ -198,20 +222,20 @@ class Attempt:
                 world = max((rank.world_size for rank in self._ranks.values()), default=0)
                 late = name_ranks(set(range(world)) - self._ranks.keys()) if world else "The ranks"
                 self.fail(of_join_timeout(f"{late} did not start", limit))
-        elif self._config.hang_timeout is not None:
+        elif self._config.hang_timeout is not None and self._last_progress is not None:
             limit = seconds(self._config.hang_timeout)
             summary = f"no rank has called report() for {limit:g} s (hang_timeout)"
             if self._busy:
                 limit = max(limit, _BUSY_SECONDS)
                 summary = f"a checkpoint has taken more than {limit:g} s"
-            if self._last_progress is not None and self._now - self._last_progress > limit + BATCH_SECONDS:
+            if self._now - self._last_progress > limit + BATCH_SECONDS:
                 self.fail(Fault(kind=Kind.HUNG, summary=summary, retryable=True))
         elif not self._told_of_quiet and self._now - self._last_sign > QUIET_SECONDS:
             by_rank = self._collect_stacks()
             if by_rank is not None:
                 self._told_of_quiet = True
                 logger.warning(
-                    "No progress and no output for %g minutes. The job goes on; set hang_timeout to end it.\n%s",
+                    "No progress and no output for %g minutes. The job goes on.\n%s",
                     QUIET_SECONDS / 60,
                     stacks.format_groups(stacks.group(by_rank, len(self._hosts))),
                 )

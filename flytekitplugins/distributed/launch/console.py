@@ -53,6 +53,7 @@ class Console(logging.Handler):
         self._waker.setblocking(False)
         self._selector.register(self._woken, selectors.EVENT_READ)
         self._latest: dict[int, dict[int, deque[str]]] = {}
+        self._recent: dict[int, deque[str]] = {}
         self._latest_lock = threading.Lock()
         self._bar_pipe: _Pipe | None = None
         self._live: list[str] = []
@@ -82,6 +83,11 @@ class Console(logging.Handler):
         with self._latest_lock:
             latest = self._latest.pop(member, {})
         return {rank: [line[:_LATEST_LENGTH] for line in lines] for rank, lines in latest.items()}
+
+    def recent(self, rank: int) -> str:
+        """The last lines of a rank's standard error."""
+        with self._latest_lock:
+            return "\n".join(line[:_LATEST_LENGTH] for line in self._recent.get(rank, ()))
 
     def finish(self) -> None:
         """Write what is left. Call it when the ranks have gone."""
@@ -129,6 +135,7 @@ class Console(logging.Handler):
             rank, descriptors, _, _ = socket.recv_fds(key.fileobj, 32, 2)
             for descriptor, stream in zip(descriptors, ("stdout", "stderr"), strict=False):
                 os.set_inheritable(descriptor, False)
+                self._recent.pop(int(rank), None)  # An earlier attempt's.
                 self._selector.register(descriptor, selectors.EVENT_READ, _Pipe(key.data, int(rank), stream))
 
     def _take(self, pipe: _Pipe, data: bytes) -> None:
@@ -136,6 +143,8 @@ class Console(logging.Handler):
         with self._latest_lock:
             latest = self._latest.setdefault(pipe.member, {}).setdefault(pipe.rank, deque(maxlen=_LATEST_LINES))
             latest.extend(lines[-_LATEST_LINES:])
+            if pipe.stream == "stderr":
+                self._recent.setdefault(pipe.rank, deque(maxlen=_LATEST_LINES)).extend(lines[-_LATEST_LINES:])
         if self._shown_ranks is not None and pipe.rank not in self._shown_ranks:
             return
         bar, now = pipe.lines.bar, time.monotonic()

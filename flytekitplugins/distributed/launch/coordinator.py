@@ -61,12 +61,12 @@ class Coordinator:
     async def hear_last_lines(self) -> None:
         await self._until(lambda: self._parted.issuperset(self._peers), 1)
 
-    async def close(self) -> None:
+    async def close(self, *, vouch: bool = False) -> None:
         """Let the members go. Until then they know that host 0 is still storing the result."""
         self._server.close()
         self._ticking.cancel()
         # The members close first: closing on unread input resets the connection, and may take the verdict with it.
-        self._broadcast(encode("released"))
+        self._broadcast(encode("released", vouch=vouch))
         await self._until(lambda: not self._peers, 5)
         self._finished = True
         for peer in list(self._peers.values()):
@@ -92,7 +92,8 @@ class Coordinator:
                 self._lose(peer, why)
             elif (strangers := self._strangers + 1) <= _MOST_STRANGERS_LOGGED and not self._finished:
                 self._strangers = strangers
-                logger.warning("Dropped a connection from %s: %s.", (writer.get_extra_info("peername") or "?")[0], why)
+                address = (writer.get_extra_info("peername") or "?")[0].removeprefix("::ffff:")
+                logger.warning("Dropped a connection from %s: %s.", address, why)
         except asyncio.CancelledError:
             pass  # Python before 3.12 logs a server's cancelled handler as an error.
         finally:

@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import signal
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 
-from ..diagnosis.faults import Fault, Kind, of_exit
+from ..diagnosis.faults import Fault, Kind, name_ranks, of_exit
 from ..diagnosis.stacks import format_frames, parse_faulthandler, users_part
+from ..log import logger
 from . import family
 from .rank import STACK_SIGNAL
 from .spec import Desk
@@ -19,10 +21,11 @@ _KILL_SECONDS = 15
 
 
 class Crew:
-    def __init__(self, attempt: int, desk: Desk, tell: Callable[[bytes], None]) -> None:
+    def __init__(self, attempt: int, desk: Desk, tell: Callable[[bytes], None], recent: Callable[[int], str]) -> None:
         self.attempt = attempt
         self._desk = desk
         self._tell = tell
+        self._recent_lines = recent
         self._supervisors: dict[Channel, asyncio.Event] = {}
         self._ranks: dict[int, Channel] = {}
         self._pids: dict[int, int] = {}
@@ -63,6 +66,12 @@ class Crew:
         if succeeded:
             self.pass_on({"type": "leave"})
             await self._await_supervisors(_EXIT_SECONDS)
+            if self._pids:
+                logger.warning(
+                    "Ending %s, still busy with threads or exit handlers %d s after the job's end. Wait for such work "
+                    "before the function returns.",
+                    *(name_ranks(self._pids), _EXIT_SECONDS),
+                )
         for supervisor in self._supervisors:
             supervisor.send("kill")
         await self._await_supervisors(_KILL_SECONDS)
@@ -85,7 +94,10 @@ class Crew:
                 elif message["type"] == "exited":
                     running.discard(rank := message["rank"])
                     self._pids.pop(rank)
-                    self._report(rank, "fault", fault=asdict(of_exit(message["code"], self._read_trace(rank))))
+                    if message["code"] == -signal.SIGABRT:
+                        await asyncio.sleep(0.1)  # For the console to read why.
+                    fault = of_exit(message["code"], self._read_trace(rank), self._recent_lines(rank))
+                    self._report(rank, "fault", fault=asdict(fault))
                 else:
                     while running:
                         self._pids.pop(rank := running.pop())

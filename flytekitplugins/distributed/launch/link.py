@@ -10,9 +10,12 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from typing import Any
 
+from ..diagnosis.exceptions import capture
 from ..diagnosis.stacks import format_frames, users_part
+from ..errors import PeerError
 from .reports import Reports
 from .wire import BlockingChannel, Closed, Message
 
@@ -39,6 +42,8 @@ class Link:
         os.set_blocking(self.wakeup_fd, False)
         self._signalled = False
 
+        #: The same on all ranks between two meetings.
+        self.meetings = 0
         self.stopping = False
         self._checks = 0
         self._stop_at = 0
@@ -67,12 +72,31 @@ class Link:
 
         ``name`` completes "rank 3 has ...", and the job fails if ranks come with different names.
         """
-        values: list[Any] = self.ask("meet", name=name, value=value, root=root, share=False).get("values", [])
+        values: list[Any] = self._meet(name, value, root, share=False).get("values", [])
         return values
 
     def broadcast(self, name: str, value: Any = None, *, root: int = 0) -> Any:
         """Wait for all ranks, and give each the value of ``root``."""
-        return self.ask("meet", name=name, value=value, root=root, share=True)["value"]
+        return self._meet(name, value, root, share=True)["value"]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If this rank fails in the block, the others get a ``PeerError`` from their next meeting in it."""
+        try:
+            yield
+        except PeerError:
+            raise
+        except Exception as error:
+            self.meetings += 1
+            self.send("withdraw", number=self.meetings, why=capture(error).summary)
+            raise
+
+    def _meet(self, name: str, value: Any, root: int, *, share: bool) -> Message:
+        reply = self.ask("meet", number=self.meetings + 1, name=name, value=value, root=root, share=share)
+        self.meetings += 1
+        if "error" in reply:
+            raise PeerError(reply["error"])
+        return reply
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -131,9 +155,15 @@ class Link:
             case "stacks":
                 frames = traceback.extract_stack(sys._current_frames()[self._thread.ident or 0])
                 stack = users_part([(frame.filename, frame.lineno or 0, frame.name) for frame in frames])
-                self.send("stack", stack=format_frames(stack))
+                self.send("stack", stack=format_frames(stack), handling=self._handling())
             case _:
                 self._replies.put(message)
+
+    def _handling(self) -> dict[str, Any] | None:
+        """The exception whose `except` or `finally` block the rank is in."""
+        error: Any = sys._current_exceptions().get(self._thread.ident or 0)
+        error = error[1] if isinstance(error, tuple) else error  # Before Python 3.12.
+        return asdict(capture(error)) if isinstance(error, Exception) else None
 
     def _tell_of_signals(self) -> None:
         with suppress(BlockingIOError):

@@ -1,9 +1,6 @@
 """A rank: it takes its seat, does the work, and tells how that went before any of its sockets close."""
 
-import atexit
-import ctypes
 import faulthandler
-import gc
 import importlib
 import os
 import pickle
@@ -22,7 +19,7 @@ from ..diagnosis.exceptions import capture
 from ..frameworks import FRAMEWORKS
 from ..frameworks.pytorch import has_process_group
 from ..placement import LOOPBACK, Placement
-from . import network, seating
+from . import exiting, network, seating
 from .job import Seat, Work
 from .link import Ended, Link
 from .spec import Desk, Spec
@@ -53,7 +50,7 @@ def main(desk: Desk, rank: int, world_size: int, attempt: int) -> None:
     _reseed()
     error = run(desk, spec, lambda: pickle.loads(desk.work.read_bytes()), rank, world_size, attempt)
     if error is None:
-        _shut_down()
+        exiting.shut_down()
 
 
 def run(
@@ -91,7 +88,7 @@ def run(
                 stack.callback(framework.finish)  # The calling process goes on even after a failure.
             stack.enter_context(_hearing_sigterm(link))  # JAX has put its own handler in the way.
             result = load_work()(Seat(place, link, Path(folder)))
-            flush()
+            exiting.flush_output()
             on_leaving_work()
             link.ask("done", result=result)
         except BaseException as error:
@@ -99,7 +96,7 @@ def run(
                 os._exit(capture(error).exit_code if getattr(error, "code", 1) else 0)
             if spec.in_place and isinstance(error, KeyboardInterrupt):
                 raise
-            flush()
+            exiting.flush_output()
             on_leaving_work()
             if not isinstance(error, Ended):
                 with suppress(Ended):
@@ -107,6 +104,8 @@ def run(
             return error
         finally:
             _seated = False
+        if not spec.in_place:
+            exiting.join_threads()  # They may still need the process group.
         framework.finish()
     return None
 
@@ -140,16 +139,28 @@ def _hearing_sigterm(link: Link) -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL if before is None else before)
 
 
+# A pool or a DataLoader ends its workers with SIGTERM, which must end them and must not stop the job. It is held back
+# over a fork, since it may come before the child has let go of the rank's handler.
+def _before_fork() -> None:
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]) if _seated else None
+
+
+def _after_fork() -> None:
+    if _forking.mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
 def _leave_seat_in_child() -> None:
-    # A pool or a DataLoader ends its workers with SIGTERM, which must end them and must not stop the job.
     if _seated:
         with suppress(ValueError):
             signal.set_wakeup_fd(-1)
             if signal.getsignal(signal.SIGTERM) is _keep_going:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _after_fork()
 
 
-os.register_at_fork(after_in_child=_leave_seat_in_child)
+_forking = threading.local()
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_leave_seat_in_child)
 
 
 def _send_output_to_console(desk: Desk, rank: int) -> None:
@@ -176,18 +187,3 @@ def _reseed() -> None:
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
-
-
-def flush() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__):
-        with suppress(Exception):
-            stream.flush()  # type: ignore[union-attr]
-    ctypes.CDLL(None).fflush(None)
-
-
-def _shut_down() -> None:
-    """What users rely on of the interpreter's exit. The rest of it takes half a second with torch loaded."""
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-    gc.collect()
-    flush()

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..frameworks import FRAMEWORKS
 from ..log import logger
-from . import rank
+from . import exiting, rank
 from .agent import Agent
 from .console import Console
 from .coordinator import Coordinator
@@ -49,6 +49,7 @@ class Run:
         self._agents: list[Agent] = []
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
+        self._vouch = False
         self._main = self._loop.create_task(self._run())
         self._thread = threading.Thread(target=self._run_loop, name="distributed-agent", daemon=True)
         #: What this process raised as a rank.
@@ -63,18 +64,21 @@ class Run:
                 self._work_in_place(self._started.result())
             with self._stopping_on_sigterm():
                 return self._outcome.result()
-        except (KeyboardInterrupt, SystemExit):  # flytekit turns Ctrl-C into SystemExit.
+        except BaseException as error:  # Also whatever a signal handler raises, such as a test's time limit.
             self._on_loop(self._main.cancel)
             self._thread.join()
-            logger.warning("Interrupted. All ranks have been ended.")
+            if isinstance(error, KeyboardInterrupt | SystemExit):  # flytekit turns Ctrl-C into SystemExit.
+                logger.warning("Interrupted. All ranks have been ended.")
             raise
 
     def await_release(self) -> bool:
-        """On the other hosts: wait until host 0 has closed its run (``True``) or is lost (``False``)."""
+        """On the other hosts: wait until host 0 has closed its run or is lost. Returns whether it has vouched."""
         self._released.wait()
-        return self._agents[0].was_released
+        return self._agents[0].is_vouched_for
 
-    def close(self) -> None:
+    def close(self, *, vouch: bool = True) -> None:
+        """Without ``vouch``, host 0 does not know whether the result was stored, and the other hosts must look."""
+        self._vouch = vouch
         self._on_loop(self._closing.set)
         self._thread.join()
 
@@ -168,7 +172,7 @@ class Run:
             watching.cancel()
         finally:
             if coordinator:
-                await coordinator.close()
+                await coordinator.close(vouch=self._vouch)
             for agent in self._agents:
                 agent.close()
 
@@ -192,5 +196,5 @@ class Run:
     def _abandon_if_stuck(self, outcome: Outcome) -> None:
         if not self._left_work.wait(_STUCK_SECONDS) and self._telling.acquire(blocking=False):
             code = self._abandon(self, outcome)
-            rank.flush()
+            exiting.flush_output()
             os._exit(code)

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from . import exiting
+
 
 def run_script(path: str | os.PathLike[str], /, *argv: object, **hyperparameters: object) -> None:
     """Run the Python script at ``path`` as ``__main__`` in this process, with ``argv`` and then ``--key value`` pairs.
@@ -24,7 +26,7 @@ def run_script(path: str | os.PathLike[str], /, *argv: object, **hyperparameters
             "file: use Path(__file__).with_name(...)."
         )
     with _as_program([str(script), *map(_argument, argv), *to_arguments(hyperparameters)], script.resolve().parent):
-        runpy.run_path(str(script), run_name="__main__")
+        _ = runpy.run_path(str(script), run_name="__main__")  # Its files must not be collected before the flush.
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,10 @@ class ScriptWork:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if self.is_module:
             with _as_program([self.script, *self.arguments], Path.cwd()):
-                runpy.run_module(self.script, run_name="__main__", alter_sys=True)
+                _ = runpy.run_module(self.script, run_name="__main__", alter_sys=True)
         else:
             run_script(self.script, *self.arguments)
+        exiting.shut_down()  # A script's threads and exit handlers are part of its work, however long they take.
 
 
 @contextmanager
@@ -52,7 +55,9 @@ def _as_program(argv: list[str], folder: Path) -> Iterator[None]:
     sys.path.insert(0, str(folder))
     try:
         yield
+        exiting.flush_files()
     except SystemExit as exit_:
+        exiting.flush_files()
         if exit_.code:
             raise
     finally:

@@ -13,7 +13,7 @@ def status_line(history: History) -> str:
     if job.state == "joining":
         return f"joining {job.joined[0]}/{job.joined[1]} hosts"
     if job.state == "failing":
-        return f"stopping after a failure: {job.failures[-1].cause.expandtabs(1)[:200]}"
+        return f"after a failure: {job.failures[-1].cause.expandtabs(1)[:200]}"
     parts = [] if job.state == "running" else [f"{job.state} after {duration(job.elapsed)}"]
     parts += _progress(job)
     if not parts:

@@ -23,7 +23,7 @@ def encode(kind: str, /, **fields: Any) -> bytes:
     body = json.dumps({**fields, "type": kind}, separators=(",", ":")).encode()
     if len(body) > LIMIT:
         raise DistributedError(
-            f"This rank has {len(body) >> 20} MiB to send, and the limit is {LIMIT >> 20} MiB. Return large values as "
+            f"A result takes {len(body) >> 20} MiB, and the limit is {LIMIT >> 20} MiB. Return large values as "
             "a FlyteFile, a FlyteDirectory or a data frame."
         )
     return _LENGTH.pack(len(body)) + body

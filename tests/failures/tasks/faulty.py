@@ -40,12 +40,12 @@ def misbehave(how):
             raise Flaky("the data is not there yet")
         case "unpicklable":
             raise Unpicklable("a lock", lock=threading.Lock())
-        case "cleanup first":
+        case "cleanup first" | "slow cleanup first":
             try:
                 raise ValueError("the loss is not a number")
             finally:
                 torch.distributed.destroy_process_group()
-                time.sleep(1)
+                time.sleep(1 if how == "cleanup first" else 3600)
         case "late":
             time.sleep(2)
             raise ValueError("the loss is not a number")

@@ -102,6 +102,29 @@ def test_torchs_distributed_checkpoint_survives_a_restart():
     assert sharded() == list(range(8))
 
 
+@task(task_config=Distributed(nnodes=2, nproc_per_node=2, output_rank="all"))
+def carries_on() -> list[str]:
+    ctx, caught = context(), []
+    for step in (1, 2, 3):
+        try:
+            with ctx.save_checkpoint(step) as folder:
+                (folder / f"{step}-{ctx.rank}").touch()
+                if step == 1 and ctx.rank == 3:
+                    raise OSError("no space")
+                if step == 2 and ctx.local_rank == 0:
+                    (folder / "clash").write_text(ctx.current_host)
+        except (OSError, DistributedError) as error:
+            caught.append(str(error))
+    assert sorted(os.listdir(ctx.load_checkpoint().path)) == ["3-0", "3-1", "3-2", "3-3"]
+    return caught
+
+
+def test_a_failed_save_raises_on_every_rank_so_that_all_can_carry_on():
+    caught = carries_on()
+    assert ["no space" in text for text in caught] == [True, False] * 4
+    assert ["different bytes" in text for text in caught] == [False, True] * 4
+
+
 @task(task_config=Distributed(nnodes=2, nproc_per_node=1))
 def misuses(how: str) -> None:
     ctx = context()

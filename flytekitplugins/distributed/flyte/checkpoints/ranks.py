@@ -26,30 +26,34 @@ class Checkpoints:
     def save(self, step: int) -> Iterator[Path]:
         if not hasattr(step, "__index__") or (step := operator.index(step)) < 0:
             raise ValueError(f"save_checkpoint() takes the step as a whole number from 0, got {step!r}.")
-        uploads = self._place.local_rank == 0
-        if uploads:
-            with explained(f"make a folder for the checkpoint in {self._saving.parent}"):
-                shutil.rmtree(self._saving, ignore_errors=True)  # A failed attempt may have left it.
-                self._saving.mkdir()
         # The hang clock runs until all ranks are here, so that it still catches one that never comes.
         self._link.gather(f"called save_checkpoint({step})")
-        with self._link.busy():
-            yield self._saving
+        folder = self._saving / f"{self._place.restart_count}-{self._link.meetings}"
+        with self._link.busy(), self._link.together():
+            with explained(f"make a folder for the checkpoint in {self._saving}"):
+                folder.mkdir(parents=True, exist_ok=True)
+            for left_by_a_failure in set(self._saving.iterdir()) - {folder} if self._place.local_rank == 0 else ():
+                shutil.rmtree(left_by_a_failure, ignore_errors=True)
+            yield folder
             self._link.gather(f"written checkpoint {step}")
-            with explained(f"read the checkpoint's files in {self._saving}"):
-                own = folders.list_files(self._saving) if uploads else {}
-            listings = dict(enumerate(self._link.gather(f"listed checkpoint {step}", own)))
-            owners = self._owners(listings)
-            plan = [self._store.begin(step), owners] if listings else None
-            uri, owners = self._link.broadcast(f"planned checkpoint {step}", plan)
-            if uploads:
-                self._store.upload(uri, self._saving, [name for name in own if owners[name] == self._place.rank])
-                shutil.rmtree(self._saving, ignore_errors=True)
-            self._link.gather(f"uploaded checkpoint {step}")
-            if listings:
-                self._store.commit(Stored(uri, step, {name: listings[rank][name] for name, rank in owners.items()}))
-                self._link.send("checkpointed", step=step, uri=f"{uri}/files")
-            self._link.gather(f"stored checkpoint {step}")
+            self._store_together(step, folder)
+
+    def _store_together(self, step: int, folder: Path) -> None:
+        uploads = self._place.local_rank == 0
+        with explained(f"read the checkpoint's files in {folder}"):
+            own = folders.list_files(folder) if uploads else {}
+        listings = dict(enumerate(self._link.gather(f"listed checkpoint {step}", own)))
+        owners = self._owners(listings)
+        plan = [self._store.begin(step), owners] if listings else None
+        uri, owners = self._link.broadcast(f"planned checkpoint {step}", plan)
+        if uploads:
+            self._store.upload(uri, folder, [name for name in own if owners[name] == self._place.rank])
+            shutil.rmtree(folder, ignore_errors=True)
+        self._link.gather(f"uploaded checkpoint {step}")
+        if listings:
+            self._store.commit(Stored(uri, step, {name: listings[rank][name] for name, rank in owners.items()}))
+            self._link.send("checkpointed", step=step, uri=f"{uri}/files")
+        self._link.gather(f"stored checkpoint {step}")
 
     def load(self) -> Checkpoint | None:
         with self._link.busy():
