@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.rigs.commands import ROOT, python
+from tests.rigs.commands import ROOT, python, run, write
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = [
@@ -16,7 +16,12 @@ SAMPLES = [
 
 @pytest.mark.parametrize("source", SAMPLES)
 def test_a_sample_runs(source, tmp_path):
-    assert "Traceback" not in python(tmp_path / "sample.py", source, cwd=tmp_path) or "a passing fault" in source
+    python(tmp_path / "sample.py", source, cwd=tmp_path, code=0)
+
+
+def test_the_readmes_example_prints_what_it_says(tmp_path):
+    write(tmp_path / "train.py", SAMPLES[0].values[0])
+    assert run("pyflyte", "run", "train.py", "train", cwd=tmp_path).endswith("\n6\n")
 
 
 def anchors(page):

@@ -75,6 +75,8 @@ class Crew:
         for supervisor in self._supervisors:
             supervisor.send("kill")
         await self._await_supervisors(_KILL_SECONDS)
+        for pid in self._pids.values():  # Those of a supervisor that is frozen.
+            family.kill_group(pid)
         for channel in self._ranks.values():
             channel.close()
 
