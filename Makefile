@@ -28,8 +28,9 @@ image:
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade pip
 
-$(VENV)/.demo: setup.py requirements-demo.txt | $(BIN)/python
+$(VENV)/.demo: setup.py requirements-demo.txt constraints-dev.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -r requirements-demo.txt
 	touch $@
 
