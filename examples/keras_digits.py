@@ -23,6 +23,7 @@ def train(epochs: int = 10) -> float:
     # Every worker builds the same batches, and the strategy gives each its share.
     batches = tf.data.Dataset.from_tensor_slices((images[:1536], labels[:1536])).batch(GLOBAL_BATCH)
 
+    tf.keras.utils.set_random_seed(0)
     with strategy.scope():
         model = tf.keras.Sequential([tf.keras.layers.Dense(64, activation="relu"), tf.keras.layers.Dense(10)])
         model.compile(tf.keras.optimizers.Adam(0.01), tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True))

@@ -34,6 +34,7 @@ def train(epochs: int = 8) -> float:
     digits = load_digits()
     images, labels = torch.tensor(digits.data / 16, dtype=torch.float32), torch.tensor(digits.target)
 
+    torch.manual_seed(0)
     model = Classifier()
     trainer = lightning.Trainer(
         accelerator=ctx.device.type,

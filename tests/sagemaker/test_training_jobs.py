@@ -93,7 +93,7 @@ def test_mpi_runs_four_ranks_on_one_instance(attempt, tasks):
 
 def test_keras_trains_on_two_instances(attempt, tasks):
     require_module("tf_keras")
-    made = attempt("keras", {"epochs": 5}).create()
+    made = attempt("keras", {"epochs": 10}).create()
     job = made.job.run(tasks.source, env={"PYTHONPATH": EXAMPLES})
     assert made.outputs()["o0"] > 0.8
     assert len({container.wait_for("one of 2 replicas, weights (.*)")[1] for container in job.containers}) == 1
