@@ -44,6 +44,7 @@ class Torch(Framework):
                 wait_for_workers=False,
                 multi_tenant=True,
                 master_listen_fd=reserved.detach(),
+                use_libuv=_torch().__version__ >= (2, 8),  # In older releases that backend may refuse a socket.
             )
 
     def finish(self) -> None:
