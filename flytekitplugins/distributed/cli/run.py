@@ -1,6 +1,5 @@
 """``flyte-distributed run``: a script on real ranks, with the plugin's diagnosis and without Flyte."""
 
-import json
 import os
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 import rich_click as click
 
 from .. import clusters
+from ..clusters.variables import json_object
 from ..config import Distributed, SageMaker, node_range
 from ..errors import DistributedError
 from ..launch.history import History
@@ -74,7 +74,7 @@ def _job(script: str | None, arguments: tuple[str, ...], options: dict[str, Any]
         script = entry if os.path.exists(entry) else os.path.join(env.get("SM_SOURCE_DIR", ""), entry)
         arguments = tuple(to_arguments(decode(env.get("SM_HPS") or "{}")))
     if ranks is None:
-        ranks = _count_from_sagemaker(env.get("SM_DISTRIBUTED_CONFIG") or "{}")
+        ranks = str(json_object(env, "SM_DISTRIBUTED_CONFIG").get("process_count_per_node") or "auto")
     if not options["module"] and not os.path.exists(script):
         raise ValueError(f"There is no script at {os.path.abspath(script)}. For a module, use -m.")
     config = Distributed(
@@ -122,13 +122,6 @@ def _placement(options: dict[str, Any]) -> Placement:
         master_addr=options["master_addr"],
         master_port=options["master_port"] or DEFAULT_PORT,
     )
-
-
-def _count_from_sagemaker(text: str) -> str:
-    try:
-        return str(json.loads(text).get("process_count_per_node") or "auto")
-    except (ValueError, AttributeError):
-        raise ValueError(f"SM_DISTRIBUTED_CONFIG must be a JSON object, got {text[:200]!r}.") from None
 
 
 def _tell(outcome: Outcome) -> int:

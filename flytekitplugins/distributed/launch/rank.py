@@ -18,7 +18,7 @@ from ..clusters import network as interfaces
 from ..diagnosis.exceptions import capture
 from ..frameworks import FRAMEWORKS
 from ..frameworks.pytorch import has_process_group
-from ..placement import LOOPBACK, Placement
+from ..placement import Placement
 from . import exiting, network, seating
 from .job import Seat, Work
 from .link import Ended, Link
@@ -77,7 +77,7 @@ def run(
             ports = [port, 0] if port in _ports_used else [port]
             reserved = stack.enter_context(network.bind(ports, loopback=spec.loopback, purpose="the process group"))
             _ports_used.add(port)
-            seats = link.ask("hello", port=reserved.getsockname()[1], world_size=world_size, pid=pid)
+            seats = link.ask("hello", port=reserved.getsockname()[1], world_size=world_size)
             place, addresses, folder = seating.read(seats, rank, spec.placement)
             place = replace(place, restart_count=place.restart_count + attempt)
             _export(place, addresses[rank][0], spec)
@@ -114,7 +114,7 @@ def _export(place: Placement, address: str, spec: Spec) -> None:
     os.environ.update(seating.variables(place, spec.max_restarts))
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     # gloo would take whatever the hostname resolves to, which may be nothing, or loopback on a cluster.
-    if interface := interfaces.interface_of(LOOPBACK if network.is_loopback(address) else address):
+    if interface := interfaces.interface_of(address):
         defaults["GLOO_SOCKET_IFNAME"] = interface
     for name, value in {**defaults, **interfaces.defaults(place, os.environ)}.items():
         os.environ.setdefault(name, value)
