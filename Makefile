@@ -19,6 +19,7 @@ lint: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	SOAK_FAULTS=200 SOAK_LAUNCHES=200 $(BIN)/pytest tests/failures/test_chaos.py
+	MODEL_SEQUENCES=10000 MODEL_S3_SEQUENCES=40 $(BIN)/pytest --numprocesses 2 tests/checkpoints/test_model.py
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

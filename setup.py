@@ -25,6 +25,7 @@ setup(
         "rich",
         "rich_click",
         "tblib>=3",
+        "tenacity>=9.1",
     ],
     extras_require={
         "torch": ["torch>=2.4"],

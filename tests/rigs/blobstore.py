@@ -6,10 +6,12 @@ moto runs in the pytest process, so it is imported once. Each test has its own b
 import contextlib
 import functools
 import socket
+import sys
 import threading
 import uuid
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from urllib.parse import parse_qs
 
 import pytest
 
@@ -18,6 +20,7 @@ from tests.rigs.hosts import GATEWAY
 from tests.rigs.processes import DEADLINE
 
 _REFUSAL = b"<Error><Code>AccessDenied</Code><Message>The rig refused this upload.</Message></Error>"
+_UNAVAILABLE = b"<Error><Code>ServiceUnavailable</Code><Message>The rig's store is down.</Message></Error>"
 
 
 @dataclass
@@ -31,10 +34,16 @@ class Fault:
 
     def wait(self, timeout=DEADLINE):
         """Return once an upload has run into this fault."""
-        assert self._hit.wait(timeout), f"Nothing was uploaded to {self.pattern}."
+        assert self._hit.wait(timeout), f"Nothing was sent to {self.pattern}."
 
     def lift(self):
         self._lifted.set()
+
+    def lift_after(self, seconds):
+        """Let it last so long from the moment at which a request first runs into it."""
+        self.wait()
+        self._lifted.wait(seconds)
+        self.lift()
 
     def refuses(self, uri):
         if self._lifted.is_set() or not fnmatchcase(uri, self.pattern):
@@ -57,6 +66,7 @@ class BlobStore:
         #: The URI of every finished upload, in order.
         self.uploads = []
         self._faults = []
+        self._outages = []
         self._servers = []
         self.url = self._serve(network.listen(), GATEWAY)
         self.local_url = self._serve(socket.create_server(("127.0.0.1", 0)), "127.0.0.1")
@@ -87,6 +97,11 @@ class BlobStore:
         self._faults.append(Fault(pattern, fails=True))
         return self._faults[-1]
 
+    def outage(self, pattern="*"):
+        """Answer 503 to every request of a rig host whose URI or listed prefix matches, until the fault is lifted."""
+        self._outages.append(Fault(pattern, fails=True))
+        return self._outages[-1]
+
     def close(self):
         for fault in self._faults:
             fault.lift()
@@ -109,6 +124,10 @@ class BlobStore:
 
     def _handle(self, environ, start_response):
         uri = f"s3:/{environ['PATH_INFO']}"
+        listed = "".join(f"/{prefix}" for prefix in parse_qs(environ["QUERY_STRING"]).get("prefix", ()))
+        if environ["HTTP_HOST"].startswith(GATEWAY) and any(outage.refuses(uri + listed) for outage in self._outages):
+            start_response("503 Service Unavailable", [("Content-Type", "application/xml")])
+            return [_UNAVAILABLE]
         # A large file comes in parts, and exists only after the POST that completes them.
         finishing = "POST" if "uploadId=" in environ["QUERY_STRING"] else "PUT"
         if environ["REQUEST_METHOD"] != finishing or not uri.startswith(f"{self.prefix}/"):
@@ -142,3 +161,5 @@ def _variables(url):
 def blobstore(network):
     with contextlib.closing(BlobStore(network)) as store:
         yield store
+    if s3fs := sys.modules.get("s3fs"):
+        s3fs.S3FileSystem.clear_instance_cache()  # A task that pytest called itself has a client for this address.

@@ -32,6 +32,8 @@ class Job:
     form: str
     env: dict
     attempt: int = 0
+    #: For a first attempt, the checkpoint prefix of the last attempt of the execution that it recovers.
+    recovered: str = '""'
     hosts: dict = field(init=False, default_factory=dict)
     pods: dict = field(init=False, default_factory=dict)
 
@@ -97,6 +99,13 @@ class Job:
         """The next attempt, with no pod started yet."""
         return replace(self, attempt=self.attempt + 1)
 
+    def recover(self):
+        """The first attempt of an execution that recovers this one, with no pod started yet."""
+        job = replace(self, execution=f"{self.execution}r", attempt=0, recovered=self.checkpoint_prefix)
+        for name in {"inputs.pb", "code.tar.gz"}.intersection(self.store.list(self.node_prefix)):
+            self.store.write(f"{job.node_prefix}/{name}", self.store.read(f"{self.node_prefix}/{name}"))
+        return job
+
     def _watch(self, index, pod):
         code = pod.wait(None)
         with self._deciding:
@@ -128,7 +137,7 @@ class Job:
             "{{.outputPrefix}}": self.output_prefix,
             "{{.rawOutputDataPrefix}}": self._raw_prefix(self.attempt),
             "{{.checkpointOutputPrefix}}": self.checkpoint_prefix,
-            "{{.prevCheckpointPrefix}}": self._checkpoints(self.attempt - 1) if self.attempt else '""',
+            "{{.prevCheckpointPrefix}}": self._checkpoints(self.attempt - 1) if self.attempt else self.recovered,
             "{{ .remote_package_path }}": f"{self.node_prefix}/code.tar.gz",
             "{{ .dest_dir }}": ".",
         }.get(argument, argument)

@@ -1,24 +1,26 @@
 """Downloads that the ranks of a host share."""
 
 import asyncio
-import fcntl
 import hashlib
 import os
 import shutil
+from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from flytekit.core.data_persistence import FileAccessProvider
+
+from ..checkpoints.folders import locked
+from . import internals
 
 
 def fetch_once(target: Path, download: Callable[[Path], object]) -> Path:
     """Have one process call ``download`` while the others wait. ``target`` appears whole or not at all."""
     if target.exists():
         return target
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{target}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(target):
         if not target.exists():
             partial = Path(f"{target}.partial")
             shutil.rmtree(partial, ignore_errors=True)
@@ -30,7 +32,7 @@ def fetch_once(target: Path, download: Callable[[Path], object]) -> Path:
 
 
 class SharedInputs(FileAccessProvider):
-    """Downloads each remote input once per host, and gives every rank a hard link to it.
+    """Downloads each remote input once per host, and hard-links it to the input's local path.
 
     A download is an input's if it goes under ``inputs``. Any other is left alone, since the remote file may change.
     """
@@ -38,6 +40,16 @@ class SharedInputs(FileAccessProvider):
     def __init__(self, *, inputs: Path, cache: Path, **settings: Any) -> None:
         super().__init__(**settings)
         self._inputs, self._cache = inputs, cache
+
+    def sharing_paths(self) -> AbstractContextManager[None]:
+        """Gives each remote file or directory that is converted in the block the same local path in every rank."""
+        seen: Counter[str] = Counter()
+
+        def place(uri: str) -> Path:
+            seen[uri] += 1  # Two inputs with one URI still have a path each, as in a plain task.
+            return self._inputs / hashlib.sha256(f"{seen[uri]}:{uri}".encode()).hexdigest()[:32]
+
+        return internals.placing_inputs(place)
 
     def get_data(self, remote_path: str, local_path: str, is_multipart: bool = False, **kwargs: Any) -> None:
         fetch = super().get_data
@@ -52,11 +64,12 @@ class SharedInputs(FileAccessProvider):
 
         name = hashlib.sha256(f"{is_multipart}:{remote_path}".encode()).hexdigest()
         shared = fetch_once(self._cache / name, download)
-        if shared.is_dir():
-            shutil.copytree(shared, local_path, copy_function=_link, dirs_exist_ok=True)
-        else:
-            Path(local_path).parent.mkdir(parents=True, exist_ok=True)
-            _link(str(shared), local_path)
+        with locked(shared):
+            if shared.is_dir():
+                shutil.copytree(shared, local_path, copy_function=link, dirs_exist_ok=True)
+            else:
+                Path(local_path).parent.mkdir(parents=True, exist_ok=True)
+                link(str(shared), local_path)
 
     async def async_get_data(
         self, remote_path: str, local_path: str, is_multipart: bool = False, **kwargs: Any
@@ -70,10 +83,12 @@ class SharedInputs(FileAccessProvider):
         return self.is_remote(remote_path) and Path(local_path).is_relative_to(self._inputs)
 
 
-def _link(source: str, target: str) -> None:
+def link(source: str, target: str) -> None:
+    """A hard link where the file system has them, and otherwise a copy."""
     try:
         os.link(source, target)
     except FileExistsError:
-        pass  # A DataLoader worker of this rank was first.
+        pass  # Another rank or a DataLoader worker was first.
     except OSError:
-        shutil.copyfile(source, target)
+        if not os.path.exists(target):
+            shutil.copyfile(source, target)

@@ -6,7 +6,6 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
 from typing import Any, NoReturn
 
 from flyteidl.core import errors_pb2, execution_pb2
@@ -16,6 +15,8 @@ from flytekit.core.constants import ERROR_FILE_NAME, OUTPUT_FILE_NAME
 from flytekit.core.utils import str2bool
 from flytekit.models.literals import LiteralMap
 
+from ..checkpoints.failures import explained
+from ..checkpoints.storage import Storage
 from ..diagnosis.faults import Fault, Kind, of_lost_host
 from ..diagnosis.verdict import Verdict, decide
 from ..errors import DistributedError
@@ -23,6 +24,7 @@ from ..launch.job import Outcome
 from ..launch.run import Run
 from ..log import logger
 from . import internals
+from .checkpointing import storage_of
 from .state import params_of
 from .work import unpack
 
@@ -31,6 +33,8 @@ _TURN_SECONDS = 3
 _MOST_TURNS = 5
 #: A host that is cut off may not reach the store either.
 _STORE_SECONDS = 20
+#: After this long host 0 exits with 1 instead, and Flyte retries the task without knowing the cause.
+_HOST_0_STORE_SECONDS = 60
 
 
 def _packed(outcome: Outcome) -> str | None:
@@ -74,14 +78,14 @@ class ForBackend:
 
     def __init__(self, ctx: FlyteContext, index: int = 0, *, elastic: bool = False) -> None:
         self._prefix = internals.output_prefix(params_of(ctx))
-        self._store = ctx.file_access.get_filesystem_for_path(self._prefix)
+        self._storage = storage_of(ctx)
         self._index, self._elastic = index, elastic
 
     def clear(self) -> None:
         """A spot restart runs again on the same prefix, where an old error would spoil a new success."""
-        for name in self._stored() if self._index == 0 else ():
-            with suppress(FileNotFoundError):
-                self._store.rm_file(f"{self._prefix}/{name}")
+        with explained(f"clear the output prefix {self._prefix}", checkpoints=False):
+            for name in self._stored(self._storage) if self._index == 0 else ():
+                self._storage.remove(f"{self._prefix}/{name}")
 
     def finish(self, run: Run, outcome: Outcome, rank: int | None) -> LiteralMap:
         if threading.current_thread() is threading.main_thread():
@@ -122,28 +126,25 @@ class ForBackend:
     def _store_in_turn(self, verdict: Verdict) -> int:
         failed = int(str2bool(os.environ.get("FLYTE_FAIL_ON_ERROR")))
         turn = time.monotonic() + _TURN_SECONDS * min(self._index, _MOST_TURNS)
+        storage = self._storage.hurried(_STORE_SECONDS if self._index else _HOST_0_STORE_SECONDS)
         try:
             while self._index:
-                if stored := self._stored():
+                if stored := self._stored(storage):
                     return 0 if stored == [OUTPUT_FILE_NAME] else failed
                 if self._elastic:
                     return verdict.cause.exit_code  # The job may go on without this host.
                 if time.monotonic() >= turn:
                     break
                 time.sleep(0.5)
-            self._store.pipe_file(f"{self._prefix}/{ERROR_FILE_NAME}", _document(verdict).SerializeToString())
+            storage.write(f"{self._prefix}/{ERROR_FILE_NAME}", _document(verdict).SerializeToString())
         except Exception as error:
             logger.error("The error could not be stored in %s: %s", self._prefix, error)
             return 1
         # Host 0 is lost: its pod may be frozen rather than failed, and a failed pod makes the operator clean up.
         return 1 if self._index and verdict.cause.kind is Kind.CLUSTER and verdict.cause.host else failed
 
-    def _stored(self) -> list[str]:
-        self._store.invalidate_cache()
-        try:
-            names = [path.rpartition("/")[2] for path in self._store.ls(self._prefix, detail=False)]
-        except FileNotFoundError:
-            return []
+    def _stored(self, storage: Storage) -> list[str]:
+        names = storage.names(self._prefix)
         return [
             name for name in names if name == OUTPUT_FILE_NAME or (name.startswith("error") and name.endswith(".pb"))
         ]

@@ -11,7 +11,10 @@ from flytekit.core.context_manager import ExecutionState
 from flytekit.models.literals import LiteralMap
 
 from .. import clusters
-from ..config import Distributed, Kubernetes, node_range
+from ..checkpoints.ranks import remove_local_files
+from ..checkpoints.service import CheckpointService
+from ..config import Distributed, Kubernetes, grace_seconds, node_range
+from ..diagnosis.faults import name_some
 from ..errors import ClusterError, DistributedError
 from ..launch.job import Job, Outcome, job_key
 from ..launch.plan import Plan, in_process, plan
@@ -19,12 +22,14 @@ from ..launch.rank import inside_rank
 from ..launch.run import Run
 from ..placement import Placement
 from . import internals
-from .checkpoints import Locations
+from .checkpointing import locations_of, origin_of, prepare_for_recovery, storage_of
 from .deck import live_deck
 from .decks import HistoryWithDecks
 from .ending import ForBackend, ForCaller
+from .local_outputs import restore_vanished
 from .reference import Loaded, Task, mentions, refer_to
-from .state import FlyteState, params_of, state_of
+from .sources import edited_files
+from .state import FlyteState, params_of, reseed_paths, state_of
 from .work import TaskWork, pack
 
 
@@ -35,6 +40,7 @@ def execute(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralM
             'imported, put the call under `if __name__ == "__main__":`. To share code between tasks, call '
             f"{task.task_function.__name__}.task_function(...)."
         )
+    reseed_paths()
     if state_of(ctx).mode != ExecutionState.Mode.TASK_EXECUTION or not params_of(ctx).output_metadata_prefix:
         if os.environ.get("FLYTE_DISTRIBUTED_SUBMIT") == "1":
             from .submit import submit
@@ -46,7 +52,9 @@ def execute(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralM
     ending = ForBackend(ctx)
     try:
         placement = clusters.detect()
-        ending = ForBackend(ctx, placement.rank or placement.node_rank or 0)
+        ending = ForBackend(ctx, index := placement.rank or placement.node_rank or 0)
+        if index <= 1:  # Host 1 too, because host 0 may never start.
+            prepare_for_recovery(config, ctx)
         _check_peers_were_started(task, config, placement)
         planned = _plan(config, placement, simulate=False)
         ending = ForBackend(ctx, planned.members[0].index, elastic=bool(planned.elastic))
@@ -91,12 +99,15 @@ def _run(
         reference=Loaded(task) if planned.in_place else refer_to(task),
         state=FlyteState.of(ctx),
         inputs=pack(inputs),
-        locations=Locations.of(config, ctx, registered=registered),
+        locations=locations_of(config, ctx, registered=registered),
         output_rank=config.output_rank,
         resized=planned.resized,
         copies=copies,
         pretended=placement if placement.platform == "testing" else None,
     )
+    history = HistoryWithDecks(params.decks)
+    origin = origin_of(ctx, inputs, registered=registered)
+    checkpoints = CheckpointService(work.locations, storage_of(ctx), origin, grace_seconds(config), history.warned)
     job = Job(
         config=config,
         plan=planned,
@@ -105,19 +116,38 @@ def _run(
         folder=Path(ctx.file_access.get_random_local_directory()),
         preload=() if planned.in_place else _preload(task, config),
         share_results=copies,
+        service=checkpoints,
     )
-    history = HistoryWithDecks(params.decks)
-    with ExitStack() as deck:
+    with ExitStack() as running:
+
+        def clean_up(outcome: Outcome) -> None:
+            running.close()
+            for member in planned.members:
+                (remove_local_files if outcome.verdict else restore_vanished)(job.folder / member.host)
 
         def abandon(run: Run, outcome: Outcome) -> int:
-            deck.close()  # The process ends without leaving this block.
+            clean_up(outcome)  # The process ends without leaving this block.
             return ending.abandon(run, outcome)
 
         if params.enable_deck and planned.leads:
-            deck.enter_context(live_deck(history, task.name))
+            running.enter_context(live_deck(history, task.name))
+        running.callback(checkpoints.close)
+        if not planned.in_place:
+            _warn_of_edits(history)
         run = Run(job, history, abandon)
         outcome = run.wait()
+        if history.snapshot().attempt:  # Restarted ranks import the files again.
+            _warn_of_edits(history)
+        clean_up(outcome)
     return ending.finish(run, outcome, planned.placement.rank)
+
+
+def _warn_of_edits(history: HistoryWithDecks) -> None:
+    if edited := edited_files():
+        history.warned(
+            f"{name_some(edited)} changed after this process imported it. The ranks import what is on disk, so they "
+            "run the new code while this process still has the old. Restart it, or reload the module."
+        )
 
 
 def _preload(task: Task, config: Distributed) -> tuple[str, ...]:

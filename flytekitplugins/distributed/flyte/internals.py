@@ -2,12 +2,17 @@
 
 import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
-from flytekit import ExecutionParameters, FlyteContext, PythonFunctionTask
+from flytekit import ExecutionParameters, FlyteContext, FlyteDirectory, FlyteFile, PythonFunctionTask
 from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.data_persistence import FileAccessProvider
-from flytekit.models.literals import LiteralMap
+from flytekit.models.literals import Literal, LiteralMap
+from flytekit.types.directory.types import FlyteDirToMultipartBlobTransformer
+from flytekit.types.file.file import FlyteFilePathTransformer
 from flytekit.utils.asyn import run_sync
 
 
@@ -21,6 +26,57 @@ def add_standard_decks(
     task: PythonFunctionTask[Any], inputs: dict[str, Any], outputs: dict[str, Any], ctx: FlyteContext
 ) -> None:
     task._write_decks(inputs, outputs, ctx, ctx.user_space_params)
+
+
+@contextmanager
+def placing_inputs(folder_for: Callable[[str], Path]) -> Iterator[None]:
+    """In the block, a remote file or directory gets its local path under ``folder_for(uri)``, not a random one."""
+
+    def place(value: FlyteFile[Any] | FlyteDirectory[Any]) -> None:
+        if not value.remote_source:
+            return
+        path = folder_for(value.remote_source)
+        path.mkdir(parents=True, exist_ok=True)
+        downloader: Any = value._downloader
+        if isinstance(value, FlyteFile):
+            path /= os.path.basename(downloader.local_path) if os.path.basename(value.remote_source) else "file"
+            value._local_path = str(path)
+        downloader.local_path = str(path)
+        if value.path != value.remote_source:  # It is the URI for an input that is declared as os.PathLike.
+            value.path = str(path)
+
+    with _after_file_conversions("async_to_python_value", place):
+        yield
+
+
+@contextmanager
+def rewriting_output_uris(rewrite: Callable[[str], str]) -> Iterator[None]:
+    """In the block, the URI of every file or directory that becomes a literal passes through ``rewrite``."""
+
+    def change(literal: Literal) -> None:
+        literal.scalar.blob._uri = rewrite(str(literal.scalar.blob.uri))
+
+    with _after_file_conversions("async_to_literal", change):
+        yield
+
+
+@contextmanager
+def _after_file_conversions(method: str, then: Callable[[Any], None]) -> Iterator[None]:
+    """Patches the two transformers, which are the only place that sees files inside dataclasses and models too."""
+
+    def followed(convert: Any) -> Any:
+        async def convert_and_then(*args: Any, **kwargs: Any) -> Any:
+            then(result := await convert(*args, **kwargs))
+            return result
+
+        return convert_and_then
+
+    with ExitStack() as patches:
+        for transformer in (FlyteFilePathTransformer, FlyteDirToMultipartBlobTransformer):
+            original = getattr(transformer, method)
+            patches.callback(setattr, transformer, method, original)
+            setattr(transformer, method, followed(original))
+        yield
 
 
 def checkpoint_paths(params: ExecutionParameters) -> tuple[str, str | None] | None:

@@ -1,5 +1,6 @@
 """The task's Flyte context, taken in the task process and set up again in a rank."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,6 @@ from flytekit import ExecutionParameters, FlyteContext, FlyteContextManager
 from flytekit.configuration import DataConfig, SerializationSettings, StatsConfig
 from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.context_manager import ExecutionState, OutputMetadataTracker
-from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.interfaces.random import random as flytekit_random
 from flytekit.interfaces.stats.taggable import get_stats
 from flytekit.loggers import user_space_logger
@@ -30,6 +30,11 @@ def state_of(ctx: FlyteContext) -> ExecutionState:
 def params_of(ctx: FlyteContext) -> ExecutionParameters:
     assert ctx.user_space_params
     return ctx.user_space_params
+
+
+def reseed_paths() -> None:
+    """A fork copies the generator of flytekit's random paths, so forked ranks or callers would share their files."""
+    flytekit_random.seed()
 
 
 @contextmanager
@@ -67,13 +72,14 @@ class FlyteState:
 
     @classmethod
     def of(cls, ctx: FlyteContext) -> "FlyteState":
-        params = params_of(ctx)
+        params, prefix = params_of(ctx), ctx.file_access.raw_output_prefix
         return cls(
             mode=state_of(ctx).mode,
             execution_id=params.execution_id,
             task_id=params.task_id,
             execution_date=params.execution_date,
-            raw_output_prefix=ctx.file_access.raw_output_prefix,
+            # Absolute, since a rank may change its directory.
+            raw_output_prefix=prefix if "://" in prefix else os.path.join(os.getcwd(), prefix),
             output_metadata_prefix=params.output_metadata_prefix,
             enable_deck=params.enable_deck,
             checkpoint_paths=internals.checkpoint_paths(params),
@@ -83,22 +89,22 @@ class FlyteState:
         )
 
     @contextmanager
-    def entered(self, host_folder: Path) -> Iterator[tuple[FlyteContext, FileAccessProvider]]:
+    def entered(self, host_folder: Path) -> Iterator[tuple[FlyteContext, SharedInputs]]:
         """Yields the rank's context, and the file access with which to convert its inputs."""
-        flytekit_random.seed()  # Forked ranks would draw the same paths, and overwrite each other's uploads.
+        reseed_paths()
         working_directory = host_folder / "work"
         working_directory.mkdir(parents=True, exist_ok=True)
         own = Path(tempfile.mkdtemp(prefix="rank-", dir=host_folder))
         for_task, for_inputs = (
             SharedInputs(
-                inputs=own / "inputs",
+                inputs=host_folder / "inputs",
                 cache=host_folder / "downloads",
                 local_sandbox_dir=sandbox,
                 raw_output_prefix=self.raw_output_prefix,
                 data_config=self.data_config,
                 execution_metadata=self.execution_metadata,
             )
-            for sandbox in (own, own / "inputs")
+            for sandbox in (own, host_folder / "inputs")
         )
         base = FlyteContextManager.current_context()
         params = ExecutionParameters(

@@ -6,7 +6,7 @@ import inspect
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,18 +17,24 @@ from flytekit.core.context_manager import ExecutionState
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.core.type_engine import TypeEngine
 from flytekit.deck import DeckField
+from flytekit.exceptions.system import FlyteDownloadDataException, FlyteUploadDataException
 from flytekit.models.literals import LiteralMap
 from flytekit.utils.asyn import run_sync
 
+from ..checkpoints.failures import is_lasting
+from ..checkpoints.locations import Locations
+from ..checkpoints.ranks import Checkpoints
 from ..context import context_of
 from ..errors import ClusterError, DistributedError
+from ..frameworks.torch_values import portable
 from ..launch.job import Seat
 from ..launch.link import RETURNED
 from ..placement import Placement
 from . import internals, outputs
-from .checkpoints import Checkpoints, Locations
-from .checkpoints.store import Store
-from .reference import Reference, Task
+from .checkpointing import storage_of
+from .downloads import SharedInputs
+from .local_outputs import outliving_the_rank
+from .reference import Loaded, Reference, Task
 from .state import FlyteState, params_of, state_of, with_context
 
 
@@ -70,27 +76,34 @@ class TaskWork:
     def _run(self, task: Task, seat: Seat) -> dict[str, str | None] | None:
         root = self._output_rank(seat.place)
         with self.state.entered(seat.folder) as (base, for_inputs):
-            runtime = _Runtime(seat, Checkpoints(Store(self.locations, base.file_access), seat))
+            runtime = _Runtime(seat, Checkpoints(storage_of(base), self.locations, seat))
             with (
                 with_context(context_of(self.pretended or seat.place, runtime)) as ctx,
                 self._sending_decks(task, seat),
             ):
-                inputs, ignored = self._convert_inputs(task, ctx, for_inputs), False
+                with _failing_retryably(self.state.mode):
+                    inputs = self._convert_inputs(task, ctx, for_inputs)
+                directory = os.getcwd()
                 try:
                     value = _call(task, inputs)
                 except IgnoreOutputs:
-                    value, ignored = None, True
+                    value = outputs.IGNORED
                 # A rank's value may be a folder that the host's other ranks are still writing.
                 seat.link.gather(RETURNED)
                 if seat.link.stopping:
                     return None
-                with self._for_outputs(ctx, seat.place) as converting:
-                    value = outputs.Outputs(task, value, seat, converting).of(root, merge=self.output_rank == "all")
+                with self._for_outputs(ctx, seat, directory) as converting, _failing_retryably(self.state.mode):
+                    returned = outputs.Outputs(task, value, seat, converting)
+                    if self.output_rank == "all":
+                        root, value = returned.of_all_ranks()
+                    else:
+                        value = returned.of_one_rank(root)
                     if seat.place.rank != root:
                         return None
-                    if ignored:
+                    if value is outputs.IGNORED:
                         return {"outputs": None}
-                    literals, values = internals.to_literals(task, outputs.unwrapped(value), converting)
+                    value = portable(value) if task.interface.outputs else None
+                    literals, values = internals.to_literals(task, value, converting)
                 if self.state.enable_deck:
                     internals.add_standard_decks(task, inputs, values, ctx)
                 return {"outputs": pack(literals)}
@@ -124,17 +137,20 @@ class TaskWork:
         state = replace(self.state, raw_output_prefix=prefix) if reached else self.state
         return replace(self, state=state, locations=Locations(root))
 
-    def _convert_inputs(self, task: Task, ctx: FlyteContext, access: FileAccessProvider) -> dict[str, Any]:
-        with FlyteContextManager.with_context(ctx.with_file_access(access)) as converting:
+    def _convert_inputs(self, task: Task, ctx: FlyteContext, access: SharedInputs) -> dict[str, Any]:
+        with FlyteContextManager.with_context(ctx.with_file_access(access)) as converting, access.sharing_paths():
             return dict(TypeEngine.literal_map_to_kwargs(converting, unpack(self.inputs), task.python_interface.inputs))
 
     @contextmanager
-    def _for_outputs(self, ctx: FlyteContext, place: Placement) -> Iterator[FlyteContext]:
+    def _for_outputs(self, ctx: FlyteContext, seat: Seat, first_directory: str) -> Iterator[FlyteContext]:
         # A local run leaves files where they are, and there the other hosts cannot read them.
-        mode = ExecutionState.Mode.TASK_EXECUTION if self.copies and len(place.hosts) > 1 else self.state.mode
-        with FlyteContextManager.with_context(
-            ctx.with_execution_state(state_of(ctx).with_params(mode=mode))
-        ) as entered:
+        mode = ExecutionState.Mode.TASK_EXECUTION if self.copies and len(seat.place.hosts) > 1 else self.state.mode
+        state = state_of(ctx).with_params(mode=mode)
+        in_caller = isinstance(self.reference, Loaded)
+        with (
+            FlyteContextManager.with_context(ctx.with_execution_state(state)) as entered,
+            nullcontext() if in_caller else outliving_the_rank(seat.folder, first_directory, ctx.file_access),
+        ):
             yield entered
 
     @contextmanager
@@ -157,6 +173,17 @@ class TaskWork:
         finally:
             Deck.publish = publish  # type: ignore[method-assign]
             send()
+
+
+@contextmanager
+def _failing_retryably(mode: ExecutionState.Mode | None) -> Iterator[None]:
+    """A registered task whose inputs or outputs could not be transferred is worth another attempt."""
+    try:
+        yield
+    except (FlyteDownloadDataException, FlyteUploadDataException, OSError) as error:
+        if mode != ExecutionState.Mode.TASK_EXECUTION or is_lasting(error):
+            raise
+        raise DistributedError(f"An input or output could not be transferred: {error}", retryable=True) from error
 
 
 def _call(task: Task, inputs: dict[str, Any]) -> Any:

@@ -94,6 +94,8 @@ class Attempt:
                     self._last_progress = self._now
             case "checkpointed":
                 self._observer.checkpointed(message["step"], message["uri"])
+            case "warning":
+                self._observer.warned(message["text"])
             case "note":
                 self._observer.noted(rank, message["note"])
             case "meet":

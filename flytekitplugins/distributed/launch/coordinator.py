@@ -4,13 +4,17 @@ import asyncio
 import resource
 import socket
 import time
+import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from ..config import Distributed, seconds
 from ..diagnosis.faults import Fault, Kind, name_some, of_join_timeout, of_lost_host, of_stop
 from ..diagnosis.verdict import decide
+from ..errors import DistributedError
 from ..log import logger
 from . import network
 from .attempt import Attempt
@@ -18,6 +22,7 @@ from .job import Outcome
 from .observer import Observer
 from .plan import Plan
 from .seating import Peer, addresses_of
+from .service import Service
 from .wire import Channel, Closed, Message, encode
 
 _TICK_SECONDS = 0.1
@@ -26,14 +31,22 @@ _MOST_STRANGERS_LOGGED = 5
 
 class Coordinator:
     def __init__(
-        self, config: Distributed, plan: Plan, key: bytes, observer: Observer, *, share_results: bool = False
+        self,
+        config: Distributed,
+        plan: Plan,
+        key: bytes,
+        observer: Observer,
+        *,
+        share_results: bool = False,
+        service: Service | None = None,
     ) -> None:
         # The outer launcher owns the restarts of ranks that it started, and a lone rank may be sitting in a debugger.
         if plan.in_place:
             config = replace(config, nnodes=1, nproc_per_node="auto", max_restarts=0)
             config = replace(config, hang_timeout=None) if plan.alone else config
         self._config, self._plan, self._key, self._observer = config, plan, key, observer
-        self._share_results = share_results
+        self._share_results, self._service = share_results, service
+        self._requests: set[asyncio.Task[None]] = set()
         self._peers: dict[int, Peer] = {}
         self._attempt: Attempt | None = None
         self._restarts = 0
@@ -149,10 +162,27 @@ class Coordinator:
             elif message["attempt"] == attempt.number:
                 attempt.fail(fault)
         elif attempt and message["attempt"] == attempt.number:
-            attempt.handle(peer, message)
+            if kind == "request" and self._service:
+                task = asyncio.create_task(self._answer(peer, message, self._service.request(message["request"])))
+                self._requests.add(task)
+                task.add_done_callback(self._requests.discard)
+            else:
+                attempt.handle(peer, message)
         self._advance()
 
+    async def _answer(self, peer: Peer, request: Message, result: Future[Any]) -> None:
+        try:
+            answer = {"value": await asyncio.wrap_future(result)}
+        except DistributedError as error:
+            answer = {"error": str(error), "retryable": error.retryable}
+        except Exception:
+            answer = {"error": f"Host 0 failed to answer a request:\n{traceback.format_exc()}", "retryable": False}
+        if self._attempt and self._attempt.number == request["attempt"]:
+            peer.channel.send("answer", only=request["rank"], id=request["id"], **answer)
+
     def _start(self, number: int) -> None:
+        if number and self._service:
+            self._service.restarting()
         self._attempt = Attempt(number, self._config, self._observer, self._broadcast, self._now)
         peers = [peer for _, peer in sorted(self._peers.items())]
         addresses = addresses_of(peers)
@@ -165,6 +195,8 @@ class Coordinator:
 
     def _advance(self) -> None:
         attempt = self._attempt
+        if attempt and attempt.signalled and self._service:
+            self._service.stopping()
         outcome = attempt.advance(self._now) if attempt and not self._finished else None
         if attempt is None or outcome is None:
             return

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from ..log import logger
 from .observer import Observer, Progress
 from .series import Curve, Series
 
@@ -20,8 +21,10 @@ MAX_METRICS = 24
 MAX_LINES = 10
 MAX_FAILURES = 10
 MAX_CHECKPOINTS = 20
+MAX_WARNINGS = 20
 _NAME_LENGTH = 80
 _LINE_LENGTH = 300
+_WARNING_LENGTH = 2000
 _FAILURE_LENGTH = 50_000
 #: Above this a float no longer tells one step from the next.
 _LARGEST_STEP = 2**53
@@ -102,6 +105,8 @@ class Snapshot:
     failures: tuple[Failure, ...]
     checkpoints: tuple[Checkpoint, ...]
     checkpoint_count: int
+    #: The first few different ones.
+    warnings: tuple[str, ...]
 
 
 class History(Observer):
@@ -124,6 +129,7 @@ class History(Observer):
         self._failures: deque[Failure] = deque(maxlen=MAX_FAILURES)
         self._checkpoints: deque[Checkpoint] = deque(maxlen=MAX_CHECKPOINTS)
         self._checkpoint_count = 0
+        self._warnings: list[str] = []
 
     def joining(self, present: int, expected: int) -> None:
         with self._changing():
@@ -171,6 +177,16 @@ class History(Observer):
             self._checkpoints.append(Checkpoint(self._elapsed(), step, _one_line(uri, 2048)))
             self._checkpoint_count += 1
 
+    def warned(self, text: str) -> None:
+        """Also logs the warning, unless it repeats one that is on record."""
+        line = _one_line(text, _WARNING_LENGTH)
+        with self._changing():
+            if line in self._warnings:
+                return
+            if len(self._warnings) < MAX_WARNINGS:
+                self._warnings.append(line)
+        logger.warning("%s", text)
+
     def failed(self, attempt: int, rank: int | None, text: str) -> None:
         if len(text) > _FAILURE_LENGTH:
             # The cause comes first and a traceback's innermost frame last, so the middle is the part to lose.
@@ -201,6 +217,7 @@ class History(Observer):
                 failures=tuple(self._failures),
                 checkpoints=tuple(self._checkpoints),
                 checkpoint_count=self._checkpoint_count,
+                warnings=tuple(self._warnings),
             )
 
     @contextmanager

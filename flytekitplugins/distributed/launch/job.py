@@ -15,6 +15,7 @@ from ..diagnosis.verdict import Verdict
 from ..placement import Placement
 from .link import Link
 from .plan import Plan
+from .service import Service
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Job:
     preload: tuple[str, ...] = ()
     #: Whether every task process needs the results, or only host 0's.
     share_results: bool = False
+    #: Answers the ranks' requests. Only host 0's is used.
+    service: Service | None = None
 
 
 _calls = itertools.count()

@@ -1,5 +1,6 @@
 """A rank's connection to its host's agent, and through it to the coordinator."""
 
+import itertools
 import os
 import queue
 import select
@@ -15,7 +16,7 @@ from typing import Any
 
 from ..diagnosis.exceptions import capture
 from ..diagnosis.stacks import format_frames, users_part
-from ..errors import PeerError
+from ..errors import DistributedError, PeerError
 from .reports import Reports
 from .wire import BlockingChannel, Closed, Message
 
@@ -34,6 +35,10 @@ class Link:
         self._tags = {"rank": rank, "attempt": attempt}
         self._sending = threading.RLock()
         self._replies: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        #: Where the answer to each open request goes. Any thread may make one, also while another is in a meeting.
+        self._requests: dict[int, queue.SimpleQueue[Message | None]] = {}
+        self._request_ids = itertools.count()
+        self._has_ended = False
         self._thread = threading.current_thread()
         self._listener = threading.Thread(target=self._listen, name="distributed-link", daemon=True)
         #: For signal.set_wakeup_fd: it tells of SIGTERM whoever handles it, and while native code is running.
@@ -66,6 +71,25 @@ class Link:
             self._replies.put(None)
             raise Ended
         return reply
+
+    def request(self, **request: Any) -> Any:
+        """Ask the job's service on host 0, and wait for its answer. No other rank takes part."""
+        number = next(self._request_ids)
+        answers = self._requests[number] = queue.SimpleQueue()
+        try:
+            self.send("request", id=number, request=request)
+            answer = None if self._has_ended else answers.get()
+        finally:
+            del self._requests[number]
+        if answer is None:
+            raise Ended
+        if "error" in answer:
+            raise DistributedError(answer["error"], retryable=answer["retryable"])
+        return answer["value"]
+
+    def warn(self, text: str) -> None:
+        """Show a warning in host 0's log and in the deck, whichever ranks' output is shown."""
+        self.send("warning", text=text)
 
     def gather(self, name: str, value: Any = None, *, root: int = 0) -> list[Any]:
         """Wait for all ranks. ``root`` gets their values and the others an empty list.
@@ -138,7 +162,9 @@ class Link:
                 if self._channel.socket.fileno() in ready:
                     self._handle(self._channel.receive())
         except Closed:
-            self._replies.put(None)
+            self._has_ended = True
+            for waiting in (self._replies, *self._requests.copy().values()):
+                waiting.put(None)
             self._stop_agreed.set()
 
     def _handle(self, message: Message) -> None:
@@ -152,6 +178,9 @@ class Link:
             case "stop_at":
                 self._stop_at = message["check"]
                 self._stop_agreed.set()
+            case "answer":
+                if waiting := self._requests.get(message["id"]):
+                    waiting.put(message)
             case "stacks":
                 frames = traceback.extract_stack(sys._current_frames()[self._thread.ident or 0])
                 stack = users_part([(frame.filename, frame.lineno or 0, frame.name) for frame in frames])

@@ -35,6 +35,9 @@ class Observer:
     def checkpointed(self, step: int, uri: str) -> None:
         """A checkpoint is stored for all ranks."""
 
+    def warned(self, text: str) -> None:
+        """The job goes on, but its result may not be what the user expects. Any thread may call this."""
+
     def noted(self, rank: int, note: Any) -> None:
         """A rank's work has sent a note of its own."""
 

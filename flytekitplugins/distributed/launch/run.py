@@ -152,7 +152,9 @@ class Run:
                     self._agents.append(Agent(job, member, console, self._make_starter))
                 ports = plan.ports
                 if plan.leads:
-                    opening = Coordinator(job.config, plan, job.key, self._history, share_results=job.share_results)
+                    opening = Coordinator(
+                        job.config, plan, job.key, self._history, share_results=job.share_results, service=job.service
+                    )
                     ports = (await opening.open(self._agents[0].starter.announce()),)
                     coordinator = opening
                 outcome = await self._run_agents(ports)

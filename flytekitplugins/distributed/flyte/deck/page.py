@@ -21,6 +21,7 @@ def render(history: History, task_name: str) -> str:
     sections = (
         _heading(job, task_name),
         _cause(job),
+        _warnings(job),
         _metrics(job),
         _step_times(job, times),
         _events(job),
@@ -55,6 +56,10 @@ def _standing_failure(job: Snapshot) -> Failure | None:
 def _cause(job: Snapshot) -> str:
     failure = _standing_failure(job)
     return f'<div class="cause"><b>{escape(failure.cause)}</b>{_pre(failure.details)}</div>' if failure else ""
+
+
+def _warnings(job: Snapshot) -> str:
+    return "".join(f'<p class="warn"><b>Warning.</b> {escape(text)}</p>' for text in job.warnings)
 
 
 def _metrics(job: Snapshot) -> str:

@@ -1,0 +1,106 @@
+"""Reading a checkpoint location: what is in it, which checkpoints count, and which is the newest. It never writes."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ..diagnosis.faults import name_some
+from ..errors import DistributedError
+from ..log import logger
+from . import layout
+from .folders import Listing, in_parallel
+from .layout import Folder, Origin, Writer
+from .storage import Storage
+
+#: A search is repeated when another job has saved and removed checkpoints during it.
+_MOST_SEARCHES = 3
+
+
+class State(Enum):
+    WHOLE = auto()
+    #: Finished, with no files. It may be meant as the marker of a step.
+    EMPTY = auto()
+    #: It has a manifest, but that is unreadable or does not match the files.
+    DAMAGED = auto()
+    #: It has no manifest: it is being stored, or its save or its removal was cut short.
+    UNFINISHED = auto()
+
+
+@dataclass(frozen=True)
+class Contents:
+    #: Newest first.
+    folders: list[Folder]
+    #: The jobs that have a notice there.
+    writers: list[Writer]
+
+
+class Catalog:
+    """A failure of the store is raised, and never taken for a checkpoint's state."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def contents(self, roots: Sequence[str]) -> Contents:
+        """``roots`` are newest first, and every checkpoint of a newer root outranks those of an older one."""
+        listed = list(zip(roots, in_parallel(self._storage.names, roots), strict=True))
+        return Contents(
+            [folder for root, names in listed for folder in layout.folders_among(root, names)],
+            [writer for root, names in listed for writer in layout.writers_among(root, names)],
+        )
+
+    def newest(self, roots: Sequence[str]) -> tuple[Folder | None, list[Folder]]:
+        """Returns the newest checkpoint that counts, and all the folders that were seen."""
+        folders = self.contents(roots).folders
+        for _ in range(_MOST_SEARCHES):
+            found, damaged, searched = None, [], folders
+            for folder in searched:
+                if (state := self.state(folder)) in (State.WHOLE, State.EMPTY):
+                    found = folder
+                    break
+                damaged += [folder.uri] if state is State.DAMAGED else []
+            if not searched or found == searched[0] or (folders := self.contents(roots).folders) == searched:
+                break
+        if damaged and found is None:
+            raise DistributedError(
+                f"Every checkpoint is damaged, and training would start afresh: {name_some(damaged, 4)}. They have "
+                "been left as they are. Restore their files, or, to start afresh, remove those folders or set "
+                "another checkpoint_dir."
+            )
+        return found, searched
+
+    def state(self, folder: Folder) -> State:
+        try:
+            if (files := self.manifest(folder)) is None:
+                return State.UNFINISHED
+        except DamagedManifest as damage:
+            return _damaged(folder, str(damage))
+        if absent := self.absent(folder, files):
+            return _damaged(folder, f"it lacks all or part of {name_some(absent)}")
+        return State.WHOLE if files else State.EMPTY
+
+    def manifest(self, folder: Folder) -> Listing | None:
+        data = self._storage.read(folder.manifest)
+        try:
+            return None if data is None else layout.decode_manifest(folder.manifest, data)
+        except ValueError as error:
+            raise DamagedManifest(error) from error
+
+    def absent(self, folder: Folder, files: Listing) -> list[str]:
+        return self._storage.absent(folder.files, {name: file["size"] for name, file in files.items()})
+
+    def origin(self, uri: str) -> Origin | None:
+        """Reads a folder's origin or a writer's notice. Checkpoints count without one."""
+        if data := self._storage.read(uri):
+            with suppress(ValueError):
+                return layout.decode_origin(uri, data)
+        return None
+
+
+class DamagedManifest(Exception):
+    """The manifest was read, and is not one."""
+
+
+def _damaged(folder: Folder, why: str) -> State:
+    logger.warning("Setting aside the damaged checkpoint at %s: %s. It stays until you remove it.", folder.uri, why)
+    return State.DAMAGED

@@ -1,0 +1,98 @@
+"""Which failures of a store are worth another try, how long they are tried, and how the rest are reported."""
+
+import errno
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import tenacity
+
+from ..errors import DistributedError
+from ..log import logger
+
+T = TypeVar("T")
+
+#: How long a call is tried again, counted from its first failure so that a long upload gets its retries too.
+PATIENCE_SECONDS: float = 300
+_LONGEST_PAUSE_SECONDS = 5
+#: A network file system can report a file as missing once and find it the next time.
+_TRIES_FOR_A_MISSING_FILE = 2
+
+_LASTING_NUMBERS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENAMETOOLONG}
+_LASTING_CLASSES = (PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError, NotImplementedError)
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Measures waits within one process. Its readings are never stored or compared with another host's."""
+
+    now: Callable[[], float] = time.monotonic
+    sleep: Callable[[float], object] = time.sleep
+
+
+def is_lasting(error: BaseException) -> bool:
+    """Whether the failure is one of permission, space or a wrong path, which waiting does not cure."""
+    if isinstance(error, DistributedError):
+        return not error.retryable
+    return (
+        isinstance(error, (*_LASTING_CLASSES, FileNotFoundError))
+        or getattr(error, "errno", None) in _LASTING_NUMBERS
+        # adlfs and gcsfs do not translate a refusal to PermissionError, as s3fs does.
+        or getattr(error, "status_code", None) in (401, 403)
+        or (isinstance(error, OSError) and str(error).startswith("Forbidden:"))
+    )
+
+
+def retrying(call: Callable[[], T], uri: str, clock: Clock, patience: float) -> T:
+    """Calls until it succeeds, fails in a lasting way, or has been failing for ``patience`` seconds."""
+    failures: list[BaseException] = []
+    deadline = 0.0
+
+    def gives_up(state: tenacity.RetryCallState) -> bool:
+        nonlocal deadline
+        error = _failure(state)
+        if not failures:
+            deadline = clock.now() + patience
+        failures.append(error)
+        if isinstance(error, FileNotFoundError):
+            return sum(isinstance(each, FileNotFoundError) for each in failures) >= _TRIES_FOR_A_MISSING_FILE
+        if is_lasting(error) or clock.now() >= deadline:
+            return True
+        if len(failures) == 1:
+            logger.warning("The store failed at %s (%s). Trying again for up to %g s.", uri, _name(error), patience)
+        return False
+
+    def pause(state: tenacity.RetryCallState) -> float:
+        return 0 if isinstance(_failure(state), FileNotFoundError) else backoff(state)
+
+    # The random part keeps the hosts of a large job from returning to a throttled store all at once.
+    backoff = tenacity.wait_random_exponential(multiplier=0.2, max=_LONGEST_PAUSE_SECONDS, min=0.1)
+    return tenacity.Retrying(stop=gives_up, wait=pause, sleep=clock.sleep, reraise=True)(call)  # type: ignore[arg-type]
+
+
+@contextmanager
+def explained(doing: str, *, checkpoints: bool = True) -> Iterator[None]:
+    """Turns a failure in the block into a ``DistributedError``, which is retryable unless the failure is lasting."""
+    try:
+        yield
+    except DistributedError:
+        raise
+    except Exception as error:
+        lasting = is_lasting(error)
+        advice = "Check the path, the space and the permissions there." if lasting else "Another attempt may succeed."
+        if checkpoints:
+            advice = f"Earlier checkpoints are untouched. {advice}"
+            advice += " checkpoint_dir selects another place." if lasting else ""
+        raise DistributedError(f"Could not {doing}: {_name(error)}. {advice}", retryable=not lasting) from error
+
+
+def _failure(state: tenacity.RetryCallState) -> BaseException:
+    error = state.outcome.exception() if state.outcome else None
+    assert error is not None
+    return error
+
+
+def _name(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".rstrip(".: ")

@@ -1,0 +1,74 @@
+"""Listings of local folders, and the union of several hosts' listings, for checkpoints and for merged outputs."""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+#: Maps a file's path within its folder to its ``size`` and ``sha256``.
+Listing = dict[str, dict[str, Any]]
+
+_AT_ONCE = 8
+
+
+def names_in(folder: Path) -> list[str]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    walk = os.walk(folder, onerror=refuse, followlinks=True)
+    return sorted((Path(parent) / name).relative_to(folder).as_posix() for parent, _, names in walk for name in names)
+
+
+def describe(file: Path) -> dict[str, Any]:
+    digest, size = hashlib.sha256(), 0
+    with file.open("rb") as content:
+        while block := content.read(2**20):
+            digest.update(block)
+            size += len(block)
+    return {"size": size, "sha256": digest.hexdigest()}
+
+
+def list_files(folder: Path) -> Listing:
+    names = names_in(folder)
+    return dict(zip(names, in_parallel(lambda name: describe(folder / name), names), strict=True))
+
+
+def unite(listings: Mapping[int, Listing]) -> tuple[dict[str, int], list[tuple[str, int]]]:
+    """Returns the lowest rank that has each name, and each (name, rank) that does not fit into the union.
+
+    A file does not fit if a lower rank has other bytes under its name, or if another rank has a folder of that name.
+    """
+    subfolders = parents_of({name for listing in listings.values() for name in listing})
+    owners: dict[str, int] = {}
+    conflicts = []
+    for rank, listing in sorted(listings.items()):
+        for name, file in listing.items():
+            if name in subfolders or file != listings[owners.setdefault(name, rank)][name]:
+                conflicts.append((name, rank))
+    return owners, conflicts
+
+
+def parents_of(names: Collection[str]) -> set[str]:
+    return {str(parent) for name in names for parent in PurePosixPath(name).parents}
+
+
+def in_parallel(function: Callable[[T], R], items: Collection[T]) -> list[R]:
+    if len(items) <= 1 or _AT_ONCE == 1:
+        return list(map(function, items))
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return list(pool.map(function, items))
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps the host's other processes from ``path``. The kernel releases the lock if its holder is killed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{path}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

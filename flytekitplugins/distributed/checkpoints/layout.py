@@ -1,0 +1,138 @@
+"""The names and documents in a checkpoint location. docs/checkpoints.md describes the format."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any
+
+from ..errors import DistributedError
+from .folders import Listing
+
+FORMAT = 1
+#: A folder's number is its writer's generation followed by six digits that count the writer's saves.
+_SAVES_PER_GENERATION = 10**6
+_FOLDER = re.compile(r"([0-9]{6,})-step-([0-9]+)-([0-9a-f]{8})")
+_NOTICE = re.compile(r"([0-9]{6,})-writer-([0-9a-f]{8})\.json")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Which call of a task a checkpoint comes from."""
+
+    #: The same for all Flyte attempts of one call, and different for any other call.
+    run: str
+    attempt: int = 0
+    #: A hash of each input, by name.
+    inputs: Mapping[str, str] = field(default_factory=dict)
+
+    def is_superseded_by(self, other: "Origin | None") -> bool:
+        return other is not None and other.run == self.run and other.attempt > self.attempt
+
+
+@dataclass(frozen=True)
+class Writer:
+    """One job's identity in a location, which it keeps across restarts in place."""
+
+    root: str
+    #: Higher than that of every job that had used the location before. It orders jobs without any clock.
+    generation: int
+    token: str
+
+    @property
+    def notice(self) -> str:
+        return f"{self.root}/{self.generation:06d}-writer-{self.token}.json"
+
+    def folder(self, count: int, step: int) -> "Folder":
+        name = f"{self.generation * _SAVES_PER_GENERATION + count:012d}-step-{step}-{self.token}"
+        return Folder.at(f"{self.root}/{name}")
+
+
+@dataclass(frozen=True, order=True)
+class Folder:
+    """A checkpoint's folder, finished or not. Within one root, a greater folder is a newer one."""
+
+    number: int
+    token: str
+    step: int
+    uri: str
+
+    @classmethod
+    def at(cls, uri: str) -> "Folder":
+        match = _FOLDER.fullmatch(uri.rpartition("/")[2])
+        assert match
+        return cls(int(match[1]), match[3], int(match[2]), uri)
+
+    @property
+    def writer(self) -> Writer:
+        return Writer(self.uri.rpartition("/")[0], self.number // _SAVES_PER_GENERATION, self.token)
+
+    @property
+    def files(self) -> str:
+        return f"{self.uri}/files"
+
+    @property
+    def manifest(self) -> str:
+        return f"{self.uri}/manifest.json"
+
+    @property
+    def origin(self) -> str:
+        return f"{self.uri}/origin.json"
+
+
+def next_generation(own: Origin, others: Mapping[Writer, Origin | None]) -> int:
+    """A generation above those of all other jobs, except later attempts of the same run.
+
+    Each attempt leaves as many generations unused as there are attempts before it. One of those that arrives late takes
+    its place there, and two that arrive at the same moment, and do not see each other, still come out in order.
+    """
+    below_successors = [
+        writer.generation - (other.attempt - own.attempt)
+        for writer, other in others.items()
+        if other and own.is_superseded_by(other)
+    ]
+    return min(below_successors, default=max((writer.generation for writer in others), default=0) + 1 + own.attempt)
+
+
+def folders_among(root: str, names: Iterable[str]) -> list[Folder]:
+    """Newest first."""
+    return sorted((Folder.at(f"{root}/{name}") for name in names if _FOLDER.fullmatch(name)), reverse=True)
+
+
+def writers_among(root: str, names: Iterable[str]) -> list[Writer]:
+    """The writers whose notices are among the names."""
+    return [Writer(root, int(match[1]), match[2]) for match in map(_NOTICE.fullmatch, sorted(names)) if match]
+
+
+def encode(**fields: Any) -> bytes:
+    return json.dumps({"format": FORMAT, **fields}, indent=1).encode()
+
+
+def decode(uri: str, data: bytes, **kinds: Any) -> dict[str, Any]:
+    """Returns the fields named in ``kinds``, or raises ``ValueError`` unless each is there and is of its kind."""
+    document = json.loads(data)
+    if not isinstance(document, dict) or "format" not in document:
+        raise ValueError(f"{uri} names no format")
+    if document["format"] != FORMAT:
+        raise DistributedError(
+            f"{uri} has format {document['format']!r}, and this release reads format {FORMAT}. Upgrade "
+            "flytekitplugins-distributed."
+        )
+    if wrong := [name for name, kind in kinds.items() if not isinstance(document.get(name, ...), kind)]:
+        raise ValueError(f"{uri} has no valid {wrong[0]!r}")
+    return {name: document[name] for name in kinds}
+
+
+def decode_manifest(uri: str, data: bytes) -> Listing:
+    files: Listing = decode(uri, data, step=int, files=dict)["files"]
+    for name, file in files.items():
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise ValueError("it names a file outside its folder")
+        if not (isinstance(file, dict) and isinstance(file.get("size"), int) and isinstance(file.get("sha256"), str)):
+            raise ValueError(f"its manifest has no size or checksum for {name}")
+    return files
+
+
+def decode_origin(uri: str, data: bytes) -> Origin:
+    return Origin(**decode(uri, data, run=str, attempt=int, inputs=dict))

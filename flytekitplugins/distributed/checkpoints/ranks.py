@@ -1,0 +1,158 @@
+"""A rank's side of saving and loading. Host 0's task process decides, and each host's first rank uploads."""
+
+import operator
+import os
+import shutil
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+from ..context import Checkpoint
+from ..diagnosis.faults import name_some
+from ..errors import DistributedError
+from ..launch.job import Seat
+from ..log import logger
+from . import folders
+from .catalog import Catalog
+from .failures import explained
+from .layout import Folder
+from .locations import Locations
+from .storage import Storage
+from .transfers import UNAWAITED_ADVICE, Downloads, Upload, confirm_visible
+
+_SAVING, _LOADED = "saving", "checkpoints"
+
+
+def remove_local_files(host_folder: Path) -> None:
+    """For a job that has failed. After a success its outputs may refer to a downloaded checkpoint."""
+    for name in (_SAVING, _LOADED):
+        shutil.rmtree(host_folder / name, ignore_errors=True)
+
+
+class Checkpoints:
+    """Implements ``save_checkpoint()`` and ``load_checkpoint()`` in one rank."""
+
+    def __init__(self, storage: Storage, locations: Locations, seat: Seat) -> None:
+        self._storage, self._locations, self._link, self._place = storage, locations, seat.link, seat.place
+        self._saving = seat.folder / _SAVING
+        self._downloads = Downloads(storage, seat.folder / _LOADED, seat.place.restart_count)
+        self._pid = os.getpid()
+        #: The meeting after which this rank last loaded, and how often it has loaded since.
+        self._last_load = (0, 0)
+        #: The URIs of the ``Checkpoint`` objects that the user still has, by those objects' download functions.
+        self._held: weakref.WeakKeyDictionary[Callable[[], Path], str] = weakref.WeakKeyDictionary()
+        self._warned_of_no_files = False
+
+    @contextmanager
+    def save(self, step: int) -> Iterator[Path]:
+        if not hasattr(step, "__index__") or (step := operator.index(step)) < 0:
+            raise ValueError(f"save_checkpoint() takes the step as a whole number from 0, got {step!r}.")
+        # The hang clock runs until all ranks are here, so that it still catches one that never comes.
+        self._link.gather(f"called save_checkpoint({step})")
+        source = self._saving / f"{self._place.restart_count}-{self._link.meetings}"
+        with self._link.busy(), self._link.together(), self._begun(step) as folder:
+            with explained(f"make a folder for the checkpoint in {self._saving}"):
+                source.mkdir(parents=True, exist_ok=True)
+            for left_by_a_failure in set(self._saving.iterdir()) - {source} if self._place.local_rank == 0 else ():
+                shutil.rmtree(left_by_a_failure, ignore_errors=True)
+            yield source
+            self._link.gather(f"written checkpoint {step}")
+            self._store_together(folder, source)
+
+    def load(self) -> Checkpoint | None:
+        meetings, count = self._last_load
+        self._last_load = (self._link.meetings, count + 1 if meetings == self._link.meetings else 1)
+        call = "{}-{}".format(*self._last_load)
+        if os.getpid() != self._pid:
+            return self._load_in_forked_process(f"{call}-{os.getpid()}")
+        with self._link.busy():
+            if (uri := self._link.request(action="load", call=call)) is None:
+                return None
+            folder = Folder.at(uri)
+            confirm_visible(self._storage, folder, folder.manifest, self._place.current_host)
+        if self._place.rank == 0:
+            logger.info("Found the checkpoint of step %d at %s.", folder.step, folder.uri)
+        download = partial(self._download, folder, call)
+        self._held[download] = folder.uri
+        return Checkpoint(folder.step, folder.files, download)
+
+    def _load_in_forked_process(self, call: str) -> Checkpoint | None:
+        """A DataLoader worker, for one, cannot hear the answers that its rank gets, so it reads the store itself."""
+        with explained(f"look for checkpoints in {self._locations.root}"):
+            roots = self._locations.find_roots(self._storage)
+            folder, _ = Catalog(self._storage).newest((*roots.own, *roots.recovered))
+        if folder is None:
+            return None
+        return Checkpoint(folder.step, folder.files, partial(self._downloads.path, folder, call))
+
+    def _download(self, folder: Folder, call: str) -> Path:
+        with self._link.busy():
+            return self._downloads.path(folder, call)
+
+    @contextmanager
+    def _begun(self, step: int) -> Iterator[Folder]:
+        """Begins before the ranks write, so that a later attempt knows of the save for all of its duration.
+
+        If that fails, no rank enters the user's block, where it might wait for the others in a collective.
+        """
+        decides = self._place.rank == 0
+        try:
+            uri = self._link.request(action="begin", step=step) if decides else None
+            yield Folder.at(self._link.broadcast(f"begun checkpoint {step}", uri))
+        except Exception:
+            if decides:
+                self._link.request(action="abandon")
+            raise
+
+    def _store_together(self, folder: Folder, source: Path) -> None:
+        link, step, upload = self._link, folder.step, None
+        if self._place.local_rank == 0:
+            confirm_visible(self._storage, folder, folder.origin, self._place.current_host)
+            upload = Upload(source)
+        listings = dict(enumerate(link.gather(f"listed checkpoint {step}", upload.files if upload else {})))
+        owners = link.broadcast(f"planned checkpoint {step}", _owners(listings))
+        if upload:
+            upload.send(self._storage, folder, [name for name in upload.files if owners[name] == self._place.rank])
+        link.gather(f"uploaded checkpoint {step}")
+        if upload:
+            upload.check_unchanged()
+            shutil.rmtree(source, ignore_errors=True)
+        held = link.gather(f"checked checkpoint {step}", list(self._held.values()))
+        if self._place.rank == 0:
+            files = {name: listings[rank][name] for name, rank in owners.items()}
+            link.request(action="commit", uri=folder.uri, files=files, held=sorted(set().union(*held)))
+            link.send("checkpointed", step=step, uri=folder.files)
+            if not files and not self._warned_of_no_files:
+                self._warned_of_no_files = True
+                link.warn(
+                    f"The checkpoint of step {step} has no files. It counts as a marker of its step, so "
+                    f"load_checkpoint() will return it. {UNAWAITED_ADVICE}"
+                )
+        link.gather(f"stored checkpoint {step}")
+
+
+def _owners(listings: dict[int, folders.Listing]) -> dict[str, int]:
+    """Returns the rank that uploads each file, if the hosts' files together make a checkpoint."""
+    owners, conflicts = folders.unite(listings)
+    if conflicts:
+        name, rank = conflicts[0]
+        other = f"rank {owners[name]}" if name in owners else "another rank"
+        raise DistributedError(
+            f"The hosts of {other} and rank {rank} wrote different bytes under one name in a checkpoint: "
+            f"{name_some(sorted({name for name, _ in conflicts}))}. Put the rank in the file's name, or write it on "
+            "rank 0 alone."
+        )
+    if shards := _shards_without_metadata(owners):
+        raise DistributedError(
+            f"torch.distributed.checkpoint had not finished when the block ended, so the checkpoint does not count: "
+            f"there is no .metadata file beside {name_some(shards)}. {UNAWAITED_ADVICE}"
+        )
+    return owners
+
+
+def _shards_without_metadata(names: Collection[str]) -> list[str]:
+    """torch writes its metadata last, and can wait for its peers before that with no file changing."""
+    finished = {PurePosixPath(name).parent for name in names if name.endswith(".metadata")}
+    return [name for name in names if name.endswith(".distcp") and PurePosixPath(name).parent not in finished]

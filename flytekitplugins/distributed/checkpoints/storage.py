@@ -1,0 +1,137 @@
+"""File operations on a folder or an object store, with retries, literal names and no trust in a single answer."""
+
+import glob
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fsspec.utils import get_protocol
+
+from ..errors import DistributedError
+from . import failures
+from .failures import Clock
+from .folders import in_parallel
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Used in the task process and in the ranks. ``filesystem`` gives the fsspec file system for a URI."""
+
+    filesystem: Callable[[str], Any]
+    clock: Clock = field(default_factory=Clock)
+    patience: float = field(default_factory=lambda: failures.PATIENCE_SECONDS)
+
+    def hurried(self, patience: float = 0) -> "Storage":
+        """The same storage, for work that is not worth a long wait."""
+        return replace(self, patience=min(patience, self.patience))
+
+    def names(self, folder: str) -> set[str]:
+        """The names in a folder. It is listed twice, since a listing can omit entries without reporting an error."""
+
+        def listed(fs: Any) -> set[str]:
+            with suppress(FileNotFoundError):
+                return {path.rstrip("/").rpartition("/")[2] for path in fs.ls(folder, detail=False)}
+            return set()
+
+        return self._call(folder, listed) | self._call(folder, listed)
+
+    def absent(self, folder: str, sizes: Mapping[str, int]) -> list[str]:
+        """Those of the files that are missing from the folder or have another size."""
+
+        def listed(fs: Any) -> dict[str, int]:
+            start = f"{fs._strip_protocol(folder)}/"
+            with suppress(FileNotFoundError):
+                return {path.removeprefix(start): file["size"] for path, file in fs.find(folder, detail=True).items()}
+            return {}
+
+        found = self._call(folder, listed) if sizes else {}
+        # fsspec's find() skips a subfolder that it cannot read, so only asking for the file itself proves its absence.
+        doubtful = [name for name, size in sizes.items() if found.get(name) != size]
+        confirmed = in_parallel(lambda name: self.size(f"{folder}/{name}"), doubtful)
+        return [name for name, size in zip(doubtful, confirmed, strict=True) if size != sizes[name]]
+
+    def size(self, uri: str) -> int | None:
+        with suppress(FileNotFoundError):
+            return int(self._call(uri, lambda fs: fs.info(uri))["size"])
+        return None
+
+    def read(self, uri: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return bytes(self._call(uri, lambda fs: fs.cat_file(uri)))
+        return None
+
+    def age(self, uri: str, newer: str) -> float:
+        """How many seconds before ``newer`` a file was written, by an object store's own clock; 0 if unknown.
+
+        A folder always gives 0, because some shared file systems take a file's time from the host that writes it.
+        """
+        if not _is_folder(uri):
+            with suppress(Exception):
+                difference = self.hurried()._call(uri, lambda fs: fs.modified(newer) - fs.modified(uri))
+                return max(0.0, float(difference.total_seconds()))
+        return 0
+
+    def write(self, uri: str, data: bytes) -> None:
+        """The file appears whole or not at all."""
+        if not _is_folder(uri):
+            self._call(uri, lambda fs: fs.pipe_file(uri, data))
+            return
+        partial = f"{uri}.{secrets.token_hex(4)}.partial"
+
+        def write_and_rename(fs: Any) -> None:
+            fs.pipe_file(partial, data)
+            _flush(fs, partial)
+            fs.mv(partial, uri)
+
+        self._call(uri, write_and_rename)
+
+    def upload(self, file: Path, uri: str) -> None:
+        def put(fs: Any) -> None:
+            fs.put_file(str(file), uri)
+            if _is_folder(uri):
+                _flush(fs, uri)
+
+        self._call(uri, put)
+
+    def download(self, uri: str, file: Path) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        self._call(uri, lambda fs: fs.get_file(uri, str(file)))
+
+    def remove(self, uri: str) -> None:
+        with suppress(FileNotFoundError):
+            self._call(uri, lambda fs: fs.rm_file(uri))
+
+    def remove_tree(self, folder: str) -> None:
+        with suppress(FileNotFoundError):
+            if _is_folder(folder) or not glob.has_magic(folder):
+                self._call(folder, lambda fs: fs.rm(folder, recursive=True))
+            else:  # An object store's rm() would take the name for a pattern.
+                paths = self._call(folder, lambda fs: fs.find(folder))
+                in_parallel(lambda path: self._call(folder, lambda fs: fs.rm_file(path)), paths)
+
+    def _call(self, uri: str, operation: Callable[[Any], T]) -> T:
+        def attempt() -> T:
+            try:
+                fs = self.filesystem(uri)
+            except (ImportError, ValueError) as error:
+                raise DistributedError(f"{uri} cannot be opened: {error}. Check the URI's scheme.") from error
+            fs.invalidate_cache()  # Other hosts write too.
+            return operation(fs)
+
+        return failures.retrying(attempt, uri, self.clock, self.patience)
+
+
+def _is_folder(uri: str) -> bool:
+    return bool(get_protocol(uri) == "file")
+
+
+def _flush(fs: Any, uri: str) -> None:
+    """Otherwise a power cut could lose the newest checkpoints after the older ones have been removed."""
+    with open(fs._strip_protocol(uri), "rb") as file:
+        os.fsync(file.fileno())

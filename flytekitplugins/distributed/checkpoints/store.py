@@ -1,0 +1,204 @@
+"""One job's use of a checkpoint location: taking its place among other jobs, loading, committing and removing."""
+
+import secrets
+from collections.abc import Callable, Collection
+from dataclasses import asdict, replace
+from functools import cached_property
+
+from ..diagnosis.faults import name_some
+from ..errors import DistributedError
+from ..log import logger
+from . import layout, retention
+from .catalog import Catalog, Contents, State
+from .failures import explained, is_lasting
+from .folders import Listing
+from .layout import Folder, Origin, Writer
+from .locations import Locations, Roots
+from .notices import Notice, await_save
+from .storage import Storage
+
+#: Training waits for a removal, and the next save tries it again.
+_REMOVAL_PATIENCE_SECONDS = 2
+
+
+class Store:
+    """Lives in host 0's task process for the whole job. One thread at a time may call it."""
+
+    def __init__(
+        self, locations: Locations, storage: Storage, origin: Origin, grace: float, warn: Callable[[str], None]
+    ) -> None:
+        self._locations, self._storage, self._origin, self._warn = locations, storage, origin, warn
+        self._catalog = Catalog(storage)
+        self.notice = Notice(storage, origin, grace)
+        self._writer = Writer(locations.root, 0, secrets.token_hex(4))
+        self._saves = 0
+        #: The folders that this job has tried to commit and has not removed, newest first.
+        self._own: list[Folder] = []
+        #: The folders that this job has begun and never tried to commit. They cannot have a manifest.
+        self._abandoned: list[Folder] = []
+        #: Other jobs' folders that were there when this job began, newest first. It removes no others of theirs.
+        self._inherited: list[Folder] = []
+        self._earlier: list[Writer] = []
+        self._origins: dict[Writer, Origin] = {}
+        self._is_superseded = False
+
+    def load(self) -> Folder | None:
+        """This job's newest checkpoint if it has one, and otherwise the newest of any job."""
+        with explained(f"look for checkpoints in {self._locations.root}"):
+            for folder in self._own:
+                if self._catalog.state(folder) in (State.WHOLE, State.EMPTY):
+                    return folder
+            self._join(may_be_read_only=True)
+            while self._earlier:
+                await_save(self._storage, self._earlier[-1], self.notice.uri)
+                self._earlier.pop()
+            found, seen = self._catalog.newest((*self._roots.own, *self._roots.recovered))
+            if not self._saves:
+                self._inherit(seen)
+            if found:
+                self._compare_inputs(found)
+            return found
+
+    def is_of_this_run(self, folder: Folder) -> bool:
+        with explained(f"read the checkpoint at {folder.uri}"):
+            origin = self._origin_of(folder.writer, folder.origin)
+        return origin is not None and origin.run == self._origin.run
+
+    def begin(self, step: int) -> Folder:
+        """Makes the folder of a new checkpoint, which outranks this job's earlier ones whatever its step."""
+        with explained(f"begin a checkpoint in {self._locations.root}"):
+            self._join()
+            self._remove_abandoned()  # First, since they may be what has filled the disk.
+            self._saves += 1
+            folder = self._writer.folder(self._saves, step)
+            self._abandoned.append(folder)
+            self._storage.write(folder.origin, layout.encode(**asdict(self._origin)))
+            self.notice.saving = True
+            return folder
+
+    def commit(self, folder: Folder, files: Listing, held: Collection[str] = ()) -> None:
+        """Makes the checkpoint count, and then removes those that are no longer needed and not ``held``."""
+        try:
+            with explained(f"store the checkpoint at {folder.uri}"):
+                if absent := self._catalog.absent(folder, files):
+                    raise DistributedError(
+                        f"The checkpoint at {folder.uri} lost {name_some(absent)} while it was being stored, so it "
+                        "does not count. Something else removes files there, such as a clean-up job or a later job "
+                        "with the same checkpoint_dir. Give each run a checkpoint_dir of its own.",
+                        retryable=True,
+                    )
+                self._abandoned.remove(folder)
+                self._own.insert(0, folder)
+                self._storage.write(folder.manifest, layout.encode(step=folder.step, files=files))
+        finally:
+            self.notice.saving = False
+        # A stopping job has no time for removals, and its successor may already have chosen a checkpoint.
+        if not self.notice.stopping:
+            self._tidy(lambda storage: self._prune(storage, held))
+
+    def close(self) -> None:
+        """Call it when the ranks have gone."""
+        self._tidy(lambda _: self.notice.withdraw())
+        self._remove_abandoned()
+
+    @cached_property
+    def _roots(self) -> Roots:
+        return self._locations.find_roots(self._storage)
+
+    def _join(self, *, may_be_read_only: bool = False) -> None:
+        """Takes a generation, which is this job's once its notice shows it to later jobs."""
+        if self.notice.uri:
+            return
+        contents = self._catalog.contents(self._roots.own)
+        others = self._others(contents)
+        self._is_superseded = any(map(self._origin.is_superseded_by, others.values()))
+        self._writer = replace(self._writer, generation=layout.next_generation(self._origin, others))
+        self._earlier = [] if self._is_superseded else contents.writers
+        self._inherit(contents.folders)
+        try:
+            self._locations.write_pointer(self._storage)
+            self.notice.post(self._writer)
+        except Exception as error:
+            if not (may_be_read_only and is_lasting(error)):
+                raise
+
+    def _inherit(self, folders: list[Folder]) -> None:
+        self._inherited = [
+            folder
+            for folder in folders
+            if folder.writer.root in self._roots.own and folder.writer.generation < self._writer.generation
+        ]
+
+    def _others(self, contents: Contents) -> dict[Writer, Origin | None]:
+        """The jobs that have a notice or a folder among the contents."""
+        sources = {folder.writer: folder.origin for folder in reversed(contents.folders)}
+        found = {writer: self._origin_of(writer, writer.notice) for writer in contents.writers}
+        return found | {writer: found.get(writer) or self._origin_of(writer, uri) for writer, uri in sources.items()}
+
+    def _origin_of(self, writer: Writer, uri: str) -> Origin | None:
+        if writer not in self._origins and (origin := self._catalog.origin(uri)):
+            self._origins[writer] = origin
+        return self._origins.get(writer)
+
+    def _compare_inputs(self, folder: Folder) -> None:
+        theirs, ours = self._origin_of(folder.writer, folder.origin), self._origin
+        if theirs is None or theirs.run == ours.run:
+            return
+        if differing := [name for name, value in ours.inputs.items() if theirs.inputs.get(name, value) != value]:
+            self._warn(
+                f"Resuming from the checkpoint of step {folder.step} in {folder.writer.root}, which a run with other "
+                f"inputs saved: it differed in {name_some(sorted(differing))}. If this run is another experiment, "
+                "its result will be wrong: give each experiment its own checkpoint_dir, or leave checkpoint_dir out."
+            )
+
+    def _prune(self, storage: Storage, held: Collection[str]) -> None:
+        catalog = Catalog(storage)
+        self._look_for_other_jobs(storage, catalog)
+        if self._is_superseded:
+            return
+        # Every state is read before anything is removed, so that a read that fails removes nothing.
+        states = {folder: catalog.state(folder) for folder in (*self._own, *self._inherited)}
+        in_flight = [
+            folder
+            for folder in self._inherited
+            if states[folder] is State.UNFINISHED and storage.read(folder.writer.notice) is not None
+        ]
+        needless = [each for each in retention.expendable(states.items()) if each.uri not in held]
+        for folder in (each for each in needless if each not in in_flight):
+            # The manifest goes first, so that a removal that is cut short leaves nothing that seems to count.
+            storage.remove(folder.manifest)
+            storage.remove_tree(folder.uri)
+            self._forget(folder)
+        for folder in (each for each, state in states.items() if state is State.DAMAGED):
+            self._forget(folder)
+
+    def _look_for_other_jobs(self, storage: Storage, catalog: Catalog) -> None:
+        if self._locations.next_pointer:  # Every attempt has its own root, which no other job writes to.
+            self._is_superseded = self._is_superseded or storage.read(self._locations.next_pointer) is not None
+            return
+        contents = catalog.contents([self._locations.root])
+        new = [each for each in contents.folders if each.writer != self._writer and each not in self._inherited]
+        others = self._others(Contents(new, [each for each in contents.writers if each != self._writer]))
+        self._is_superseded = self._is_superseded or any(map(self._origin.is_superseded_by, others.values()))
+        if any((origin := others[folder.writer]) and origin.run != self._origin.run for folder in new):
+            self._warn(
+                f"Another run is saving checkpoints to {self._locations.root} at the same time. A new attempt of "
+                "either run will resume from whichever of the two started later. Give each run its own checkpoint_dir."
+            )
+
+    def _forget(self, folder: Folder) -> None:
+        (self._own if folder in self._own else self._inherited).remove(folder)
+
+    def _remove_abandoned(self) -> None:
+        def remove(storage: Storage) -> None:
+            while self._abandoned:
+                storage.remove_tree(self._abandoned[-1].uri)
+                self._abandoned.pop()
+
+        self._tidy(remove)
+
+    def _tidy(self, removal: Callable[[Storage], None]) -> None:
+        try:
+            removal(self._storage.hurried(_REMOVAL_PATIENCE_SECONDS))
+        except Exception as error:
+            logger.warning("Old files in %s could not be removed: %s", self._locations.root, error)

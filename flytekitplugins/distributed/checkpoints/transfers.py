@@ -1,0 +1,135 @@
+"""Moving a checkpoint's files between a host and the store. It runs in the ranks."""
+
+import shutil
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+from ..diagnosis.faults import name_some
+from ..errors import DistributedError
+from . import folders
+from .catalog import Catalog
+from .failures import explained
+from .layout import Folder
+from .storage import Storage
+
+#: How long a shared file system may take to show one host a file that another has just written.
+VISIBILITY_SECONDS: float = 15
+UNAWAITED_ADVICE = "Finish writing before the block ends; wait there for the result of dcp.async_save()."
+
+
+def confirm_visible(storage: Storage, folder: Folder, uri: str, host: str) -> None:
+    """Checks that this host sees ``uri``, a file of the folder that host 0 has written or read."""
+    deadline = storage.clock.now() + VISIBILITY_SECONDS
+    with explained(f"read the checkpoint at {folder.uri}"):
+        while storage.size(uri) is None:
+            if storage.clock.now() >= deadline:
+                raise DistributedError(
+                    f"The hosts have no common store for checkpoints: host 0 sees {folder.uri}, but {host} does not. "
+                    "Set checkpoint_dir to a URI or a shared folder that all hosts reach."
+                )
+            storage.clock.sleep(0.5)
+
+
+class Upload:
+    """The files that a host's ranks have written to ``source``, as they were when the ranks left the block."""
+
+    def __init__(self, source: Path) -> None:
+        self._source = source
+        self._before = self._stamps()
+        try:
+            with explained(f"read the checkpoint's files in {source}"):
+                self.files = folders.list_files(source)
+        except DistributedError:
+            self.check_unchanged()  # A file that has vanished explains the failure.
+            raise
+
+    def send(self, storage: Storage, folder: Folder, names: Collection[str]) -> None:
+        try:
+            with explained(f"store the checkpoint at {folder.uri}"):
+                folders.in_parallel(lambda name: storage.upload(self._source / name, f"{folder.files}/{name}"), names)
+        except DistributedError:
+            self.check_unchanged()
+            raise
+
+    def check_unchanged(self) -> None:
+        if changed := sorted({name for name, _ in self._before.items() ^ self._stamps().items()}):
+            raise DistributedError(
+                f"Files changed or appeared while the checkpoint was being stored, so it does not count: "
+                f"{name_some(changed)}. {UNAWAITED_ADVICE}"
+            )
+
+    def _stamps(self) -> dict[str, tuple[int, int] | None]:
+        with explained(f"read the checkpoint's files in {self._source}"):
+            return {name: _stamp(self._source / name) for name in folders.names_in(self._source)}
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+class Downloads:
+    """A host's copies of checkpoints, in ``cache``.
+
+    All ranks get the same copy for the same call of ``load_checkpoint()``. A later call gets that copy only if its
+    bytes are still the saved ones. A copy lasts until the ranks restart and ask for another.
+    """
+
+    def __init__(self, storage: Storage, cache: Path, restart: int) -> None:
+        self._storage, self._cache = storage, cache
+        self._copies, self._links = cache / "copies", cache / f"restart-{restart}"
+
+    def path(self, folder: Folder, call: str) -> Path:
+        link = self._links / call
+        with explained(f"download the checkpoint at {folder.uri}"), folders.locked(self._copies):
+            if not link.exists():
+                self._links.mkdir(exist_ok=True)
+                self._copies.mkdir(exist_ok=True)
+                link.unlink(missing_ok=True)  # The user has removed the copy.
+                link.symlink_to(self._checked_copy(folder))
+            return link.readlink()
+
+    def _checked_copy(self, folder: Folder) -> Path:
+        if (files := Catalog(self._storage).manifest(folder)) is None:
+            raise _removed(folder)
+        prefix = f"{folder.uri.rpartition('/')[2]}."
+        copies = list(self._copies.iterdir())
+        intact = (each for each in copies if each.name.startswith(prefix) and _has_only(each, files))
+        copy = next(intact, None)
+        in_use = {copy, *(link.readlink() for link in self._links.iterdir())}
+        old_links = [each for each in self._cache.glob("restart-*") if each != self._links]
+        for old in (*old_links, *(each for each in copies if each not in in_use)):
+            shutil.rmtree(old, ignore_errors=True)
+        if copy is None:
+            copy = Path(tempfile.mkdtemp(prefix=prefix, dir=self._copies))
+            folders.in_parallel(lambda name: self._fetch(folder, name, copy, files), files)
+        return copy
+
+    def _fetch(self, folder: Folder, name: str, copy: Path, files: folders.Listing) -> None:
+        for _ in range(2):  # The first mismatch may be the transfer's fault.
+            try:
+                self._storage.download(f"{folder.files}/{name}", copy / name)
+            except FileNotFoundError:
+                raise _removed(folder) from None
+            if folders.describe(copy / name) == files[name]:
+                return
+        raise DistributedError(
+            f"{name} in the checkpoint at {folder.uri} has changed since it was saved. Remove that folder to resume "
+            "from the checkpoint before it."
+        )
+
+
+def _has_only(copy: Path, files: folders.Listing) -> bool:
+    return folders.names_in(copy) == sorted(files) and folders.list_files(copy) == files
+
+
+def _removed(folder: Folder) -> DistributedError:
+    return DistributedError(
+        f"The checkpoint at {folder.uri} was removed after load_checkpoint() had found it, most likely by another run "
+        "that saves there. Load again, and give each run its own checkpoint_dir.",
+        retryable=True,
+    )

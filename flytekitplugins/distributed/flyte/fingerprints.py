@@ -1,0 +1,64 @@
+"""A short hash of a return value, by which ranks compare their values without converting or sending them."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Mapping, Set
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import cloudpickle
+from flytekit import FlyteDirectory, FlyteFile, StructuredDataset
+
+from ..checkpoints import folders
+
+
+def fingerprint(value: Any, *, paths_are_files: bool = False) -> str:
+    """Equal for equal values on any host, whatever the order of a dict or the device of a tensor.
+
+    ``paths_are_files`` says that the declared type makes a plain path stand for the file or directory there.
+    """
+    digest = hashlib.sha256()
+    try:
+        pickler = _ContentPickler(SimpleNamespace(write=digest.update))
+        pickler.fast = True  # Otherwise the bytes depend on which equal parts are one object.
+        pickler.dump(_canonical(value, paths_are_files))
+    except Exception:
+        return f"unreadable-{os.urandom(8).hex()}"  # Not known to equal any other.
+    return digest.hexdigest()
+
+
+def _canonical(value: Any, paths_are_files: bool) -> Any:
+    if isinstance(value, FlyteFile | FlyteDirectory):
+        return value.remote_source or _content_at(value.path)
+    if isinstance(value, StructuredDataset):
+        return value.dataframe if value.dataframe is not None else value.literal.uri if value.literal else value.uri
+    if paths_are_files and isinstance(value, str | Path):
+        return _content_at(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return [_canonical(getattr(value, each.name, None), False) for each in fields(value)]
+    if hasattr(type(value), "model_fields"):
+        return _canonical(dict(value), False)
+    if isinstance(value, Mapping):
+        return sorted(fingerprint([fingerprint(key), _canonical(item, paths_are_files)]) for key, item in value.items())
+    if isinstance(value, Set):
+        return sorted(map(fingerprint, value))
+    return [_canonical(each, paths_are_files) for each in value] if isinstance(value, list | tuple) else value
+
+
+def _content_at(path: str | os.PathLike[str]) -> Any:
+    if os.path.isdir(path):
+        return folders.list_files(Path(path))
+    return folders.describe(Path(path)) if os.path.isfile(path) else str(path)
+
+
+class _ContentPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A tensor's own pickle holds its device and its address in memory, so this one holds its bytes instead."""
+
+    def reducer_override(self, value: object) -> Any:
+        if "torch.nn" not in sys.modules or not isinstance(value, (torch := sys.modules["torch"]).Tensor):
+            return super().reducer_override(value)
+        data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        return str, (f"{value.dtype} {value.shape} {hashlib.sha256(data).hexdigest()}",)

@@ -1,0 +1,23 @@
+"""Work that host 0's task process does for all ranks."""
+
+from abc import ABC, abstractmethod
+from concurrent.futures import Future
+from typing import Any
+
+from .wire import Message
+
+
+class Service(ABC):
+    """The coordinator calls these methods on its own thread, so none of them may block."""
+
+    @abstractmethod
+    def request(self, request: Message) -> Future[Any]:
+        """A rank has called ``Link.request()``. The future's result must be JSON; its exception reaches the rank."""
+
+    @abstractmethod
+    def restarting(self) -> None:
+        """The ranks have failed, and new ones are about to start."""
+
+    @abstractmethod
+    def stopping(self) -> None:
+        """A stop signal has come, and the grace period is running. It may be called more than once."""

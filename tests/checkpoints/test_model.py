@@ -1,0 +1,308 @@
+"""Seeded sequences of saves, loads, kills and faults by overlapping jobs, checked against a model after every step.
+
+MODEL_SEQUENCES and MODEL_S3_SEQUENCES say how many are run, and MODEL_SEED where they start. `make soak` sets them.
+"""
+
+import errno
+import os
+import random
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import pytest
+
+from flytekitplugins.distributed import DistributedError
+from flytekitplugins.distributed.checkpoints import folders
+from flytekitplugins.distributed.checkpoints.catalog import Catalog
+from flytekitplugins.distributed.checkpoints.service import Answers
+from tests.checkpoints.jobs import LOCAL, FakeTime, Job, flyte_attempt
+
+FIRST = int(os.environ.get("MODEL_SEED", 0))
+ON_A_FOLDER = int(os.environ.get("MODEL_SEQUENCES", 100))
+ON_S3 = int(os.environ.get("MODEL_S3_SEQUENCES", 2))
+BATCH = 50
+STEPS = 30
+
+#: A job must carry on through these as if nothing had happened.
+PASSING = ["error", "error after the effect", "not found", "empty listing", "short listing", "stale listing", "overlap"]
+#: These may fail the step.
+FAILING = ["kill", "kill after the effect", "outage", "refusal", "no listing works"]
+
+
+class Killed(BaseException):
+    pass
+
+
+@dataclass(eq=False)
+class Save:
+    member: "Member"
+    folder: object
+    files: dict
+    listing: dict | None = None
+
+    def outranks(self, other):
+        mine, theirs = self.member, other.member
+        if mine is theirs:
+            return mine.saves.index(self) > mine.saves.index(other)
+        if mine.job.origin.run == theirs.job.origin.run:
+            return mine.job.origin.attempt > theirs.job.origin.attempt
+        return theirs in mine.came_after
+
+
+@dataclass(eq=False)
+class Member:
+    """A job, and what the model knows of it."""
+
+    job: Job
+    answers: Answers
+    saves: list = field(default_factory=list)
+    in_flight: Save | None = None
+    held: list = field(default_factory=list)
+    #: The other runs' jobs that had taken their place in the location before this one looked.
+    came_after: set = field(default_factory=set)
+    has_joined: bool = False
+    is_acting: bool = False
+
+
+class World:
+    def __init__(self, seed, base, scratch, fs):
+        self.random, self.base, self.scratch, self.fs = random.Random(seed), base, scratch, fs
+        self.shares_a_folder = self.random.random() < 0.6
+        self.time, self.trace = FakeTime(), []
+        self.time.on_sleep = self.let_others_renew
+        self.members, self.alive = [], []
+        #: The saves whose manifests have been written, and those of them that are still there.
+        self.finished, self.present = [], []
+        self.seen_paths = {}
+        self.reader = Job(base, scratch, fs=fs)
+
+    def run(self):
+        self.start()
+        for _ in range(STEPS):
+            if not self.alive or self.random.random() < 0.12:
+                self.start()
+            else:
+                self.act(self.random.choice(self.alive), self.random.choice([None] * 8 + PASSING + FAILING))
+            self.check_newest()
+
+    def start(self):
+        last = self.members[-1].job if self.members else None
+        if last and self.random.random() < 0.7:
+            run, attempt = last.origin.run, last.origin.attempt + 1
+        else:
+            run, attempt = f"run-{len(self.members)}", 0
+        where = self.base
+        if not self.shares_a_folder:
+            where = flyte_attempt(self.base, attempt, execution=run, recovers=last and last.locations)
+            self.alive = [each for each in self.alive if each.job.origin.run == run]  # Recover follows the end.
+        skew = self.random.uniform(-1e6, 1e6)
+        job = Job(where, self.scratch, run=run, attempt=attempt, grace=20, time=self.time, skew=skew, fs=self.fs)
+        job.locations.write_history(job.storage)
+        member = Member(job, Answers(job.store))
+        if not self.shares_a_folder:
+            member.came_after = set(self.members)
+        job.intercept = lambda name, arguments, call: self.observe(member, name, arguments, call)
+        self.members.append(member)
+        self.alive.append(member)
+        self.trace.append(f"start {job.origin}")
+
+    def act(self, member, fault):
+        actions = {self.advance_save: 14, self.load: 3, self.stop: 0.5, self.close: 0.5, self.restart: 0.5}
+        [action] = self.random.choices(list(actions), list(actions.values()))
+        # A job whose every listing lies cannot learn its place, so that fault spares its first look and its loads.
+        if fault == "no listing works" and not (member.has_joined and action == self.advance_save):
+            fault = None
+        at = int(self.random.expovariate(1 / 5))
+        self.trace.append(f"{member.job.origin.run}/{member.job.origin.attempt} {action.__name__}, {fault} at {at}")
+        if self.shares_a_folder and not member.has_joined:
+            is_late = any(
+                each.has_joined and each.job.origin.run == member.job.origin.run
+                for each in self.members[self.members.index(member) + 1 :]
+            )
+            member.came_after = set() if is_late else {each for each in self.members if each.has_joined}
+        plain, member.is_acting = member.job.intercept, True
+        member.job.intercept = self.with_fault(plain, fault, at)
+        try:
+            action(member)
+        except Killed:
+            self.alive = [each for each in self.alive if each is not member]
+        except DistributedError as error:
+            # A job that overstays its grace period may find its unfinished save removed.
+            assert fault in FAILING or (member.job.store.notice.stopping and "lost" in str(error)), error
+            assert fault != "outage" or error.retryable
+            self.restart(member)
+        finally:
+            member.job.intercept, member.is_acting = plain, False
+            member.has_joined = member.has_joined or member.job.store.notice.uri is not None
+
+    def advance_save(self, member):
+        job, save = member.job, member.in_flight
+        if save is None:
+            member.answers.forget()
+            folder = job.store.begin(self.random.randrange(100))
+            names = self.random.choice([[], ["state"], ["state"], ["state", "inner/shard[1]"]])
+            member.in_flight = Save(member, folder, {name: f"{name} {self.random.random()}" for name in names})
+            member.saves.append(member.in_flight)
+            if self.random.random() < 0.5:
+                self.advance_save(member)
+        elif save.listing is None:
+            save.listing = job.upload(save.folder, save.files)
+            if self.random.random() < 0.5:
+                self.advance_save(member)
+        else:
+            member.in_flight = None
+            member.answers.forget()
+            job.store.commit(save.folder, save.listing, [each.folder.uri for each in member.held])
+            assert save in self.finished
+
+    def load(self, member):
+        member.answers.forget()
+        before = self.newest_for(member)
+        found = member.answers.to("call")
+        loaded = self.save_of(found)
+        assert loaded in [*before, *self.newest_for(member)], "it did not load the newest"
+        if others := [each for each in self.alive if not each.is_acting]:
+            self.act(self.random.choice(others), None)
+        assert member.answers.to("call") == found, "a slower rank got another answer"
+        member.held = [loaded] if loaded and self.random.random() < 0.5 else []
+        try:
+            assert loaded is None or member.job.read(found) == loaded.files
+        except DistributedError:
+            if loaded in self.present:  # Otherwise another job, which cannot know what this one holds, removed it.
+                raise
+
+    def stop(self, member):
+        member.job.store.notice.stop()
+        member.job.store.notice.renew()
+
+    def close(self, member):
+        self.alive.remove(member)
+        member.job.store.close()
+
+    def restart(self, member):
+        member.in_flight, member.held, member.job.store.notice.saving = None, [], False
+
+    def let_others_renew(self):
+        for member in self.alive:
+            if not member.is_acting:
+                member.job.store.notice.renew()
+
+    def with_fault(self, plain, fault, at):
+        calls = iter(range(10**9))
+        has_struck = False
+
+        def intercept(name, arguments, call):
+            nonlocal has_struck
+            is_listing = name in ("ls", "find")
+            if fault is None or next(calls) < at or ("listing" in fault and not is_listing):
+                return plain(name, arguments, call)
+            is_first, has_struck = not has_struck, True
+            if fault.startswith("kill"):
+                if is_first and fault == "kill after the effect":
+                    with suppress(OSError):
+                        plain(name, arguments, call)
+                raise Killed
+            if fault == "outage":
+                self.time.now += 60  # The client's own time limit.
+                raise TimeoutError
+            if fault == "no listing works":
+                return {} if name == "find" else []
+            if not is_first:
+                return plain(name, arguments, call)
+            if is_listing and "listing" in fault:
+                return self.wrong_listing(fault, arguments[0], plain(name, arguments, call))
+            if fault == "overlap":
+                if others := [each for each in self.alive if not each.is_acting]:
+                    self.act(self.random.choice(others), None)
+                return plain(name, arguments, call)
+            if fault == "error after the effect":
+                plain(name, arguments, call)
+            errors = {"not found": FileNotFoundError(), "refusal": PermissionError()}
+            raise errors.get(fault, OSError(errno.ESTALE, "Stale file handle"))
+
+        return intercept
+
+    def wrong_listing(self, fault, folder, listing):
+        if fault == "stale listing":
+            return self.random.choice(self.seen_paths[folder, type(listing)])
+        kept = [path for path in listing if fault == "short listing" and self.random.random() < 0.5]
+        return {path: listing[path] for path in kept} if isinstance(listing, dict) else kept
+
+    def observe(self, member, name, arguments, call):
+        """Makes the call, and checks and records what it does to the checkpoints."""
+        target = str(arguments[1] if name in ("mv", "put_file") else arguments[0])
+        if name in ("rm", "rm_file", "mv", "pipe_file", "put_file") and not self.shares_a_folder:
+            assert f"/{member.job.origin.run}" in target, "it changed an execution that it recovers"
+        touched = [each for other in self.members for each in other.saves if each.folder.uri.split("/")[-1] in target]
+        if name in ("rm", "rm_file") and touched and touched[0] in self.present:
+            self.check_removal(member, touched[0], target)
+        result = call()
+        if name in ("ls", "find"):
+            self.seen_paths.setdefault((target, type(result)), []).append(result)
+        elif name in ("mv", "pipe_file") and target.endswith("/manifest.json") and touched[0] not in self.finished:
+            self.finished.append(touched[0])
+            self.present.append(touched[0])
+        return result
+
+    def check_removal(self, member, save, target):
+        assert target.endswith("/manifest.json"), "it removed files before their manifest"
+        assert save not in member.held, "it removed what it holds"
+        assert not any(save.outranks(own) for own in member.saves[-1:]), "it removed what outranks its own"
+        self.present.remove(save)
+        newer = [each for each in self.finished if each is not save and not save.outranks(each)]
+        assert len([each for each in newer if each.files or not save.files]) >= 2, "too few newer ones exist"
+
+    def newest(self):
+        """Two runs that arrived at the same moment have no order, so there can be several."""
+        tops = [save for save in self.finished if not any(other.outranks(save) for other in self.finished)]
+        return [save for save in self.finished if not any(top.outranks(save) for top in tops)] or [None]
+
+    def newest_for(self, member):
+        if own := [save for save in member.saves if save in self.present]:
+            return own[-1:]
+        if self.shares_a_folder or member is self.members[-1]:
+            return self.newest()
+        # With a root each, an attempt cannot see those after it.
+        seen = [save for save in self.finished if self.members.index(save.member) <= self.members.index(member)]
+        if any(self.members.index(save.member) > self.members.index(member) for save in self.finished):
+            return [None, *seen]
+        return self.newest()
+
+    def save_of(self, folder):
+        return folder and next(save for save in self.finished if save.folder.uri == folder.uri)
+
+    def check_newest(self):
+        roots = self.members[-1].job.locations.find_roots(self.reader.storage)
+        found, _ = Catalog(self.reader.storage).newest((*roots.own, *roots.recovered))
+        assert self.save_of(found) in self.newest(), "the newest finished checkpoint is not the one that loads"
+        if found:
+            assert self.reader.read(found) == self.save_of(found).files
+
+
+def run_sequences(seeds, base, tmp_path, fs):
+    for seed in seeds:
+        (scratch := tmp_path / str(seed)).mkdir()
+        world = World(seed, f"{base}/{seed}/layers=[1,2]", scratch, fs)
+        try:
+            world.run()
+        except BaseException:
+            print(f"Seed {seed}:", *world.trace, sep="\n")
+            raise
+        shutil.rmtree(scratch)
+
+
+@pytest.fixture(autouse=True)
+def one_call_at_a_time(monkeypatch):
+    """So that a seed decides which call meets the fault."""
+    monkeypatch.setattr(folders, "_AT_ONCE", 1)
+
+
+@pytest.mark.parametrize("first", range(FIRST, FIRST + ON_A_FOLDER, BATCH))
+def test_on_a_folder(first, tmp_path):
+    run_sequences(range(first, min(first + BATCH, FIRST + ON_A_FOLDER)), tmp_path, tmp_path, LOCAL)
+
+
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + ON_S3))
+def test_on_s3(seed, blobstore, s3, tmp_path):
+    run_sequences([seed], blobstore.prefix, tmp_path, s3)

@@ -1,0 +1,224 @@
+"""Inputs, outputs and mocks behave as those of a plain task, although the function runs in other processes."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import pytest
+import torch
+from flytekit import FlyteDirectory, FlyteFile, current_context, map_task, task, workflow
+from flytekit.testing import patch, task_mock
+
+from flytekitplugins.distributed import Distributed, DistributedError
+from tests.rigs.commands import python, write
+
+
+def context():
+    return current_context().distributed_training_context
+
+
+def test_calls_in_a_forked_pool_have_their_own_checkpoints_inputs_and_folders(tmp_path):
+    source = """
+        import multiprocessing, time
+        from pathlib import Path
+        import numpy as np
+        from flytekit import current_context, task
+        from flytekitplugins.distributed import Distributed
+
+        @task(task_config=Distributed())
+        def fit(lr: float, data: np.ndarray) -> list[float]:
+            ctx, notes = current_context().distributed_training_context, Path(current_context().working_directory, "n")
+            if ctx.load_checkpoint() is None:
+                with ctx.save_checkpoint(1) as folder:
+                    (folder / "lr").write_text(str(lr))
+            with notes.open("a") as file:
+                file.write(str(lr))
+            return [float((ctx.load_checkpoint().path / "lr").read_text()), float(notes.read_text()), float(data[0])]
+
+        def call(lr):
+            return fit(lr=lr, data=np.array([lr]))
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
+                print(pool.map(call, [0.1, 0.2, 0.3], chunksize=1))
+    """
+    assert python(tmp_path / "pool.py", source).endswith(f"{[[lr] * 3 for lr in (0.1, 0.2, 0.3)]}\n")
+
+
+@dataclass
+class Holder:
+    value: Any
+
+
+class Box:
+    def __init__(self, value):
+        self.hidden = lambda: value
+
+
+def sharded_model():
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(torch.nn.Linear(2, 2))
+
+
+def ddp():
+    return torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+
+
+UNPORTABLE = {
+    "state_dict": (lambda: sharded_model().state_dict(), "DTensor that is sharded"),
+    "deep": (lambda: {"a": [Holder({Box(sharded_model().weight)})]}, "DTensor that is sharded"),
+    "optimizer": (lambda: torch.optim.SGD(sharded_model().parameters()), "DTensor that is sharded"),
+    "inner module": (lambda: torch.nn.Sequential(sharded_model()), "FSDPLinear that is sharded"),
+    "nested DDP": (lambda: Holder(ddp()), r"holds a DistributedDataParallel.*\.module"),
+    "group": (lambda: Box(torch.distributed.group.WORLD), "holds a ProcessGroup"),
+}
+
+
+@task(task_config=Distributed(nproc_per_node=2))
+def returns(what: str) -> Any:
+    context().init_process_group()
+    if what == "gathered":
+        return {
+            "whole": {name: part.full_tensor() for name, part in sharded_model().state_dict().items()},
+            "ddp": ddp(),
+        }
+    return UNPORTABLE[what][0]()
+
+
+@pytest.mark.parametrize("what", UNPORTABLE)
+def test_a_sharded_or_group_bound_value_is_refused_however_it_is_wrapped(what):
+    with pytest.raises(DistributedError, match=UNPORTABLE[what][1]):
+        returns(what=what)
+
+
+def test_a_gathered_value_is_whole():
+    value = returns(what="gathered")
+    assert value["whole"]["weight"].shape == (2, 2) and type(value["ddp"]) is torch.nn.Linear
+
+
+@dataclass
+class Files:
+    file: FlyteFile
+    folder: FlyteDirectory
+
+
+class Model(pydantic.BaseModel):
+    file: FlyteFile
+
+
+_kept_until_exit = []
+
+
+@task(task_config=Distributed())
+def writes(where: str) -> tuple[FlyteFile, list[FlyteFile], FlyteDirectory, Files, Model]:
+    if where == "a temporary directory":
+        _kept_until_exit.append(tempfile.TemporaryDirectory())
+        out = Path(_kept_until_exit[0].name, "out")
+    else:
+        os.chdir(tempfile.mkdtemp(dir=where))
+        out = Path("out")
+    out.mkdir()
+    file = str(out / "model.txt")
+    Path(file).write_text("new")
+    folder = FlyteDirectory(str(out))
+    return FlyteFile(file), [file], folder, Files(FlyteFile(file), folder), Model(file=FlyteFile(file))
+
+
+@pytest.mark.parametrize("temporary", [False, True], ids=["another directory", "a temporary directory"])
+def test_returned_files_do_not_depend_on_the_rank_once_it_has_gone(temporary, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "out" / "model.txt", "old")
+    file, [listed], folder, files, model = writes(where="a temporary directory" if temporary else str(tmp_path))
+    paths = [file, listed, Path(folder, "model.txt"), files.file, Path(files.folder, "model.txt"), model.file]
+    assert [Path(path).read_text() for path in paths] == ["new"] * 6
+
+
+def test_edited_source_is_named_and_its_result_is_not_cached(tmp_path):
+    write(tmp_path / "helper.py", "FACTOR = 1\n")
+    write(
+        tmp_path / "tasks.py",
+        """
+        import helper
+        from flytekit import task
+        from flytekitplugins.distributed import Distributed
+
+        @task(task_config=Distributed(), cache=True, cache_version="1")
+        def fit(n: int) -> int:
+            return helper.FACTOR * n + 0
+        """,
+    )
+    source = """
+        import importlib, pathlib, sys, helper, tasks
+
+        def call(n):
+            print("result", tasks.fit(n=n), file=sys.stderr)
+
+        for number, (name, old, new) in enumerate([("tasks.py", "+ 0", "+ 500"), ("helper.py", "1", "10")], start=1):
+            original = pathlib.Path(name).read_text()
+            pathlib.Path(name).write_text(original.replace(old, new))
+            call(number)
+            pathlib.Path(name).write_text(original)
+            call(number)
+        pathlib.Path("helper.py").write_text("FACTOR = 100")
+        importlib.reload(helper)
+        call(3)
+    """
+    lines = python(tmp_path / "caller.py", source, cwd=tmp_path, env={"HOME": str(tmp_path)}).splitlines()
+    edited = "[distributed] {} changed after this process imported it"
+    assert [line.partition(". The ranks")[0] for line in lines] == [
+        *(edited.format(tmp_path / "tasks.py"), "result 501", "result 1"),
+        *(edited.format(tmp_path / "helper.py"), "result 20", "result 2"),
+        "result 300",
+    ]
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=2, output_rank="all"))
+def reads(folder: FlyteDirectory, again: FlyteDirectory, files: Files, listed: list[FlyteFile]) -> list[str]:
+    ctx = context()
+    ctx.init_process_group()
+    inputs = [folder, files.folder, files.file, *listed]
+    if ctx.local_rank == 0:
+        for each in inputs:
+            each.download()
+    torch.distributed.barrier()
+    paths = [Path(folder.path, "part"), Path(files.folder.path, "part"), *(Path(each.path) for each in inputs[2:])]
+    assert [path.read_text() for path in paths] == ["data"] * 5
+    assert os.listdir(again.path) == [] and Path(listed[0]).name == "part"
+    return [" ".join(os.fspath(each) for each in inputs)]
+
+
+def test_an_input_has_one_path_per_host(blobstore, monkeypatch):
+    for name, value in blobstore.local_env.items():
+        monkeypatch.setenv(name, str(value))
+    file = FlyteFile(blobstore.write(f"{blobstore.prefix}/folder/part", b"data"))
+    folder = FlyteDirectory(f"{blobstore.prefix}/folder")
+    seen = reads(folder=folder, again=folder, files=Files(file, folder), listed=[file, file])
+    assert seen[0] == seen[1] != seen[2] == seen[3]
+
+
+@task(task_config=Distributed(nproc_per_node=2))
+def train(n: int) -> int:
+    return n * context().world_size
+
+
+@workflow
+def pipeline() -> tuple[int, list[int]]:
+    return train(n=1), map_task(train)(n=[2, 3])
+
+
+def test_a_mock_answers_and_the_task_runs_again_after_it():
+    with task_mock(train) as mock:
+        mock.return_value = 7
+        assert (train(n=5), pipeline()) == (7, (7, [7, 7]))
+        mock.assert_any_call(n=5)
+
+    @patch(train)
+    def patched(mock):
+        mock.return_value = 8
+        return train(n=5)
+
+    assert (patched(), train(n=5)) == (8, 10)
