@@ -56,7 +56,7 @@ def test_an_outage_that_outlasts_the_limit_is_a_retryable_failure(gate, cluster,
 
     verdict = job.wait()
     assert verdict.phase == "retryable"
-    assert "Could not " in verdict.message and "The rig's store is down" in verdict.message
+    assert "Could not " in verdict.message and "Another attempt may succeed" in verdict.message
 
 
 def test_an_output_that_cannot_be_uploaded_is_retryable(cluster):

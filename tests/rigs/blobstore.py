@@ -127,7 +127,7 @@ class BlobStore:
         listed = "".join(f"/{prefix}" for prefix in parse_qs(environ["QUERY_STRING"]).get("prefix", ()))
         if environ["HTTP_HOST"].startswith(GATEWAY) and any(outage.refuses(uri + listed) for outage in self._outages):
             start_response("503 Service Unavailable", [("Content-Type", "application/xml")])
-            return [_UNAVAILABLE]
+            return [] if environ["REQUEST_METHOD"] == "HEAD" else [_UNAVAILABLE]
         # A large file comes in parts, and exists only after the POST that completes them.
         finishing = "POST" if "uploadId=" in environ["QUERY_STRING"] else "PUT"
         if environ["REQUEST_METHOD"] != finishing or not uri.startswith(f"{self.prefix}/"):
