@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test lint soak bench image
+.PHONY: demo test test-cluster lint soak bench image
 
 demo: $(VENV)/.demo
 	$(BIN)/pyflyte run examples/digits.py digits
@@ -10,6 +11,11 @@ demo: $(VENV)/.demo
 # Many tests wait out a timeout, so more workers than cores is quicker.
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+# PROJECT, DOMAIN and IMAGE are required; docs/flyte-cluster.md has the rest.
+test-cluster: $(VENV)/.dev
+	$(BIN)/pytest tests/backend/test_endings.py --verbose --numprocesses $(JOBS) --dist worksteal --timeout 1800 \
+		--flyte-project="$(PROJECT)" --flyte-domain="$(DOMAIN)" --flyte-image="$(IMAGE)" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -10,3 +10,11 @@ os.environ.update(
 )
 
 pytest_plugins = ["tests.rigs.hosts", "tests.rigs.blobstore", "tests.rigs.pods", "tests.rigs.commands"]
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("cluster", "running tests/backend on a real Flyte instead of the rig")
+    for name in ("project", "domain", "image"):
+        group.addoption(f"--flyte-{name}")
+    group.addoption("--namespace", help="The namespace of the executions' pods. By default PROJECT-DOMAIN.")
+    group.addoption("--pod-logs", help="A folder with a POD.log per pod, where the API server does not serve logs.")

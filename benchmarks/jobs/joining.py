@@ -8,11 +8,13 @@ import secrets
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from flytekitplugins.distributed.config import Distributed
 from flytekitplugins.distributed.launch import network
 from flytekitplugins.distributed.launch.coordinator import Coordinator
 from flytekitplugins.distributed.launch.history import History
+from flytekitplugins.distributed.launch.job import Job
 from flytekitplugins.distributed.launch.plan import Member, Plan
 from flytekitplugins.distributed.launch.wire import Channel
 from flytekitplugins.distributed.placement import LOOPBACK, Placement
@@ -47,7 +49,8 @@ async def measure(count: int) -> float:
     placement = Placement(platform="local", role="host", current_host=names[0])
     plan = Plan(placement=placement, members=(Member(0, names[0], 1),), expected=names)
     seated = Seated()
-    coordinator = Coordinator(Distributed(nnodes=count, nproc_per_node=1), plan, KEY, seated)
+    config = Distributed(nnodes=count, nproc_per_node=1)
+    coordinator = Coordinator(Job(config=config, plan=plan, work=print, key=KEY, folder=Path()), seated)
     port = await coordinator.open({})
 
     began = time.perf_counter()

@@ -1,6 +1,5 @@
 """Checkpoints of a registered task on two rig hosts, through outages of the store and across Flyte's attempts."""
 
-import signal
 import time
 from pathlib import Path
 
@@ -68,7 +67,7 @@ def test_an_output_that_cannot_be_uploaded_is_retryable(cluster):
 def stop(job):
     for rank in range(4):
         job.pods[rank // 2].wait_for(rf"\[rank {rank}\] training")
-    job.pods[1].signal(signal.SIGTERM)
+    job.drain(1)
 
 
 def test_a_retry_that_starts_two_seconds_into_a_save_of_thirty_resumes_from_it(register, cluster, tmp_path):
@@ -95,9 +94,11 @@ def test_a_retry_after_an_attempt_that_has_ended_waits_for_nothing(ending, regis
         stop(old)
     else:
         old.pods[0].wait_for(r"\[rank 0\] training")
-        for host in old.hosts.values():
-            host.signal_all()
-    old.exit_codes()
+        old.unschedulable = {0, 1}
+        old.delete(0)
+        old.delete(1)
+    for pod in old.pods.values():
+        pod.wait()
     (tmp_path / "load").touch()
 
     assert retry.wait().outputs == {"o0": 23 if ending == "stopped" else 0}

@@ -147,11 +147,35 @@ def test_a_superseded_attempt_leaves_the_checkpoint_that_its_successor_has_found
     old.save(5)
     retry = attempt(1)
     found = retry.store.load()
-    if not attempt.is_numbered:
-        old.store.notice.stop()
-    for step in (6, 7, 8):
+    for step in (6, 7, 8) if attempt.is_numbered else (6,):  # Without numbers it cannot tell a retry from a reader.
         old.save(step)
     assert retry.read(found) == {"state": "5"}
+
+
+def test_attempts_that_save_only_when_they_are_stopped_keep_two_checkpoints(attempt, root):
+    for number in range(5):
+        job = attempt(number)
+        job.step()
+        job.store.notice.stop()
+        job.save(number)
+        job.store.close()
+    assert sorted(path.name.split("-")[2] for path in root.rglob("*-step-*")) == ["3", "4"]
+
+
+def test_a_dead_job_with_a_short_grace_period_is_waited_for_once(job, time):
+    old = job(grace=3)
+    old.start_save(1)
+    old.store.notice.renew()
+    assert (job(attempt=1).step(), job(attempt=2).step(), time.now) == (None, None, 3)
+
+
+def test_a_run_whose_checkpoints_a_later_run_has_removed_is_told_whose_it_gets(job):
+    one, two = job(run="one"), job(run="two")
+    one.save(100)
+    two.save(1)
+    two.save(2)
+    assert one.step() == 2
+    assert "another run with the same checkpoint_dir has removed them" in one.warnings[0]
 
 
 def test_a_recovery_resumes_past_attempts_that_saved_nothing_and_changes_nothing_of_theirs(job, root):

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from flytekit import FlyteContextManager
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,7 +16,8 @@ from flytekitplugins.distributed.checkpoints import layout
 from flytekitplugins.distributed.checkpoints.layout import Folder
 from flytekitplugins.distributed.checkpoints.locations import Locations
 from flytekitplugins.distributed.checkpoints.service import Answers
-from flytekitplugins.distributed.checkpoints.transfers import Downloads, Upload
+from flytekitplugins.distributed.checkpoints.storage import Storage
+from flytekitplugins.distributed.checkpoints.transfers import Downloads, Upload, confirm_visible
 
 #: Written by the first release. It must open in every later one.
 FORMAT_1 = Path(__file__).with_name("format-1")
@@ -167,6 +169,12 @@ def test_names_are_literal_on_an_object_store(name, job, blobstore, s3):
     assert {key.split("-")[2] for key in blobstore.list(writer.locations.root)} == {"2", "3"}
     assert writer.read(writer.store.load()) == {"shard[0]": "s", "in/*": "t"}
     assert [neighbour.step() for neighbour in neighbours] == [1, 1, 1]
+
+
+def test_a_name_that_looks_like_a_chain_of_protocols_is_a_name(tmp_path):
+    storage = Storage(FlyteContextManager.current_context().file_access.get_filesystem_for_path)
+    storage.write(f"{tmp_path}/encoder::0.pt", b"weights")
+    assert storage.read(f"{tmp_path}/encoder::0.pt") == (tmp_path / "encoder::0.pt").read_bytes() == b"weights"
 
 
 EVERY_CALL = ("ls", "find", "info", "cat_file", "get_file", "pipe_file", "put_file", "mv")
@@ -345,6 +353,9 @@ def test_a_checkpoint_that_another_run_has_removed_says_so(job):
     trainer.save(3)
     with pytest.raises(DistributedError, match="most likely by another run"):
         reader.read(found)
+    with pytest.raises(DistributedError, match="most likely by another run") as raised:
+        confirm_visible(reader.storage, found, found.manifest, "host 1", reader.store.sees)
+    assert raised.value.retryable
 
 
 def test_fifty_restarts_keep_one_copy_and_a_changed_copy_is_not_handed_out_again(job, tmp_path):

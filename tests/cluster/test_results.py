@@ -53,7 +53,7 @@ def test_an_error_that_cannot_be_stored_is_not_a_success(cluster, tmp_path):
     job = cluster.job(JOBS, "last_rank_fails_after", {"gate": str(tmp_path)}).start()
     # With no outputs and no error file, any pod that exits with 0 would be the task's success.
     assert 0 not in job.exit_codes().values()
-    assert job.wait().phase == "retryable"
+    assert (job.wait().phase, job.wait().message) == ("retryable", "The job has reached the specified backoff limit.")
 
 
 def test_an_earlier_error_does_not_spoil_a_later_success(cluster):
@@ -74,8 +74,7 @@ def test_one_host_runs_with_the_config_that_was_registered(cluster):
 
 
 def test_an_element_of_a_map_task_is_a_job_of_its_own(cluster):
-    element = {"BATCH_JOB_ARRAY_INDEX_VAR_NAME": "FLYTE_K8S_ARRAY_INDEX", "FLYTE_K8S_ARRAY_INDEX": 1}
-    job = cluster.job(JOBS, "map_times_hosts", {"number": [10, 20, 30]}, env=element).start()
+    job = cluster.job(JOBS, "map_times_hosts", {"number": [10, 20, 30]}).element(1).start()
     assert job.wait().outputs == {"o0": 40}
     assert job.exit_codes() == {0: 0, 1: 0}
     assert job.writes() == 1

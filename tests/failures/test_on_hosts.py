@@ -3,7 +3,6 @@
 import signal
 
 import pytest
-from flyteidl.core.errors_pb2 import ErrorDocument
 
 from tests.failures.cases import FAULTY, RANK_FAILURES
 from tests.rigs.pods import PORT
@@ -60,20 +59,21 @@ def test_the_other_host_tells_of_a_lost_one(host, number, cluster, tmp_path):
     job, other = start(cluster, "trains_for_ever", tmp_path), 1 - host
     job.hosts[host].signal_all(number)
 
-    assert job.pods[other].wait() == (1 if host == 0 else 0)
-    assert job.hosts[other].survivors() == []
-    assert job.wait().phase == "retryable"
-    assert set(job.files()) == {"error.pb"}
-    error = error_in(job)
-    assert error.message.startswith(f"rank {2 * host} on {job.pod_names[host]} was lost with its host")
-    assert error.kind == error.RECOVERABLE
+    verdict = job.wait()
+    assert verdict.phase == "retryable"
+    assert verdict.message.startswith(f"rank {2 * host} on {job.pod_names[host]} was lost with its host")
+    assert job.pods[other].wait() == 0
+    # The operator deletes the frozen pod, or the container that was started again, which changes nothing.
+    job.exit_codes()
+    assert job.survivors() == []
+    assert job.files() == verdict.files and job.writes("error.pb") == 1
+    assert "training" not in job.pods[host].output or number == signal.SIGSTOP
 
 
 def test_a_frozen_task_process_is_noticed_although_its_ranks_run_on(cluster, tmp_path):
     job = start(cluster, "trains_for_ever", tmp_path)
     job.pods[0].signal(signal.SIGSTOP)
-    assert job.pods[1].wait() == 1
-    assert "no heartbeat" in error_in(job).message
+    assert "no heartbeat" in job.wait().message
     assert job.hosts[1].survivors() == []
     job.pods[0].signal(signal.SIGKILL)
     assert job.survivors() == []
@@ -85,7 +85,7 @@ def test_a_cut_link_ends_both_sides_and_each_logs_its_view(cluster, tmp_path):
 
     assert job.exit_codes() == {0: 0, 1: 1}
     assert assert_failed(job, retryable=True).startswith(f"rank 2 on {job.pod_names[1]} was lost with its host")
-    assert f"rank 0 on {job.pod_names[0]} was lost" in job.pods[1].output
+    assert f"rank 0 on {job.pod_names[0]} was lost" in job.containers[1][0].output
 
 
 def test_ranks_that_compute_for_longer_than_the_heartbeat_limit_are_left_alone(cluster, tmp_path):
@@ -115,9 +115,5 @@ def test_a_host_that_is_torn_down_after_a_failure_does_not_hide_the_cause(cluste
 def test_no_host_reports_success_when_the_outputs_cannot_be_stored(cluster, blobstore, tmp_path):
     blobstore.fail("*/outputs.pb")
     job = cluster.job(FAULTY, "computes_for_long", {"folder": str(tmp_path), "seconds": 0}).start()
-    assert job.exit_codes() == {0: 1, 1: 1}
-    assert "ended before it had stored the result" in error_in(job).message
-
-
-def error_in(job):
-    return ErrorDocument.FromString(job.files()["error.pb"]).error
+    assert job.exit_codes() == {0: 1, 1: 0}
+    assert "ended before it had stored the result" in assert_failed(job, retryable=True)

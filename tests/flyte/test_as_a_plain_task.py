@@ -10,6 +10,7 @@ import pydantic
 import pytest
 import torch
 from flytekit import FlyteDirectory, FlyteFile, current_context, map_task, task, workflow
+from flytekit.extras.pytorch import PyTorchCheckpoint
 from flytekit.testing import patch, task_mock
 
 from flytekitplugins.distributed import Distributed, DistributedError
@@ -95,6 +96,26 @@ def test_a_sharded_or_group_bound_value_is_refused_however_it_is_wrapped(what):
         returns(what=what)
 
 
+@task(task_config=Distributed(nproc_per_node=2))
+def returns_a_checkpoint(sharded: bool) -> PyTorchCheckpoint:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    context().init_process_group()
+    if sharded:
+        return PyTorchCheckpoint(module=sharded_model())
+    optimizer = ZeroRedundancyOptimizer((model := ddp()).parameters(), torch.optim.Adam)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    optimizer.consolidate_state_dict(0)
+    return PyTorchCheckpoint(module=model, optimizer=optimizer)
+
+
+def test_a_pytorch_checkpoint_is_judged_by_the_state_dicts_that_are_stored():
+    assert len(returns_a_checkpoint(sharded=False)["optimizer_state_dict"]["state"]) == 2
+    with pytest.raises(DistributedError, match="sharded"):
+        returns_a_checkpoint(sharded=True)
+
+
 def test_a_gathered_value_is_whole():
     value = returns(what="gathered")
     assert value["whole"]["weight"].shape == (2, 2) and type(value["ddp"]) is torch.nn.Linear
@@ -135,6 +156,17 @@ def test_returned_files_do_not_depend_on_the_rank_once_it_has_gone(temporary, tm
     file, [listed], folder, files, model = writes(where="a temporary directory" if temporary else str(tmp_path))
     paths = [file, listed, Path(folder, "model.txt"), files.file, Path(files.folder, "model.txt"), model.file]
     assert [Path(path).read_text() for path in paths] == ["new"] * 6
+
+
+@task(task_config=Distributed())
+def loses_its_directory(path: str) -> FlyteFile:
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+    return FlyteFile(path)
+
+
+def test_a_working_directory_that_is_gone_does_not_fail_the_task(tmp_path):
+    assert Path(loses_its_directory(path=str(write(tmp_path / "model.txt", "new")))).read_text() == "new"
 
 
 def test_edited_source_is_named_and_its_result_is_not_cached(tmp_path):

@@ -63,6 +63,29 @@ def test_arrow_types_survive_an_empty_part_and_parts_with_one_uri_do_not_replace
     assert pd.read_parquet(tmp_path / "out")["n"].tolist() == [0, 1, 2, 3]
 
 
+@task(task_config=ALL)
+def by_uri(folder: str) -> tuple[StructuredDataset, StructuredDataset]:
+    part, written = ROWS.iloc[context().rank :: 4], f"{folder}/written-{context().rank}"
+    part.to_parquet(written)
+    return StructuredDataset(uri=written), StructuredDataset(dataframe=part, uri=f"{folder}/own-{context().rank}")
+
+
+def test_parts_with_uris_of_their_own_are_written_there_and_keep_their_index(tmp_path):
+    for joined in by_uri(folder=str(tmp_path)):
+        pd.testing.assert_frame_equal(joined.open(pd.DataFrame).all().sort_index(), ROWS, check_index_type=False)
+    assert [len(pd.read_parquet(tmp_path / f"own-{rank}")) for rank in range(4)] == [3, 3, 2, 2]
+
+
+@task(task_config=ALL)
+def only_later_ranks_have_a_score() -> tuple[list[int], float]:
+    return [context().rank], (0.5 if context().rank >= 2 else None)
+
+
+def test_a_required_output_comes_from_the_lowest_rank_that_has_it(capsys):
+    assert only_later_ranks_have_a_score() == ([0, 1, 2, 3], 0.5)
+    assert "dropped" not in capsys.readouterr().err
+
+
 def own_file(name, text):
     path = Path(current_context().working_directory, name)
     path.parent.mkdir(parents=True, exist_ok=True)

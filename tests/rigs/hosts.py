@@ -201,6 +201,8 @@ class Network(_Place):
             missing(f"Linux namespaces are not available: {reason}")
         super().__init__("network", Path(root))
         self.hosts = []
+        #: Called first, to stop whatever would start new processes as the old ones end.
+        self.on_close = []
         self._names = {}
         self._numbers = itertools.count(2)
         (self.root / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
@@ -235,6 +237,8 @@ class Network(_Place):
             hosts.write(lines.ljust(4000, "\n"))
 
     def close(self):
+        for callback in self.on_close:
+            callback()
         self._unshare.communicate(timeout=DEADLINE)
         for place in (self, *self.hosts):
             for process in place.started:

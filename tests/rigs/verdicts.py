@@ -19,6 +19,8 @@ class Verdict:
     message: str
     #: The output prefix at the moment when the job ended, as bytes by name.
     files: dict
+    #: False if the job failed, so that Flyte read no file.
+    was_read: bool = True
 
     @property
     def error(self):
@@ -38,7 +40,7 @@ class Verdict:
 def judge(template, files, failure=None):
     """``failure`` is the backend's own text if the job failed. Then no file is read."""
     if failure:
-        return Verdict("retryable", failure, files)
+        return Verdict("retryable", failure, files, was_read=False)
     if "error.pb" in files:
         assert len(files["error.pb"]) <= _LARGEST_FILE, "propeller cannot read an error file of this size."
         error = ErrorDocument.FromString(files["error.pb"]).error

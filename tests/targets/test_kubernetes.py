@@ -1,13 +1,14 @@
 import copy
+from collections import OrderedDict
 from datetime import timedelta
 
 import pytest
-from flyteidl.core.tasks_pb2 import Resources as ResourcesMessage
 from flyteidl.plugins.kubeflow import common_pb2
-from flytekit import ImageSpec, PodTemplate, Resources, Secret, task
-from flytekit.configuration import FastSerializationSettings
+from flytekit import ImageSpec, PodTemplate, Resources, Secret, map_task, task, workflow
+from flytekit.configuration import FastSerializationSettings, ImageConfig, SerializationSettings
 from flytekit.extras.accelerators import T4
 from flytekit.image_spec.image_spec import ImageBuildEngine
+from flytekit.tools.translator import get_serializable
 from google.protobuf.json_format import MessageToDict
 from kubernetes.client import V1Container, V1EnvVar, V1PodSpec, V1Toleration, V1VolumeMount
 
@@ -40,7 +41,7 @@ def test_one_host_is_a_plain_pod(nnodes):
     template = template_of(Distributed(nnodes=nnodes, nproc_per_node=8))
     assert (template.type, template.task_type_version) == ("python-task", 1)
     assert not template.custom.fields
-    assert template.container.args[0] == "pyflyte-execute"
+    assert primary_container(template)[0][0] == "pyflyte-execute"
 
 
 def test_no_hosts_are_refused():
@@ -54,7 +55,8 @@ def test_several_hosts_are_a_pytorch_job_for_every_framework(framework):
     job = pytorch_job(template)
     assert (template.type, template.task_type_version) == ("pytorch", 1)
     assert (job.worker_replicas.replicas, job.worker_replicas.common.replicas) == (3, 3)
-    assert job.worker_replicas.common.restart_policy == common_pb2.RESTART_POLICY_NEVER
+    assert job.worker_replicas.common.restart_policy == job.worker_replicas.restart_policy
+    assert job.worker_replicas.restart_policy == common_pb2.RESTART_POLICY_ON_FAILURE
     assert not job.HasField("master_replicas")
     assert MessageToDict(job.elastic_config) == {
         "rdzvBackend": "c10d",
@@ -62,7 +64,7 @@ def test_several_hosts_are_a_pytorch_job_for_every_framework(framework):
         "maxReplicas": 3,
         "nprocPerNode": 1,
     }
-    assert MessageToDict(job.run_policy) == {"cleanPodPolicy": "CLEANPOD_POLICY_RUNNING"}
+    assert MessageToDict(job.run_policy) == {"cleanPodPolicy": "CLEANPOD_POLICY_RUNNING", "backoffLimit": 4}
 
 
 def test_an_elastic_job_asks_for_its_most_hosts():
@@ -70,12 +72,31 @@ def test_an_elastic_job_asks_for_its_most_hosts():
     elastic = job.elastic_config
     assert job.worker_replicas.common.replicas == 4
     assert (elastic.min_replicas, elastic.max_replicas, elastic.nproc_per_node, elastic.max_restarts) == (2, 4, 8, 3)
+    assert job.run_policy.backoff_limit == 8
 
 
-def test_the_run_policy_is_in_whole_seconds_and_never_zero():
-    target = Kubernetes(ttl_after_finished=0.2, active_deadline=timedelta(hours=1))
+@pytest.mark.parametrize(("ttl", "registered"), [(None, 0), (0.2, 300), (1, 300), (1000.5, 1001)])
+def test_the_ttl_leaves_flyte_time_to_read_the_job(ttl, registered):
+    policy = pytorch_job(template_of(Distributed(nnodes=2, target=Kubernetes(ttl_after_finished=ttl)))).run_policy
+    assert policy.ttl_seconds_after_finished == registered
+
+
+@pytest.mark.parametrize(("deadline", "registered"), [(timedelta(hours=1), 3600 + 900 + 30), (2**31 - 1, 2**31 - 1)])
+def test_the_deadline_of_kubernetes_comes_after_the_plugins_own_and_the_last_save(deadline, registered):
+    target = Kubernetes(active_deadline=deadline)
     policy = pytorch_job(template_of(Distributed(nnodes=2, target=target))).run_policy
-    assert (policy.ttl_seconds_after_finished, policy.active_deadline_seconds) == (1, 3600)
+    assert policy.active_deadline_seconds == pod_of(Distributed(target=target))["activeDeadlineSeconds"] == registered
+
+
+@pytest.mark.parametrize("name", ["none", "running", "all"])
+def test_the_clean_pod_policy_is_registered(name):
+    policy = pytorch_job(template_of(Distributed(nnodes=2, target=Kubernetes(clean_pod_policy=name)))).run_policy
+    assert common_pb2.CleanPodPolicy.Name(policy.clean_pod_policy) == f"CLEANPOD_POLICY_{name.upper()}"
+
+
+def test_another_clean_pod_policy_is_refused():
+    with pytest.raises(ValueError, match=r"clean_pod_policy must be one of \('running', 'none', 'all'\), got None"):
+        Kubernetes(clean_pod_policy=None)
 
 
 def test_a_duration_that_the_run_policy_cannot_hold_is_refused():
@@ -84,10 +105,9 @@ def test_a_duration_that_the_run_policy_cannot_hold_is_refused():
 
 
 def test_a_single_pod_gets_the_earlier_deadline():
-    config = Distributed(target=Kubernetes(active_deadline=90))
-    assert pod_of(config)["activeDeadlineSeconds"] == 90
+    config = Distributed(target=Kubernetes(active_deadline=90), join_timeout=30)
     assert pod_of(config, pod_template=pod_template(active_deadline_seconds=60))["activeDeadlineSeconds"] == 60
-    assert pod_of(config, pod_template=pod_template(active_deadline_seconds=600))["activeDeadlineSeconds"] == 90
+    assert pod_of(config, pod_template=pod_template(active_deadline_seconds=600))["activeDeadlineSeconds"] == 150
 
 
 @pytest.mark.parametrize(
@@ -139,9 +159,8 @@ def test_the_usual_task_options_apply(monkeypatch):
         environment={"NCCL_DEBUG": "INFO"},
         pod_template_name="gpu",
     )
-    [limit] = template.container.resources.limits
-    assert (limit.name, limit.value) == (ResourcesMessage.GPU, "4")
-    assert template.container.image == image.image_name()
+    [container] = MessageToDict(template.k8s_pod.pod_spec)["containers"]
+    assert (container["resources"]["limits"], container["image"]) == ({"gpu": "4"}, image.image_name())
     assert template.extended_resources.gpu_accelerator.device == "nvidia-tesla-t4"
     assert template.security_context.secrets[0].key == "token"
     assert template.metadata.pod_template_name == "gpu"
@@ -165,3 +184,88 @@ def test_a_users_template_applies_and_is_left_as_it_was():
     assert (pod["tolerations"], dict(template.k8s_pod.metadata.labels)) == ([{"key": "gpu"}], {"team": "a"})
     assert set(variables) == {"OWN", "FLYTE_DISTRIBUTED_CONFIG"}
     assert arguments[0] == "pyflyte-fast-execute" and arguments.count("pyflyte-execute") == 1
+
+
+def with_variables(**variables):
+    return V1Container(name="primary", env=[V1EnvVar(name=name, value=value) for name, value in variables.items()])
+
+
+def without_config(pod):
+    for container in pod["containers"]:
+        container["env"] = [each for each in container["env"] if each["name"] != "FLYTE_DISTRIBUTED_CONFIG"]
+    return pod
+
+
+@pytest.mark.parametrize("nnodes", [1, 2])
+def test_the_job_and_its_pods_both_have_the_labels_and_annotations_of_the_task_and_its_template(nnodes):
+    own, templates = {"queue": "gpu", "both": "the task's"}, {"mesh": "off", "both": "the template's"}
+    given = PodTemplate(labels=templates, annotations=templates)
+    template = template_of(Distributed(nnodes=nnodes), labels=own, annotations=own, pod_template=given)
+    for metadata in (template.metadata.metadata, template.k8s_pod.metadata):
+        assert dict(metadata.labels) == dict(metadata.annotations) == {**templates, **own}
+    assert dict(template_of(Distributed(nnodes=nnodes), labels=own).k8s_pod.metadata.labels) == own
+
+
+def test_a_variable_that_the_task_and_its_template_set_has_the_templates_value_once():
+    given = pod_template(with_variables(BOTH="template", LATER="$(BOTH)"))
+    one, two = (
+        without_config(pod_of(Distributed(nnodes=nnodes), environment={"BOTH": "task"}, pod_template=given))
+        for nnodes in (1, 2)
+    )
+    assert one == two
+    assert two["containers"][0]["env"] == [{"name": "BOTH", "value": "template"}, {"name": "LATER", "value": "$(BOTH)"}]
+
+
+@pytest.mark.parametrize("nnodes", [1, 2])
+def test_grace_period_changes_only_the_termination_grace_which_overrides_a_named_templates(nnodes):
+    default, longer = (
+        without_config(pod_of(Distributed(nnodes=nnodes, grace_period=grace), pod_template_name="gpu"))
+        for grace in (None, 60)
+    )
+    assert [pod.pop("terminationGracePeriodSeconds") for pod in (default, longer)] == [30, 70]
+    assert default == longer
+
+
+def scale(number: int) -> int:
+    return number
+
+
+def overriding_pod(entity, given, **inputs):
+    @workflow
+    def overrides():
+        entity(**inputs).with_overrides(pod_template=given)
+
+    settings = SerializationSettings(ImageConfig.auto(img_name="example/image:1"), "project", "domain", "v1")
+    [node] = get_serializable(OrderedDict(), settings, overrides).template.to_flyte_idl().nodes
+    node = node.array_node.node if node.HasField("array_node") else node
+    return node.task_node.overrides.pod_template
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_an_overriding_template_keeps_the_time_to_save(mapped):
+    trainer = task(scale, task_config=Distributed(nnodes=2, grace_period=60), labels={"queue": "gpu"})
+    entity, number = (map_task(trainer), [1]) if mapped else (trainer, 1)
+    pod = overriding_pod(entity, pod_template(with_shm("sidecar")), number=number)
+    spec = MessageToDict(pod.pod_spec)
+    assert spec["terminationGracePeriodSeconds"] == 70
+    assert [container["name"] for container in spec["containers"]] == ["primary", "sidecar"]
+    assert mapped or dict(pod.metadata.labels) == {"queue": "gpu"}
+
+
+def test_another_tasks_overriding_template_is_left_alone():
+    task(scale, task_config=Distributed())
+    assert "terminationGracePeriodSeconds" not in overriding_pod(task(scale), pod_template(), number=1).pod_spec
+
+
+def test_an_overriding_template_that_repeats_a_variable_is_refused():
+    trainer = task(scale, task_config=Distributed(nnodes=2), environment={"BOTH": "task"})
+    with pytest.raises(ValueError, match=r"BOTH is set both by .* Remove one"):
+        overriding_pod(trainer, pod_template(with_variables(BOTH="template")), number=1)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_a_sidecar_is_warned_of_unless_it_is_native(native, capsys):
+    proxy = V1Container(name="proxy", image="example/proxy:1", restart_policy="Always" if native else None)
+    given = pod_template(init_containers=[proxy]) if native else pod_template(proxy)
+    template_of(Distributed(nnodes=2), pod_template=given)
+    assert ("has the sidecar proxy" in capsys.readouterr().err) is not native

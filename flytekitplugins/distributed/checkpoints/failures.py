@@ -39,6 +39,7 @@ def is_lasting(error: BaseException) -> bool:
     return (
         isinstance(error, (*_LASTING_CLASSES, FileNotFoundError))
         or getattr(error, "errno", None) in _LASTING_NUMBERS
+        or type(error).__name__ == "ParamValidationError"  # botocore's, for a bucket name that cannot exist.
         # adlfs and gcsfs do not translate a refusal to PermissionError, as s3fs does.
         or getattr(error, "status_code", None) in (401, 403)
         or (isinstance(error, OSError) and str(error).startswith("Forbidden:"))

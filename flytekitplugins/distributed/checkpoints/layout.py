@@ -84,8 +84,8 @@ class Folder:
 def next_generation(own: Origin, others: Mapping[Writer, Origin | None]) -> int:
     """A generation above those of all other jobs, except later attempts of the same run.
 
-    Each attempt leaves as many generations unused as there are attempts before it. One of those that arrives late takes
-    its place there, and two that arrive at the same moment, and do not see each other, still come out in order.
+    Attempt N skips N generations: above generation 4, attempt 2 takes 7. If attempt 1 arrives only then, it takes 6.
+    Two attempts that arrive at the same moment, and do not see each other, thus still come out in order.
     """
     below_successors = [
         writer.generation - (other.attempt - own.attempt)

@@ -35,6 +35,7 @@ class Locations:
     pointer: str | None = None
     #: Newest first.
     earlier_pointers: tuple[str, ...] = ()
+    #: Where the next attempt will write its pointer.
     next_pointer: str | None = None
 
     def find_roots(self, storage: Storage) -> Roots:

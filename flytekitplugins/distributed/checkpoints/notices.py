@@ -1,4 +1,4 @@
-"""A job's notice in the store, which tells the job after it whether a checkpoint may still be coming.
+"""A job's notice in the store, which tells the job after it whether a checkpoint or a result may still come.
 
 A retry can start while its predecessor is still saving, and the store is all that the two share. A job that is saving
 or stopping rewrites its notice every few seconds. A reader therefore needs only its own clock: a notice that has
@@ -6,12 +6,13 @@ stopped changing belongs to a job that is dead.
 """
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from ..log import logger
 from . import layout
-from .layout import Origin, Writer
+from .layout import Origin
 from .storage import Storage
 
 RENEWAL_SECONDS = 2.0
@@ -38,6 +39,7 @@ class Notice:
         self.saving = False
         self._stop_by: float | None = None
         self._renewals = 0
+        #: Whether the stored notice may have a wait above 0, which one more write has to take back.
         self._may_ask_to_wait = False
 
     @property
@@ -48,10 +50,14 @@ class Notice:
         if self._stop_by is None:
             self._stop_by = self._storage.clock.now() + self._grace
 
-    def post(self, writer: Writer) -> None:
+    def go_on(self) -> None:
+        """The ranks are restarting, so whatever save or stop they were in is over."""
+        self.saving, self._stop_by = False, None
+
+    def post(self, uri: str) -> None:
         with self._lock:
-            self._write(self._storage, writer.notice)
-            self.uri = writer.notice
+            self._write(self._storage, uri)
+            self.uri = uri
 
     def renew(self) -> None:
         """Call it every ``RENEWAL_SECONDS``. It writes nothing while the job is only training."""
@@ -70,8 +76,8 @@ class Notice:
 
     def _write(self, storage: Storage, uri: str) -> None:
         wait = self._grace if self.saving else 0
-        if self._stop_by is not None:
-            wait = max(0, self._stop_by - storage.clock.now())
+        if (stop_by := self._stop_by) is not None:
+            wait = max(0, stop_by - storage.clock.now())
         self._renewals += 1
         self._may_ask_to_wait = True  # A write that reports a failure may still have happened.
         storage.write(
@@ -80,27 +86,32 @@ class Notice:
         self._may_ask_to_wait = bool(wait)
 
 
-def await_save(storage: Storage, earlier: Writer, own_notice: str | None) -> None:
-    """Returns once an earlier job has finished saving, has ended or died, or has used up its grace period."""
-    uri, clock = earlier.notice, storage.clock
+def await_save(storage: Storage, uri: str, own_notice: str | None, until: Callable[[], bool] = lambda: False) -> None:
+    """Returns once the job whose notice is at ``uri`` has saved, has ended or died, or has used up its grace period.
+
+    ``until`` can end the wait sooner.
+    """
+    clock = storage.clock
     status = _read(storage, uri)
     if status is None or not status.wait:
         return
     left = status.wait - (storage.age(uri, own_notice) if own_notice else 0)
     if left > 0:
-        logger.info("An earlier attempt is still saving to %s. Waiting up to %.0f s for it.", earlier.root, left)
-    deadline, silence = clock.now() + left, 0.0
+        logger.info(
+            "An earlier attempt is still saving to %s. Waiting up to %.0f s for it.", uri.rpartition("/")[0], left
+        )
+    deadline, silence, first = clock.now() + left, 0.0, status
     while clock.now() < deadline and silence < _SILENCE_SECONDS:
         clock.sleep(_POLL_SECONDS)
         latest = _read(storage, uri)
-        if latest is None or not latest.wait:
+        if latest is None or not latest.wait or until():
             return
         # Polls are counted instead of time, so that an outage of the store is not taken for the job's silence.
         silence = silence + _POLL_SECONDS if latest == status else 0
         if latest.stopping and latest != status:
             deadline = clock.now() + latest.wait
         status = latest
-    if status.stopping or left <= 0 or silence >= _SILENCE_SECONDS:
+    if status.stopping or status == first or silence >= _SILENCE_SECONDS:
         # The job is over. Without its notice no later job waits again, and its unfinished folder can be removed.
         with suppress(Exception):
             storage.hurried().remove(uri)

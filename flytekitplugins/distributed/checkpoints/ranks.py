@@ -39,7 +39,8 @@ class Checkpoints:
         self._saving = seat.folder / _SAVING
         self._downloads = Downloads(storage, seat.folder / _LOADED, seat.place.restart_count)
         self._pid = os.getpid()
-        #: The meeting after which this rank last loaded, and how often it has loaded since.
+        #: Names this rank's last load in a way that all ranks share: the count of meetings before it, which every save
+        #: raises, and the count of loads since the last of those.
         self._last_load = (0, 0)
         #: The URIs of the ``Checkpoint`` objects that the user still has, by those objects' download functions.
         self._held: weakref.WeakKeyDictionary[Callable[[], Path], str] = weakref.WeakKeyDictionary()
@@ -71,7 +72,7 @@ class Checkpoints:
             if (uri := self._link.request(action="load", call=call)) is None:
                 return None
             folder = Folder.at(uri)
-            confirm_visible(self._storage, folder, folder.manifest, self._place.current_host)
+            self._confirm_visible(folder, folder.manifest)
         if self._place.rank == 0:
             logger.info("Found the checkpoint of step %d at %s.", folder.step, folder.uri)
         download = partial(self._download, folder, call)
@@ -86,6 +87,10 @@ class Checkpoints:
         if folder is None:
             return None
         return Checkpoint(folder.step, folder.files, partial(self._downloads.path, folder, call))
+
+    def _confirm_visible(self, folder: Folder, uri: str) -> None:
+        host = self._place.current_host
+        confirm_visible(self._storage, folder, uri, host, lambda uri: self._link.request(action="sees", uri=uri))
 
     def _download(self, folder: Folder, call: str) -> Path:
         with self._link.busy():
@@ -109,7 +114,7 @@ class Checkpoints:
     def _store_together(self, folder: Folder, source: Path) -> None:
         link, step, upload = self._link, folder.step, None
         if self._place.local_rank == 0:
-            confirm_visible(self._storage, folder, folder.origin, self._place.current_host)
+            self._confirm_visible(folder, folder.origin)
             upload = Upload(source)
         listings = dict(enumerate(link.gather(f"listed checkpoint {step}", upload.files if upload else {})))
         owners = link.broadcast(f"planned checkpoint {step}", _owners(listings))

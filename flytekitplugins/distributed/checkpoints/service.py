@@ -82,6 +82,7 @@ class CheckpointService(Service):
         return self._submit(lambda: self._answer(request))
 
     def restarting(self) -> None:
+        self._store.notice.go_on()
         if self._is_started:
             self._submit(self._end_save)
 
@@ -113,6 +114,8 @@ class CheckpointService(Service):
             case {"action": "commit", "uri": uri, "files": files, "held": held}:
                 self._answers.forget()
                 return self._store.commit(Folder.at(uri), files, held)
+            case {"action": "sees", "uri": uri}:
+                return self._store.sees(uri)
             case {"action": "abandon"}:
                 return self._end_save()
         raise ValueError(f"Unknown checkpoint request {request!r:.200}.")
@@ -136,6 +139,7 @@ class CheckpointService(Service):
                     break
                 except Exception as error:
                     future.set_exception(error)
+                self._wake.set()  # A save may have begun or ended.
         with suppress(_Closed):
             self._store.close()
 

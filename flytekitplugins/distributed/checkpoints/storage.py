@@ -9,8 +9,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fsspec.utils import get_protocol
-
 from ..errors import DistributedError
 from . import failures
 from .failures import Clock
@@ -118,7 +116,7 @@ class Storage:
     def _call(self, uri: str, operation: Callable[[Any], T]) -> T:
         def attempt() -> T:
             try:
-                fs = self.filesystem(uri)
+                fs = self.filesystem(uri.partition("::")[0])  # fsspec would take that for a chain of protocols.
             except (ImportError, ValueError) as error:
                 raise DistributedError(f"{uri} cannot be opened: {error}. Check the URI's scheme.") from error
             fs.invalidate_cache()  # Other hosts write too.
@@ -128,7 +126,7 @@ class Storage:
 
 
 def _is_folder(uri: str) -> bool:
-    return bool(get_protocol(uri) == "file")
+    return "://" not in uri or uri.startswith("file://")
 
 
 def _flush(fs: Any, uri: str) -> None:

@@ -50,14 +50,23 @@ class Store:
                     return folder
             self._join(may_be_read_only=True)
             while self._earlier:
-                await_save(self._storage, self._earlier[-1], self.notice.uri)
+                await_save(self._storage, self._earlier[-1].notice, self.notice.uri)
                 self._earlier.pop()
             found, seen = self._catalog.newest((*self._roots.own, *self._roots.recovered))
             if not self._saves:
                 self._inherit(seen)
+            if found and self._own:
+                self._warn(
+                    f"This job's own checkpoints in {self._locations.root} are damaged, or another run with the same "
+                    f"checkpoint_dir has removed them. It resumes from {found.uri}, which another job saved."
+                )
             if found:
                 self._compare_inputs(found)
             return found
+
+    def sees(self, uri: str) -> bool:
+        with explained(f"read {uri}"):
+            return self._storage.size(uri) is not None
 
     def is_of_this_run(self, folder: Folder) -> bool:
         with explained(f"read the checkpoint at {folder.uri}"):
@@ -92,9 +101,7 @@ class Store:
                 self._storage.write(folder.manifest, layout.encode(step=folder.step, files=files))
         finally:
             self.notice.saving = False
-        # A stopping job has no time for removals, and its successor may already have chosen a checkpoint.
-        if not self.notice.stopping:
-            self._tidy(lambda storage: self._prune(storage, held))
+        self._tidy(lambda storage: self._prune(storage, held))
 
     def close(self) -> None:
         """Call it when the ranks have gone."""
@@ -117,7 +124,7 @@ class Store:
         self._inherit(contents.folders)
         try:
             self._locations.write_pointer(self._storage)
-            self.notice.post(self._writer)
+            self.notice.post(self._writer.notice)
         except Exception as error:
             if not (may_be_read_only and is_lasting(error)):
                 raise
@@ -173,7 +180,8 @@ class Store:
             self._forget(folder)
 
     def _look_for_other_jobs(self, storage: Storage, catalog: Catalog) -> None:
-        if self._locations.next_pointer:  # Every attempt has its own root, which no other job writes to.
+        # In Flyte's storage no other job writes to this root, and a retry shows itself by writing its pointer.
+        if self._locations.next_pointer:
             self._is_superseded = self._is_superseded or storage.read(self._locations.next_pointer) is not None
             return
         contents = catalog.contents([self._locations.root])

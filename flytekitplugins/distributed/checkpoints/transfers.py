@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ..diagnosis.faults import name_some
@@ -18,11 +18,13 @@ VISIBILITY_SECONDS: float = 15
 UNAWAITED_ADVICE = "Finish writing before the block ends; wait there for the result of dcp.async_save()."
 
 
-def confirm_visible(storage: Storage, folder: Folder, uri: str, host: str) -> None:
+def confirm_visible(storage: Storage, folder: Folder, uri: str, host: str, host_0_sees: Callable[[str], bool]) -> None:
     """Checks that this host sees ``uri``, a file of the folder that host 0 has written or read."""
     deadline = storage.clock.now() + VISIBILITY_SECONDS
     with explained(f"read the checkpoint at {folder.uri}"):
         while storage.size(uri) is None:
+            if not host_0_sees(uri):
+                raise _removed(folder)
             if storage.clock.now() >= deadline:
                 raise DistributedError(
                     f"The hosts have no common store for checkpoints: host 0 sees {folder.uri}, but {host} does not. "
@@ -129,7 +131,7 @@ def _has_only(copy: Path, files: folders.Listing) -> bool:
 
 def _removed(folder: Folder) -> DistributedError:
     return DistributedError(
-        f"The checkpoint at {folder.uri} was removed after load_checkpoint() had found it, most likely by another run "
-        "that saves there. Load again, and give each run its own checkpoint_dir.",
+        f"The checkpoint at {folder.uri} was removed while this job was using it, most likely by another run that "
+        "saves there. Try again, and give each run its own checkpoint_dir.",
         retryable=True,
     )

@@ -35,6 +35,13 @@ def fit(placement: Placement, nnodes: int, nproc_per_node: int) -> Placement:
     return placement
 
 
+def pod_names(placement: Placement, count: int) -> tuple[str, ...]:
+    """The names of ``count`` workers, for a job whose size is a range. Empty if the pods are not the operator's."""
+    job, marker, domain = (placement.master_addr or "").rpartition("-worker-0")
+    is_operators = placement.platform == "kubeflow" and marker and job == placement.job_id
+    return tuple(f"{job}-worker-{index}{domain}" for index in range(count)) if is_operators else ()
+
+
 def _elastic(env: Env) -> Placement:
     nnodes = _fixed_count(env)
     master, given_port = endpoint(env["PET_RDZV_ENDPOINT"], "PET_RDZV_ENDPOINT")

@@ -4,7 +4,7 @@ import re
 import signal
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
@@ -95,6 +95,10 @@ def of_stop() -> Fault:
         retryable=True,
         exit_code=128 + signal.SIGTERM,
     )
+
+
+def of_deadline(name: str) -> Fault:
+    return replace(of_stop(), summary=f"The job reached {name}, and was stopped.")
 
 
 def of_lost_host(host: str, rank: int | None, why: str) -> Fault:

@@ -18,13 +18,23 @@ class Verdict:
     cause: Fault
     #: The cause's headline, its traceback or the stacks, and a line for the ranks that failed after it.
     text: str
+    #: What the blamed rank printed last.
+    last_lines: Sequence[str] = ()
+
+    @property
+    def text_with_last_lines(self) -> str:
+        """For a reader who may not have the rank's log, because its pod has been deleted."""
+        if not self.last_lines:
+            return self.text
+        lines = "".join(f"\n  {line}" for line in self.last_lines).encode(errors="backslashreplace").decode()
+        return f"{self.text}\nThe last lines of rank {self.cause.rank}:{lines}"
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Verdict":
-        return cls(Fault.from_json(values["cause"]), values["text"])
+        return cls(Fault.from_json(values["cause"]), values["text"], tuple(values["last_lines"]))
 
     def to_exception(self) -> Exception:
         """The rank's own exception if it can be rebuilt here, else one of the plugin's."""

@@ -10,19 +10,15 @@ from flytekit.models.literals import Literal, LiteralMap
 from ..checkpoints.failures import explained
 from ..checkpoints.layout import Origin
 from ..checkpoints.locations import Locations
-from ..checkpoints.storage import Storage
 from ..config import Distributed
 from ..errors import DistributedError
 from ..log import logger
 from . import internals
-from .state import params_of
+from .prefix import Prefix
+from .state import params_of, storage_of
 
 _POINTER = "checkpoints.json"
 _SUBFOLDER = "distributed"
-
-
-def storage_of(ctx: FlyteContext) -> Storage:
-    return Storage(ctx.file_access.get_filesystem_for_path)
 
 
 def locations_of(config: Distributed, ctx: FlyteContext, *, registered: bool) -> Locations:
@@ -32,16 +28,15 @@ def locations_of(config: Distributed, ctx: FlyteContext, *, registered: bool) ->
         return Locations(given.rstrip("/") if "://" in given else os.path.abspath(os.path.expanduser(given)))
     root, previous = (path and f"{path.rstrip('/')}/{_SUBFOLDER}" for path in paths)
     assert root
-    prefix, attempt = internals.output_prefix(params_of(ctx)), _attempt()
     # Raw prefixes are sharded by a hash, but output prefixes are numbered, so that is where the pointers go.
-    node = _node_prefix(prefix)
+    prefix = Prefix.of(ctx)
     return Locations(
         root,
-        previous=previous if attempt else None,
-        recovered=None if attempt else previous,
-        pointer=f"{prefix}/{_POINTER}",
-        earlier_pointers=tuple(f"{node}/{n}/{_POINTER}" for n in reversed(range(attempt))) if node else (),
-        next_pointer=node and f"{node}/{attempt + 1}/{_POINTER}",
+        previous=previous if prefix.attempt else None,
+        recovered=None if prefix.attempt else previous,
+        pointer=f"{prefix.uri}/{_POINTER}",
+        earlier_pointers=tuple(f"{each.uri}/{_POINTER}" for each in prefix.earlier()),
+        next_pointer=prefix.node and f"{prefix.node}/{prefix.attempt + 1}/{_POINTER}",
     )
 
 
@@ -49,8 +44,8 @@ def origin_of(ctx: FlyteContext, inputs: LiteralMap, *, registered: bool) -> Ori
     hashes = {name: _hash_literal(literal) for name, literal in inputs.literals.items()}
     if not registered:
         return Origin(secrets.token_hex(8), 0, hashes)
-    prefix = internals.output_prefix(params_of(ctx))
-    return Origin(_hash((_node_prefix(prefix) or prefix).encode()), _attempt(), hashes)
+    prefix = Prefix.of(ctx)
+    return Origin(_hash((prefix.node or prefix.uri).encode()), prefix.attempt, hashes)
 
 
 def prepare_for_recovery(config: Distributed, ctx: FlyteContext) -> None:
@@ -63,17 +58,6 @@ def prepare_for_recovery(config: Distributed, ctx: FlyteContext) -> None:
         if error.retryable:
             raise
         logger.warning("%s", error)  # The task may not use checkpoints at all.
-
-
-def _attempt() -> int:
-    number = os.environ.get("FLYTE_ATTEMPT_NUMBER", "")
-    return int(number) if number.isdecimal() else 0
-
-
-def _node_prefix(output_prefix: str) -> str | None:
-    """The output prefix without the attempt's number, if it ends in that."""
-    node, _, number = output_prefix.rpartition("/")
-    return node if number == os.environ.get("FLYTE_ATTEMPT_NUMBER") else None
 
 
 def _hash_literal(literal: Literal) -> str:

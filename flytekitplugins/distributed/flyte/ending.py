@@ -6,26 +6,22 @@ import signal
 import sys
 import threading
 import time
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import NoReturn
 
-from flyteidl.core import errors_pb2, execution_pb2
-from flytekit import FlyteContext
 from flytekit.core.base_task import IgnoreOutputs
-from flytekit.core.constants import ERROR_FILE_NAME, OUTPUT_FILE_NAME
 from flytekit.core.utils import str2bool
 from flytekit.models.literals import LiteralMap
 
 from ..checkpoints.failures import explained
-from ..checkpoints.storage import Storage
 from ..diagnosis.faults import Fault, Kind, of_lost_host
 from ..diagnosis.verdict import Verdict, decide
 from ..errors import DistributedError
 from ..launch.job import Outcome
 from ..launch.run import Run
 from ..log import logger
-from . import internals
-from .checkpointing import storage_of
-from .state import params_of
+from .prefix import Prefix
+from .prefix_rules import Arriving, Gathered, Leaving, Step, Stored, next_step
 from .work import unpack
 
 #: Without host 0, each host waits this much longer than the one before it, so that the lowest writes the error.
@@ -35,6 +31,9 @@ _MOST_TURNS = 5
 _STORE_SECONDS = 20
 #: After this long host 0 exits with 1 instead, and Flyte retries the task without knowing the cause.
 _HOST_0_STORE_SECONDS = 60
+#: The operator deletes the pods that are still running when the first one exits. Host 0 has the fullest log, so the
+#: others give it this long to be the first.
+_HEAD_START_SECONDS = 5
 
 
 def _packed(outcome: Outcome) -> str | None:
@@ -74,93 +73,113 @@ class ForCaller:
 
 
 class ForBackend:
-    """Under pyflyte-execute. The first pod to exit ends the job, and Flyte reads the error file only after a 0."""
+    """A registered task's process, under pyflyte-execute. It carries out the steps that ``prefix_rules`` decides."""
 
-    def __init__(self, ctx: FlyteContext, index: int = 0, *, elastic: bool = False) -> None:
-        self._prefix = internals.output_prefix(params_of(ctx))
-        self._storage = storage_of(ctx)
-        self._index, self._elastic = index, elastic
+    def __init__(self, prefix: Prefix, index: int = 0, *, elastic: bool = False, has_operator: bool = False) -> None:
+        self._prefix, self._index, self._has_operator = prefix, index, has_operator
+        self._can_be_spared = elastic and index > 0
+        self._was_signalled = threading.Event()
 
-    def clear(self) -> None:
-        """A spot restart runs again on the same prefix, where an old error would spoil a new success."""
-        with explained(f"clear the output prefix {self._prefix}", checkpoints=False):
-            for name in self._stored(self._storage) if self._index == 0 else ():
-                self._storage.remove(f"{self._prefix}/{name}")
+    def arrive(self) -> None:
+        """Exits if the task's work is already done."""
+        # As a container's first process, this one would ignore a signal that it does not handle.
+        _on_sigterm(lambda *_: os._exit(128 + signal.SIGTERM))
+        with explained(f"look for a result in {self._prefix.uri}", checkpoints=False):
+            found = ((each, result) for each in self._prefix.earlier() if (result := each.await_result()) is not None)
+            earlier = next(found, None)
+            step = next_step(Arriving(earlier is not None), self._prefix.look())
+            if step is Step.ADOPT and earlier:
+                logger.info("Attempt %d finished the task, so its result is used.", earlier[0].attempt)
+                self._prefix.adopt(*earlier)
+        if step is not Step.JOIN:
+            sys.exit(0)
+
+    def hold_on(self) -> None:
+        """From here on SIGTERM only stops the ranks. What follows them is short, and is what the job was for."""
+        _on_sigterm(signal.SIG_IGN)
+
+    def may_start(self, everyone: bool) -> bool:
+        """Called on host 0 when enough hosts have joined; ``everyone`` says whether all have."""
+        with explained(f"clear the output prefix {self._prefix.uri}", checkpoints=False):
+            step = next_step(Gathered(everyone), self._prefix.look())
+            if step is Step.CLEAR_AND_START:
+                self._prefix.clear()
+        return step is not Step.WAIT
 
     def finish(self, run: Run, outcome: Outcome, rank: int | None) -> LiteralMap:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda *_: None)  # What is left is short, and is what the job was for.
         if self._index == 0 and outcome.verdict is None:
-            # flytekit uploads the outputs after the task has returned. Ignored ones leave nothing to look for.
+            # flytekit uploads the outputs after the task has returned. After IgnoreOutputs there is no outputs.pb,
+            # so the other hosts must not wait for one.
             atexit.register(run.close, vouch=_packed(outcome) is None)
             return _literals(outcome)
-        sys.exit(self.abandon(run, outcome))
+        _on_sigterm(lambda *_: self._was_signalled.set())
+        code = self.abandon(run, outcome)
+        _on_sigterm(signal.SIG_IGN)  # Python drops its handlers as it exits.
+        sys.exit(code)
 
     def abandon(self, run: Run, outcome: Outcome) -> int:
         """Returns this process's exit code, once it may exit."""
         verdict = outcome.verdict
         if verdict:
-            logger.error("%s", verdict.text)
+            logger.error("%s", verdict.text_with_last_lines)
         try:
             if verdict and (self._index == 0 or not outcome.agreed):
-                return self._settle(verdict)
-            if run.await_release() and verdict is None:
-                return 0
-            lost = of_lost_host("host 0", None, "it ended before it had stored the result")
-            return self._settle(verdict or decide([lost]))
+                # A stop that the coordinator does not share came before this host joined, or took it out of an
+                # elastic job.
+                steps_aside = not outcome.agreed and verdict.cause.kind is Kind.STOPPED
+                return self._leave(verdict, steps_aside, run.host_0_answers)
+            is_vouched_for = run.await_release()
         finally:
             run.close()
+        self._was_signalled.clear()  # From here on a signal is the operator's clean-up, so host 0 has exited.
+        lost = decide([of_lost_host("host 0", None, "it ended before it had stored the result")])
+        code = 0 if is_vouched_for and verdict is None else self._leave(verdict or lost, False, run.host_0_answers)
+        if code == 0 and self._has_operator:
+            self._was_signalled.wait(_HEAD_START_SECONDS)
+        return code
 
     def refuse(self, error: DistributedError) -> NoReturn:
         """The job could not even begin."""
         logger.error("%s", error)
-        sys.exit(self._settle(decide([Fault(kind=Kind.CLUSTER, summary=str(error), retryable=error.retryable)])))
+        verdict = decide([Fault(kind=Kind.CLUSTER, summary=str(error), retryable=error.retryable)])
+        sys.exit(self._leave(verdict, self._can_be_spared and error.retryable, lambda: False))
 
-    def _settle(self, verdict: Verdict) -> int:
+    def _leave(self, verdict: Verdict, steps_aside: bool, host_0_answers: Callable[[], bool]) -> int:
+        turn = _TURN_SECONDS * min(self._index, _MOST_TURNS)
+        prefix = self._prefix.hurried(_STORE_SECONDS if self._index else _HOST_0_STORE_SECONDS)
         codes: list[int] = []
-        storing = threading.Thread(target=lambda: codes.append(self._store_in_turn(verdict)), daemon=True)
-        storing.start()
-        storing.join(_STORE_SECONDS + _TURN_SECONDS * min(self._index, _MOST_TURNS) if self._index else None)
+
+        def leave() -> None:
+            try:
+                codes.append(self._leave_in_turn(prefix, verdict, turn, steps_aside, host_0_answers))
+            except Exception as error:
+                logger.error("The error could not be stored in %s: %s", prefix.uri, error)
+
+        # On a thread, because the store's client can take minutes to give up.
+        (leaving := threading.Thread(target=leave, daemon=True)).start()
+        leaving.join(_STORE_SECONDS + turn if self._index else None)
         return codes[0] if codes else 1
 
-    def _store_in_turn(self, verdict: Verdict) -> int:
-        failed = int(str2bool(os.environ.get("FLYTE_FAIL_ON_ERROR")))
-        turn = time.monotonic() + _TURN_SECONDS * min(self._index, _MOST_TURNS)
-        storage = self._storage.hurried(_STORE_SECONDS if self._index else _HOST_0_STORE_SECONDS)
-        try:
-            while self._index:
-                if stored := self._stored(storage):
-                    return 0 if stored == [OUTPUT_FILE_NAME] else failed
-                if self._elastic:
-                    return verdict.cause.exit_code  # The job may go on without this host.
-                if time.monotonic() >= turn:
-                    break
-                time.sleep(0.5)
-            storage.write(f"{self._prefix}/{ERROR_FILE_NAME}", _document(verdict).SerializeToString())
-        except Exception as error:
-            logger.error("The error could not be stored in %s: %s", self._prefix, error)
-            return 1
-        # Host 0 is lost: its pod may be frozen rather than failed, and a failed pod makes the operator clean up.
-        return 1 if self._index and verdict.cause.kind is Kind.CLUSTER and verdict.cause.host else failed
-
-    def _stored(self, storage: Storage) -> list[str]:
-        names = storage.names(self._prefix)
-        return [
-            name for name in names if name == OUTPUT_FILE_NAME or (name.startswith("error") and name.endswith(".pb"))
-        ]
+    def _leave_in_turn(
+        self, prefix: Prefix, verdict: Verdict, turn: float, steps_aside: bool, host_0_answers: Callable[[], bool]
+    ) -> int:
+        turn_at = time.monotonic() + turn
+        while True:
+            has_turn = time.monotonic() >= turn_at
+            # An elastic job may have dropped this host while it was frozen or cut off.
+            may_go_on = steps_aside or (has_turn and self._can_be_spared and host_0_answers())
+            stored = Stored() if may_go_on else prefix.look()
+            if (step := next_step(Leaving(may_go_on, has_turn), stored)) is not Step.WAIT:
+                break
+            time.sleep(0.5)
+        if step is Step.STEP_ASIDE:
+            return verdict.cause.exit_code
+        if step is Step.STORE:
+            prefix.store(verdict)
+        # SageMaker goes by the exit code, and sets this variable.
+        return int((step is Step.STORE or stored.error) and str2bool(os.environ.get("FLYTE_FAIL_ON_ERROR")))
 
 
-def _document(verdict: Verdict) -> Any:
-    """flytekit's own would begin with a traceback of the plugin, and hold the text twice."""
-    cause = verdict.cause
-    kinds = errors_pb2.ContainerError
-    default_code = "USER:Recoverable" if cause.retryable else "USER:RuntimeError"
-    error = errors_pb2.ContainerError(
-        code=(cause.exception or {}).get("code") or default_code,
-        message=verdict.text,
-        kind=kinds.RECOVERABLE if cause.retryable else kinds.NON_RECOVERABLE,
-        origin=execution_pb2.ExecutionError.USER,
-        worker=cause.host or "",
-    )
-    error.timestamp.FromNanoseconds(int(cause.time * 1e9))
-    return errors_pb2.ErrorDocument(error=error)
+def _on_sigterm(handler: Callable[..., object] | signal.Handlers) -> None:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)

@@ -1,11 +1,16 @@
 """One call of a distributed task, in its task process: from input literals to output literals."""
 
 import os
+import socket
 import sys
+import time
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 from flytekit import FlyteContext
 from flytekit.core.context_manager import ExecutionState
 from flytekit.models.literals import LiteralMap
@@ -13,23 +18,24 @@ from flytekit.models.literals import LiteralMap
 from .. import clusters
 from ..checkpoints.ranks import remove_local_files
 from ..checkpoints.service import CheckpointService
-from ..config import Distributed, Kubernetes, grace_seconds, node_range
+from ..config import Distributed, Kubernetes, grace_seconds, node_range, seconds
 from ..diagnosis.faults import name_some
 from ..errors import ClusterError, DistributedError
-from ..launch.job import Job, Outcome, job_key
+from ..launch.job import Deadline, Job, Outcome, job_key
 from ..launch.plan import Plan, in_process, plan
 from ..launch.rank import inside_rank
 from ..launch.run import Run
 from ..placement import Placement
 from . import internals
-from .checkpointing import locations_of, origin_of, prepare_for_recovery, storage_of
+from .checkpointing import locations_of, origin_of, prepare_for_recovery
 from .deck import live_deck
 from .decks import HistoryWithDecks
 from .ending import ForBackend, ForCaller
 from .local_outputs import restore_vanished
+from .prefix import Prefix
 from .reference import Loaded, Task, mentions, refer_to
 from .sources import edited_files
-from .state import FlyteState, params_of, reseed_paths, state_of
+from .state import FlyteState, params_of, reseed_paths, state_of, storage_of
 from .work import TaskWork, pack
 
 
@@ -49,17 +55,23 @@ def execute(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralM
         placement = clusters.detect()
         return _run(task, config, ctx, inputs, placement, _plan(config, placement, simulate=True), ForCaller())
 
-    ending = ForBackend(ctx)
+    return _run_registered(task, config, ctx, inputs)
+
+
+def _run_registered(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralMap) -> LiteralMap:
+    prefix, (fewest, most) = Prefix.of(ctx), node_range(config)
+    ending = ForBackend(prefix)
     try:
         placement = clusters.detect()
-        ending = ForBackend(ctx, index := placement.rank or placement.node_rank or 0)
+        if placement.platform == "local":  # A pod's hostname is its name, which is what an error should give.
+            placement = replace(placement, current_host=socket.gethostname(), hosts=(socket.gethostname(),))
+        index = (placement.rank if placement.role == "rank" else placement.node_rank) or 0
+        ending = ForBackend(prefix, index, elastic=fewest != most, has_operator=placement.platform == "kubeflow")
+        ending.arrive()
         if index <= 1:  # Host 1 too, because host 0 may never start.
             prepare_for_recovery(config, ctx)
         _check_peers_were_started(task, config, placement)
-        planned = _plan(config, placement, simulate=False)
-        ending = ForBackend(ctx, planned.members[0].index, elastic=bool(planned.elastic))
-        ending.clear()
-        return _run(task, config, ctx, inputs, placement, planned, ending)
+        return _run(task, config, ctx, inputs, placement, _plan(config, placement, simulate=False), ending)
     except DistributedError as error:
         ending.refuse(error)
 
@@ -117,6 +129,9 @@ def _run(
         preload=() if planned.in_place else _preload(task, config),
         share_results=copies,
         service=checkpoints,
+        may_start=ending.may_start if isinstance(ending, ForBackend) else None,
+        on_late_stop=partial(Prefix.of(ctx).announce_result, grace_seconds(config)) if registered else None,
+        deadline=_deadline(config) if registered else None,
     )
     with ExitStack() as running:
 
@@ -135,11 +150,21 @@ def _run(
         if not planned.in_place:
             _warn_of_edits(history)
         run = Run(job, history, abandon)
+        if isinstance(ending, ForBackend):
+            ending.hold_on()
         outcome = run.wait()
         if history.snapshot().attempt:  # Restarted ranks import the files again.
             _warn_of_edits(history)
         clean_up(outcome)
     return ending.finish(run, outcome, planned.placement.rank)
+
+
+def _deadline(config: Distributed) -> Deadline | None:
+    """The operator checks ``active_deadline`` only when something else changes, and leaves no time to save."""
+    if not isinstance(config.target, Kubernetes) or config.target.active_deadline is None:
+        return None
+    limit, elapsed = seconds(config.target.active_deadline), time.time() - psutil.Process().create_time()
+    return Deadline(time.monotonic() + limit - elapsed, f"its active_deadline of {limit:g} s")
 
 
 def _warn_of_edits(history: HistoryWithDecks) -> None:

@@ -1,6 +1,7 @@
 """Joining the data frames that the ranks have returned, in rank order."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 from flytekit import StructuredDataset
@@ -9,17 +10,26 @@ from flytekit import StructuredDataset
 def join_pandas(parts: Sequence[StructuredDataset]) -> Any:
     import pandas
 
-    frames = _with_rows([part.open(pandas.DataFrame).all() for part in parts])
+    return _concatenate([part.open(pandas.DataFrame).all() for part in parts])
+
+
+def join_arrow(parts: Sequence[StructuredDataset], *, may_be_pandas: bool) -> Any:
+    """With ``may_be_pandas``, parts that pandas has written are joined by pandas, since Arrow knows no index."""
+    import pyarrow
+
+    tables = [part.open(pyarrow.Table).all() for part in parts]
+    if may_be_pandas and find_spec("pandas") and all(table.schema.pandas_metadata for table in tables):
+        return _concatenate([table.to_pandas() for table in tables])
+    return pyarrow.concat_tables(_with_rows(tables), promote_options="default")
+
+
+def _concatenate(frames: list[Any]) -> Any:
+    import pandas
+
+    frames = _with_rows(frames)
     # An index that counts from 0 in every part only numbers the rows. Any other says which row is which.
     numbered = all(each.index.name is None and each.index.equals(pandas.RangeIndex(len(each))) for each in frames)
     return pandas.concat(frames, ignore_index=numbered)
-
-
-def join_arrow(parts: Sequence[StructuredDataset]) -> Any:
-    import pyarrow
-
-    tables = _with_rows([part.open(pyarrow.Table).all() for part in parts])
-    return pyarrow.concat_tables(tables, promote_options="default")
 
 
 def _with_rows(frames: list[Any]) -> list[Any]:

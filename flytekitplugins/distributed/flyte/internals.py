@@ -1,19 +1,23 @@
-"""Every use of a name that flytekit keeps private. A test fails when one of them changes."""
+"""Every use of a name that flytekit keeps private, and every patch of it. A test fails when one of them changes."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from flytekit import ExecutionParameters, FlyteContext, FlyteDirectory, FlyteFile, PythonFunctionTask
+from flytekit import ExecutionParameters, FlyteContext, FlyteDirectory, FlyteFile, PodTemplate, PythonFunctionTask
 from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.data_persistence import FileAccessProvider
+from flytekit.core.node import Node
 from flytekit.models.literals import Literal, LiteralMap
 from flytekit.types.directory.types import FlyteDirToMultipartBlobTransformer
 from flytekit.types.file.file import FlyteFilePathTransformer
 from flytekit.utils.asyn import run_sync
+
+T = TypeVar("T")
 
 
 def to_literals(task: PythonFunctionTask[Any], value: Any, ctx: FlyteContext) -> tuple[LiteralMap, dict[str, Any]]:
@@ -77,6 +81,23 @@ def _after_file_conversions(method: str, then: Callable[[Any], None]) -> Iterato
             patches.callback(setattr, transformer, method, original)
             setattr(transformer, method, followed(original))
         yield
+
+
+@functools.cache
+def adjust_overriding_templates(kind: type[T], adjust: Callable[[T, PodTemplate], PodTemplate]) -> None:
+    """Has ``with_overrides(pod_template=...)`` pass the template through ``adjust``, for tasks of that kind alone.
+
+    flytekit keeps the override on the workflow's node and never shows it to the task, so this patches the node's class.
+    """
+    with_overrides = Node.with_overrides
+
+    @functools.wraps(with_overrides)
+    def adjusted(node: Node, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(task := node.run_entity, kind) and kwargs.get("pod_template"):
+            kwargs["pod_template"] = adjust(task, kwargs["pod_template"])
+        return with_overrides(node, *args, **kwargs)
+
+    Node.with_overrides = adjusted  # type: ignore[method-assign,assignment]
 
 
 def checkpoint_paths(params: ExecutionParameters) -> tuple[str, str | None] | None:

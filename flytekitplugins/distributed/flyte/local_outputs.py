@@ -31,7 +31,7 @@ def outliving_the_rank(
         is_temporary = path.is_relative_to(tempfile.gettempdir()) and not host_folder.is_relative_to(path)
         if is_temporary and path.exists() and not any(map(path.is_relative_to, lasting)):
             _make_spare(path, host_folder / _SPARES)
-        return uri if os.getcwd() == first_directory else str(path)
+        return uri if os.path.isabs(uri) or os.getcwd() == first_directory else str(path)
 
     return internals.rewriting_output_uris(secure)
 

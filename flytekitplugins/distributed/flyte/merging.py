@@ -3,9 +3,10 @@
 import base64
 import os
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from flyteidl.core import literals_pb2
 from flytekit import FlyteContext, StructuredDataset
@@ -21,7 +22,18 @@ from ..errors import DistributedError
 from ..frameworks.torch_values import portable
 from ..launch.job import Seat
 from . import frames
-from .checkpointing import storage_of
+from .state import storage_of
+
+
+class _Directory(NamedTuple):
+    """What one rank has returned for a ``FlyteDirectory`` output."""
+
+    node: int | None
+    is_given: bool
+    #: An empty string if it is remote or does not exist.
+    local_path: str
+    #: Its ``remote_directory``, or an empty string.
+    destination: str
 
 
 @dataclass(frozen=True)
@@ -42,34 +54,46 @@ class Part:
             return None
         return [item for part in parts for item in TypeEngine.to_python_value(self.ctx, part, self.python_type)]
 
+    def take_from(self, rank: int) -> Any:
+        parts = self._gather_literals(self.value if self.seat.place.rank == rank else None)
+        return TypeEngine.to_python_value(self.ctx, parts[0], self.python_type) if parts else None
+
     def join_frames(self) -> Any:
-        own, is_wrapped, uri = self.value, isinstance(self.value, StructuredDataset), None
-        if is_wrapped and own.dataframe is not None and own.uri:
-            # The URI is the place of the whole. Written there, each rank's part would replace the one before it.
-            own, uri = StructuredDataset(dataframe=own.dataframe), own.uri
-        pandas = sys.modules.get("pandas")
-        is_pandas = bool(pandas and isinstance(own.dataframe if is_wrapped else own, pandas.DataFrame))
-        forms = self.seat.link.gather(f"described {self.name}", [is_pandas, is_wrapped, uri], root=self.root)
+        own, link = self.value, self.seat.link
+        is_wrapped = isinstance(own, StructuredDataset)
+        frame, pandas = own.dataframe if is_wrapped else own, sys.modules.get("pandas")
+        form = {
+            "is_pandas": bool(pandas and isinstance(frame, pandas.DataFrame)),
+            "is_wrapped": is_wrapped,
+            "destination": own.uri if is_wrapped and frame is not None else None,
+        }
+        forms = link.gather(f"described {self.name}", form, root=self.root)
+        # A URI that several ranks name is the place of the whole. Written there, each part would replace the last.
+        named = Counter(each["destination"] for each in forms if each["destination"])
+        shared = link.broadcast(f"placed {self.name}", [uri for uri in named if named[uri] > 1], root=self.root)
+        if form["destination"] in shared:
+            own = StructuredDataset(dataframe=frame)
         literals = [part.scalar.union.value if part.scalar.union else part for part in self._gather_literals(own)]
         if not literals:
             return None
         parts = [TypeEngine.to_python_value(self.ctx, part, StructuredDataset) for part in literals]
-        from_pandas, wrapped, uris = zip(*forms, strict=True)
-        joined = frames.join_pandas(parts) if any(from_pandas) else frames.join_arrow(parts)
-        if not any(wrapped) and (any(from_pandas) or type(joined) is type(own)):
+        from_pandas, wrapped = (any(each[key] for each in forms) for key in ("is_pandas", "is_wrapped"))
+        joined = frames.join_pandas(parts) if from_pandas else frames.join_arrow(parts, may_be_pandas=wrapped)
+        if not wrapped and (from_pandas or type(joined) is type(own)):
             return joined
-        return StructuredDataset(dataframe=joined, uri=next(filter(None, uris), None))
+        return StructuredDataset(dataframe=joined, uri=next(iter(shared), None))
 
     def unite_directories(self) -> "FlyteDirectory[Any] | None":
         """Returns ``None`` on every rank if no rank has a local directory."""
         name, place, link = self.name, self.seat.place, self.seat.link
-        folder = local_folder(self.value)
-        wanted = getattr(self.value, "remote_directory", None)
-        own = [place.node_rank, folder and str(folder), self.value is not None and not folder, wanted and str(wanted)]
-        paths = link.gather(f"named {name}", own)
+        folder, destination = local_folder(self.value), getattr(self.value, "remote_directory", None)
+        own = _Directory(place.node_rank, self.value is not None, str(folder or ""), str(destination or ""))
+        named = [_Directory(*each) for each in link.gather(f"named {name}", own)]
         # A host's ranks mostly return one folder, which only the first of them need read.
-        readers = {(node, path): rank for rank, (node, path, *_) in reversed(list(enumerate(paths))) if path}
-        if readers and (others := [rank for rank, (_, _, elsewhere, _) in enumerate(paths) if elsewhere]):
+        readers = {
+            (each.node, each.local_path): rank for rank, each in reversed([*enumerate(named)]) if each.local_path
+        }
+        if readers and (others := [rank for rank, each in enumerate(named) if each.is_given and not each.local_path]):
             raise DistributedError(
                 f'With output_rank="all", output {name} must be a local directory on every rank or on none, but rank '
                 f"{others[0]} returned one that is remote or does not exist."
@@ -85,8 +109,8 @@ class Part:
                 f"the others are stored as {name_some(renamed)}."
             )
         access = self.ctx.file_access
-        target = next((each for *_, each in paths if each), access.get_random_remote_directory()).rstrip("/")
-        target = target if access.is_remote(target) else os.path.abspath(access.strip_file_header(target))
+        target = next(filter(None, (each.destination for each in named)), access.get_random_remote_directory())
+        target = target.rstrip("/") if access.is_remote(target) else os.path.abspath(access.strip_file_header(target))
         target, uploads = link.broadcast(f"planned {name}", [target, uploads])
         mine = {f"{target}/{stored}": Path(folder or "", file) for rank, file, stored in uploads if rank == place.rank}
         with explained(f"store output {name} at {target}", checkpoints=False):

@@ -59,8 +59,10 @@ class Outputs:
             elif _is_directory(kind) and (united := part.unite_directories()) is not None:
                 merged[name] = united
             else:
-                self._warn_of_files_left_behind(name, root)
-                self._warn_of_dropped_values(name, root)
+                source = self._choose_one_value(name, root)
+                self._warn_of_files_left_behind(name, source)
+                if source != root:
+                    merged[name] = part.take_from(source)
         if not merged or len(self._values) != len(self._types):
             return root, self._value
         values = tuple({**self._values, **merged}.values())
@@ -69,7 +71,7 @@ class Outputs:
     def _lowest_rank_with_a_value(self) -> int:
         """``None`` is a value only where it is the one output's, and that output is optional."""
         link, kinds = self._seat.link, list(self._types.values())
-        is_optional = len(kinds) == 1 and any(each.simple == SimpleType.NONE for each in _variants(kinds[0]))
+        is_optional = len(kinds) == 1 and _is_optional(kinds[0])
         has_value = self._value is not IGNORED and (self._value is not None or is_optional)
         if has_value and kinds and len(self._values) != len(kinds):
             link.warn(
@@ -81,18 +83,23 @@ class Outputs:
         root: int = link.broadcast("chosen the output rank", ranks.index(True) if True in ranks else 0)
         return root
 
-    def _warn_of_dropped_values(self, name: str, root: int) -> None:
+    def _choose_one_value(self, name: str, root: int) -> int:
+        """Returns the rank whose value is kept for an output that cannot be merged, and warns of those that differ."""
         value = self._values.get(name)
         blobs = [each.blob for each in _types_in(self._types[name]) if each.blob]
         has_files = any(blob.format != FlytePickleTransformer.PYTHON_PICKLE_FORMAT for blob in blobs)
         own = None if value is None else fingerprint(value, paths_are_files=has_files)
         prints = self._seat.link.gather(f"compared {name}", own, root=root)
-        if differing := [rank for rank, other in enumerate(prints) if other not in (None, own)]:
+        source = root
+        if own is None and not _is_optional(self._types[name]):
+            source = next((rank for rank, other in enumerate(prints) if other), root)
+        if differing := [rank for rank, other in enumerate(prints) if other not in (None, prints[source])]:
             self._seat.link.warn(
-                f"Output {name} is rank {root}'s, and the different value of {name_ranks(differing)} is dropped: "
+                f"Output {name} is rank {source}'s, and the different value of {name_ranks(differing)} is dropped: "
                 'output_rank="all" joins only lists, data frames and local directories. Return a list to keep every '
                 "rank's value, or return None on the other ranks."
             )
+        return int(self._seat.link.broadcast(f"chosen a value for {name}", source, root=root))
 
     def _warn_of_files_left_behind(self, name: str, root: int) -> None:
         if len(self._seat.place.hosts) == 1 or not any(map(_is_directory, _types_in(self._types[name]))):
@@ -113,6 +120,10 @@ def _is_directory(kind: LiteralType) -> bool:
 
 def _variants(kind: LiteralType) -> list[LiteralType]:
     return list(kind.union_type.variants) if kind.union_type else []
+
+
+def _is_optional(kind: LiteralType) -> bool:
+    return any(each.simple == SimpleType.NONE for each in _variants(kind))
 
 
 def _without_none(kind: LiteralType) -> LiteralType:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,10 +16,12 @@ from flytekit.core.legacy_map_task import MapPythonTask
 from flytekit.core.promise import Promise, VoidPromise
 from flytekit.core.resources import construct_extended_resources
 from flytekit.core.tracker import extract_task_module
+from flytekit.models.task import K8sPod
 
 from ..config import Distributed
 from ..config.transport import CONFIG_VARIABLE, dump_config, load_config
 from ..targets import target_of
+from . import internals
 
 _MAP_CONSTRUCTORS = (ArrayNodeMapTask.__init__.__code__, MapPythonTask.__init__.__code__)
 
@@ -33,6 +36,13 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
                 "has no ranks. Put the config on a @task, and call that task from the dynamic workflow."
             )
         super().__init__(task_config=task_config, task_function=task_function, **kwargs)
+        # Flyte puts the task's labels on the job, which Kueue reads, and the template's on the pods, which
+        # autoscalers and meshes read. On one host those are one object, so here each gets both.
+        self._declared_labels, self._declared_annotations = self.metadata.labels or {}, self.metadata.annotations or {}
+        if given := self._given_pod_template:
+            self.metadata.labels = {**(given.labels or {}), **self._declared_labels}
+            self.metadata.annotations = {**(given.annotations or {}), **self._declared_annotations}
+        internals.adjust_overriding_templates(RegisteredTask, RegisteredTask.overriding_template)
 
     @property
     def task_config(self) -> Distributed:
@@ -59,11 +69,41 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
 
     @property
     def pod_template(self) -> PodTemplate | None:
-        return target_of(self.task_config).pod_template(self.task_config, self._given_pod_template)
+        return self._completed(self._given_pod_template)
 
     @pod_template.setter
     def pod_template(self, template: PodTemplate | None) -> None:
         self._given_pod_template = template
+
+    def overriding_template(self, given: PodTemplate) -> PodTemplate:
+        """What ``with_overrides(pod_template=given)`` registers. It replaces the task's template as a whole."""
+        template = self._completed(given) or given
+        containers = [each for each in template.pod_spec.containers if each.name == template.primary_container_name]  # type: ignore[union-attr]
+        twice = self.environment.keys() & {variable.name for each in containers for variable in each.env or ()}
+        if twice and self.task_type == "pytorch":
+            raise ValueError(
+                f"{', '.join(sorted(twice))} is set both by {self.name} and by the pod template that overrides it. "
+                "Kubernetes refuses a PyTorchJob that sets a variable twice. Remove one of the two."
+            )
+        return template
+
+    def _completed(self, given: PodTemplate | None) -> PodTemplate | None:
+        template = target_of(self.task_config).pod_template(self.task_config, given)
+        if template is None:
+            return None
+        # The task's own win, as Flyte lets them on one host.
+        labels = {**(self.metadata.labels or {}), **(template.labels or {}), **self._declared_labels}
+        annotations = {**(self.metadata.annotations or {}), **(template.annotations or {})} | self._declared_annotations
+        return replace(template, labels=labels, annotations=annotations)
+
+    def get_k8s_pod(self, settings: SerializationSettings) -> K8sPod:
+        pod = super().get_k8s_pod(settings)
+        # A pod takes a variable's last value, but Kubernetes refuses a PyTorchJob that sets one twice.
+        for container in pod.pod_spec["containers"] if pod else ():
+            if variables := container.get("env"):
+                last = {variable["name"]: variable for variable in variables}
+                container["env"] = [variable for variable in variables if last[variable["name"]] is variable]
+        return pod
 
     def get_custom(self, settings: SerializationSettings) -> dict[str, Any]:
         config = self.task_config

@@ -17,6 +17,7 @@ from flytekit.interfaces.random import random as flytekit_random
 from flytekit.interfaces.stats.taggable import get_stats
 from flytekit.loggers import user_space_logger
 
+from ..checkpoints.storage import Storage
 from ..context import DISTRIBUTED_TRAINING_CONTEXT_KEY, DistributedTrainingContext
 from . import internals
 from .downloads import SharedInputs
@@ -30,6 +31,10 @@ def state_of(ctx: FlyteContext) -> ExecutionState:
 def params_of(ctx: FlyteContext) -> ExecutionParameters:
     assert ctx.user_space_params
     return ctx.user_space_params
+
+
+def storage_of(ctx: FlyteContext) -> Storage:
+    return Storage(ctx.file_access.get_filesystem_for_path)
 
 
 def reseed_paths() -> None:

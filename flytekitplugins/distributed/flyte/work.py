@@ -31,11 +31,10 @@ from ..launch.job import Seat
 from ..launch.link import RETURNED
 from ..placement import Placement
 from . import internals, outputs
-from .checkpointing import storage_of
 from .downloads import SharedInputs
 from .local_outputs import outliving_the_rank
 from .reference import Loaded, Reference, Task
-from .state import FlyteState, params_of, state_of, with_context
+from .state import FlyteState, params_of, state_of, storage_of, with_context
 
 
 def pack(literals: LiteralMap) -> str:

@@ -27,7 +27,7 @@ def portable(value: Any) -> Any:
     if "torch.distributed" not in sys.modules:
         return value
     value = _unwrapped(value)
-    # Pickling reaches exactly what would be stored, however it is nested. If it fails, flytekit will say so itself.
+    # Pickling reaches what would be stored, however it is nested. If it fails, flytekit will say so itself.
     with open(os.devnull, "wb") as nowhere, suppress(Exception):
         (search := _Search(nowhere)).dump(value)
     if search.refusal:
@@ -50,14 +50,27 @@ def _unwrapped(value: Any) -> Any:
     return value.module if isinstance(value, sys.modules["torch"].nn.parallel.DistributedDataParallel) else value
 
 
+def _stored_parts(checkpoint: Any) -> list[Any]:
+    """flytekit stores the state dicts of a ``PyTorchCheckpoint``, which can be whole although their owners are not."""
+    modules = checkpoint.module.modules() if checkpoint.module is not None else ()
+    # Asking a sharded module for its state dict may start a collective, which the other ranks would never join.
+    if sharded := [module for module in modules if _torch_classes(module) & _SHARDED]:
+        return sharded
+    owners = [each for each in (checkpoint.module, checkpoint.optimizer) if each is not None]
+    return [*(each.state_dict() for each in owners), checkpoint.hyperparameters]
+
+
+def _torch_classes(value: object) -> set[str]:
+    return {each.__name__ for each in type(value).__mro__ if each.__module__.startswith("torch")}
+
+
 class _Search(cloudpickle.Pickler):  # type: ignore[misc]
     """A pickler that stops at the first torch object that cannot leave the job, and copies no tensor's data."""
 
     refusal: str | None = None
 
     def reducer_override(self, value: object) -> Any:
-        classes = type(value).__mro__
-        names = {each.__name__ for each in classes if each.__module__.startswith("torch")}
+        names = _torch_classes(value)
         if names & _SHARDED:
             self.refusal = (
                 f"The task returned a {type(value).__name__} that is sharded across the ranks, so this rank holds "
@@ -71,6 +84,8 @@ class _Search(cloudpickle.Pickler):  # type: ignore[misc]
             )
         if self.refusal:
             raise DistributedError(self.refusal)
+        if type(value).__name__ == "PyTorchCheckpoint":
+            return tuple, (_stored_parts(value),)
         is_array = type(value).__name__ == "ndarray" and not value.dtype.hasobject  # type: ignore[attr-defined]
         if "Tensor" in names or is_array or isinstance(value, os.PathLike):
             return int, ()

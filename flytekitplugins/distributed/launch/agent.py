@@ -29,6 +29,8 @@ from .wire import Channel, Closed, Message
 
 #: A socket's path may have about 100 bytes, and mpirun splits its ssh command at spaces and colons.
 _LONGEST_TEMP = 60
+_PROBE_SECONDS = 3
+_LAST_LINES_SECONDS = 0.1
 
 
 def _make_desk() -> Desk:
@@ -68,6 +70,7 @@ class Agent:
         self._inbox: asyncio.Queue[Message | Fault] = asyncio.Queue()
         self._tasks: list[asyncio.Task[None]] = []
         self._leader_rank: int | None = None
+        self._announced: Message | None = None
         self._released = asyncio.Event()
         self.is_vouched_for = False
         self._desk = _make_desk()
@@ -107,11 +110,21 @@ class Agent:
 
     def stop(self) -> None:
         """This host has received SIGTERM."""
-        can_be_spared = self._job.plan.elastic and not self._job.plan.leads
-        if self._coordinator and not can_be_spared:
+        if self._coordinator:
             self._coordinator.send("host_signalled")
         else:
             self._give_up(replace(of_stop(), host=self._member.host))
+
+    async def coordinator_answers(self) -> bool:
+        plan = self._job.plan
+        try:
+            channel, announced = await network.dial(
+                plan.address, plan.ports, self._job.key, time.monotonic() + _PROBE_SECONDS
+            )
+        except Closed:
+            return False
+        channel.abort()
+        return self._announced in (None, announced)  # A host 0 that was started again announces another port.
 
     def part(self) -> None:
         """Send the ranks' last lines."""
@@ -123,6 +136,11 @@ class Agent:
         for rank, lines in self._console.take_latest(self._member.index).items():
             if self._coordinator and self._crew:
                 self._coordinator.send("printed", rank=rank, attempt=self._crew.attempt, lines=lines)
+
+    async def _flush_lines(self) -> None:
+        """Send what the ranks have printed up to now, unless the console is held up by the reader of its output."""
+        await asyncio.wait([asyncio.wrap_future(self._console.caught_up())], timeout=_LAST_LINES_SECONDS)
+        self._send_lines()
 
     async def _obey(self) -> Outcome:
         while True:
@@ -136,10 +154,11 @@ class Agent:
                 case "start":
                     await self._end_attempt(succeeded=False)
                     assert self._coordinator
-                    self._crew = Crew(
-                        message["attempt"], self._desk, self._coordinator.send_encoded, self._console.recent
-                    )
+                    send = self._coordinator.send_encoded
+                    self._crew = Crew(message["attempt"], self._desk, send, self._console.recent, self._flush_lines)
                     await self.starter.start(message)
+                case "dismissed":
+                    return Outcome(decide([replace(of_stop(), host=self._member.host)]), agreed=False)
                 case "notice":
                     logger.info("%s", message["text"])
                 case _ if self._crew:
@@ -174,7 +193,7 @@ class Agent:
 
     async def _join(self, channel: Channel, announced: Message, deadline: float) -> None:
         own, dialled = (channel.writer.get_extra_info(end)[0] for end in ("sockname", "peername"))
-        member, job = self._member, self._job
+        member, job, self._announced = self._member, self._job, announced
         offer, failure = {}, None
         try:
             offer = await self.starter.prepare(announced, dialled, own)

@@ -1,5 +1,6 @@
 """The coordinator's view of one run of all ranks, from their start to their results or their one cause of failure."""
 
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +9,7 @@ from ..config import Distributed, grace_seconds, seconds
 from ..diagnosis import stacks
 from ..diagnosis.exceptions import capture
 from ..diagnosis.faults import Fault, Kind, name_ranks, of_join_timeout, of_stop
-from ..diagnosis.verdict import decide, decide_with_stacks
+from ..diagnosis.verdict import Verdict, decide, decide_with_stacks
 from ..errors import DistributedError
 from ..log import logger
 from .job import Outcome
@@ -25,6 +26,8 @@ _STACKS_SECONDS = 3
 #: With hang_timeout, the least time that a checkpoint may take.
 _BUSY_SECONDS = 3600
 QUIET_SECONDS = 600
+_LAST_LINES = 10
+_LAST_LINE_LENGTH = 300
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,18 @@ class Attempt:
         self._decide_at = float("inf")
         self._stop: Fault | None = None
         self._checks: dict[int, int] | None = None
-        #: A stop signal rules out a restart even where it came too late to be the cause.
-        self.signalled = False
+        #: The hosts that have had a stop signal, even one too late to be the cause; ``None`` for the job's deadline.
+        self.signalled: set[Peer | None] = set()
+        self._last_lines: defaultdict[int, deque[str]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._hosts)
+
+    @property
+    def has_returned(self) -> bool:
+        """Whether all ranks returned from the function before any stop signal."""
+        return self._returned
 
     def first_rank_of(self, peer: Peer) -> int | None:
         return min((number for number, rank in self._ranks.items() if rank.peer is peer), default=None)
@@ -86,6 +99,7 @@ class Attempt:
                 self._observer.progressed(rank, Progress(message["calls"], message["elapsed"], message["samples"]))
             case "printed":
                 self._last_sign = self._now
+                self._last_lines[rank].extend(line[:_LAST_LINE_LENGTH] for line in message["lines"])
                 self._observer.printed(rank, message["lines"])
             case "busy":
                 (self._busy.add if message["busy"] else self._busy.discard)(rank)
@@ -119,7 +133,7 @@ class Attempt:
                 self._results[rank] = message["result"]
             case "fault" if rank not in self._results:
                 fault = Fault.from_json(message["fault"])
-                if fault.kind is Kind.STOPPED:
+                if fault.kind is Kind.STOPPED and not self._stop:  # Else the job's own stop has ended the rank.
                     self.stop(peer, rank)
                 self.fail(replace(fault, rank=rank, host=peer.host))
 
@@ -135,14 +149,21 @@ class Attempt:
             self._decide_at = min(self._decide_at, self._now + settle)
 
     def stop(self, peer: Peer, rank: int | None = None) -> None:
-        self.signalled = True
-        if self._stop or any(fault.kind is not Kind.COLLECTIVE for fault in self._faults):
+        rank = self.first_rank_of(peer) if rank is None else rank
+        self._begin_stop(peer, replace(of_stop(), rank=rank, host=peer.host), f"{peer.host} received SIGTERM.")
+
+    def stop_at_deadline(self, fault: Fault) -> None:
+        self._begin_stop(None, fault, fault.summary)
+
+    def _begin_stop(self, source: Peer | None, fault: Fault, news: str) -> None:
+        self.signalled.add(source)
+        if self._stop or any(each.kind is not Kind.COLLECTIVE for each in self._faults):
             return  # Hosts are often torn down because the job has failed.
-        self._stop = replace(of_stop(), rank=self.first_rank_of(peer) if rank is None else rank, host=peer.host)
+        self._stop = fault
         grace = grace_seconds(self._config) if self._hosts else 0
         self._decide_at = self._now + grace
         if self._hosts and not self._returned:
-            logger.warning("%s received SIGTERM. The ranks have %g s to save.", peer.host, grace)
+            logger.warning("%s The ranks have %g s to save.", news, grace)
             self._checks = {}
             self._broadcast(encode("stop"))
 
@@ -161,9 +182,13 @@ class Attempt:
         if now < self._decide_at and not (world and over >= world):
             return None
         if self._stop or min(fault.kind for fault in self._faults) < Kind.HUNG or len(self._failed) == world:
-            return Outcome(decide([*self._faults, *filter(None, [self._stop])]))
+            return self._failure(decide([*self._faults, *filter(None, [self._stop])]))
         by_rank = self._collect_stacks()
-        return None if by_rank is None else Outcome(decide_with_stacks(self._faults, by_rank, self._hosts))
+        return None if by_rank is None else self._failure(decide_with_stacks(self._faults, by_rank, self._hosts))
+
+    def _failure(self, verdict: Verdict) -> Outcome:
+        rank, is_stop = verdict.cause.rank, verdict.cause.kind is Kind.STOPPED
+        return Outcome(verdict if rank is None or is_stop else replace(verdict, last_lines=[*self._last_lines[rank]]))
 
     def _seat_if_complete(self, world: int) -> None:
         if len(self._ranks) < world or any(

@@ -14,6 +14,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -89,6 +90,19 @@ class Console(logging.Handler):
         with self._latest_lock:
             return "\n".join(line[:_LATEST_LENGTH] for line in self._recent.get(rank, ()))
 
+    def caught_up(self) -> Future[None]:
+        """Done once the console has read what is in the ranks' pipes now."""
+        done: Future[None] = Future()
+
+        def read_what_is_ready() -> None:
+            for key, _ in self._selector.select(0):
+                if key.fileobj is not self._woken:
+                    self._read(key)
+            done.set_result(None)
+
+        self._call(read_what_is_ready)
+        return done
+
     def finish(self) -> None:
         """Write what is left. Call it when the ranks have gone."""
         if self._has_log:
@@ -107,11 +121,12 @@ class Console(logging.Handler):
         while self._close_by is None or time.monotonic() < self._close_by:
             closing = self._close_by is not None
             ready = self._selector.select(0 if closing else _REDRAW_SECONDS if self._terminal else 1)
-            while not self._calls.empty():
-                self._calls.get()()
             for key, _ in ready:
                 self._read(key)
-            if closing and not ready:
+            is_idle = not ready and self._calls.empty()
+            while not self._calls.empty():
+                self._calls.get()()
+            if closing and is_idle:
                 break
             self._refresh()
         self._draw([])

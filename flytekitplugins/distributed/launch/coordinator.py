@@ -5,24 +5,22 @@ import resource
 import socket
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ..config import Distributed, seconds
-from ..diagnosis.faults import Fault, Kind, name_some, of_join_timeout, of_lost_host, of_stop
+from ..config import seconds
+from ..diagnosis.faults import Fault, Kind, name_some, of_deadline, of_join_timeout, of_lost_host, of_stop
 from ..diagnosis.verdict import decide
 from ..errors import DistributedError
 from ..log import logger
 from . import network
 from .attempt import Attempt
-from .job import Outcome
+from .job import Job, Outcome
 from .observer import Observer
-from .plan import Plan
 from .seating import Peer, addresses_of
-from .service import Service
 from .wire import Channel, Closed, Message, encode
 
 _TICK_SECONDS = 0.1
@@ -30,23 +28,20 @@ _MOST_STRANGERS_LOGGED = 5
 
 
 class Coordinator:
-    def __init__(
-        self,
-        config: Distributed,
-        plan: Plan,
-        key: bytes,
-        observer: Observer,
-        *,
-        share_results: bool = False,
-        service: Service | None = None,
-    ) -> None:
+    def __init__(self, job: Job, observer: Observer) -> None:
+        config, plan = job.config, job.plan
         # The outer launcher owns the restarts of ranks that it started, and a lone rank may be sitting in a debugger.
         if plan.in_place:
             config = replace(config, nnodes=1, nproc_per_node="auto", max_restarts=0)
             config = replace(config, hang_timeout=None) if plan.alone else config
-        self._config, self._plan, self._key, self._observer = config, plan, key, observer
-        self._share_results, self._service = share_results, service
-        self._requests: set[asyncio.Task[None]] = set()
+        self._config, self._plan, self._key, self._observer = config, plan, job.key, observer
+        self._share_results, self._service = job.share_results, job.service
+        self._may_start, self._deadline = job.may_start, job.deadline
+        self._on_late_stop = job.on_late_stop
+        self._asking_to_start = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        #: The members of an elastic job that have had SIGTERM. They leave once the ranks have saved.
+        self._leaving: set[Peer] = set()
         self._peers: dict[int, Peer] = {}
         self._attempt: Attempt | None = None
         self._restarts = 0
@@ -127,8 +122,32 @@ class Coordinator:
         elif self._attempt:
             if self._plan.elastic:
                 peer.channel.send("start", attempt=self._attempt.number)
-        elif len(self._peers) >= self._fewest and 0 in self._peers:
+        elif self._may_start:
+            self._in_background(self._start_if_allowed(self._may_start))
+        elif self._has_enough:
             self._start(0)
+
+    async def _start_if_allowed(self, may_start: Callable[[bool], bool]) -> None:
+        async with self._asking_to_start:
+            if self._attempt or self._finished or not self._has_enough:
+                return
+            try:
+                allowed = await asyncio.to_thread(may_start, len(self._peers) == len(self._plan.expected))
+            except DistributedError as error:
+                if not self._finished:
+                    fault = Fault(kind=Kind.CLUSTER, summary=str(error), retryable=error.retryable)
+                    self._finish(Outcome(decide([fault])))
+                return
+            if allowed and self._has_enough and not self._finished:
+                self._start(0)
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    @property
+    def _has_enough(self) -> bool:
+        return len(self._peers) >= self._fewest and 0 in self._peers
 
     @property
     def _fewest(self) -> int:
@@ -151,10 +170,7 @@ class Coordinator:
         if kind in ("beat", "parted") or (self._finished and kind != "printed"):
             return
         if kind == "host_signalled":
-            if attempt:
-                attempt.stop(peer)
-            else:
-                self._finish(Outcome(decide([replace(of_stop(), host=peer.host)])))
+            self._hear_signal(peer)
         elif kind == "host_fault":
             fault = replace(Fault.from_json(message["fault"]), host=peer.host)
             if attempt is None or self._plan.elastic:
@@ -163,12 +179,30 @@ class Coordinator:
                 attempt.fail(fault)
         elif attempt and message["attempt"] == attempt.number:
             if kind == "request" and self._service:
-                task = asyncio.create_task(self._answer(peer, message, self._service.request(message["request"])))
-                self._requests.add(task)
-                task.add_done_callback(self._requests.discard)
+                self._in_background(self._answer(peer, message, self._service.request(message["request"])))
             else:
                 attempt.handle(peer, message)
         self._advance()
+
+    def _hear_signal(self, peer: Peer) -> None:
+        attempt = self._attempt
+        if self._plan.elastic and peer.index:
+            if not (attempt and attempt.is_running and attempt.first_rank_of(peer) is not None):
+                peer.channel.send("dismissed")  # It has no rank with anything to save.
+                return
+            self._leaving.add(peer)
+        if attempt:
+            attempt.stop(peer)
+        else:
+            self._finish(Outcome(decide([replace(of_stop(), host=peer.host)])))
+
+    def _check_deadline(self) -> None:
+        if self._deadline and time.monotonic() >= self._deadline.at and not self._finished:
+            fault, self._deadline = of_deadline(self._deadline.name), None
+            if self._attempt:
+                self._attempt.stop_at_deadline(fault)
+            else:
+                self._finish(Outcome(decide([fault])))
 
     async def _answer(self, peer: Peer, request: Message, result: Future[Any]) -> None:
         try:
@@ -197,10 +231,13 @@ class Coordinator:
         attempt = self._attempt
         if attempt and attempt.signalled and self._service:
             self._service.stopping()
+        if attempt and attempt.signalled and attempt.has_returned and self._on_late_stop:
+            self._on_late_stop()
+            self._on_late_stop = None
         outcome = attempt.advance(self._now) if attempt and not self._finished else None
         if attempt is None or outcome is None:
             return
-        if outcome.verdict is None or attempt.signalled:
+        if outcome.verdict is None or attempt.signalled - self._leaving:
             self._finish(outcome)
             return
         cause = outcome.verdict.cause
@@ -216,6 +253,10 @@ class Coordinator:
             self._restarts += 1
             self._observer.failed(attempt.number, cause.rank, outcome.verdict.text)
             logger.warning("%s\nRestart %d of %d.", outcome.verdict.text, self._restarts, self._config.max_restarts)
+        while self._leaving:
+            if self._peers.get((peer := self._leaving.pop()).index) is peer:
+                del self._peers[peer.index]
+                peer.channel.send("dismissed")
         self._start(attempt.number + 1)
 
     def _finish(self, outcome: Outcome) -> None:
@@ -243,6 +284,7 @@ class Coordinator:
             if self._plan.heartbeats and self._now >= beat_at:
                 beat_at = self._now + network.HEARTBEAT_SECONDS
                 self._beat()
+            self._check_deadline()
             if self._attempt is None and not self._finished:
                 self._await_members()
             self._advance()
@@ -255,7 +297,7 @@ class Coordinator:
                 self._lose(peer, network.SILENT)
 
     def _await_members(self) -> None:
-        if self._now < min(self._join_by, self._remind_at):
+        if self._now < min(self._join_by, self._remind_at) or self._asking_to_start.locked():
             return
         absent = name_some([name for index, name in enumerate(self._plan.expected) if index not in self._peers])
         if self._now >= self._join_by:
@@ -264,5 +306,5 @@ class Coordinator:
             )
         else:
             self._remind_at = self._now + network.REMINDER_SECONDS
-            text = f"Waiting for {absent} to join ({len(self._peers)} of {self._fewest} are here)."
+            text = f"Waiting for {absent} to join ({len(self._peers)} of {len(self._plan.expected)} are here)."
             self._broadcast(encode("notice", text=text))

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
 
@@ -21,7 +21,15 @@ _KILL_SECONDS = 15
 
 
 class Crew:
-    def __init__(self, attempt: int, desk: Desk, tell: Callable[[bytes], None], recent: Callable[[int], str]) -> None:
+    def __init__(
+        self,
+        attempt: int,
+        desk: Desk,
+        tell: Callable[[bytes], None],
+        recent: Callable[[int], str],
+        flush_lines: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._flush_lines = flush_lines
         self.attempt = attempt
         self._desk = desk
         self._tell = tell
@@ -47,6 +55,8 @@ class Crew:
         while True:
             if message["type"] == "stack":
                 self._without_stack.discard(message["rank"])
+            elif message["type"] == "fault":
+                await self._flush_lines()  # So that the verdict has the rank's last lines.
             self._tell(encode(message["type"], **message))
             message = await channel.receive()
 
@@ -98,6 +108,8 @@ class Crew:
                     self._pids.pop(rank)
                     if message["code"] == -signal.SIGABRT:
                         await asyncio.sleep(0.1)  # For the console to read why.
+                    if not self._ending:
+                        await self._flush_lines()
                     fault = of_exit(message["code"], self._read_trace(rank), self._recent_lines(rank))
                     self._report(rank, "fault", fault=asdict(fault))
                 else:

@@ -32,6 +32,16 @@ class Seat:
 Work = Callable[[Seat], Any]
 
 
+@dataclass(frozen=True)
+class Deadline:
+    """A time at which the job is stopped as by SIGTERM."""
+
+    #: By host 0's ``time.monotonic()``.
+    at: float
+    #: Completes "The job reached ...".
+    name: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     config: Distributed
@@ -46,6 +56,13 @@ class Job:
     share_results: bool = False
     #: Answers the ranks' requests. Only host 0's is used.
     service: Service | None = None
+    #: Asked on host 0, on a thread, before the first ranks start. Its argument says whether every host has joined.
+    #: After a no it is asked again when another host joins.
+    may_start: Callable[[bool], bool] | None = None
+    #: Called once on host 0's event loop if a stop signal comes after all ranks have returned, so that the job goes
+    #: on to its result.
+    on_late_stop: Callable[[], None] | None = None
+    deadline: Deadline | None = None
 
 
 _calls = itertools.count()

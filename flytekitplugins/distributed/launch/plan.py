@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from .. import clusters
+from ..clusters import kubeflow
 from ..clusters.accelerators import auto_nproc, visible_gpus
 from ..config import Distributed, node_range
 from ..errors import ClusterError
@@ -137,7 +138,8 @@ def _as_host(config: Distributed, placement: Placement, env: Mapping[str, str]) 
         )
     member = Member(placement.node_rank, placement.current_host, ranks)
     count = found or most
-    names = placement.hosts if len(placement.hosts) == count else tuple(f"host {index}" for index in range(count))
+    names = placement.hosts if len(placement.hosts) == count else kubeflow.pod_names(placement, count)
+    names = names or tuple(f"host {index}" for index in range(count))
     single = Plan(placement=placement, members=(member,), expected=names)
     if count == 1:
         return single

@@ -56,9 +56,9 @@ class Run:
         self.own_error: BaseException | None = None
 
     def wait(self) -> Outcome:
-        self._thread.start()
         try:
             with self._stopping_on_sigterm():
+                self._thread.start()
                 wait(list[Future[Any]]([self._outcome, self._started]), return_when=FIRST_COMPLETED)
             if self._started.done():
                 self._work_in_place(self._started.result())
@@ -75,6 +75,10 @@ class Run:
         """On the other hosts: wait until host 0 has closed its run or is lost. Returns whether it has vouched."""
         self._released.wait()
         return self._agents[0].is_vouched_for
+
+    def host_0_answers(self) -> bool:
+        """On the other hosts: whether the coordinator that this host has left or lost is still running the job."""
+        return asyncio.run(self._agents[0].coordinator_answers())
 
     def close(self, *, vouch: bool = True) -> None:
         """Without ``vouch``, host 0 does not know whether the result was stored, and the other hosts must look."""
@@ -152,9 +156,7 @@ class Run:
                     self._agents.append(Agent(job, member, console, self._make_starter))
                 ports = plan.ports
                 if plan.leads:
-                    opening = Coordinator(
-                        job.config, plan, job.key, self._history, share_results=job.share_results, service=job.service
-                    )
+                    opening = Coordinator(job, self._history)
                     ports = (await opening.open(self._agents[0].starter.announce()),)
                     coordinator = opening
                 outcome = await self._run_agents(ports)

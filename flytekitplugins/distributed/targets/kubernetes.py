@@ -10,12 +10,15 @@ from flyteidl.plugins.kubeflow import common_pb2, pytorch_pb2
 from flytekit import PodTemplate, PythonFunctionTask
 from google.protobuf.json_format import MessageToDict
 
-from ..config import Distributed, Duration, Kubernetes, grace_seconds, node_range, seconds
+from ..config import Distributed, Kubernetes, grace_seconds, node_range, seconds
+from ..config.kubernetes import LONGEST
+from ..log import logger
 from . import Target
 
 #: Seconds between the end of the ranks' grace period and SIGKILL, for storing the error.
 _TIME_TO_REPORT = 10
-_DEFAULT_TERMINATION_GRACE = 30
+#: Flyte polls a job, and takes one that has vanished for a failure.
+_SHORTEST_TTL = 300
 _SHARED_MEMORY = "/dev/shm"
 
 
@@ -33,9 +36,13 @@ class KubernetesTarget(Target):
         if _is_one_pod(config):
             return {}
         fewest, most = node_range(config)
+        policy, ttl = _policy(config), _policy(config).ttl_after_finished
+        # With the default of never restarting, the operator fails the job the moment a pod is terminating. The ranks
+        # then have no time to save before the retry, and Flyte never reads the verdict.
+        workers = {"replicas": most, "restart_policy": common_pb2.RESTART_POLICY_ON_FAILURE}
         job = pytorch_pb2.DistributedPyTorchTrainingTask(
-            # Older backends read `replicas`, newer ones `common`. Both default to never restarting a pod.
-            worker_replicas={"replicas": most, "common": {"replicas": most}},
+            # Older backends read the fields themselves, and newer ones read `common`.
+            worker_replicas={**workers, "common": workers},
             elastic_config={
                 "rdzv_backend": "c10d",
                 "min_replicas": fewest,
@@ -45,10 +52,12 @@ class KubernetesTarget(Target):
                 "max_restarts": config.max_restarts,
             },
             run_policy={
-                # Otherwise the surviving pods of a failed job keep their GPUs.
-                "clean_pod_policy": common_pb2.CLEANPOD_POLICY_RUNNING,
-                "ttl_seconds_after_finished": _whole_seconds(_policy(config).ttl_after_finished),
-                "active_deadline_seconds": _whole_seconds(_policy(config).active_deadline),
+                "clean_pod_policy": f"CLEANPOD_POLICY_{policy.clean_pod_policy.upper()}",
+                "ttl_seconds_after_finished": ttl and max(math.ceil(seconds(ttl)), _SHORTEST_TTL),
+                "active_deadline_seconds": _last_resort_deadline(config),
+                # The operator fails the job at this many restarts of containers in all. Every host can die once
+                # before the verdict is read, and an elastic job goes on after each loss that max_restarts allows.
+                "backoff_limit": min(most + 1 + (config.max_restarts if fewest != most else 0), LONGEST),
             },
         )
         custom: dict[str, Any] = MessageToDict(job)
@@ -60,14 +69,19 @@ class KubernetesTarget(Target):
                 f"{task.name} has shared_memory={task.shared_memory!r} and a pod template that mounts "
                 f"{_SHARED_MEMORY}. Flyte refuses a second mount there. Remove one of the two."
             )
+        if sidecars := [each.name for each in _spec_of(task.pod_template).containers[1:]]:
+            logger.warning(
+                "%s has the sidecar %s. A pod ends only when all its containers have, so one that never exits keeps "
+                "a finished task running. Make it a native sidecar: an init container with restart_policy='Always'.",
+                *(task.name, ", ".join(sidecars)),
+            )
 
-    def pod_template(self, config: Distributed, given: PodTemplate | None) -> PodTemplate | None:
+    def pod_template(self, config: Distributed, given: PodTemplate | None) -> PodTemplate:
+        """Every task gets one. Flyte applies defaults differently to a task without, so no setting may decide that."""
         grace = grace_seconds(config)
         needed = math.ceil(grace) + _TIME_TO_REPORT
         # A single pod has no run policy, but a deadline of its own.
-        deadline = _whole_seconds(_policy(config).active_deadline) if _is_one_pod(config) else None
-        if given is None and needed == _DEFAULT_TERMINATION_GRACE and deadline is None:
-            return None
+        deadline = _last_resort_deadline(config) if _is_one_pod(config) else None
 
         # Slow to import, and ranks never need it.
         from kubernetes.client import V1Container
@@ -87,6 +101,8 @@ class KubernetesTarget(Target):
         # Propeller tells only the first container its pod's name, which is how a host knows its rank.
         name = template.primary_container_name
         primary = [container for container in spec.containers if container.name == name] or [V1Container(name=name)]
+        # What Flyte sets for a task without a template, so that a pod that crashes shows its last lines.
+        primary[0].termination_message_policy = primary[0].termination_message_policy or "FallbackToLogsOnError"
         spec.containers = primary + [container for container in spec.containers if container.name != name]
         return replace(template, pod_spec=spec)
 
@@ -106,9 +122,20 @@ def _policy(config: Distributed) -> Kubernetes:
     return config.target
 
 
-def _whole_seconds(duration: Duration | None) -> int | None:
-    # Upwards, because the backend reads zero as no limit.
-    return None if duration is None else math.ceil(seconds(duration))
+def _last_resort_deadline(config: Distributed) -> int | None:
+    """The plugin keeps ``active_deadline`` itself. Kubernetes gets a later one, for pods that never start or end.
+
+    Its clock starts while the pods are still pending, and if it came first it would cut the last save off.
+    """
+    if (deadline := _policy(config).active_deadline) is None:
+        return None
+    later = seconds(deadline) + seconds(config.join_timeout) + grace_seconds(config) + _TIME_TO_REPORT
+    return min(math.ceil(later), LONGEST)
+
+
+def _spec_of(template: PodTemplate | None) -> Any:
+    assert template is not None
+    return template.pod_spec
 
 
 def _mounts_shared_memory(template: PodTemplate | None) -> bool:
