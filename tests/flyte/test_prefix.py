@@ -46,6 +46,12 @@ def test_a_new_pod_joins_beside_an_error_since_a_suspension_may_have_left_it():
     }
 
 
+@pytest.mark.parametrize("result", BOTH)
+def test_an_older_runs_error_may_be_superseded_and_a_result_never(result):
+    step = next_step(Leaving(job_may_go_on=False, has_turn=True, supersedes_error=True), Stored(result, error=True))
+    assert step is (Step.END_JOB if result else Step.STORE)
+
+
 def prefix_of(uri, attempt, monkeypatch):
     monkeypatch.setenv("FLYTE_ATTEMPT_NUMBER", str(attempt))
     builder = current_context().builder()

@@ -216,6 +216,16 @@ def test_a_variable_that_the_task_and_its_template_set_has_the_templates_value_o
     assert two["containers"][0]["env"] == [{"name": "BOTH", "value": "template"}, {"name": "LATER", "value": "$(BOTH)"}]
 
 
+def test_a_template_can_extend_a_variable_of_the_task():
+    given = pod_template(with_variables(BEFORE="$(P) $$(P) $(OTHER)", P="$(P):b", AFTER="$(P)"))
+    [container] = without_config(pod_of(Distributed(), environment={"P": "a"}, pod_template=given))["containers"]
+    assert [(each["name"], each["value"]) for each in container["env"]] == [
+        ("BEFORE", "a $$(P) $(OTHER)"),
+        ("P", "a:b"),
+        ("AFTER", "$(P)"),
+    ]
+
+
 @pytest.mark.parametrize("nnodes", [1, 2])
 def test_grace_period_changes_only_the_termination_grace_which_overrides_a_named_templates(nnodes):
     default, longer = (
@@ -250,6 +260,13 @@ def test_an_overriding_template_keeps_the_time_to_save(mapped):
     assert spec["terminationGracePeriodSeconds"] == 70
     assert [container["name"] for container in spec["containers"]] == ["primary", "sidecar"]
     assert mapped or dict(pod.metadata.labels) == {"queue": "gpu"}
+
+
+def test_an_overriding_template_that_cuts_the_grace_period_short_is_warned_of(capsys):
+    given = pod_template(termination_grace_period_seconds=5)
+    pod = overriding_pod(task(scale, task_config=Distributed()), given, number=1)
+    assert pod.pod_spec["terminationGracePeriodSeconds"] == 5
+    assert "raise it to 30" in capsys.readouterr().err
 
 
 def test_another_tasks_overriding_template_is_left_alone():

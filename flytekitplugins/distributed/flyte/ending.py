@@ -13,7 +13,7 @@ from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.utils import str2bool
 from flytekit.models.literals import LiteralMap
 
-from ..checkpoints.failures import explained
+from ..checkpoints.failures import explained, is_lasting
 from ..diagnosis.faults import Fault, Kind, of_lost_host
 from ..diagnosis.verdict import Verdict, decide
 from ..errors import DistributedError
@@ -29,7 +29,7 @@ _TURN_SECONDS = 3
 _MOST_TURNS = 5
 #: A host that is cut off may not reach the store either.
 _STORE_SECONDS = 20
-#: After this long host 0 exits with 1 instead, and Flyte retries the task without knowing the cause.
+#: If host 0 cannot store the verdict in this time, it exits with 1. Only its log then has the cause.
 _HOST_0_STORE_SECONDS = 60
 #: The operator deletes the pods that are still running when the first one exits. Host 0 has the fullest log, so the
 #: others give it this long to be the first.
@@ -79,6 +79,11 @@ class ForBackend:
         self._prefix, self._index, self._has_operator = prefix, index, has_operator
         self._can_be_spared = elastic and index > 0
         self._was_signalled = threading.Event()
+        self._users_handler = signal.getsignal(signal.SIGTERM)
+        self._arrived_beside_error = False
+        #: Keeps a slow :meth:`may_start` from clearing the verdict that this host stores meanwhile.
+        self._clearing = threading.Lock()
+        self._is_leaving = False
 
     def arrive(self) -> None:
         """Exits if the task's work is already done."""
@@ -87,23 +92,28 @@ class ForBackend:
         with explained(f"look for a result in {self._prefix.uri}", checkpoints=False):
             found = ((each, result) for each in self._prefix.earlier() if (result := each.await_result()) is not None)
             earlier = next(found, None)
-            step = next_step(Arriving(earlier is not None), self._prefix.look())
+            stored = self._prefix.look()
+            step, self._arrived_beside_error = next_step(Arriving(earlier is not None), stored), stored.error
             if step is Step.ADOPT and earlier:
                 logger.info("Attempt %d finished the task, so its result is used.", earlier[0].attempt)
                 self._prefix.adopt(*earlier)
         if step is not Step.JOIN:
             sys.exit(0)
 
-    def hold_on(self) -> None:
-        """From here on SIGTERM only stops the ranks. What follows them is short, and is what the job was for."""
-        _on_sigterm(signal.SIG_IGN)
+    def hold_on(self, *, is_rank: bool) -> None:
+        """From here on SIGTERM stops only the ranks, so that this process lives to store their result or error.
+
+        A process that is itself a rank gets back the handler that the task's module installed.
+        """
+        _on_sigterm(self._users_handler if is_rank and callable(self._users_handler) else signal.SIG_IGN)
 
     def may_start(self, everyone: bool) -> bool:
         """Called on host 0 when enough hosts have joined; ``everyone`` says whether all have."""
         with explained(f"clear the output prefix {self._prefix.uri}", checkpoints=False):
             step = next_step(Gathered(everyone), self._prefix.look())
-            if step is Step.CLEAR_AND_START:
-                self._prefix.clear()
+            with self._clearing:
+                if step is Step.CLEAR_AND_START and not self._is_leaving:
+                    self._prefix.clear()
         return step is not Step.WAIT
 
     def finish(self, run: Run, outcome: Outcome, rank: int | None) -> LiteralMap:
@@ -114,7 +124,7 @@ class ForBackend:
             return _literals(outcome)
         _on_sigterm(lambda *_: self._was_signalled.set())
         code = self.abandon(run, outcome)
-        _on_sigterm(signal.SIG_IGN)  # Python drops its handlers as it exits.
+        _on_sigterm(signal.SIG_IGN)  # Python drops its handlers as it exits, and a signal would then change the code.
         sys.exit(code)
 
     def abandon(self, run: Run, outcome: Outcome) -> int:
@@ -124,8 +134,8 @@ class ForBackend:
             logger.error("%s", verdict.text_with_last_lines)
         try:
             if verdict and (self._index == 0 or not outcome.agreed):
-                # A stop that the coordinator does not share came before this host joined, or took it out of an
-                # elastic job.
+                # If the coordinator did not decide on the stop, it concerns this host alone: the signal came before
+                # the host had joined, or the host has left an elastic job.
                 steps_aside = not outcome.agreed and verdict.cause.kind is Kind.STOPPED
                 return self._leave(verdict, steps_aside, run.host_0_answers)
             is_vouched_for = run.await_release()
@@ -163,13 +173,18 @@ class ForBackend:
     def _leave_in_turn(
         self, prefix: Prefix, verdict: Verdict, turn: float, steps_aside: bool, host_0_answers: Callable[[], bool]
     ) -> int:
+        with self._clearing:
+            self._is_leaving = True
+        # Without an operator, a host's error ends all hosts at once. One that was there at the start is an older run's.
+        is_stale = self._arrived_beside_error and self._index == 0 and not self._has_operator
+        supersedes = is_stale and verdict.cause.kind is not Kind.STOPPED
         turn_at = time.monotonic() + turn
         while True:
             has_turn = time.monotonic() >= turn_at
             # An elastic job may have dropped this host while it was frozen or cut off.
             may_go_on = steps_aside or (has_turn and self._can_be_spared and host_0_answers())
-            stored = Stored() if may_go_on else prefix.look()
-            if (step := next_step(Leaving(may_go_on, has_turn), stored)) is not Step.WAIT:
+            stored = Stored() if may_go_on else self._look_before_leaving(prefix)
+            if (step := next_step(Leaving(may_go_on, has_turn, supersedes), stored)) is not Step.WAIT:
                 break
             time.sleep(0.5)
         if step is Step.STEP_ASIDE:
@@ -178,6 +193,14 @@ class ForBackend:
             prefix.store(verdict)
         # SageMaker goes by the exit code, and sets this variable.
         return int((step is Step.STORE or stored.error) and str2bool(os.environ.get("FLYTE_FAIL_ON_ERROR")))
+
+    def _look_before_leaving(self, prefix: Prefix) -> Stored:
+        try:
+            return prefix.look()
+        except Exception as error:
+            if self._index == 0 and is_lasting(error):  # It may have the right to write and not the right to list.
+                return Stored()
+            raise
 
 
 def _on_sigterm(handler: Callable[..., object] | signal.Handlers) -> None:

@@ -151,7 +151,7 @@ def _run(
             _warn_of_edits(history)
         run = Run(job, history, abandon)
         if isinstance(ending, ForBackend):
-            ending.hold_on()
+            ending.hold_on(is_rank=planned.in_place)
         outcome = run.wait()
         if history.snapshot().attempt:  # Restarted ranks import the files again.
             _warn_of_edits(history)

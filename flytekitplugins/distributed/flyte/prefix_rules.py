@@ -3,8 +3,10 @@
 The first pod to exit with 0 ends a job, and Flyte then believes whatever is in the prefix: an error file if there is
 one, and otherwise success. Any other exit code only gets the container or the pod started again. So:
 
-1. A host exits with 0 only once a result or an error is stored. One whose job may go on without it stores nothing.
-2. The first error stands. Host 0 stores the verdict, and another host does so only if its turn comes and none is there.
+1. A host exits with 0 only once a result or an error is stored, or the task has raised IgnoreOutputs. One whose job may
+   go on without it stores nothing.
+2. The first error of a run stands. Host 0 stores the verdict, and another host does so only if its turn comes and none
+   is there.
 3. Only host 0 removes anything, and only when every host has joined. No pod can have ended the job then, so what is
    there is left from before a suspension or a spot restart. Until then a job does not start beside an error.
 4. A host that finds no error, and a whole result of this or an earlier attempt, ends with that result.
@@ -42,6 +44,8 @@ class Leaving:
 
     job_may_go_on: bool
     has_turn: bool
+    #: The stored error is known to be from before a spot restart, and this host's verdict says more than a stop.
+    supersedes_error: bool = False
 
 
 class Step(Enum):
@@ -74,6 +78,8 @@ def next_step(situation: Arriving | Gathered | Leaving, stored: Stored) -> Step:
             return Step.CLEAR_AND_START if everyone else Step.WAIT
         case Leaving(job_may_go_on=True):
             return Step.STEP_ASIDE
+        case Leaving(supersedes_error=True, has_turn=True) if not stored.result:
+            return Step.STORE
         case Leaving() if has_ending:
             return Step.END_JOB
     return Step.STORE if situation.has_turn else Step.WAIT

@@ -1,6 +1,7 @@
 """A distributed task as Flyte's backend sees it: its template, and the uses of it that no template can express."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,6 +25,28 @@ from ..targets import target_of
 from . import internals
 
 _MAP_CONSTRUCTORS = (ArrayNodeMapTask.__init__.__code__, MapPythonTask.__init__.__code__)
+
+
+def _each_once(variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A pod takes a variable's last value, but Kubernetes refuses a PyTorchJob that sets one twice.
+
+    A reference such as ``$(PATH)`` to a value that is dropped here is replaced with that value.
+    """
+    last = {variable["name"]: variable for variable in variables}
+    kept: list[dict[str, Any]] = []
+    dropped: dict[str, str] = {}
+    for variable in variables:
+        name, expanded = variable["name"], dict(variable)
+        if "value" in variable:  # $$ is an escaped dollar sign.
+            expanded["value"] = re.sub(
+                r"\$\$|\$\((.*?)\)", lambda found: dropped.get(found[1], found[0]), variable["value"]
+            )
+        if last[name] is variable:
+            kept.append(expanded)
+            dropped.pop(name, None)
+        else:
+            dropped[name] = expanded.get("value", "")
+    return kept
 
 
 class RegisteredTask(PythonFunctionTask[Distributed]):
@@ -77,7 +100,7 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
 
     def overriding_template(self, given: PodTemplate) -> PodTemplate:
         """What ``with_overrides(pod_template=given)`` registers. It replaces the task's template as a whole."""
-        template = self._completed(given) or given
+        template = self._completed(given, overrides=True) or given
         containers = [each for each in template.pod_spec.containers if each.name == template.primary_container_name]  # type: ignore[union-attr]
         twice = self.environment.keys() & {variable.name for each in containers for variable in each.env or ()}
         if twice and self.task_type == "pytorch":
@@ -87,8 +110,8 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
             )
         return template
 
-    def _completed(self, given: PodTemplate | None) -> PodTemplate | None:
-        template = target_of(self.task_config).pod_template(self.task_config, given)
+    def _completed(self, given: PodTemplate | None, *, overrides: bool = False) -> PodTemplate | None:
+        template = target_of(self.task_config).pod_template(self.task_config, given, overrides=overrides)
         if template is None:
             return None
         # The task's own win, as Flyte lets them on one host.
@@ -98,11 +121,9 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
 
     def get_k8s_pod(self, settings: SerializationSettings) -> K8sPod:
         pod = super().get_k8s_pod(settings)
-        # A pod takes a variable's last value, but Kubernetes refuses a PyTorchJob that sets one twice.
         for container in pod.pod_spec["containers"] if pod else ():
             if variables := container.get("env"):
-                last = {variable["name"]: variable for variable in variables}
-                container["env"] = [variable for variable in variables if last[variable["name"]] is variable]
+                container["env"] = _each_once(variables)
         return pod
 
     def get_custom(self, settings: SerializationSettings) -> dict[str, Any]:

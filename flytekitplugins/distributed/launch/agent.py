@@ -124,7 +124,8 @@ class Agent:
         except Closed:
             return False
         channel.abort()
-        return self._announced in (None, announced)  # A host 0 that was started again announces another port.
+        # Host 0 of an elastic job announces the port of torchrun's store, which differs if it was started again.
+        return self._announced in (None, announced)
 
     def part(self) -> None:
         """Send the ranks' last lines."""

@@ -133,7 +133,8 @@ class Attempt:
                 self._results[rank] = message["result"]
             case "fault" if rank not in self._results:
                 fault = Fault.from_json(message["fault"])
-                if fault.kind is Kind.STOPPED and not self._stop:  # Else the job's own stop has ended the rank.
+                # Once the job is stopping, a rank that dies of SIGTERM is no evidence that its own host had the signal.
+                if fault.kind is Kind.STOPPED and not self._stop:
                     self.stop(peer, rank)
                 self.fail(replace(fault, rank=rank, host=peer.host))
 

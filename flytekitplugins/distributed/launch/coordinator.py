@@ -3,12 +3,14 @@
 import asyncio
 import resource
 import socket
+import threading
 import time
 import traceback
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..config import seconds
@@ -25,6 +27,21 @@ from .wire import Channel, Closed, Message, encode
 
 _TICK_SECONDS = 0.1
 _MOST_STRANGERS_LOGGED = 5
+
+
+async def _on_daemon_thread(call: Callable[[], bool]) -> bool:
+    """With ``asyncio.to_thread``, a call that waits for a store would keep the process from exiting."""
+    result: Future[bool] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(call())
+            except Exception as error:
+                result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)
 
 
 class Coordinator:
@@ -132,7 +149,7 @@ class Coordinator:
             if self._attempt or self._finished or not self._has_enough:
                 return
             try:
-                allowed = await asyncio.to_thread(may_start, len(self._peers) == len(self._plan.expected))
+                allowed = await _on_daemon_thread(partial(may_start, len(self._peers) == len(self._plan.expected)))
             except DistributedError as error:
                 if not self._finished:
                     fault = Fault(kind=Kind.CLUSTER, summary=str(error), retryable=error.retryable)
@@ -237,6 +254,7 @@ class Coordinator:
         outcome = attempt.advance(self._now) if attempt and not self._finished else None
         if attempt is None or outcome is None:
             return
+        # A stop ends the job, unless it concerns only hosts that an elastic job can do without.
         if outcome.verdict is None or attempt.signalled - self._leaving:
             self._finish(outcome)
             return

@@ -76,7 +76,7 @@ class KubernetesTarget(Target):
                 *(task.name, ", ".join(sidecars)),
             )
 
-    def pod_template(self, config: Distributed, given: PodTemplate | None) -> PodTemplate:
+    def pod_template(self, config: Distributed, given: PodTemplate | None, *, overrides: bool = False) -> PodTemplate:
         """Every task gets one. Flyte applies defaults differently to a task without, so no setting may decide that."""
         grace = grace_seconds(config)
         needed = math.ceil(grace) + _TIME_TO_REPORT
@@ -91,11 +91,14 @@ class KubernetesTarget(Target):
         if spec.termination_grace_period_seconds is None:
             spec.termination_grace_period_seconds = needed
         elif spec.termination_grace_period_seconds < needed:
-            raise ValueError(
+            problem = (
                 f"The pod template has termination_grace_period_seconds={spec.termination_grace_period_seconds}, but "
                 f"the ranks have a grace_period of {grace:g} s and storing the error takes {_TIME_TO_REPORT} s more. "
                 f"Remove it from the template, raise it to {needed}, or shorten grace_period."
             )
+            if not overrides:
+                raise ValueError(problem)
+            logger.warning("%s", problem)  # Programs written for the first release may override it so.
         if deadline is not None:
             spec.active_deadline_seconds = min(deadline, spec.active_deadline_seconds or deadline)
         # Propeller tells only the first container its pod's name, which is how a host knows its rank.
@@ -123,7 +126,7 @@ def _policy(config: Distributed) -> Kubernetes:
 
 
 def _last_resort_deadline(config: Distributed) -> int | None:
-    """The plugin keeps ``active_deadline`` itself. Kubernetes gets a later one, for pods that never start or end.
+    """The plugin keeps ``active_deadline`` itself. Kubernetes gets a later one, for a process that is stuck.
 
     Its clock starts while the pods are still pending, and if it came first it would cut the last save off.
     """
