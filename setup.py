@@ -19,6 +19,7 @@ setup(
         "flyteidl",
         "fsspec",
         "kubernetes",
+        "msgspec>=0.19",
         "protobuf",
         "psutil",
         "retry>=0.9.2",

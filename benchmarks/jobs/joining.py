@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from flytekitplugins.distributed.config import Distributed
+from flytekitplugins.distributed.launch import messages as m
 from flytekitplugins.distributed.launch import network
-from flytekitplugins.distributed.launch.coordinator import Coordinator
 from flytekitplugins.distributed.launch.history import History
 from flytekitplugins.distributed.launch.job import Job
-from flytekitplugins.distributed.launch.plan import Member, Plan
+from flytekitplugins.distributed.launch.plan import Member, Membership, Plan
+from flytekitplugins.distributed.launch.server import CoordinatorServer
 from flytekitplugins.distributed.launch.wire import Channel
 from flytekitplugins.distributed.placement import LOOPBACK, Placement
 
@@ -35,23 +36,24 @@ class Seated(History):
 
 async def join(index: int, name: str, port: int) -> Channel:
     channel, _ = await network.dial(LOOPBACK, [port], KEY, time.monotonic() + TIMEOUT)
-    member = {"index": index, "host": name, "node": None, "ranks": 1, "offer": {}, "folder": f"/tmp/{name}"}
     addresses = {"own_address": LOOPBACK, "dialled_address": LOOPBACK}
-    channel.send("join", member=member | addresses, patience=TIMEOUT, fault=None)
-    while (order := await channel.receive())["type"] != "start":
+    channel.send(
+        m.Join(m.Peer(index=index, host=name, node=None, ranks=1, folder=f"/tmp/{name}", **addresses), TIMEOUT)
+    )
+    while not isinstance(order := await channel.receive(m.ToAgent), m.Start):
         pass
-    channel.send("hello", rank=order["first_rank"], attempt=0, port=1, world_size=order["world_size"])
+    channel.send(m.FromRank(0, order.first_rank, m.Ready(1, order.world_size)))
     return channel
 
 
 async def measure(count: int) -> float:
     names = tuple(f"host-{index}" for index in range(count))
     placement = Placement(platform="local", role="host", current_host=names[0])
-    plan = Plan(placement=placement, members=(Member(0, names[0], 1),), expected=names)
-    seated = Seated()
     config = Distributed(nnodes=count, nproc_per_node=1)
-    coordinator = Coordinator(Job(config=config, plan=plan, work=print, key=KEY, folder=Path()), seated)
-    port = await coordinator.open({})
+    plan = Plan(config=config, placement=placement, members=(Member(0, names[0], 1),), membership=Membership(names))
+    seated = Seated()
+    coordinator = CoordinatorServer(Job(config=config, plan=plan, work=print, key=KEY, folder=Path()), seated)
+    port = await coordinator.open(m.Invitation())
 
     began = time.perf_counter()
     channels = await asyncio.gather(*(join(index, name, port) for index, name in enumerate(names)))

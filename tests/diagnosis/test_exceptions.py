@@ -2,6 +2,7 @@ import json
 import subprocess
 from dataclasses import asdict
 
+import msgspec
 import pytest
 from flytekit.exceptions.user import FlyteRecoverableException
 
@@ -32,7 +33,7 @@ def captured(error):
 def travelled(error, **changes):
     fault = json.loads(json.dumps(asdict(captured(error))))
     fault["exception"].update(changes)
-    return decide([Fault.from_json({**fault, "rank": 3, "host": "b"})]).to_exception()
+    return decide([msgspec.convert({**fault, "rank": 3, "host": "b"}, Fault)]).to_exception()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import itertools
-import json
 from dataclasses import replace
 
 from hypothesis import given, settings
@@ -8,7 +7,7 @@ from hypothesis import strategies as st
 from flytekitplugins.distributed.diagnosis import faults, stacks
 from flytekitplugins.distributed.diagnosis.exceptions import capture
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
-from flytekitplugins.distributed.diagnosis.verdict import Verdict, decide, decide_with_stacks
+from flytekitplugins.distributed.diagnosis.verdict import decide, decide_with_stacks
 
 
 def fault(kind, rank, time=0):
@@ -26,7 +25,6 @@ def test_the_most_telling_kind_wins_in_any_order_and_then_the_earliest():
 def test_ranks_that_failed_because_of_it_take_one_line():
     verdict = decide([fault(Kind.KILLED, 3), *(fault(Kind.COLLECTIVE, rank) for rank in range(512) if rank != 3)])
     assert verdict.text == "rank 3 on host-1 KILLED\nAlso failed, after it or because of it: ranks 0-2, 4-511."
-    assert Verdict.from_json(json.loads(json.dumps(verdict.to_json()))) == verdict
 
 
 def test_the_text_fits_flytes_limit_and_keeps_both_ends():

@@ -16,7 +16,7 @@ from flytekit.exceptions.user import FlyteRecoverableException
 
 from flytekitplugins.distributed import Distributed, HangError, RankError
 from flytekitplugins.distributed.flyte.ending import ForCaller
-from flytekitplugins.distributed.launch import attempt
+from flytekitplugins.distributed.limits import LIMITS
 from tests.failures.cases import FAULTY, RANK_FAILURES, await_ranks_gone
 from tests.failures.tasks import faulty
 from tests.rigs.processes import wait_until
@@ -158,7 +158,7 @@ def test_a_quiet_job_with_no_hang_clock_running_logs_its_stacks_once_and_goes_on
         time.sleep(6)
         return 1
 
-    monkeypatch.setattr(attempt, "QUIET_SECONDS", 1)
+    monkeypatch.setattr(LIMITS, "quiet", 1)
     assert quiet() == 1
     log = capsys.readouterr().err
     assert log.count("No progress and no output") == 1

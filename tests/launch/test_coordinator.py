@@ -2,7 +2,9 @@
 
 import pytest
 
-from flytekitplugins.distributed.diagnosis.faults import Kind
+from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
+from flytekitplugins.distributed.launch import messages as m
+from flytekitplugins.distributed.launch.effects import AskToStart, Restarting, Stopping
 from tests.launch.staging import Stage
 
 
@@ -59,6 +61,50 @@ def test_ranks_do_not_restart_on_a_host_that_is_lost_or_stopping(then):
     stage.fail(1)
     then(stage, 2)
     assert stage.wait(1).has_ended and stage.restart_count == 0
+
+
+def test_a_job_that_may_not_start_is_asked_again_for_a_host_that_joined_meanwhile():
+    stage = Stage(fewest=2, max_restarts=1, asks_to_start=True).join(0, 1, 2)
+    assert stage.effects == [AskToStart(has_everyone=False)]
+    stage.apply(stage.coordinator.hear_whether_to_start(False))
+    assert stage.effects[1:] == [AskToStart(has_everyone=True)] and stage.restart_count is None
+    assert stage.apply(stage.coordinator.hear_whether_to_start(True)).restart_count == 0
+
+
+@pytest.mark.parametrize("event", [Stage.lose, Stage.signal_host])
+def test_leave_to_start_that_comes_too_late_starts_nothing(event):
+    stage = Stage(asks_to_start=True).join(0, 1, 2)
+    event(stage, 1)
+    assert stage.apply(stage.coordinator.hear_whether_to_start(True)).restart_count is None
+
+
+def test_the_services_reply_reaches_only_the_rank_that_asked_and_only_in_its_own_round():
+    stage = Stage(max_restarts=1).start()
+    for _ in range(2):
+        stage.say(1, m.Request(7, {}))
+    early, late = stage.effects
+    stage.apply(stage.coordinator.reply(early, m.Reply(7, "early")))
+    stage.fail(0)
+    stage.wait(1).ready(0, 1, 2).apply(stage.coordinator.reply(late, m.Reply(7, "late")))
+    assert [stage.orders(rank, m.Reply) for rank in range(3)] == [[], [m.Reply(7, "early")], []]
+    assert stage.effects[2:] == [Restarting()]
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_the_deadline_stops_the_job_and_a_stop_is_announced_once(is_late):
+    stage = Stage(max_restarts=1).start()
+    stage.returns(*range(3 if is_late else 2))
+    stage.apply(stage.coordinator.reach_deadline("its deadline")).signal_host(1)
+    stage.done(0, 1, 2)
+    assert stage.effects == [Stopping(is_late)]
+    assert stage.verdict is None if is_late else stage.verdict.text == "The job reached its deadline, and was stopped."
+
+
+def test_a_bug_of_the_plugin_is_not_restarted_and_does_not_wait_for_a_stop():
+    stage = Stage(max_restarts=1).start()
+    stage.signal_host(0)
+    stage.apply(stage.coordinator.receive(2, m.HostFailed(0, Fault(kind=Kind.INTERNAL, summary="has a bug"))))
+    assert stage.verdict.text == "h2 has a bug"
 
 
 def elastic():

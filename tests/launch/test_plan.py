@@ -60,4 +60,4 @@ def test_a_mismatch_gives_both_values(placement, fields, message):
 
 @pytest.mark.parametrize("fields", [{"nnodes": 3}, {"nnodes": 1, "nproc_per_node": 4}])
 def test_a_rank_takes_its_launchers_shape(fields):
-    assert len(planning.plan(Distributed(**fields), RANK, {}, simulate=True).expected) == 4
+    assert len(planning.plan(Distributed(**fields), RANK, {}, simulate=True).membership.names) == 4

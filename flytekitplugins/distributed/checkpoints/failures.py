@@ -14,8 +14,6 @@ from ..log import logger
 
 T = TypeVar("T")
 
-#: How long a call is tried again, counted from its first failure so that a long upload gets its retries too.
-PATIENCE_SECONDS: float = 300
 _LONGEST_PAUSE_SECONDS = 5
 #: A network file system can report a file as missing once and find it the next time.
 _TRIES_FOR_A_MISSING_FILE = 2

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
+from ..limits import LIMITS
 from ..log import logger
 from . import layout
 from .layout import Origin
 from .storage import Storage
 
 RENEWAL_SECONDS = 2.0
-_SILENCE_SECONDS = 10.0
 _POLL_SECONDS = 0.5
 
 
@@ -101,7 +101,7 @@ def await_save(storage: Storage, uri: str, own_notice: str | None, until: Callab
             "An earlier attempt is still saving to %s. Waiting up to %.0f s for it.", uri.rpartition("/")[0], left
         )
     deadline, silence, first = clock.now() + left, 0.0, status
-    while clock.now() < deadline and silence < _SILENCE_SECONDS:
+    while clock.now() < deadline and silence < LIMITS.notice_silence:
         clock.sleep(_POLL_SECONDS)
         latest = _read(storage, uri)
         if latest is None or not latest.wait or until():
@@ -111,7 +111,7 @@ def await_save(storage: Storage, uri: str, own_notice: str | None, until: Callab
         if latest.stopping and latest != status:
             deadline = clock.now() + latest.wait
         status = latest
-    if status.stopping or status == first or silence >= _SILENCE_SECONDS:
+    if status.stopping or status == first or silence >= LIMITS.notice_silence:
         # The job is over. Without its notice no later job waits again, and its unfinished folder can be removed.
         with suppress(Exception):
             storage.hurried().remove(uri)

@@ -128,7 +128,7 @@ class Checkpoints:
         if self._place.rank == 0:
             files = {name: listings[rank][name] for name, rank in owners.items()}
             link.request(action="commit", uri=folder.uri, files=files, held=sorted(set().union(*held)))
-            link.send("checkpointed", step=step, uri=folder.files)
+            link.announce_checkpoint(step, folder.files)
             if not files and not self._warned_of_no_files:
                 self._warned_of_no_files = True
                 link.warn(

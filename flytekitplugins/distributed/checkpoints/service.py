@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -10,16 +10,13 @@ from typing import Any
 
 from ..errors import DistributedError
 from ..launch.service import Service
-from ..launch.wire import Message
+from ..limits import LIMITS
 from .failures import Clock
 from .layout import Folder, Origin
 from .locations import Locations
 from .notices import RENEWAL_SECONDS
 from .storage import Storage
 from .store import Store
-
-#: The job's result waits this long for a store that does not answer.
-_CLOSING_SECONDS = 3
 
 
 class _Closed(BaseException):
@@ -75,7 +72,7 @@ class CheckpointService(Service):
             threading.Thread(target=target, name="checkpoints", daemon=True) for target in (self._work, self._renew)
         ]
 
-    def request(self, request: Message) -> Future[Any]:
+    def request(self, request: Mapping[str, Any]) -> Future[Any]:
         if not self._is_started:
             for thread in self._threads:
                 thread.start()
@@ -97,13 +94,13 @@ class CheckpointService(Service):
             self._closed.set()
             self._wake.set()
             self._queue.put(None)
-            self._threads[0].join(_CLOSING_SECONDS)
+            self._threads[0].join(LIMITS.store_closing)
 
     @property
     def _is_started(self) -> bool:
         return self._threads[0].ident is not None
 
-    def _answer(self, request: Message) -> Any:
+    def _answer(self, request: Mapping[str, Any]) -> Any:
         match request:
             case {"action": "load", "call": call}:
                 found = self._answers.to(call)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import DistributedError
+from ..limits import LIMITS
 from . import failures
 from .failures import Clock
 from .folders import in_parallel
@@ -23,7 +24,7 @@ class Storage:
 
     filesystem: Callable[[str], Any]
     clock: Clock = field(default_factory=Clock)
-    patience: float = field(default_factory=lambda: failures.PATIENCE_SECONDS)
+    patience: float = field(default_factory=lambda: LIMITS.store_patience)
 
     def hurried(self, patience: float = 0) -> "Storage":
         """The same storage, for work that is not worth a long wait."""

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
+from ..limits import LIMITS
 from ..log import logger
 from . import layout, retention
 from .catalog import Catalog, Contents, State
@@ -16,9 +17,6 @@ from .layout import Folder, Origin, Writer
 from .locations import Locations, Roots
 from .notices import Notice, await_save
 from .storage import Storage
-
-#: Training waits for a removal, and the next save tries it again.
-_REMOVAL_PATIENCE_SECONDS = 2
 
 
 class Store:
@@ -207,6 +205,6 @@ class Store:
 
     def _tidy(self, removal: Callable[[Storage], None]) -> None:
         try:
-            removal(self._storage.hurried(_REMOVAL_PATIENCE_SECONDS))
+            removal(self._storage.hurried(LIMITS.removal_patience))
         except Exception as error:
             logger.warning("Old files in %s could not be removed: %s", self._locations.root, error)

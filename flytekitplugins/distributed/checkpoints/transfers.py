@@ -7,20 +7,19 @@ from pathlib import Path
 
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
+from ..limits import LIMITS
 from . import folders
 from .catalog import Catalog
 from .failures import explained
 from .layout import Folder
 from .storage import Storage
 
-#: How long a shared file system may take to show one host a file that another has just written.
-VISIBILITY_SECONDS: float = 15
 UNAWAITED_ADVICE = "Finish writing before the block ends; wait there for the result of dcp.async_save()."
 
 
 def confirm_visible(storage: Storage, folder: Folder, uri: str, host: str, host_0_sees: Callable[[str], bool]) -> None:
     """Checks that this host sees ``uri``, a file of the folder that host 0 has written or read."""
-    deadline = storage.clock.now() + VISIBILITY_SECONDS
+    deadline = storage.clock.now() + LIMITS.visibility
     with explained(f"read the checkpoint at {folder.uri}"):
         while storage.size(uri) is None:
             if not host_0_sees(uri):

@@ -92,7 +92,7 @@ class Examination:
     timeout: float
 
     def __call__(self, seat: Seat) -> list[dict[str, str]] | None:
-        seat.link.reports.add(None, {})  # Starts the hang clock.
+        seat.link.report(None, {})  # Starts the hang clock.
         findings = [_ports(seat)]
         if findings[0].status == "FAIL":
             findings.append(Finding("skip", "all-reduce", "it needs the ports"))
@@ -106,7 +106,7 @@ class Examination:
         import torch
 
         rank, ranks, local_rank = seat.place.rank or 0, seat.place.world_size or 1, seat.place.local_rank or 0
-        seat.link.reports.add(None, {})
+        seat.link.report(None, {})
         limit = {"timeout": timedelta(seconds=self.timeout)}
         init_process_group(None, local_rank, seat.place.local_world_size or 1, limit)
         total = torch.tensor([rank + 1], device=device(local_rank))

@@ -62,6 +62,15 @@ def capture(error: BaseException) -> Fault:
     )
 
 
+def of_bug(error: BaseException) -> Fault:
+    """Describe an exception that has escaped the plugin's own code."""
+    summary = (
+        f"flytekitplugins-distributed has failed with {type(error).__name__}: {_text(error)[:_MOST_TEXT]}. This is a "
+        "bug in the plugin and not in the task. Please report it with this traceback."
+    )
+    return Fault(kind=Kind.INTERNAL, summary=summary, detail="".join(traceback.format_exception(error)).rstrip())
+
+
 def rebuild(exception: Mapping[str, Any]) -> Exception | None:
     """The exception again, or ``None`` if this process has not imported its class or it no longer says the same."""
     kind: Any = sys.modules.get(exception["module"])

@@ -12,6 +12,8 @@ from typing import Any
 class Kind(IntEnum):
     """In the order of blame: a fault of one kind explains those of the kinds after it."""
 
+    #: A bug of the plugin's own.
+    INTERNAL = -1
     STOPPED = 0
     CLUSTER = 1
     KILLED = 2
@@ -46,10 +48,6 @@ class Fault:
     @property
     def headline(self) -> str:
         return f"{self.who} {self.summary}".lstrip()
-
-    @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> "Fault":
-        return cls(**{**values, "kind": Kind(values["kind"])})
 
 
 _CRASH = "a crash in native code"

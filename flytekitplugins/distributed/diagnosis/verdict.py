@@ -1,8 +1,7 @@
 """From all the faults of an attempt to its one cause."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from ..errors import ClusterError, DistributedError, HangError, RankError
 from . import exceptions, stacks
@@ -10,7 +9,12 @@ from .faults import Fault, Kind, name_ranks
 
 #: Bytes for a traceback, and again for the stacks. Flyte cuts the middle out of messages over 100 KiB.
 _MOST_DETAIL = 16_000
-_ERRORS = {Kind.STOPPED: DistributedError, Kind.CLUSTER: ClusterError, Kind.HUNG: HangError}
+_ERRORS = {
+    Kind.INTERNAL: DistributedError,
+    Kind.STOPPED: DistributedError,
+    Kind.CLUSTER: ClusterError,
+    Kind.HUNG: HangError,
+}
 
 
 @dataclass(frozen=True)
@@ -28,13 +32,6 @@ class Verdict:
             return self.text
         lines = "".join(f"\n  {line}" for line in self.last_lines).encode(errors="backslashreplace").decode()
         return f"{self.text}\nThe last lines of rank {self.cause.rank}:{lines}"
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> "Verdict":
-        return cls(Fault.from_json(values["cause"]), values["text"], tuple(values["last_lines"]))
 
     def to_exception(self) -> Exception:
         """The rank's own exception if it can be rebuilt here, else one of the plugin's."""

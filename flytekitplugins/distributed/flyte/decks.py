@@ -1,6 +1,6 @@
 """The decks that ranks make, on their way into the task's."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from flytekit import Deck
 
@@ -15,10 +15,10 @@ class HistoryWithDecks(History):
         self._decks = decks
         self._authors: dict[str, int] = {}
 
-    def noted(self, rank: int, note: Any) -> None:
-        for name, html in note.items():
+    def made_pages(self, rank: int, html: Mapping[str, str]) -> None:
+        for name, page in html.items():
             if rank <= self._authors.get(name, rank):
                 self._authors[name] = rank
                 others = [deck for deck in self._decks if deck.name != name]
-                self._decks[:] = [*others, Deck(name, html, auto_add_to_deck=False)]
+                self._decks[:] = [*others, Deck(name, page, auto_add_to_deck=False)]
                 self.version += 1

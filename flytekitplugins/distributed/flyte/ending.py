@@ -19,21 +19,14 @@ from ..diagnosis.verdict import Verdict, decide
 from ..errors import DistributedError
 from ..launch.job import Outcome
 from ..launch.run import Run
+from ..limits import LIMITS
 from ..log import logger
 from .prefix import Prefix
 from .prefix_rules import Arriving, Gathered, Leaving, Step, Stored, next_step
 from .work import unpack
 
-#: Without host 0, each host waits this much longer than the one before it, so that the lowest writes the error.
-_TURN_SECONDS = 3
+#: In a large job the hosts after this one share its turn, so that the error is stored soon even if the first are lost.
 _MOST_TURNS = 5
-#: A host that is cut off may not reach the store either.
-_STORE_SECONDS = 20
-#: If host 0 cannot store the verdict in this time, it exits with 1. Only its log then has the cause.
-_HOST_0_STORE_SECONDS = 60
-#: The operator deletes the pods that are still running when the first one exits. Host 0 has the fullest log, so the
-#: others give it this long to be the first.
-_HEAD_START_SECONDS = 5
 
 
 def _packed(outcome: Outcome) -> str | None:
@@ -145,7 +138,7 @@ class ForBackend:
         lost = decide([of_lost_host("host 0", None, "it ended before it had stored the result")])
         code = 0 if is_vouched_for and verdict is None else self._leave(verdict or lost, False, run.host_0_answers)
         if code == 0 and self._has_operator:
-            self._was_signalled.wait(_HEAD_START_SECONDS)
+            self._was_signalled.wait(LIMITS.head_start)
         return code
 
     def refuse(self, error: DistributedError) -> NoReturn:
@@ -155,8 +148,8 @@ class ForBackend:
         sys.exit(self._leave(verdict, self._can_be_spared and error.retryable, lambda: False))
 
     def _leave(self, verdict: Verdict, steps_aside: bool, host_0_answers: Callable[[], bool]) -> int:
-        turn = _TURN_SECONDS * min(self._index, _MOST_TURNS)
-        prefix = self._prefix.hurried(_STORE_SECONDS if self._index else _HOST_0_STORE_SECONDS)
+        turn = LIMITS.turn * min(self._index, _MOST_TURNS)
+        prefix = self._prefix.hurried(LIMITS.store_error if self._index else LIMITS.store_error_on_host_0)
         codes: list[int] = []
 
         def leave() -> None:
@@ -167,7 +160,7 @@ class ForBackend:
 
         # On a thread, because the store's client can take minutes to give up.
         (leaving := threading.Thread(target=leave, daemon=True)).start()
-        leaving.join(_STORE_SECONDS + turn if self._index else None)
+        leaving.join(LIMITS.store_error + turn if self._index else None)
         return codes[0] if codes else 1
 
     def _leave_in_turn(

@@ -78,7 +78,7 @@ def _run_registered(task: Task, config: Distributed, ctx: FlyteContext, inputs: 
 
 def _plan(config: Distributed, placement: Placement, *, simulate: bool) -> Plan:
     if placement.platform == "testing":
-        return in_process(clusters.local())
+        return in_process(config, clusters.local())
     if placement.role == "rank" and placement.rank is not None:
         placement = clusters.complete(placement)
     return plan(config, placement, os.environ, simulate=simulate)

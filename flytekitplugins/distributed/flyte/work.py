@@ -27,8 +27,8 @@ from ..checkpoints.ranks import Checkpoints
 from ..context import context_of
 from ..errors import ClusterError, DistributedError
 from ..frameworks.torch_values import portable
+from ..launch.barrier import RETURNED
 from ..launch.job import Seat
-from ..launch.link import RETURNED
 from ..placement import Placement
 from . import internals, outputs
 from .downloads import SharedInputs
@@ -48,7 +48,7 @@ def unpack(text: str) -> LiteralMap:
 
 class _Runtime:
     def __init__(self, seat: Seat, checkpoints: Checkpoints) -> None:
-        self.report, self.should_stop = seat.link.reports.add, seat.link.should_stop
+        self.report, self.should_stop = seat.link.report, seat.link.should_stop
         self.save_checkpoint, self.load_checkpoint = checkpoints.save, checkpoints.load
 
 
@@ -162,7 +162,7 @@ class TaskWork:
             params.decks.append(params.timeline_deck)
 
         def send() -> None:
-            seat.link.send("note", note={deck.name: deck.html for deck in params.decks if deck.html})
+            seat.link.send_pages({deck.name: deck.html for deck in params.decks if deck.html})
 
         # The task process is the one writer of deck.html.
         publish = vars(Deck)["publish"]

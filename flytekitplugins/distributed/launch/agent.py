@@ -7,30 +7,30 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict, replace
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from .. import clusters
 from ..config import seconds
-from ..diagnosis.exceptions import capture
+from ..diagnosis.exceptions import capture, of_bug
 from ..diagnosis.faults import Fault, of_join_timeout, of_lost_host, of_stop
-from ..diagnosis.verdict import Verdict, decide
+from ..diagnosis.verdict import decide
+from ..limits import LIMITS
 from ..log import logger
+from . import messages as m
 from . import network
+from .background import WatchedTasks, tick
 from .console import Console
 from .crew import Crew
 from .job import Job, Outcome
-from .link import BATCH_SECONDS
 from .plan import Member
 from .spec import Desk, Spec
 from .starters.base import Site, Starter
-from .wire import Channel, Closed, Message
+from .wire import Channel, Closed
 
 #: A socket's path may have about 100 bytes, and mpirun splits its ssh command at spaces and colons.
 _LONGEST_TEMP = 60
-_PROBE_SECONDS = 3
-_LAST_LINES_SECONDS = 0.1
 
 
 def _make_desk() -> Desk:
@@ -67,17 +67,17 @@ class Agent:
         self._coordinator: Channel | None = None
         self._crew: Crew | None = None
         #: From the coordinator, and this host's own verdict if it cannot hear the coordinator.
-        self._inbox: asyncio.Queue[Message | Fault] = asyncio.Queue()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._inbox: asyncio.Queue[m.ToAgent | Fault] = asyncio.Queue()
+        self._tasks = WatchedTasks(self._crash)
         self._leader_rank: int | None = None
-        self._announced: Message | None = None
+        self._invitation: m.Invitation | None = None
         self._released = asyncio.Event()
         self.is_vouched_for = False
         self._desk = _make_desk()
         try:
             spec = _make_spec(job, member)
             self._desk.write_spec(spec)
-            site = Site(job, member, self._desk, spec.env, console.show, self._fail, self._is_waiting)
+            site = Site(job, member, self._desk, spec.env, console.show, self._fail, self._is_waiting, self._tasks)
             self.starter = make_starter(site)
         except BaseException:
             shutil.rmtree(self._desk.path)
@@ -86,9 +86,9 @@ class Agent:
     async def run(self, ports: tuple[int, ...]) -> Outcome:
         """Returns when the job has its outcome and this host's ranks have gone."""
         outcome = None
-        server = await asyncio.start_unix_server(self._serve, self._desk.agent)
+        server = await asyncio.start_unix_server(self._accept, self._desk.agent)
         self._console.listen(self._desk.console, self._member.index)
-        self._tasks.append(asyncio.create_task(self._follow_coordinator(ports)))
+        self._tasks.start(self._follow_coordinator(ports))
         try:
             outcome = await self._obey()
         finally:
@@ -102,8 +102,7 @@ class Agent:
         await self._released.wait()
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
         if self._coordinator:
             self._coordinator.close()
         shutil.rmtree(self._desk.path, ignore_errors=True)
@@ -111,60 +110,55 @@ class Agent:
     def stop(self) -> None:
         """This host has received SIGTERM."""
         if self._coordinator:
-            self._coordinator.send("host_signalled")
+            self._coordinator.send(m.HostSignalled())
         else:
             self._give_up(replace(of_stop(), host=self._member.host))
 
     async def coordinator_answers(self) -> bool:
         plan = self._job.plan
         try:
-            channel, announced = await network.dial(
-                plan.address, plan.ports, self._job.key, time.monotonic() + _PROBE_SECONDS
+            channel, invitation = await network.dial(
+                plan.address, plan.ports, self._job.key, time.monotonic() + LIMITS.probe
             )
         except Closed:
             return False
         channel.abort()
-        # Host 0 of an elastic job announces the port of torchrun's store, which differs if it was started again.
-        return self._announced in (None, announced)
+        # Host 0 of an elastic job names the port of torchrun's store, which differs if it was started again.
+        return self._invitation in (None, invitation)
 
     def part(self) -> None:
         """Send the ranks' last lines."""
-        self._send_lines()
+        if self._crew:
+            self._crew.send_lines()
         if self._coordinator:
-            self._coordinator.send("parted")
-
-    def _send_lines(self) -> None:
-        for rank, lines in self._console.take_latest(self._member.index).items():
-            if self._coordinator and self._crew:
-                self._coordinator.send("printed", rank=rank, attempt=self._crew.attempt, lines=lines)
-
-    async def _flush_lines(self) -> None:
-        """Send what the ranks have printed up to now, unless the console is held up by the reader of its output."""
-        await asyncio.wait([asyncio.wrap_future(self._console.caught_up())], timeout=_LAST_LINES_SECONDS)
-        self._send_lines()
+            self._coordinator.send(m.LinesSent())
 
     async def _obey(self) -> Outcome:
         while True:
-            message = await self._inbox.get()
-            if isinstance(message, Fault):
-                return Outcome(decide([message]), agreed=False)
-            match message["type"]:
-                case "outcome":
-                    verdict = message["verdict"] and Verdict.from_json(message["verdict"])
-                    return Outcome(verdict, dict(message["results"]))
-                case "start":
+            match message := await self._inbox.get():
+                case Fault():
+                    return Outcome(decide([message]), agreed=False)
+                case m.Finished():
+                    return Outcome(message.verdict, message.results)
+                case m.Start():
                     await self._end_attempt(succeeded=False)
                     assert self._coordinator
-                    send = self._coordinator.send_encoded
-                    self._crew = Crew(message["attempt"], self._desk, send, self._console.recent, self._flush_lines)
+                    self._crew = Crew(
+                        message.restart,
+                        self._member.index,
+                        self._desk,
+                        self._console,
+                        self._tasks,
+                        self._coordinator.send,
+                    )
                     await self.starter.start(message)
-                case "dismissed":
+                case m.Dismissed():
                     return Outcome(decide([replace(of_stop(), host=self._member.host)]), agreed=False)
-                case "notice":
-                    logger.info("%s", message["text"])
-                case _ if self._crew:
-                    if message["type"] == "go":
-                        self._leader_rank = None if self._job.plan.elastic else 0
+                case m.Waiting():
+                    logger.info("%s", message.text)
+                case m.ToRanks() if self._crew:
+                    if isinstance(message.order, m.Assignment):
+                        self._leader_rank = None if self._job.plan.membership.is_elastic else 0
                     self._crew.pass_on(message)
 
     async def _end_attempt(self, succeeded: bool) -> None:
@@ -174,68 +168,82 @@ class Agent:
     async def _follow_coordinator(self, ports: tuple[int, ...]) -> None:
         plan, limit = self._job.plan, seconds(self._job.config.join_timeout)
         deadline = time.monotonic() + limit
-        leader = plan.expected[0] if not plan.placement.hosts else plan.placement.hosts[0]
+        leader = plan.membership.names[0] if not plan.placement.hosts else plan.placement.hosts[0]
         try:
-            channel, announced = await network.dial(plan.address, ports, self._job.key, deadline)
+            channel, invitation = await network.dial(plan.address, ports, self._job.key, deadline)
         except Closed as obstacle:
             at = "" if leader == plan.address else f" at {plan.address}"
             self._give_up(of_join_timeout(f"{leader} could not be reached{at} ({obstacle})", limit))
             return
         try:
-            await self._join(channel, announced, deadline)
-            while (message := await channel.receive())["type"] != "released":
-                if message["type"] != "beat":
-                    self._inbox.put_nowait(message)
-            why, self.is_vouched_for = "it left", message["vouch"]
+            await self._join(channel, invitation, deadline)
+            while not isinstance(message := await channel.receive(m.ToAgent), m.Released):
+                self._inbox.put_nowait(message)
+            why, self.is_vouched_for = "it left", message.is_result_stored
         except Closed as error:
-            why = network.SILENT if channel.silence > network.HEARTBEATS_MISSED else str(error)
+            why = network.silent_for(LIMITS.host_timeout) if channel.silence > LIMITS.host_timeout else str(error)
         channel.close()
         self._give_up(of_lost_host(leader, self._leader_rank, why))
 
-    async def _join(self, channel: Channel, announced: Message, deadline: float) -> None:
+    async def _join(self, channel: Channel, invitation: m.Invitation, deadline: float) -> None:
         own, dialled = (channel.writer.get_extra_info(end)[0] for end in ("sockname", "peername"))
-        member, job, self._announced = self._member, self._job, announced
-        offer, failure = {}, None
+        member, job, self._invitation = self._member, self._job, invitation
+        mpi, fault = None, None
         try:
-            offer = await self.starter.prepare(announced, dialled, own)
+            mpi = await self.starter.prepare(invitation, dialled, own)
         except Exception as error:
-            failure = replace(capture(error), host=member.host)
-        about = {"index": member.index, "host": member.host, "ranks": member.ranks, "offer": offer}
-        about |= {"node": job.plan.placement.node_rank if job.plan.in_place else None}
-        about |= {"folder": str(job.folder / member.host), "own_address": own, "dialled_address": dialled}
-        channel.send("join", member=about, patience=deadline - time.monotonic(), fault=failure and asdict(failure))
+            fault = replace(capture(error), host=member.host)
+        peer = m.Peer(
+            index=member.index,
+            host=member.host,
+            node=job.plan.placement.node_rank if job.plan.in_place else None,
+            ranks=member.ranks,
+            folder=str(job.folder / member.host),
+            own_address=own,
+            dialled_address=dialled,
+            mpi=mpi,
+        )
+        channel.send(m.Join(peer, deadline - time.monotonic(), fault))
         self._coordinator = channel
-        self._tasks.append(asyncio.create_task(self._keep_in_touch(channel)))
+        self._tasks.start(self._keep_in_touch(channel))
 
     async def _keep_in_touch(self, channel: Channel) -> None:
-        while channel.silence <= network.HEARTBEATS_MISSED:
-            for _ in range(round(network.HEARTBEAT_SECONDS / BATCH_SECONDS)):
-                await asyncio.sleep(BATCH_SECONDS)
-                self._send_lines()
-            if self._job.plan.heartbeats:
-                channel.send("beat")
-                channel.silence += 1
+        since_heartbeat = 0.0
+        while channel.silence <= LIMITS.host_timeout + LIMITS.heartbeat:
+            since_heartbeat += await tick(LIMITS.batch)
+            if self._crew:
+                self._crew.send_lines()
+            if self._job.plan.heartbeats and since_heartbeat >= LIMITS.heartbeat:
+                channel.send(m.Heartbeat())
+                channel.silence, since_heartbeat = channel.silence + since_heartbeat, 0
         channel.abort()
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        channel = Channel(reader, writer)
-        with suppress(Closed, asyncio.CancelledError):
-            first = await channel.receive()
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._tasks.start(self._serve(Channel(reader, writer)))
+
+    async def _serve(self, channel: Channel) -> None:
+        with suppress(Closed), closing(channel):
+            greeting = await channel.receive(m.Supervising | m.RankConnected)
             # mpirun, on host 0, may be quicker than the order to start.
-            while self._crew is None or (first["attempt"] or 0) > self._crew.attempt:
+            while self._crew is None or (greeting.restart or 0) > self._crew.restart:
                 await asyncio.sleep(0.01)
-            await self._crew.serve(channel, first)
-        channel.close()
+            await self._crew.serve(channel, greeting)
+
+    def _crash(self, error: BaseException) -> None:
+        fault = of_bug(error)
+        if self._coordinator:
+            self._coordinator.send(m.HostFailed(0, fault))
+        self._give_up(fault)
 
     def _give_up(self, fault: Fault) -> None:
         self._inbox.put_nowait(fault)
         self._released.set()
 
     def _fail(self, fault: Fault) -> None:
-        if self._job.plan.elastic and not self._job.plan.leads:
+        if self._job.plan.membership.can_spare(self._member.index):
             self._give_up(replace(fault, host=self._member.host))
         elif self._coordinator:
-            self._coordinator.send("host_fault", attempt=self._crew.attempt if self._crew else 0, fault=asdict(fault))
+            self._coordinator.send(m.HostFailed(self._crew.restart if self._crew else 0, fault))
 
     def _is_waiting(self) -> bool:
         return self._crew is not None and self._crew.is_waiting

@@ -1,91 +1,94 @@
-"""One attempt's processes on one host, as its agent sees them: supervisors and ranks, each on its own connection."""
+"""One round's processes on one host, as its agent sees them: supervisors and ranks, each on its own connection."""
 
 import asyncio
 import os
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
 
 from ..diagnosis.faults import Fault, Kind, name_ranks, of_exit
 from ..diagnosis.stacks import format_frames, parse_faulthandler, users_part
+from ..limits import LIMITS
 from ..log import logger
 from . import family
+from . import messages as m
+from .background import WatchedTasks
+from .console import Console
 from .rank import STACK_SIGNAL
 from .spec import Desk
-from .wire import Channel, Closed, Message, encode
-
-#: How long ranks have for their exit handlers after a success.
-_EXIT_SECONDS = 120
-_KILL_SECONDS = 15
+from .wire import Channel, Closed, encode
 
 
 class Crew:
+    """Lives in the task process. It relays between the ranks and the coordinator, and reports ranks that have died."""
+
     def __init__(
         self,
-        attempt: int,
+        restart: int,
+        member: int,
         desk: Desk,
-        tell: Callable[[bytes], None],
-        recent: Callable[[int], str],
-        flush_lines: Callable[[], Awaitable[None]],
+        console: Console,
+        tasks: WatchedTasks,
+        send: Callable[[m.FromRank], None],
     ) -> None:
-        self._flush_lines = flush_lines
-        self.attempt = attempt
-        self._desk = desk
-        self._tell = tell
-        self._recent_lines = recent
+        self.restart = restart
+        self._member, self._desk, self._console, self._tasks, self._send = member, desk, console, tasks, send
+        #: Each supervisor's connection, with an event that is set when it has exited.
         self._supervisors: dict[Channel, asyncio.Event] = {}
         self._ranks: dict[int, Channel] = {}
+        #: By rank, the processes that are running.
         self._pids: dict[int, int] = {}
         self._without_stack: set[int] = set()
-        self._dumping: asyncio.Task[None] | None = None
-        self._ending = False
+        self._is_ending = False
 
     @property
     def is_waiting(self) -> bool:
         return not self._supervisors
 
-    async def serve(self, channel: Channel, first: Message) -> None:
-        if self._ending or first["attempt"] not in (None, self.attempt):
+    async def serve(self, channel: Channel, greeting: m.Supervising | m.RankConnected) -> None:
+        if self._is_ending or greeting.restart not in (None, self.restart):
             return
-        if first["type"] == "supervising":
-            await self._serve_supervisor(channel, first["ranks"])
+        if isinstance(greeting, m.Supervising):
+            await self._serve_supervisor(channel, greeting.ranks)
             return
-        self._ranks[first["rank"]], message = channel, first
+        self._ranks[rank := greeting.rank] = channel
         while True:
-            if message["type"] == "stack":
-                self._without_stack.discard(message["rank"])
-            elif message["type"] == "fault":
-                await self._flush_lines()  # So that the verdict has the rank's last lines.
-            self._tell(encode(message["type"], **message))
-            message = await channel.receive()
+            event = await channel.receive(m.RankEvent)
+            if isinstance(event, m.Stack):
+                self._without_stack.discard(rank)
+            elif isinstance(event, m.Failed):
+                await self._send_last_lines()
+            self._send(m.FromRank(self.restart, rank, event))
 
-    def pass_on(self, message: Message) -> None:
-        """From the coordinator to the ranks."""
-        frame = encode(message["type"], **message)
+    def pass_on(self, message: m.ToRanks) -> None:
+        body = encode(message.order)
         for rank, channel in self._ranks.items():
-            if message.get("only", rank) == rank and message.get("but") != rank:
-                channel.send_encoded(frame)
-        if message["type"] == "stacks":
+            if message.only in (None, rank) and message.but != rank:
+                channel.send_bytes(body)
+        if isinstance(message.order, m.SendStack):
             self._without_stack = set(self._pids)
-            self._dumping = asyncio.create_task(self._dump_stacks())
+            self._tasks.start(self._dump_missing_stacks())
+
+    def send_lines(self) -> None:
+        for rank, lines in self._console.take_latest(self._member).items():
+            self._send(m.FromRank(self.restart, rank, m.Printed(lines)))
 
     async def end(self, succeeded: bool) -> None:
         """Returns once every process has gone."""
-        self._ending = True
+        self._is_ending = True
         if succeeded:
-            self.pass_on({"type": "leave"})
-            await self._await_supervisors(_EXIT_SECONDS)
+            self.pass_on(m.ToRanks(m.Exit()))
+            await self._await_supervisors(LIMITS.exit_handlers)
             if self._pids:
                 logger.warning(
                     "Ending %s, still busy with threads or exit handlers %d s after the job's end. Wait for such work "
                     "before the function returns.",
-                    *(name_ranks(self._pids), _EXIT_SECONDS),
+                    *(name_ranks(self._pids), LIMITS.exit_handlers),
                 )
         for supervisor in self._supervisors:
-            supervisor.send("kill")
-        await self._await_supervisors(_KILL_SECONDS)
-        for pid in self._pids.values():  # Those of a supervisor that is frozen.
+            supervisor.send(m.Kill())
+        await self._await_supervisors(LIMITS.clean_up)
+        for pid in self._pids.values():  # These are the ranks of a supervisor that is frozen.
             family.kill_group(pid)
         for channel in self._ranks.values():
             channel.close()
@@ -97,44 +100,55 @@ class Crew:
     async def _serve_supervisor(self, channel: Channel, ranks: list[int]) -> None:
         gone = self._supervisors[channel] = asyncio.Event()
         running = set(ranks)
-        channel.send("accepted", attempt=self.attempt)
+        channel.send(m.Accepted(self.restart))
         try:
             while True:
-                message = await channel.receive()
-                if message["type"] == "forked":
-                    self._pids.update(message["pids"])
-                elif message["type"] == "exited":
-                    running.discard(rank := message["rank"])
-                    self._pids.pop(rank)
-                    if message["code"] == -signal.SIGABRT:
-                        await asyncio.sleep(0.1)  # For the console to read why.
-                    if not self._ending:
-                        await self._flush_lines()
-                    fault = of_exit(message["code"], self._read_trace(rank), self._recent_lines(rank))
-                    self._report(rank, "fault", fault=asdict(fault))
-                else:
-                    while running:
-                        self._pids.pop(rank := running.pop())
-                        self._report(rank, "retired")
+                match await channel.receive(m.FromSupervisor):
+                    case m.Forked(pids=pids):
+                        self._pids.update(pids)
+                    case m.Exited(rank=rank, code=code):
+                        running.discard(rank)
+                        del self._pids[rank]
+                        await self._report_exit(rank, code)
+                    case m.Retired():
+                        while running:
+                            del self._pids[rank := running.pop()]
+                            self._report(rank, m.Retired())
         except Closed:
             for rank in running:
-                if (pid := self._pids.pop(rank, None)) and not self._ending:
+                if (pid := self._pids.pop(rank, None)) and not self._is_ending:
                     family.kill_group(pid)
                 fault = Fault(kind=Kind.LAUNCHER, summary="was lost with its supervisor process, which was killed")
-                self._report(rank, "fault", fault=asdict(fault))
+                self._report(rank, m.Failed(fault))
         finally:
             gone.set()
 
-    async def _dump_stacks(self) -> None:
-        # Only for ranks that do not answer: reading the frames of a running interpreter from a signal can crash it.
-        await asyncio.sleep(1.5)
+    async def _report_exit(self, rank: int, code: int) -> None:
+        if self._is_ending:
+            return
+        if code == -signal.SIGABRT:
+            await asyncio.sleep(LIMITS.console)  # Native code prints why it aborts, and the console has to read that.
+        await self._send_last_lines()
+        self._report(rank, m.Failed(of_exit(code, self._read_trace(rank), self._console.recent(rank))))
+
+    async def _send_last_lines(self) -> None:
+        """Called before a fault is sent, so that the verdict has all that the rank printed."""
+        await asyncio.wait([asyncio.wrap_future(self._console.caught_up())], timeout=LIMITS.console)
+        self.send_lines()
+
+    async def _dump_missing_stacks(self) -> None:
+        """A rank that is held in native code cannot answer, so a signal has faulthandler write its stack to a file.
+
+        Ranks that can answer are spared that, because reading a running interpreter's frames can crash it.
+        """
+        await asyncio.sleep(LIMITS.stacks / 2)
         for rank in self._without_stack & self._pids.keys():
             with suppress(OSError):
                 os.truncate(self._desk.trace(rank), 0)
                 os.kill(self._pids[rank], STACK_SIGNAL)
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(LIMITS.stacks / 6)
         for rank in self._without_stack:
-            self._report(rank, "stack", stack=format_frames(users_part(parse_faulthandler(self._read_trace(rank)))))
+            self._report(rank, m.Stack(format_frames(users_part(parse_faulthandler(self._read_trace(rank))))))
 
     def _read_trace(self, rank: int) -> str:
         try:
@@ -142,6 +156,6 @@ class Crew:
         except OSError:
             return ""
 
-    def _report(self, rank: int, kind: str, **fields: object) -> None:
-        if not self._ending:
-            self._tell(encode(kind, rank=rank, attempt=self.attempt, **fields))
+    def _report(self, rank: int, event: m.RankEvent) -> None:
+        if not self._is_ending:
+            self._send(m.FromRank(self.restart, rank, event))

@@ -10,10 +10,10 @@ from contextlib import suppress
 
 import psutil
 
+from ..limits import LIMITS
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-#: A process in an uninterruptible wait, in a GPU driver for one, does not die at once.
-_KILL_SECONDS = 10
 
 
 def adopt_orphans() -> None:
@@ -32,7 +32,7 @@ def kill_group(leader: int) -> None:
 
 def kill_descendants(spare: Collection[int] = ()) -> None:
     """But not the children in ``spare``, or theirs."""
-    deadline = time.monotonic() + _KILL_SECONDS
+    deadline = time.monotonic() + LIMITS.kill
     while _has_children() and time.monotonic() < deadline:
         children = [child for child in psutil.Process().children() if child.pid not in spare]
         if spare and not children:

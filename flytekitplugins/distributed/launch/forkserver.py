@@ -8,7 +8,6 @@ import importlib
 import os
 import select
 import signal
-import socket
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
@@ -16,7 +15,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from . import family, supervisor
-from .wire import BlockingChannel, Closed, Message
+from .messages import Fork
+from .wire import BlockingChannel, Closed
 
 
 def _preload(modules: Sequence[str]) -> bool:
@@ -41,7 +41,7 @@ def _preload(modules: Sequence[str]) -> bool:
 def serve(descriptor: int, modules: Sequence[str]) -> None:
     # A scheduler may signal every process of a job. What to do about it is for the task process to decide.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    requests = BlockingChannel(socket.socket(fileno=descriptor))
+    requests = BlockingChannel(descriptor)
     before = dict(os.environ)
     quiet = _preload(modules)
     set_by_imports = {name: value for name, value in os.environ.items() if before.get(name) != value}
@@ -57,25 +57,26 @@ def serve(descriptor: int, modules: Sequence[str]) -> None:
                 if any(ended.values()):  # A supervisor that was killed has not cleaned up.
                     family.kill_descendants(spare=supervisors)
                 continue
-            request = requests.receive()
+            request = requests.receive(Fork)
             if pid := os.fork():
                 supervisors.add(pid)
                 continue
             signal.set_wakeup_fd(-1)
-            for inherited in (requests.socket.detach(), signals, wakeup):
+            requests.close()
+            for inherited in (signals, wakeup):
                 os.close(inherited)
             _become_supervisor(request, set_by_imports if quiet else None)
     os._exit(0)
 
 
-def _become_supervisor(request: Message, set_by_imports: Mapping[str, str] | None) -> NoReturn:
+def _become_supervisor(request: Fork, set_by_imports: Mapping[str, str] | None) -> NoReturn:
     """Without ``set_by_imports`` this process is not safe to go on in, and a fresh interpreter takes its place."""
     try:
         if set_by_imports is None:
-            os.execve(request["command"][0], request["command"], request["env"])
+            os.execve(request.command[0], request.command, request.env)
         os.environ.clear()
-        os.environ.update({**set_by_imports, **request["env"]})
-        supervisor.main(*request["arguments"])
+        os.environ.update({**set_by_imports, **request.env})
+        supervisor.main(*request.arguments)
     except BaseException:
         traceback.print_exc()
     os._exit(0)

@@ -8,22 +8,23 @@ import secrets
 import socket
 import time
 from collections.abc import Sequence
+from typing import TypeVar
 
 from ..errors import ClusterError
+from ..limits import LIMITS
 from ..log import logger
 from ..placement import LOOPBACK
-from .wire import Channel, Closed, Message
+from .messages import Answer, Challenge, Invitation, Welcome
+from .wire import Channel, Closed
 
-PROTOCOL = 1
-HEARTBEAT_SECONDS = 2
-#: Missed heartbeats are counted, not timed, so that a process which was itself paused does not blame its peers.
-HEARTBEATS_MISSED = 15
-SILENT = f"no heartbeat for {HEARTBEAT_SECONDS * HEARTBEATS_MISSED} s (it is frozen, or the link to it is cut)"
-#: How often a wait says what it is waiting for.
-REMINDER_SECONDS = 10
+T = TypeVar("T")
 
-_HANDSHAKE_LIMIT = 4096
-_HANDSHAKE_SECONDS = 10
+PROTOCOL = 2
+_HANDSHAKE_BYTES = 4096
+
+
+def silent_for(seconds: float) -> str:
+    return f"no heartbeat for {seconds:g} s (it is frozen, or the link to it is cut)"
 
 
 def is_loopback(address: str) -> bool:
@@ -58,23 +59,22 @@ def name_ports(ports: Sequence[int]) -> str:
     return f"port {ports[0]}" if len(ports) == 1 else f"ports {ports[0]}-{ports[-1]}"
 
 
-async def admit(channel: Channel, key: bytes, shared: Message) -> None:
+async def admit(channel: Channel, key: bytes, invitation: Invitation) -> None:
     """The coordinator's half of the handshake. Raises ``Closed`` for a stranger."""
-    challenge = secrets.token_hex(16)
-    channel.send("challenge", protocol=PROTOCOL, challenge=challenge)
-    answer = await _receive_soon(channel)
-    _check_proof(answer, key, "member", challenge)
-    channel.send("welcome", proof=_proof(key, "coordinator", answer.get("challenge")), shared=shared)
+    channel.send(Challenge(PROTOCOL, nonce := secrets.token_hex(16)))
+    answer = await _receive_soon(channel, Answer)
+    _check_proof(answer.proof, key, "member", nonce)
+    channel.send(Welcome(_proof(key, "coordinator", answer.nonce), invitation))
     _keep_alive(channel)
 
 
-async def dial(address: str, ports: Sequence[int], key: bytes, deadline: float) -> tuple[Channel, Message]:
+async def dial(address: str, ports: Sequence[int], key: bytes, deadline: float) -> tuple[Channel, Invitation]:
     """Reach the coordinator, trying until ``deadline``; then raise ``Closed`` with the last obstacle."""
     pause, reminder, obstacle = 0.05, time.monotonic() + 1, "no answer"
     while (left := deadline - time.monotonic()) > 0:
         for port in ports:
             try:
-                return await asyncio.wait_for(_introduce(address, port, key), min(left, _HANDSHAKE_SECONDS))
+                return await asyncio.wait_for(_introduce(address, port, key), min(left, LIMITS.handshake))
             except socket.gaierror:
                 obstacle = "its name does not resolve"
                 break
@@ -86,42 +86,42 @@ async def dial(address: str, ports: Sequence[int], key: bytes, deadline: float) 
                     obstacle = f"{name_ports(ports)}: {os.strerror(number) if number else 'no answer'}"
         if time.monotonic() >= reminder:
             logger.info("Waiting for %s (%s).", address, obstacle)
-            reminder = time.monotonic() + REMINDER_SECONDS
+            reminder = time.monotonic() + LIMITS.reminder
         await asyncio.sleep(pause)
         pause = min(2 * pause, 0.5)
     raise Closed(obstacle)
 
 
-async def _introduce(address: str, port: int, key: bytes) -> tuple[Channel, Message]:
+async def _introduce(address: str, port: int, key: bytes) -> tuple[Channel, Invitation]:
     channel = Channel(*await asyncio.open_connection(address, port))
     try:
-        greeting = await _receive_soon(channel)
-        if greeting.get("protocol") != PROTOCOL:
+        challenge = await _receive_soon(channel, Challenge)
+        if challenge.protocol != PROTOCOL:
             raise Closed("it speaks another protocol")
-        challenge = secrets.token_hex(16)
-        channel.send("answer", proof=_proof(key, "member", greeting.get("challenge")), challenge=challenge)
-        welcome = await _receive_soon(channel)
-        _check_proof(welcome, key, "coordinator", challenge)
+        channel.send(Answer(_proof(key, "member", challenge.nonce), nonce := secrets.token_hex(16)))
+        welcome = await _receive_soon(channel, Welcome)
+        _check_proof(welcome.proof, key, "coordinator", nonce)
     except BaseException:
         channel.abort()
         raise
     _keep_alive(channel)
-    return channel, welcome["shared"]
+    return channel, welcome.invitation
 
 
-async def _receive_soon(channel: Channel) -> Message:
+async def _receive_soon(channel: Channel, expected: type[T]) -> T:
     try:
-        return await asyncio.wait_for(channel.receive(_HANDSHAKE_LIMIT), _HANDSHAKE_SECONDS)
+        message: T = await asyncio.wait_for(channel.receive(expected, _HANDSHAKE_BYTES), LIMITS.handshake)
     except asyncio.TimeoutError:
         raise Closed("it said nothing") from None
+    return message
 
 
-def _proof(key: bytes, role: str, challenge: object) -> str:
-    return hmac.new(key, f"{role}:{challenge!a}".encode(), "sha256").hexdigest()
+def _proof(key: bytes, role: str, nonce: str) -> str:
+    return hmac.new(key, f"{role}:{nonce!a}".encode(), "sha256").hexdigest()
 
 
-def _check_proof(message: Message, key: bytes, role: str, challenge: str) -> None:
-    if not hmac.compare_digest(ascii(message.get("proof")), ascii(_proof(key, role, challenge))):
+def _check_proof(proof: str, key: bytes, role: str, nonce: str) -> None:
+    if not hmac.compare_digest(ascii(proof), ascii(_proof(key, role, nonce))):
         raise Closed("it does not belong to this job")
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,8 @@ class Observer:
     def warned(self, text: str) -> None:
         """The job goes on, but its result may not be what the user expects. Any thread may call this."""
 
-    def noted(self, rank: int, note: Any) -> None:
-        """A rank's work has sent a note of its own."""
+    def made_pages(self, rank: int, html: Mapping[str, str]) -> None:
+        """A rank has made pages for the task's report, by title."""
 
     def failed(self, attempt: int, rank: int | None, text: str) -> None:
         """An attempt has failed. The first line of ``text`` is the cause; a traceback or grouped stacks follow."""

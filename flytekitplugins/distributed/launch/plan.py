@@ -28,15 +28,38 @@ class Member:
     env: Mapping[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Membership:
+    """Who takes part in a job, as every task process knows it."""
+
+    #: What each member is called until it joins.
+    names: tuple[str, ...]
+    #: The fewest hosts with which the ranks run, if torchrun decides which hosts take part.
+    elastic_minimum: int | None = None
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.elastic_minimum is not None
+
+    @property
+    def fewest(self) -> int:
+        return self.elastic_minimum or len(self.names)
+
+    def can_spare(self, index: int) -> bool:
+        """Whether the job can go on without this member. It never can without host 0, which has the coordinator."""
+        return self.is_elastic and index > 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """What one task process has to start, and how it reaches the others."""
+
+    #: The user's config, less the settings that cannot apply to this way of starting ranks.
+    config: Distributed
     placement: Placement
     #: The members that this process stands for: several only in a simulation.
     members: tuple[Member, ...]
-    #: What each member of the job is called until it joins.
-    expected: tuple[str, ...]
-    #: The fewest and the most hosts, if torchrun decides membership.
-    elastic: tuple[int, int] | None = None
+    membership: Membership
     in_place: bool = False
     address: str = LOOPBACK
     ports: tuple[int, ...] = (0,)
@@ -53,7 +76,7 @@ class Plan:
     @property
     def alone(self) -> bool:
         """Whether no other task process takes part."""
-        return len(self.members) == len(self.expected)
+        return len(self.members) == len(self.membership.names)
 
     @property
     def heartbeats(self) -> bool:
@@ -69,10 +92,21 @@ def plan(config: Distributed, placement: Placement, env: Mapping[str, str], *, s
     return _as_host(config, placement, env)
 
 
-def in_process(placement: Placement) -> Plan:
-    alone = replace(placement, rank=0, world_size=1, master_addr=LOOPBACK)
-    member = Member(0, placement.current_host, 1)
-    return Plan(placement=alone, members=(member,), expected=("rank 0",), in_place=True, resized=True)
+def in_process(config: Distributed, placement: Placement) -> Plan:
+    """The calling process is the job's only rank."""
+    return Plan(
+        config=replace(_for_a_given_rank(config), hang_timeout=None),  # The rank may be sitting in a debugger.
+        placement=replace(placement, rank=0, world_size=1, master_addr=LOOPBACK),
+        members=(Member(0, placement.current_host, 1),),
+        membership=Membership(("rank 0",)),
+        in_place=True,
+        resized=True,
+    )
+
+
+def _for_a_given_rank(config: Distributed) -> Distributed:
+    """Whoever has started a process as a rank decides on the job's shape, and owns its restarts."""
+    return replace(config, nnodes=1, nproc_per_node="auto", max_restarts=0)
 
 
 def _ranks_per_host(config: Distributed, env: Mapping[str, str], hosts_here: int = 1) -> int:
@@ -92,7 +126,7 @@ def _simulation(config: Distributed, placement: Placement, env: Mapping[str, str
             raise ClusterError(f"{SHAPE_VARIABLE} must be HOSTSxRANKS, such as 2x2 or 1x1, got {shape!r}.")
         hosts, ranks = int(match[1]), int(match[2])
         if hosts == ranks == 1:
-            return in_process(placement)
+            return in_process(config, placement)
     elif hosts * ranks > _MOST_LOCAL_RANKS:
         hosts, ranks = min(hosts, 2), min(ranks, 2)
         notices.append(
@@ -109,13 +143,13 @@ def _simulation(config: Distributed, placement: Placement, env: Mapping[str, str
     names = tuple(f"localhost-{index}" if index else "localhost" for index in range(hosts))
     devices = [",".join(gpus[index * share : (index + 1) * share]) for index in range(hosts)]
     return Plan(
+        config=config,
         placement=placement,
         members=tuple(
             Member(index, name, ranks, {"CUDA_VISIBLE_DEVICES": devices[index]} if gpus else {})
             for index, name in enumerate(names)
         ),
-        expected=names,
-        elastic=(hosts, hosts) if elastic else None,
+        membership=Membership(names, hosts if elastic else None),
         resized=(hosts, ranks) != asked,
         notices=tuple(notices),
     )
@@ -140,12 +174,12 @@ def _as_host(config: Distributed, placement: Placement, env: Mapping[str, str]) 
     count = found or most
     names = placement.hosts if len(placement.hosts) == count else kubeflow.pod_names(placement, count)
     names = names or tuple(f"host {index}" for index in range(count))
-    single = Plan(placement=placement, members=(member,), expected=names)
+    single = Plan(config=config, placement=placement, members=(member,), membership=Membership(names))
     if count == 1:
         return single
     return replace(
         single,
-        elastic=(fewest, count) if fewest != most else None,
+        membership=Membership(names, fewest if fewest != most else None),
         address=(placement.node_rank and placement.master_addr) or LOOPBACK,
         ports=(placement.master_port,),
         loopback=False,
@@ -168,9 +202,10 @@ def _as_rank(config: Distributed, placement: Placement) -> Plan:
         )
     first = placement.master_port + 1 if placement.master_port + _SPARE_PORTS < 2**16 else 2**16 - 2 * _SPARE_PORTS - 1
     return Plan(
+        config=replace(_for_a_given_rank(config), hang_timeout=config.hang_timeout if world > 1 else None),
         placement=placement,
         members=(Member(rank, placement.current_host, 1),),
-        expected=tuple(f"rank {index}" for index in range(world)),
+        membership=Membership(tuple(f"rank {index}" for index in range(world))),
         in_place=True,
         address=address if rank else LOOPBACK,
         ports=tuple(range(first, first + _SPARE_PORTS)) if world > 1 else (0,),

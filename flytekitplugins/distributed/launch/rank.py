@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 
@@ -22,6 +22,7 @@ from ..placement import Placement
 from . import exiting, network, seating
 from .job import Seat, Work
 from .link import Ended, Link
+from .messages import Done, Failed
 from .spec import Desk, Spec
 
 #: Makes faulthandler write the stacks of a rank whose interpreter is held by native code. SIGUSR1 and SIGUSR2 belong
@@ -77,7 +78,7 @@ def run(
             ports = [port, 0] if port in _ports_used else [port]
             reserved = stack.enter_context(network.bind(ports, loopback=spec.loopback, purpose="the process group"))
             _ports_used.add(port)
-            seats = link.ask("hello", port=reserved.getsockname()[1], world_size=world_size)
+            seats = link.await_assignment(reserved.getsockname()[1], world_size)
             place, addresses, folder = seating.read(seats, rank, spec.placement)
             place = replace(place, restart_count=place.restart_count + attempt)
             _export(place, addresses[rank][0], spec)
@@ -90,7 +91,7 @@ def run(
             result = load_work()(Seat(place, link, Path(folder)))
             exiting.flush_output()
             on_leaving_work()
-            link.ask("done", result=result)
+            link.finish(Done(result))
         except BaseException as error:
             if os.getpid() != pid:  # The work forked, and the child has run out of it.
                 os._exit(capture(error).exit_code if getattr(error, "code", 1) else 0)
@@ -100,7 +101,7 @@ def run(
             on_leaving_work()
             if not isinstance(error, Ended):
                 with suppress(Ended):
-                    link.ask("fault", fault=asdict(capture(error)))
+                    link.finish(Failed(capture(error)))
             return error
         finally:
             _seated = False

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+
+from .observer import Progress
 
 _MOST_SAMPLES = 32
 _MOST_METRIC_SETS = 64
@@ -47,17 +48,17 @@ class Reports:
                 thinned.stride *= 2
         thinned.seen += 1
 
-    def take(self) -> dict[str, Any] | None:
-        """The fields of a ``Progress``, or ``None`` if there has been no call."""
+    def take(self) -> Progress | None:
+        """The calls since the last batch, or ``None`` if there has been no call."""
         calls, last_call = self._calls, self._last_call
         if calls == self._calls_taken:
             return None
         samples, self._samples = self._samples, {}
         by_call = {sample[0]: sample[1:] for each in list(samples.values()) for sample in [*each.kept, each.last]}
-        batch = {
-            "calls": calls - self._calls_taken,
-            "elapsed": None if self._last_call_taken is None else last_call - self._last_call_taken,
-            "samples": [by_call[call] for call in sorted(by_call)],
-        }
+        batch = Progress(
+            calls=calls - self._calls_taken,
+            elapsed=None if self._last_call_taken is None else last_call - self._last_call_taken,
+            samples=[by_call[call] for call in sorted(by_call)],
+        )
         self._calls_taken, self._last_call_taken = calls, last_call
         return batch

@@ -12,13 +12,14 @@ from functools import partial
 from typing import Any
 
 from ..frameworks import FRAMEWORKS
+from ..limits import LIMITS
 from ..log import logger
 from . import exiting, rank
 from .agent import Agent
 from .console import Console
-from .coordinator import Coordinator
 from .history import History
 from .job import Job, Outcome
+from .server import CoordinatorServer
 from .starters.base import Site, Starter
 from .starters.forked import Forked, Fresh
 from .starters.in_place import InPlace
@@ -26,9 +27,6 @@ from .starters.mpirun import Mpirun
 from .starters.torchrun import Torchrun
 from .status import status_line
 from .wire import Closed
-
-#: How long a rank that runs in place has to come back from its work once the job has failed.
-_STUCK_SECONDS = 2
 
 
 class Run:
@@ -88,7 +86,7 @@ class Run:
 
     def _work_in_place(self, site: Site) -> None:
         plan, before = self._job.plan, dict(os.environ)
-        number, world_size = plan.members[0].index, len(plan.expected)
+        number, world_size = plan.members[0].index, len(plan.membership.names)
         try:
             with suppress(Closed):  # The job has already failed.
                 spec, work = site.desk.read_spec(), self._job.work
@@ -137,7 +135,7 @@ class Run:
         if self._job.plan.in_place:
             return InPlace(site, self._started)
         site.desk.work.write_bytes(pickle.dumps(self._job.work))
-        if self._job.plan.elastic:
+        if self._job.plan.membership.is_elastic:
             return Torchrun(site)
         if self._job.config.framework == "mpi":
             return Mpirun(site)
@@ -156,8 +154,8 @@ class Run:
                     self._agents.append(Agent(job, member, console, self._make_starter))
                 ports = plan.ports
                 if plan.leads:
-                    opening = Coordinator(job, self._history)
-                    ports = (await opening.open(self._agents[0].starter.announce()),)
+                    opening = CoordinatorServer(job, self._history)
+                    ports = (await opening.open(self._agents[0].starter.invite()),)
                     coordinator = opening
                 outcome = await self._run_agents(ports)
             finally:
@@ -165,7 +163,7 @@ class Run:
             for agent in self._agents:
                 agent.part()
             if coordinator:
-                await coordinator.hear_last_lines()
+                await coordinator.await_last_lines()
             if not outcome.agreed:
                 self._agents[0].close()  # At once, so that the coordinator knows.
             self._outcome.set_result(outcome)
@@ -176,7 +174,7 @@ class Run:
             watching.cancel()
         finally:
             if coordinator:
-                await coordinator.close(vouch=self._vouch)
+                await coordinator.close(is_result_stored=self._vouch)
             for agent in self._agents:
                 agent.close()
 
@@ -198,7 +196,7 @@ class Run:
         self._released.set()
 
     def _abandon_if_stuck(self, outcome: Outcome) -> None:
-        if not self._left_work.wait(_STUCK_SECONDS) and self._telling.acquire(blocking=False):
+        if not self._left_work.wait(LIMITS.stuck) and self._telling.acquire(blocking=False):
             code = self._abandon(self, outcome)
             exiting.flush_output()
             os._exit(code)

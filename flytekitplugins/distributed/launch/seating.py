@@ -1,56 +1,46 @@
 """Who sits where: the table that the coordinator sends to all ranks, and what each rank reads from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ..placement import LOOPBACK, Placement
+from .messages import Assignment, MpiHost, Peer
 from .network import is_loopback
-from .wire import Channel, Message
+
+#: Tells a host from the others. Under an outer launcher each rank is a member, so several members share one.
+_HostKey = tuple[str, int | None]
 
 
-@dataclass(frozen=True, eq=False)
-class Peer:
-    """A member that has joined."""
-
-    channel: Channel
-    index: int
-    host: str
-    #: Its host's number, if a launcher gave one: two of torchrun's agents may share a machine and its name.
-    node: int | None
-    ranks: int
-    folder: str
-    #: The two ends of its connection. They are known to work, which a name is not: a pod may not resolve its own.
-    own_address: str
-    dialled_address: str
-    #: What its way of starting ranks tells host 0's.
-    offer: Message
-
-    @property
-    def site(self) -> tuple[str, int | None]:
-        return self.host, self.node
-
-
-def addresses_of(peers: Sequence[Peer]) -> dict[tuple[str, int | None], str]:
-    """By site, the address at which the others reach it."""
-    leader = next((peer.dialled_address for peer in peers if not is_loopback(peer.dialled_address)), LOOPBACK)
-    return {peer.site: leader if is_loopback(peer.own_address) else peer.own_address for peer in peers}
-
-
-def table(ranks: Sequence[tuple[Peer, int]]) -> Message:
+def assign(ranks: Sequence[tuple[Peer, int]]) -> Assignment:
     """``ranks`` has the member and the reserved port of each rank, in order."""
     peers = [peer for peer, _ in ranks]
-    addresses = addresses_of(peers)
-    folders = {peer.site: peer.folder for peer in reversed(peers)}
-    numbers = {site: number for number, site in enumerate(addresses)}
-    return {
-        "hosts": [[site[0], address, folders[site]] for site, address in addresses.items()],
-        "ranks": [[numbers[peer.site], port] for peer, port in ranks],
-    }
+    addresses = _addresses(peers)
+    folders = {_key(peer): peer.folder for peer in reversed(peers)}
+    positions = {key: position for position, key in enumerate(addresses)}
+    return Assignment(
+        hosts=[(key[0], address, folders[key]) for key, address in addresses.items()],
+        ranks=[(positions[_key(peer)], port) for peer, port in ranks],
+    )
 
 
-def read(seats: Message, rank: int, found: Placement) -> tuple[Placement, list[tuple[str, int]], str]:
+def mpi_hosts(peers: Sequence[Peer]) -> tuple[MpiHost, ...]:
+    addresses = _addresses(peers)
+    return tuple(MpiHost(addresses[_key(peer)], peer.ranks, peer.mpi) for peer in peers if peer.mpi)
+
+
+def _key(peer: Peer) -> _HostKey:
+    return peer.host, peer.node
+
+
+def _addresses(peers: Sequence[Peer]) -> dict[_HostKey, str]:
+    """The address at which the others reach each host. Host 0 dials itself on loopback, so its peers know its own."""
+    host_0 = next((peer.dialled_address for peer in peers if not is_loopback(peer.dialled_address)), LOOPBACK)
+    return {_key(peer): host_0 if is_loopback(peer.own_address) else peer.own_address for peer in peers}
+
+
+def read(assignment: Assignment, rank: int, found: Placement) -> tuple[Placement, list[tuple[str, int]], str]:
     """A rank's full placement, every rank's address and port, and its host's folder."""
-    hosts, ranks = seats["hosts"], seats["ranks"]
+    hosts, ranks = assignment.hosts, assignment.ranks
     node = ranks[rank][0]
     neighbours = [number for number, (host, _) in enumerate(ranks) if host == node]
     addresses = [(hosts[host][1], port) for host, port in ranks]

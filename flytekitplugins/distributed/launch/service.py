@@ -1,17 +1,16 @@
 """Work that host 0's task process does for all ranks."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
-
-from .wire import Message
 
 
 class Service(ABC):
     """The coordinator calls these methods on its own thread, so none of them may block."""
 
     @abstractmethod
-    def request(self, request: Message) -> Future[Any]:
+    def request(self, request: Mapping[str, Any]) -> Future[Any]:
         """A rank has called ``Link.request()``. The future's result must be JSON; its exception reaches the rank."""
 
     @abstractmethod
@@ -20,4 +19,4 @@ class Service(ABC):
 
     @abstractmethod
     def stopping(self) -> None:
-        """A stop signal has come, and the grace period is running. It may be called more than once."""
+        """A stop signal has come, and the grace period is running."""

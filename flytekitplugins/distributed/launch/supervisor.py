@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from . import family, rank
+from . import messages as m
 from .spec import Desk
 from .wire import BlockingChannel, Closed
 
@@ -22,8 +23,8 @@ def supervise(desk: Desk, attempt: int | None, ranks: Sequence[int], world_size:
     """Returns whether every rank has exited with 0. With no ``attempt``, torchrun decides when ranks come and go."""
     try:
         agent = BlockingChannel.connect(desk.agent)
-        agent.send("supervising", attempt=attempt, ranks=list(ranks))
-        accepted = agent.receive()["attempt"]
+        agent.send(m.Supervising(attempt, list(ranks)))
+        accepted = agent.receive(m.Accepted).restart
     except Closed:
         return False
     family.adopt_orphans()
@@ -33,17 +34,17 @@ def supervise(desk: Desk, attempt: int | None, ranks: Sequence[int], world_size:
     codes = []
     try:
         for each in ranks:
-            running[_fork_rank(desk, each, world_size, accepted, (agent.socket.fileno(), signals, wakeup))] = each
-        agent.send("forked", pids=[[each, pid] for pid, each in running.items()])
-        while running and select.select([agent.socket.fileno(), signals], [], [])[0] == [signals]:
+            running[_fork_rank(desk, each, world_size, accepted, (agent.connection.fileno(), signals, wakeup))] = each
+        agent.send(m.Forked({each: pid for pid, each in running.items()}))
+        while running and select.select([agent.connection.fileno(), signals], [], [])[0] == [signals]:
             if signal.SIGTERM in os.read(signals, 4096) and attempt is None:
-                agent.send("retired")
+                agent.send(m.Retired())
                 break
             for pid, code in family.reap():
                 if pid in running:
                     family.kill_group(pid)
                     codes.append(code)
-                    agent.send("exited", rank=running.pop(pid), code=code)
+                    agent.send(m.Exited(running.pop(pid), code))
     except Closed:
         pass
     finally:

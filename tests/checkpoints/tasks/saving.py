@@ -7,11 +7,11 @@ from pathlib import Path
 from flytekit import FlyteFile, current_context, task
 
 from flytekitplugins.distributed import Distributed
-from flytekitplugins.distributed.checkpoints import failures, transfers
+from flytekitplugins.distributed.limits import LIMITS
 
 # Limits that a test does not want to wait out.
-failures.PATIENCE_SECONDS = float(os.environ.get("PATIENCE", failures.PATIENCE_SECONDS))
-transfers.VISIBILITY_SECONDS = 1
+LIMITS.store_patience = float(os.environ.get("PATIENCE", LIMITS.store_patience))
+LIMITS.visibility = 1
 
 CONFIG = Distributed(nnodes=2, nproc_per_node=2, grace_period=90, checkpoint_dir=os.environ.get("CHECKPOINT_DIR"))
 

@@ -12,6 +12,7 @@ from moto.server import ThreadedMotoServer
 
 from flytekitplugins.distributed.flyte.deck import live, live_deck
 from flytekitplugins.distributed.launch.history import History
+from flytekitplugins.distributed.limits import LIMITS
 from tests.rigs.processes import wait_until
 
 
@@ -94,7 +95,7 @@ def test_a_failing_store_warns_once_and_is_tried_again(tmp_path, monkeypatch):
 
 
 def test_a_write_that_never_ends_does_not_hold_the_task(tmp_path, monkeypatch):
-    monkeypatch.setattr(live, "LAST_WRITE_SECONDS", 0.01)
+    monkeypatch.setattr(LIMITS, "deck", 0.01)
     entered, released = threading.Event(), threading.Event()
     waits = []
 

@@ -11,12 +11,11 @@ from flytekit.core.context_manager import ExecutionState
 from flytekit.deck.deck import DECK_FILE_NAME
 
 from ...launch.history import History
+from ...limits import LIMITS
 from ...log import logger
 from .page import render
 
 REFRESH_SECONDS = 5.0
-#: A store that does not answer may delay the task's result by this long.
-LAST_WRITE_SECONDS = 10.0
 
 
 class _HistoryDeck(Deck):
@@ -92,4 +91,4 @@ def live_deck(history: History, task_name: str) -> Iterator[None]:
         yield
     finally:
         done.set()
-        thread.join(LAST_WRITE_SECONDS)
+        thread.join(LIMITS.deck)

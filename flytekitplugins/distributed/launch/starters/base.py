@@ -10,10 +10,12 @@ from pathlib import Path
 
 from ...diagnosis.faults import Fault, Kind
 from ...errors import ClusterError
+from ...limits import LIMITS
+from ..background import WatchedTasks
 from ..job import Job
+from ..messages import Invitation, MpiAccess, Start
 from ..plan import Member
 from ..spec import Desk, command
-from ..wire import Message
 
 
 @dataclass(frozen=True)
@@ -29,21 +31,22 @@ class Site:
     fail: Callable[[Fault], None]
     #: Whether no supervisor of the current attempt has connected yet.
     is_waiting: Callable[[], bool]
+    tasks: WatchedTasks
 
 
 class Starter:
     def __init__(self, site: Site) -> None:
         self.site = site
 
-    def announce(self) -> Message:
-        """On host 0, before anyone joins: what the other hosts need for ``prepare``."""
-        return {}
+    def invite(self) -> Invitation:
+        """Called on host 0 before any host joins. Returns what the other hosts need for :meth:`prepare`."""
+        return Invitation()
 
-    async def prepare(self, announced: Message, leader: str, own: str) -> Message:
-        """Before joining, with host 0's address and this host's. Returns what host 0 needs for ``start``."""
-        return {}
+    async def prepare(self, invitation: Invitation, host_0: str, own: str) -> MpiAccess | None:
+        """Called before this host joins, with host 0's address and its own."""
+        return None
 
-    async def start(self, order: Message) -> None:
+    async def start(self, order: Start) -> None:
         """Start one attempt's supervisors, which connect to the agent."""
         raise NotImplementedError
 
@@ -85,7 +88,7 @@ class Launcher:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        self._watching = asyncio.create_task(self._watch())
+        self._watching = site.tasks.start(self._watch())
 
     @property
     def is_running(self) -> bool:
@@ -101,7 +104,7 @@ class Launcher:
         await asyncio.wait([self._watching], timeout=patience)
         assert self._process.stdin
         self._process.stdin.close()
-        await asyncio.wait([self._watching], timeout=15)
+        await asyncio.wait([self._watching], timeout=LIMITS.clean_up)
 
     async def _watch(self) -> None:
         output = asyncio.StreamReader()

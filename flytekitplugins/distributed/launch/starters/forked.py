@@ -12,8 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ...diagnosis.faults import Fault, Kind
+from ..messages import Fork, Start
 from ..spec import command
-from ..wire import BlockingChannel, Closed, Message
+from ..wire import BlockingChannel, Closed
 from .base import Launcher, Site, Starter, wrapper
 
 #: Variables that the interpreter, flytekit, torch or the libraries under them read once, as they load.
@@ -36,7 +37,7 @@ class _Server:
 
     def close(self) -> None:
         # Supervisors do not need their server, so this harms no running job.
-        self.requests.socket.close()
+        self.requests.close()
         if self.owner == os.getpid():
             self.process.kill()
             self.process.wait()
@@ -56,6 +57,7 @@ def _server_for(modules: tuple[str, ...], env: Mapping[str, str]) -> _Server:
     if server is None or server.process.poll() is not None:
         ours, theirs = socket.socketpair()
         with theirs:
+            theirs.setblocking(True)  # Whatever default timeout the user's code has set.
             process = subprocess.Popen(
                 command("forkserver", theirs.fileno(), *modules),
                 env={**_STAYING_QUIET, **env},
@@ -64,7 +66,8 @@ def _server_for(modules: tuple[str, ...], env: Mapping[str, str]) -> _Server:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        server = _Server(process, BlockingChannel(ours), os.getpid())
+        ours.setblocking(True)
+        server = _Server(process, BlockingChannel(ours.detach()), os.getpid())
     _servers[settings] = server
     if len(_servers) > _MOST_SERVERS:
         _servers.pop(next(iter(_servers))).close()
@@ -77,8 +80,8 @@ def _close_servers() -> None:
         _servers.popitem()[1].close()
 
 
-def _arguments(site: Site, order: Message) -> list[str]:
-    numbers = order["attempt"], order["first_rank"], site.member.ranks, order["world_size"]
+def _arguments(site: Site, order: Start) -> list[str]:
+    numbers = order.restart, order.first_rank, site.member.ranks, order.world_size
     return [str(site.desk.path), "agent", *map(str, numbers)]
 
 
@@ -90,19 +93,19 @@ class Forked(Starter):
         with _lock:
             _server_for(site.job.preload, site.env)  # It imports while the hosts are joining.
 
-    async def start(self, order: Message) -> None:
+    async def start(self, order: Start) -> None:
         arguments = _arguments(self.site, order)
-        request = {"arguments": arguments, "command": command("supervisor", *arguments), "env": dict(self.site.env)}
+        request = Fork(arguments, command("supervisor", *arguments), dict(self.site.env))
 
         def ask() -> _Server:
             with _lock:
                 server = _server_for(self.site.job.preload, self.site.env)
                 with suppress(Closed):
-                    server.requests.send("fork", **request)
+                    server.requests.send(request)
                 return server
 
         # A server that is still importing does not read, so a large environment may have to wait.
-        self._watching = asyncio.create_task(self._watch(await asyncio.to_thread(ask)))
+        self._watching = self.site.tasks.start(self._watch(await asyncio.to_thread(ask)))
 
     async def end_attempt(self, succeeded: bool) -> None:
         if self._watching:
@@ -125,7 +128,7 @@ class Fresh(Starter):
     def is_needed(env: Mapping[str, str]) -> bool:
         return sys.platform != "linux" or bool(wrapper(env))
 
-    async def start(self, order: Message) -> None:
+    async def start(self, order: Start) -> None:
         arguments = wrapper(self.site.env) + command("supervisor", *_arguments(self.site, order))
         self._launcher = Launcher(self.site, "launcher", arguments, self.site.env)
 

@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future
 
-from ..wire import Message
+from ..messages import Start
 from .base import Site, Starter
 
 
@@ -11,5 +11,5 @@ class InPlace(Starter):
         super().__init__(site)
         self._started = started
 
-    async def start(self, order: Message) -> None:
+    async def start(self, order: Start) -> None:
         self._started.set_result(self.site)

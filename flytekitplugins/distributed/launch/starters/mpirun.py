@@ -6,8 +6,9 @@ from pathlib import Path
 
 from ...clusters.network import interface_of
 from ...errors import ClusterError
+from ...limits import LIMITS
+from ..messages import Invitation, MpiAccess, Start
 from ..spec import command
-from ..wire import Message
 from . import ssh
 from .base import Launcher, Site, Starter, find_program, wrapper
 
@@ -22,25 +23,29 @@ class Mpirun(Starter):
         super().__init__(site)
         self._program = find_program("mpirun", _ADVICE)
         self._across_hosts = not site.job.plan.alone
-        version = subprocess.run([self._program, "--version"], capture_output=True, text=True, timeout=60).stdout
+        version = subprocess.run(
+            [self._program, "--version"], capture_output=True, text=True, timeout=LIMITS.program
+        ).stdout
         if "Open MPI" not in version and "OpenRTE" not in version:
             raise ClusterError(
                 f'framework="mpi" needs Open MPI, but {self._program} is {version.strip()[:80]!r}. {_ADVICE}; '
                 "or start the task under that mpirun yourself."
             )
 
-    def announce(self) -> Message:
-        return {"key": ssh.make_key(self.site.desk.path / ssh.CLIENT_KEY)} if self._across_hosts else {}
+    def invite(self) -> Invitation:
+        return Invitation(
+            ssh_public_key=ssh.make_key(self.site.desk.path / ssh.CLIENT_KEY) if self._across_hosts else ""
+        )
 
-    async def prepare(self, announced: Message, leader: str, own: str) -> Message:
-        offer = {"command": command("supervisor", self.site.desk.path, "mpirun")}
+    async def prepare(self, invitation: Invitation, host_0: str, own: str) -> MpiAccess:
+        access = MpiAccess(command("supervisor", self.site.desk.path, "mpirun"))
         if self._across_hosts and self.site.member.index:
-            self._sshd, login = await ssh.serve(self.site, own, announced["key"], Path(self._program).parent)
-            return {**offer, **login}
-        return offer
+            programs = Path(self._program).parent
+            self._sshd, access = await ssh.serve(self.site, own, invitation.ssh_public_key, programs, access.command)
+        return access
 
-    async def start(self, order: Message) -> None:
-        hosts = order["hosts"]
+    async def start(self, order: Start) -> None:
+        hosts = order.mpi_hosts
         if not hosts:
             return
         arguments = [self._program, "--oversubscribe", "--bind-to", "none"]
@@ -54,23 +59,23 @@ class Mpirun(Starter):
             runtime |= {"plm_rsh_agent": agent, "plm_ssh_agent": agent}
         defaults = {f"{prefix}_MCA_{name}": value for prefix in ("OMPI", "PRTE") for name, value in runtime.items()}
         excluded = any(name.endswith("_if_exclude") for name in self.site.env)
-        if (interface := interface_of(hosts[0]["address"])) and not excluded:
+        if (interface := interface_of(hosts[0].address)) and not excluded:
             defaults["OMPI_MCA_btl_tcp_if_include"] = interface
             if self._across_hosts:  # The runtime refuses loopback, and needs no network on one machine.
                 defaults["OMPI_MCA_oob_tcp_if_include"] = defaults["PRTE_MCA_prte_if_include"] = interface
         slots: dict[str, int] = {}
         for name, host in zip(names, hosts, strict=True):
-            slots[name] = slots.get(name, 0) + host["ranks"]
+            slots[name] = slots.get(name, 0) + host.ranks
         for name, host in zip(names, hosts, strict=True):
-            arguments += ["--host", f"{name}:{slots[name]}", "-n", str(host["ranks"])]
-            arguments += [*host["command"], str(order["attempt"]), ":"]
+            arguments += ["--host", f"{name}:{slots[name]}", "-n", str(host.ranks)]
+            arguments += [*host.access.command, str(order.restart), ":"]
         env = {**defaults, **self.site.env}
         self._mpirun = Launcher(self.site, "mpirun", wrapper(env) + arguments[:-1], env)
 
     async def end_attempt(self, succeeded: bool) -> None:
         if self._mpirun:
             # With its ranks gone it ends by itself, and then it removes its shared memory.
-            await self._mpirun.end(30 if succeeded else 1)
+            await self._mpirun.end(LIMITS.mpirun_exit if succeeded else 1)
 
     async def close(self) -> None:
         if self._sshd:

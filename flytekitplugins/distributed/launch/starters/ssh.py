@@ -5,14 +5,15 @@ import os
 import pwd
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ...errors import ClusterError
+from ...limits import LIMITS
 from ...placement import host_port
 from .. import network
-from ..wire import Message
+from ..messages import MpiAccess, MpiHost
 from .base import Launcher, Site, find_program
 
 CLIENT_KEY = "client_key"
@@ -22,13 +23,15 @@ _ADVICE = 'framework="mpi" on several hosts needs the openssh-server and openssh
 def make_key(path: Path) -> str:
     """Write a key pair and return its public half."""
     keygen = [find_program("ssh-keygen", _ADVICE), "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", str(path)]
-    made = subprocess.run(keygen, capture_output=True, text=True, timeout=60)
+    made = subprocess.run(keygen, capture_output=True, text=True, timeout=LIMITS.program)
     if made.returncode:
         raise ClusterError(f"ssh-keygen failed: {made.stderr.strip()}")
     return path.with_suffix(".pub").read_text().strip()
 
 
-async def serve(site: Site, address: str, client_key: str, programs: Path) -> tuple[Launcher, Message]:
+async def serve(
+    site: Site, address: str, client_key: str, programs: Path, command: list[str]
+) -> tuple[Launcher, MpiAccess]:
     """Start an sshd that admits the holder of ``client_key`` alone. Returns it and how to log in."""
     folder = site.desk.path
     host_key = make_key(folder / "host_key")
@@ -55,13 +58,15 @@ async def serve(site: Site, address: str, client_key: str, programs: Path) -> tu
         arguments = [find_program("sshd", _ADVICE), "-D", "-e", "-f", str(folder / "sshd_config")]
         sshd = Launcher(site, "sshd", arguments, site.env, shown=False)
         await _await_listening(sshd, address, port)
-    return sshd, {"user": pwd.getpwuid(os.geteuid()).pw_name, "port": port, "host_key": host_key}
+    return sshd, MpiAccess(command, pwd.getpwuid(os.geteuid()).pw_name, port, host_key)
 
 
-def reach(folder: Path, hosts: Sequence[Message]) -> tuple[list[str], str]:
+def reach(folder: Path, hosts: Sequence[MpiHost]) -> tuple[list[str], str]:
     """The names under which mpirun reaches ``hosts``, and the ssh command that knows them."""
     names = [f"host-{number}" for number in range(1, len(hosts) + 1)]
-    (folder / "known_hosts").write_text("".join(f"{n} {h['host_key']}\n" for n, h in zip(names, hosts, strict=True)))
+    (folder / "known_hosts").write_text(
+        "".join(f"{n} {h.access.host_key}\n" for n, h in zip(names, hosts, strict=True))
+    )
     common = {
         "IdentityFile": _quoted(folder / CLIENT_KEY),
         "IdentitiesOnly": "yes",
@@ -71,7 +76,13 @@ def reach(folder: Path, hosts: Sequence[Message]) -> tuple[list[str], str]:
         "ConnectTimeout": "30",
     }
     blocks = [
-        {"Host": name, "HostName": host["address"], "Port": host["port"], "User": host["user"], "HostKeyAlias": name}
+        {
+            "Host": name,
+            "HostName": host.address,
+            "Port": host.access.ssh_port,
+            "User": host.access.user,
+            "HostKeyAlias": name,
+        }
         for name, host in zip(names, hosts, strict=True)
     ]
     _write_settings(folder / "ssh_config", common, *blocks)
@@ -79,7 +90,7 @@ def reach(folder: Path, hosts: Sequence[Message]) -> tuple[list[str], str]:
 
 
 async def _await_listening(sshd: Launcher, address: str, port: int) -> None:
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + LIMITS.program
     while time.monotonic() < deadline and sshd.is_running:
         with suppress(OSError):
             _, writer = await asyncio.open_connection(address, port)
@@ -90,7 +101,7 @@ async def _await_listening(sshd: Launcher, address: str, port: int) -> None:
     raise ClusterError(f"sshd did not start on {host_port(address, port)}:\n{sshd.last_lines}")
 
 
-def _write_settings(path: Path, *groups: Message) -> None:
+def _write_settings(path: Path, *groups: Mapping[str, object]) -> None:
     path.write_text("".join(f"{name} {value}\n" for group in groups for name, value in group.items()))
 
 

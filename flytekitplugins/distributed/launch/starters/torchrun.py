@@ -5,14 +5,12 @@ from importlib.util import find_spec
 
 from ...config import seconds
 from ...frameworks.base import missing
+from ...limits import LIMITS
 from ...placement import host_port
 from .. import network
+from ..messages import Invitation, Start
 from ..spec import command
-from ..wire import Message
 from .base import Launcher, Site, Starter, wrapper
-
-#: How long torchrun waits for more hosts once it has the fewest.
-_LAST_CALL_SECONDS = 10
 
 
 class Torchrun(Starter):
@@ -23,24 +21,22 @@ class Torchrun(Starter):
         if find_spec("torch") is None:
             raise missing("torch", "torch")
 
-    def announce(self) -> Message:
+    def invite(self) -> Invitation:
         # Bound but not listening: torchrun can bind it too, and nothing else is handed this port meanwhile.
         self._reserved = network.bind([0], loopback=self.site.job.plan.loopback, purpose="torchrun")
-        return {"port": self._reserved.getsockname()[1]}
+        return Invitation(rendezvous_port=self._reserved.getsockname()[1])
 
-    async def prepare(self, announced: Message, leader: str, own: str) -> Message:
-        self._endpoint, self._own = host_port(leader, announced["port"]), own
-        return {}
+    async def prepare(self, invitation: Invitation, host_0: str, own: str) -> None:
+        self._endpoint, self._own = host_port(host_0, invitation.rendezvous_port), own
 
-    async def start(self, order: Message) -> None:
+    async def start(self, order: Start) -> None:
         if self._launcher:
             return  # It saw its workers fail, and is already gathering the hosts again.
         job, member = self.site.job, self.site.member
-        assert job.plan.elastic
         limit = round(seconds(job.config.join_timeout)) + 1
-        settings = f"is_host={int(member.index == 0)},last_call_timeout={_LAST_CALL_SECONDS}"
+        settings = f"is_host={int(member.index == 0)},last_call_timeout={LIMITS.last_call}"
         options = {
-            "nnodes": "{}:{}".format(*job.plan.elastic),
+            "nnodes": f"{job.plan.membership.fewest}:{len(job.plan.membership.names)}",
             "nproc-per-node": member.ranks,
             "rdzv-backend": "c10d",
             "rdzv-endpoint": self._endpoint,

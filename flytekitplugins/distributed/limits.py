@@ -1,0 +1,83 @@
+"""Every time limit that is not a setting of ``Distributed``. Intervals of polling stay beside their loops."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class TimeLimits:
+    """In seconds. Each process has its own copy, ``LIMITS``, and reads it at every use so that tests can shrink it."""
+
+    # Between hosts.
+    #: For each step of the handshake.
+    handshake: float = 10
+    #: Between two heartbeats.
+    heartbeat: float = 2
+    #: For a host that sends no heartbeat.
+    host_timeout: float = 30
+    #: Between two log lines that say which hosts are awaited.
+    reminder: float = 10
+    #: For a host that has lost host 0 to find out whether host 0 is still running the job.
+    probe: float = 3
+    #: For all hosts to send their ranks' last lines, once the job has ended.
+    last_lines: float = 1
+    #: For the other hosts to hear that they may exit.
+    release: float = 5
+    #: For further hosts to join an elastic job that has its fewest.
+    last_call: int = 10
+
+    # Finding the cause.
+    #: After the first fault, for a more telling one to come from another host.
+    settle: float = 0.2
+    #: The same after a collective's error, because the rank that caused it may still be in its `finally` blocks.
+    settle_after_collective: float = 5
+    #: For all ranks to send their stacks.
+    stacks: float = 3
+    #: For a checkpoint, if ``hang_timeout`` is set and is shorter.
+    checkpoint: float = 3600
+    #: With neither progress nor output, before the stacks are logged.
+    quiet: float = 600
+
+    # On one host.
+    #: For a rank's reports and lines to be sent as one batch.
+    batch: float = 0.5
+    #: For the console to read a failed rank's last lines.
+    console: float = 0.1
+    #: For a rank's threads and exit handlers, after a success.
+    exit_handlers: float = 120
+    #: For killed processes to go. One that waits in a GPU driver does not die at once.
+    kill: float = 10
+    #: For a supervisor or a launcher to kill its descendants and exit.
+    clean_up: float = 15
+    #: For a process that is itself a rank to come back from the user's function, once the job has failed.
+    stuck: float = 2
+    #: For mpirun, ssh-keygen or sshd to start.
+    program: float = 60
+    #: For mpirun to exit after its ranks have succeeded.
+    mpirun_exit: float = 30
+
+    # Ending a registered task.
+    #: Without host 0, each host waits this much longer than the one before it, so that the lowest stores the error.
+    turn: float = 3
+    #: For a host other than host 0 to store the error. A host that is cut off may not reach the store either.
+    store_error: float = 20
+    #: The same for host 0. If it fails, only its log has the cause.
+    store_error_on_host_0: float = 60
+    #: For host 0 to exit first. The operator deletes the pods that are still running, and host 0 has the fullest log.
+    head_start: float = 5
+    #: For the deck's last upload.
+    deck: float = 10
+
+    # The checkpoint store.
+    #: For a failing call to succeed, counted from its first failure so that a long upload gets its retries too.
+    store_patience: float = 300
+    #: The same for removing an old checkpoint, which the next save can do as well.
+    removal_patience: float = 2
+    #: For a host to see a file that host 0 has written. A network file system caches that a file is missing.
+    visibility: float = 15
+    #: For an earlier attempt to renew its notice before it counts as dead.
+    notice_silence: float = 10
+    #: For the job's notice to be withdrawn, once the ranks have gone.
+    store_closing: float = 3
+
+
+LIMITS = TimeLimits()
