@@ -14,7 +14,7 @@ test: $(VENV)/.dev
 
 # PROJECT, DOMAIN and IMAGE are required; docs/flyte-cluster.md has the rest.
 test-cluster: $(VENV)/.dev
-	$(BIN)/pytest tests/backend/test_endings.py --verbose --numprocesses $(JOBS) --dist worksteal --timeout 1800 \
+	$(BIN)/pytest tests/flyte1/backend/test_endings.py --verbose --numprocesses $(JOBS) --dist worksteal --timeout 1800 \
 		--flyte-project="$(PROJECT)" --flyte-domain="$(DOMAIN)" --flyte-image="$(IMAGE)" $(ARGS)
 
 lint: $(VENV)/.dev
@@ -24,7 +24,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 soak: $(VENV)/.dev
-	SOAK_FAULTS=200 SOAK_LAUNCHES=200 $(BIN)/pytest tests/failures/test_chaos.py
+	SOAK_FAULTS=200 SOAK_LAUNCHES=200 $(BIN)/pytest tests/runtime/failures/test_chaos.py
 	MODEL_SEQUENCES=10000 MODEL_S3_SEQUENCES=40 $(BIN)/pytest --numprocesses 2 tests/checkpoints/test_model.py
 
 bench: $(VENV)/.dev

@@ -13,7 +13,7 @@ pytest_plugins = ["tests.rigs.hosts", "tests.rigs.blobstore", "tests.rigs.pods",
 
 
 def pytest_addoption(parser):
-    group = parser.getgroup("cluster", "running tests/backend on a real Flyte instead of the rig")
+    group = parser.getgroup("cluster", "running tests/flyte1/backend on a real Flyte instead of the rig")
     for name in ("project", "domain", "image"):
         group.addoption(f"--flyte-{name}")
     group.addoption("--namespace", help="The namespace of the executions' pods. By default PROJECT-DOMAIN.")

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from flytekitplugins.distributed.config import Distributed
-from flytekitplugins.distributed.launch import messages as m
-from flytekitplugins.distributed.launch import network
-from flytekitplugins.distributed.launch.history import History
-from flytekitplugins.distributed.launch.job import Job
-from flytekitplugins.distributed.launch.plan import Member, Membership, Plan
-from flytekitplugins.distributed.launch.server import CoordinatorServer
-from flytekitplugins.distributed.launch.wire import Channel
+from flytekitplugins.distributed.monitor.history import History
 from flytekitplugins.distributed.placement import LOOPBACK, Placement
+from flytekitplugins.distributed.runtime.coordinator.server import CoordinatorServer
+from flytekitplugins.distributed.runtime.job import Job
+from flytekitplugins.distributed.runtime.plan import Member, Membership, Plan
+from flytekitplugins.distributed.runtime.protocol import handshake
+from flytekitplugins.distributed.runtime.protocol import messages as m
+from flytekitplugins.distributed.runtime.protocol.framing import Channel
 
 KEY = secrets.token_bytes(32)
 TIMEOUT = 120
@@ -35,7 +35,7 @@ class Seated(History):
 
 
 async def join(index: int, name: str, port: int) -> Channel:
-    channel, _ = await network.dial(LOOPBACK, [port], KEY, time.monotonic() + TIMEOUT)
+    channel, _ = await handshake.dial(LOOPBACK, [port], KEY, time.monotonic() + TIMEOUT)
     addresses = {"own_address": LOOPBACK, "dialled_address": LOOPBACK}
     channel.send(
         m.Join(m.Peer(index=index, host=name, node=None, ranks=1, folder=f"/tmp/{name}", **addresses), TIMEOUT)

@@ -7,10 +7,10 @@ if TYPE_CHECKING:
     from .config import Kubernetes, SageMaker
     from .context import DISTRIBUTED_TRAINING_CONTEXT_KEY, DistributedTrainingContext
     from .errors import ClusterError, DistributedError, HangError, RankError
-    from .flyte.decorator import with_distributed_context
-    from .flyte.task import Distributed
-    from .launch.script import run_script
-    from .targets.sagemaker.shell import shell_targets
+    from .flyte1.decorator import with_distributed_context
+    from .flyte1.task import Distributed
+    from .runtime.rank.scripts import run_script
+    from .targets.sagemaker.submitting.remote_shell import shell_targets
 
 __all__ = [
     "DISTRIBUTED_TRAINING_CONTEXT_KEY",
@@ -32,16 +32,16 @@ __all__ = [
 _HOMES = {
     "DISTRIBUTED_TRAINING_CONTEXT_KEY": ".context",
     "ClusterError": ".errors",
-    "Distributed": ".flyte.task",
+    "Distributed": ".flyte1.task",
     "DistributedError": ".errors",
     "DistributedTrainingContext": ".context",
     "HangError": ".errors",
     "Kubernetes": ".config",
     "RankError": ".errors",
     "SageMaker": ".config",
-    "run_script": ".launch.script",
-    "shell_targets": ".targets.sagemaker.shell",
-    "with_distributed_context": ".flyte.decorator",
+    "run_script": ".runtime.rank.scripts",
+    "shell_targets": ".targets.sagemaker.submitting.remote_shell",
+    "with_distributed_context": ".flyte1.decorator",
 }
 
 if not TYPE_CHECKING:

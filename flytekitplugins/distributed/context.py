@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
 
 from . import clusters
-from .clusters import sagemaker
+from .clusters import sagemaker_job
 from .errors import ClusterError, DistributedError
 from .frameworks import pytorch
 from .log import logger
@@ -93,12 +93,12 @@ class DistributedTrainingContext:
     @classmethod
     def from_env(cls, *, tries: int = 10, delay: float = 1) -> "DistributedTrainingContext":
         """Read ``SM_CURRENT_HOST``, ``SM_HOSTS`` and ``SM_NETWORK_INTERFACE_NAME``; ``KeyError`` if they never come."""
-        return context_of(sagemaker.from_variables(os.environ, tries=tries, delay=delay))
+        return context_of(sagemaker_job.from_variables(os.environ, tries=tries, delay=delay))
 
     @classmethod
     def from_sagemaker_context_file(cls, *, tries: int = 10, delay: float = 1) -> "DistributedTrainingContext":
         """Read SageMaker's ``resourceconfig.json``; ``FileNotFoundError`` if it never comes."""
-        return context_of(sagemaker.from_file(os.environ, tries=tries, delay=delay))
+        return context_of(sagemaker_job.from_file(os.environ, tries=tries, delay=delay))
 
     @classmethod
     def local_execute(cls) -> "DistributedTrainingContext":

@@ -2,7 +2,7 @@
 
 import os
 
-from .clusters.sagemaker import TESTING
+from .clusters.sagemaker_job import TESTING
 
 __all__ = ["setup_envars_for_testing"]
 

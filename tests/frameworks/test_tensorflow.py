@@ -46,5 +46,7 @@ def test_peers_are_added_to_the_users_proxy_exceptions():
 
 
 def test_ranks_on_one_host_divide_its_gpus(monkeypatch):
-    monkeypatch.setattr("flytekitplugins.distributed.frameworks.base.visible_gpus", lambda env: ["4", "5", "6", "7"])
+    monkeypatch.setattr(
+        "flytekitplugins.distributed.frameworks.framework.visible_gpus", lambda env: ["4", "5", "6", "7"]
+    )
     assert wired({})["CUDA_VISIBLE_DEVICES"] == "6,7"

@@ -143,9 +143,9 @@ class Host(_Place):
         for folder in (self.opt_ml, self.tmp, self.home):
             folder.mkdir(parents=True)
         self._network = network
-        self._link = f"veth{number}"
+        self._client = f"veth{number}"
         self._env = {"TMPDIR": "/run/tmp", "HOME": "/run/home", "HOSTNAME": hostname}
-        setup = ["sh", "-ec", _HOST_SETUP, "setup", hostname, self.address, self._link, GATEWAY]
+        setup = ["sh", "-ec", _HOST_SETUP, "setup", hostname, self.address, self._client, GATEWAY]
         holder = network.start(
             ["unshare", "--net", "--mount", "--uts", *setup], env={"PYTHON": sys.executable}, cwd=self.root
         )
@@ -162,10 +162,10 @@ class Host(_Place):
 
     def cut(self):
         """Drop all traffic to and from this host, with no reset and no error."""
-        self._network.run(["ip", "link", "set", self._link, "nomaster"])
+        self._network.run(["ip", "link", "set", self._client, "nomaster"])
 
     def reconnect(self):
-        self._network.run(["ip", "link", "set", self._link, "master", "bridge0", "up"])
+        self._network.run(["ip", "link", "set", self._client, "master", "bridge0", "up"])
 
     def processes(self):
         """Everything that lives on this host, however it was started, as psutil processes."""

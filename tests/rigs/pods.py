@@ -1,6 +1,6 @@
 """Stands in for propeller, Kubeflow's training operator and the kubelet: a task's real container command per rig host.
 
-Each rule here was seen on Flyte 1.16.8 with training operator 1.9.4, and tests/backend runs the same cases on both:
+Each rule was seen on Flyte 1.16.8 with training operator 1.9.4, and tests/flyte1/backend runs the same cases on both:
 
 - The first pod to exit with 0 ends an elastic-form job, and Flyte then reads the output prefix.
 - Under the restart policy NEVER, a pod that is terminating or has exited otherwise fails the job, and no file is read.

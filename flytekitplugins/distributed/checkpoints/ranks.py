@@ -12,8 +12,8 @@ from pathlib import Path, PurePosixPath
 from ..context import Checkpoint
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
-from ..launch.job import Seat
 from ..log import logger
+from ..runtime.job import Worker
 from . import folders
 from .catalog import Catalog
 from .failures import explained
@@ -34,10 +34,10 @@ def remove_local_files(host_folder: Path) -> None:
 class Checkpoints:
     """Implements ``save_checkpoint()`` and ``load_checkpoint()`` in one rank."""
 
-    def __init__(self, storage: Storage, locations: Locations, seat: Seat) -> None:
-        self._storage, self._locations, self._link, self._place = storage, locations, seat.link, seat.place
-        self._saving = seat.folder / _SAVING
-        self._downloads = Downloads(storage, seat.folder / _LOADED, seat.place.restart_count)
+    def __init__(self, storage: Storage, locations: Locations, worker: Worker) -> None:
+        self._storage, self._locations, self._client, self._place = storage, locations, worker.client, worker.place
+        self._saving = worker.folder / _SAVING
+        self._downloads = Downloads(storage, worker.folder / _LOADED, worker.place.restart_count)
         self._pid = os.getpid()
         #: Names this rank's last load in a way that all ranks share: the count of meetings before it, which every save
         #: raises, and the count of loads since the last of those.
@@ -51,25 +51,25 @@ class Checkpoints:
         if not hasattr(step, "__index__") or (step := operator.index(step)) < 0:
             raise ValueError(f"save_checkpoint() takes the step as a whole number from 0, got {step!r}.")
         # The hang clock runs until all ranks are here, so that it still catches one that never comes.
-        self._link.gather(f"called save_checkpoint({step})")
-        source = self._saving / f"{self._place.restart_count}-{self._link.meetings}"
-        with self._link.busy(), self._link.together(), self._begun(step) as folder:
+        self._client.gather(f"called save_checkpoint({step})")
+        source = self._saving / f"{self._place.restart_count}-{self._client.barriers_passed}"
+        with self._client.busy(), self._client.together(), self._begun(step) as folder:
             with explained(f"make a folder for the checkpoint in {self._saving}"):
                 source.mkdir(parents=True, exist_ok=True)
             for left_by_a_failure in set(self._saving.iterdir()) - {source} if self._place.local_rank == 0 else ():
                 shutil.rmtree(left_by_a_failure, ignore_errors=True)
             yield source
-            self._link.gather(f"written checkpoint {step}")
+            self._client.gather(f"written checkpoint {step}")
             self._store_together(folder, source)
 
     def load(self) -> Checkpoint | None:
         meetings, count = self._last_load
-        self._last_load = (self._link.meetings, count + 1 if meetings == self._link.meetings else 1)
+        self._last_load = (self._client.barriers_passed, count + 1 if meetings == self._client.barriers_passed else 1)
         call = "{}-{}".format(*self._last_load)
         if os.getpid() != self._pid:
             return self._load_in_forked_process(f"{call}-{os.getpid()}")
-        with self._link.busy():
-            if (uri := self._link.request(action="load", call=call)) is None:
+        with self._client.busy():
+            if (uri := self._client.request(action="load", call=call)) is None:
                 return None
             folder = Folder.at(uri)
             self._confirm_visible(folder, folder.manifest)
@@ -90,10 +90,10 @@ class Checkpoints:
 
     def _confirm_visible(self, folder: Folder, uri: str) -> None:
         host = self._place.current_host
-        confirm_visible(self._storage, folder, uri, host, lambda uri: self._link.request(action="sees", uri=uri))
+        confirm_visible(self._storage, folder, uri, host, lambda uri: self._client.request(action="sees", uri=uri))
 
     def _download(self, folder: Folder, call: str) -> Path:
-        with self._link.busy():
+        with self._client.busy():
             return self._downloads.path(folder, call)
 
     @contextmanager
@@ -104,38 +104,38 @@ class Checkpoints:
         """
         decides = self._place.rank == 0
         try:
-            uri = self._link.request(action="begin", step=step) if decides else None
-            yield Folder.at(self._link.broadcast(f"begun checkpoint {step}", uri))
+            uri = self._client.request(action="begin", step=step) if decides else None
+            yield Folder.at(self._client.broadcast(f"begun checkpoint {step}", uri))
         except Exception:
             if decides:
-                self._link.request(action="abandon")
+                self._client.request(action="abandon")
             raise
 
     def _store_together(self, folder: Folder, source: Path) -> None:
-        link, step, upload = self._link, folder.step, None
+        client, step, upload = self._client, folder.step, None
         if self._place.local_rank == 0:
             self._confirm_visible(folder, folder.origin)
             upload = Upload(source)
-        listings = dict(enumerate(link.gather(f"listed checkpoint {step}", upload.files if upload else {})))
-        owners = link.broadcast(f"planned checkpoint {step}", _owners(listings))
+        listings = dict(enumerate(client.gather(f"listed checkpoint {step}", upload.files if upload else {})))
+        owners = client.broadcast(f"planned checkpoint {step}", _owners(listings))
         if upload:
             upload.send(self._storage, folder, [name for name in upload.files if owners[name] == self._place.rank])
-        link.gather(f"uploaded checkpoint {step}")
+        client.gather(f"uploaded checkpoint {step}")
         if upload:
             upload.check_unchanged()
             shutil.rmtree(source, ignore_errors=True)
-        held = link.gather(f"checked checkpoint {step}", list(self._held.values()))
+        held = client.gather(f"checked checkpoint {step}", list(self._held.values()))
         if self._place.rank == 0:
             files = {name: listings[rank][name] for name, rank in owners.items()}
-            link.request(action="commit", uri=folder.uri, files=files, held=sorted(set().union(*held)))
-            link.announce_checkpoint(step, folder.files)
+            client.request(action="commit", uri=folder.uri, files=files, held=sorted(set().union(*held)))
+            client.announce_checkpoint(step, folder.files)
             if not files and not self._warned_of_no_files:
                 self._warned_of_no_files = True
-                link.warn(
+                client.warn(
                     f"The checkpoint of step {step} has no files. It counts as a marker of its step, so "
                     f"load_checkpoint() will return it. {UNAWAITED_ADVICE}"
                 )
-        link.gather(f"stored checkpoint {step}")
+        client.gather(f"stored checkpoint {step}")
 
 
 def _owners(listings: dict[int, folders.Listing]) -> dict[str, int]:

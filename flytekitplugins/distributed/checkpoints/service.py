@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import DistributedError
-from ..launch.service import Service
 from ..limits import LIMITS
+from ..runtime.job_service import Service
 from .failures import Clock
 from .layout import Folder, Origin
 from .locations import Locations

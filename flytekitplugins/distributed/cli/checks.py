@@ -11,9 +11,9 @@ from typing import Literal
 from ..clusters import network
 from ..diagnosis.faults import name_some
 from ..frameworks.pytorch import device, init_process_group
-from ..launch.job import Seat
-from ..launch.network import bind, is_loopback
 from ..placement import LOOPBACK, Placement, host_port
+from ..runtime.job import Worker
+from ..runtime.protocol.handshake import bind, is_loopback
 
 _LOOKUP_SECONDS = 5
 _CONNECT_SECONDS = 5
@@ -91,24 +91,24 @@ class Examination:
     has_torch: bool
     timeout: float
 
-    def __call__(self, seat: Seat) -> list[dict[str, str]] | None:
-        seat.link.report(None, {})  # Starts the hang clock.
-        findings = [_ports(seat)]
+    def __call__(self, worker: Worker) -> list[dict[str, str]] | None:
+        worker.client.report(None, {})  # Starts the hang clock.
+        findings = [_ports(worker)]
         if findings[0].status == "FAIL":
             findings.append(Finding("skip", "all-reduce", "it needs the ports"))
         elif not self.has_torch:
             findings.append(Finding("skip", "all-reduce", "pip install 'flytekitplugins-distributed[torch]' to run it"))
         else:
-            findings.append(self._all_reduce(seat))
-        return [asdict(finding) for finding in findings] if seat.place.rank == 0 else None
+            findings.append(self._all_reduce(worker))
+        return [asdict(finding) for finding in findings] if worker.place.rank == 0 else None
 
-    def _all_reduce(self, seat: Seat) -> Finding:
+    def _all_reduce(self, worker: Worker) -> Finding:
         import torch
 
-        rank, ranks, local_rank = seat.place.rank or 0, seat.place.world_size or 1, seat.place.local_rank or 0
-        seat.link.report(None, {})
+        rank, ranks, local_rank = worker.place.rank or 0, worker.place.world_size or 1, worker.place.local_rank or 0
+        worker.client.report(None, {})
         limit = {"timeout": timedelta(seconds=self.timeout)}
-        init_process_group(None, local_rank, seat.place.local_world_size or 1, limit)
+        init_process_group(None, local_rank, worker.place.local_world_size or 1, limit)
         total = torch.tensor([rank + 1], device=device(local_rank))
         torch.distributed.all_reduce(total)
         if (got := total.item()) != (expected := ranks * (ranks + 1) // 2):
@@ -116,23 +116,25 @@ class Examination:
         return Finding("ok", "all-reduce", f"{ranks} rank(s) over {torch.distributed.get_backend()}")
 
 
-def _ports(seat: Seat) -> Finding:
+def _ports(worker: Worker) -> Finding:
     """Each rank dials the next on a port that the system picked, as gloo and NCCL will."""
-    place, link = seat.place, seat.link
+    place, client = worker.place, worker.client
     rank, master = place.rank or 0, place.master_addr or LOOPBACK
     # On host 0 the master's name may stand for a loopback address, so the others are given the name itself.
     address = _own_address(place) if place.node_rank else master
     with bind([0], loopback=is_loopback(master), purpose="the check of the ports") as listener:
         listener.listen()
         door = [place.current_host, address, listener.getsockname()[1]]
-        doors = link.broadcast("asked for the ports", link.gather("opened a port", door))
+        doors = client.broadcast("asked for the ports", client.gather("opened a port", door))
         host, address, port = doors[(rank + 1) % len(doors)]
         problem = None
         try:
             socket.create_connection((address, port), _CONNECT_SECONDS).close()
         except OSError as error:
             problem = f"{place.current_host} to {host} at {host_port(address, port)} ({error.strerror or 'no answer'})"
-        problems = link.broadcast("asked for the result", list(filter(None, link.gather("dialled a port", problem))))
+        problems = client.broadcast(
+            "asked for the result", list(filter(None, client.gather("dialled a port", problem)))
+        )
     if problems:
         text = f"No connection from {name_some(problems, 4)}. Open all TCP ports between the hosts."
         return Finding("FAIL", "ports", text)

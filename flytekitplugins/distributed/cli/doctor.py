@@ -15,11 +15,11 @@ from .. import clusters
 from ..config import Distributed
 from ..diagnosis.faults import Kind
 from ..errors import DistributedError
-from ..launch.history import History
-from ..launch.job import Job, Outcome, job_key
-from ..launch.plan import plan
-from ..launch.run import Run
+from ..monitor.history import History
 from ..placement import Placement
+from ..runtime.job import Job, Outcome, job_key
+from ..runtime.launcher import Run
+from ..runtime.plan import plan
 from . import checks
 from .checks import Finding
 

@@ -34,7 +34,7 @@ def render(file: Path, task: str, image: str | None) -> None:
 def _load(file: Path, name: str) -> Any:
     from flytekit.tools.module_loader import add_sys_path
 
-    from ..flyte.registration import RegisteredTask
+    from ..flyte1.registration import RegisteredTask
 
     # As for pyflyte, the module's name starts at the outermost folder that is a package.
     path = file.resolve()
@@ -54,7 +54,7 @@ def _render(task: Any, image: str | None) -> dict[str, Any]:
     from google.protobuf.json_format import MessageToDict
 
     from ..targets.sagemaker import TASK_TYPE
-    from ..targets.sagemaker.request import build
+    from ..targets.sagemaker.submitting.request import build
 
     images = ImageConfig.auto(img_name=image) if image else ImageConfig.auto_default_image()
     if isinstance(spec := task.container_image, ImageSpec):

@@ -15,15 +15,15 @@ from .. import clusters
 from ..clusters.variables import json_object
 from ..config import Distributed, SageMaker, node_range
 from ..errors import DistributedError
-from ..launch.history import History
-from ..launch.job import Job, Outcome, job_key
-from ..launch.plan import SHAPE_VARIABLE, plan
-from ..launch.run import Run
-from ..launch.script import ScriptWork, to_arguments
 from ..log import logger
+from ..monitor.history import History
 from ..placement import DEFAULT_PORT, Placement
-from ..targets.sagemaker.failure import base_dir, write_failure
-from ..targets.sagemaker.hyperparameters import decode
+from ..runtime.job import Job, Outcome, job_key
+from ..runtime.launcher import Run
+from ..runtime.plan import SHAPE_VARIABLE, plan
+from ..runtime.rank.scripts import ScriptWork, to_arguments
+from ..targets.sagemaker.container.failure import base_dir, write_failure
+from ..targets.sagemaker.container.hyperparameters import decode
 
 F = TypeVar("F", bound=Callable[..., Any])
 

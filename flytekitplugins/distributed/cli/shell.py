@@ -21,11 +21,11 @@ def shell(job: str, region: str | None, host: int, timeout: float, list_ids: boo
     """Open a shell on a host of the SageMaker job JOB, whose task has SageMaker(shell=True)."""
     if list_ids + release + stop > 1:
         raise click.UsageError("Give only one of --list, --release and --stop.")
-    from ..targets.sagemaker import shell as shells
-    from ..targets.sagemaker.storage import AWS_ERRORS
+    from ..targets.sagemaker.s3 import AWS_ERRORS
+    from ..targets.sagemaker.submitting import remote_shell as shells
 
     try:
-        from ..targets.sagemaker import jobs
+        from ..targets.sagemaker.submitting import jobs
 
         region = jobs.resolve_region(region)
         if release:

@@ -1,10 +1,10 @@
 """Where am I: one file per platform, each a function from the environment to a ``Placement``."""
 
-from . import accelerators, network, sagemaker
+from . import accelerators, network, sagemaker_job
 from .broadcast import complete
 from .detection import detect
 from .inheritance import without_launcher
 from .kubeflow import fit
 from .shapes import local
 
-__all__ = ["accelerators", "complete", "detect", "fit", "local", "network", "sagemaker", "without_launcher"]
+__all__ = ["accelerators", "complete", "detect", "fit", "local", "network", "sagemaker_job", "without_launcher"]

@@ -7,7 +7,20 @@ from dataclasses import replace
 
 from ..errors import ClusterError
 from ..placement import Placement
-from . import amlk8s, aws_batch, azureml, kubeflow, mpi, philly, sagemaker, shapes, slurm, tf_config, torchrun, vertex
+from . import (
+    amlk8s,
+    aws_batch,
+    azureml,
+    kubeflow,
+    mpi,
+    philly,
+    sagemaker_job,
+    shapes,
+    slurm,
+    tf_config,
+    torchrun,
+    vertex,
+)
 from .variables import Env, excerpt, quoted, text
 
 OVERRIDE = "FLYTE_DISTRIBUTED_PLATFORM"
@@ -43,7 +56,7 @@ def _only(name: str, env: Env) -> Placement:
 def _site(env: Env) -> Placement | None:
     """The platform around a launcher. The ranks are known without it, so it is not waited for and may be unreadable."""
     with suppress(ClusterError):
-        return sagemaker.detect(env, wait=False) or slurm.detect(env) or vertex.detect(env)
+        return sagemaker_job.detect(env, wait=False) or slurm.detect(env) or vertex.detect(env)
     return None
 
 
@@ -80,7 +93,7 @@ def _mpi(env: Env) -> Placement | None:
         return None
     site = _site(env)
     if site and site.platform == "sagemaker":
-        return sagemaker.under_mpi(ranks, site, env)
+        return sagemaker_job.under_mpi(ranks, site, env)
     from_srun = not text(env, "OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID") and _same_process(ranks, site)
     return site if from_srun else ranks
 
@@ -94,7 +107,7 @@ def _plain(env: Env) -> Placement | None:
 
 ORDER: dict[str, Callable[[Env], Placement | None]] = {
     "torchrun": _torchrun,
-    "testing": sagemaker.detect_testing,
+    "testing": sagemaker_job.detect_testing,
     # These three start their ranks with MPI, and the first two may also have Azure ML's variables.
     "philly": philly.detect,
     "amlk8s": amlk8s.detect,
@@ -102,7 +115,7 @@ ORDER: dict[str, Callable[[Env], Placement | None]] = {
     "mpi": _mpi,
     "env": _plain,
     "slurm": slurm.detect,
-    "sagemaker": sagemaker.detect,
+    "sagemaker": sagemaker_job.detect,
     # Vertex AI also sets TF_CONFIG and the variables of a PyTorchJob.
     "vertex": vertex.detect,
     "kubeflow": kubeflow.detect,

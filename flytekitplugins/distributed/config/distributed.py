@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Literal, get_args
 
-from .kubernetes import Kubernetes
-from .sagemaker import SageMaker
+from .on_kubernetes import Kubernetes
+from .on_sagemaker import SageMaker
 from .values import Duration, check_duration, check_int, is_int, seconds
 
 FrameworkName = Literal["torch", "tensorflow", "jax", "mpi"]

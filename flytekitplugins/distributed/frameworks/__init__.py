@@ -1,8 +1,8 @@
 """What a rank needs before the task's code runs, one file per framework."""
 
-from .base import Framework
+from .framework import Framework
 from .jax import Jax
-from .mpi import Mpi
+from .open_mpi import Mpi
 from .pytorch import Torch
 from .tensorflow import TensorFlow
 

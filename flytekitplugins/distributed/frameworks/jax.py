@@ -2,7 +2,7 @@ import socket
 
 from ..errors import DistributedError
 from ..placement import host_port
-from .base import Framework
+from .framework import Framework
 
 
 class Jax(Framework):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ..clusters.accelerators import visible_gpus
 from ..log import logger
-from .base import Framework, missing
+from .framework import Framework, missing
 
 if TYPE_CHECKING:
     import torch

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from ..errors import DistributedError
 from ..placement import host_port
-from .base import Framework
+from .framework import Framework
 
 
 def tf_config(addresses: Sequence[tuple[str, int]], rank: int | None) -> str:

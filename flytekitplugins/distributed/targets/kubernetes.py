@@ -11,7 +11,7 @@ from flytekit import PodTemplate, PythonFunctionTask
 from google.protobuf.json_format import MessageToDict
 
 from ..config import Distributed, Kubernetes, grace_seconds, node_range, seconds
-from ..config.kubernetes import LONGEST
+from ..config.on_kubernetes import LONGEST
 from ..log import logger
 from . import Target
 

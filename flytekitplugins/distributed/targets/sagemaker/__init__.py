@@ -24,7 +24,7 @@ class SageMakerTarget(Target):
         return TASK_TYPE
 
     def custom(self, config: "Distributed") -> dict[str, Any]:
-        from .template import dump_template
+        from .submitting.template import dump_template
 
         return dump_template(config)
 

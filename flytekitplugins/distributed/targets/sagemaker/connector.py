@@ -12,12 +12,12 @@ from flytekit.loggers import logger
 
 from ...errors import DistributedError
 from . import TASK_TYPE
-from .state import JobState
+from .submitting.connector_state import JobState
 
 if TYPE_CHECKING:
     from flytekit.models.task import TaskExecutionMetadata, TaskTemplate
 
-    from .status import Phase
+    from .submitting.job_status import Phase
 
 
 class SageMakerConnector(AsyncConnectorBase):
@@ -37,7 +37,7 @@ class SageMakerConnector(AsyncConnectorBase):
         task_execution_metadata: "TaskExecutionMetadata | None" = None,
         **kwargs: Any,
     ) -> JobState:
-        from . import control
+        from .submitting import control
 
         try:
             submission = control.prepare(task_template, output_prefix, task_execution_metadata)
@@ -47,8 +47,8 @@ class SageMakerConnector(AsyncConnectorBase):
         return control.start(submission)
 
     def get(self, resource_meta: JobState, **kwargs: Any) -> Resource:  # type: ignore[override]
-        from . import control
-        from .status import ENDED, links
+        from .submitting import control
+        from .submitting.job_status import ENDED, links
 
         name, region = resource_meta.name, resource_meta.region
         last = self._phases.get(name)
@@ -74,7 +74,7 @@ class SageMakerConnector(AsyncConnectorBase):
         )
 
     def delete(self, resource_meta: JobState, **kwargs: Any) -> None:  # type: ignore[override]
-        from . import control
+        from .submitting import control
 
         control.stop(resource_meta)
         self._phases.pop(resource_meta.name, None)
@@ -85,4 +85,4 @@ ConnectorRegistry.register(SageMakerConnector())
 # Importing the SDK would take half of the 10 s that Flyte gives the first call. If it is missing, that call says so.
 if sys.argv and Path(sys.argv[0]).name == "pyflyte" and "serve" in sys.argv:
     with suppress(Exception):
-        import_module(".control", __package__)
+        import_module(".submitting.control", __package__)

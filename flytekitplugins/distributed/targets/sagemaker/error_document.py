@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
 from google.protobuf.message import DecodeError
 
-from .storage import Storage
+from .s3 import S3Objects
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class TaskError:
     time: float
 
 
-def read_error(storage: Storage, output_prefix: str) -> TaskError | None:
+def read_error(storage: S3Objects, output_prefix: str) -> TaskError | None:
     uri = f"{output_prefix.rstrip('/')}/error.pb"
     if (data := storage.read(uri)) is None:
         return None

@@ -1,0 +1,201 @@
+"""How a task process ends its part in a job: for a caller in Python, or for Flyte's backend."""
+
+import atexit
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from flytekit.core.base_task import IgnoreOutputs
+from flytekit.core.utils import str2bool
+from flytekit.models.literals import LiteralMap
+
+from ..checkpoints.failures import explained, is_lasting
+from ..diagnosis.faults import Fault, Kind, of_lost_host
+from ..diagnosis.verdict import Verdict, decide
+from ..errors import DistributedError
+from ..limits import LIMITS
+from ..log import logger
+from ..runtime.job import Outcome
+from ..runtime.launcher import Run
+from .prefix import Prefix
+from .prefix_rules import Arriving, Gathered, Leaving, Step, Stored, next_step
+from .work import unpack
+
+#: In a large job the hosts after this one share its turn, so that the error is stored soon even if the first are lost.
+_MOST_TURNS = 5
+
+
+def _packed(outcome: Outcome) -> str | None:
+    (result,) = outcome.results.values()
+    packed: str | None = result["outputs"]
+    return packed
+
+
+def _literals(outcome: Outcome) -> LiteralMap:
+    if (packed := _packed(outcome)) is None:
+        raise IgnoreOutputs("The rank whose value is the task's raised IgnoreOutputs.")
+    return unpack(packed)
+
+
+class ForCaller:
+    """A local run: the result is returned, and the cause is raised."""
+
+    def finish(self, run: Run, outcome: Outcome, rank: int | None) -> LiteralMap:
+        run.close()
+        verdict = outcome.verdict
+        if verdict is None:
+            return _literals(outcome)
+        own = run.own_error
+        if isinstance(own, Exception) and verdict.cause.rank == rank and verdict.cause.exception:
+            logger.error("%s", verdict.cause.headline)
+            raise own
+        error = verdict.to_exception()
+        if verdict.cause.exception and str(error) != verdict.text:
+            # The rebuilt exception shows its traceback itself, but not the exceptions that led to it.
+            logger.error("%s", verdict.text if verdict.cause.exception["chained"] else verdict.cause.headline)
+        raise error
+
+    def abandon(self, run: Run, outcome: Outcome) -> int:
+        assert outcome.verdict
+        logger.error("%s", outcome.verdict.text)
+        return outcome.verdict.cause.exit_code
+
+
+class ForBackend:
+    """A registered task's process, under pyflyte-execute. It carries out the steps that ``prefix_rules`` decides."""
+
+    def __init__(self, prefix: Prefix, index: int = 0, *, elastic: bool = False, has_operator: bool = False) -> None:
+        self._prefix, self._index, self._has_operator = prefix, index, has_operator
+        self._can_be_spared = elastic and index > 0
+        self._was_signalled = threading.Event()
+        self._users_handler = signal.getsignal(signal.SIGTERM)
+        self._arrived_beside_error = False
+        #: Keeps a slow :meth:`may_start` from clearing the verdict that this host stores meanwhile.
+        self._clearing = threading.Lock()
+        self._is_leaving = False
+
+    def arrive(self) -> None:
+        """Exits if the task's work is already done."""
+        # As a container's first process, this one would ignore a signal that it does not handle.
+        _on_sigterm(lambda *_: os._exit(128 + signal.SIGTERM))
+        with explained(f"look for a result in {self._prefix.uri}", checkpoints=False):
+            found = ((each, result) for each in self._prefix.earlier() if (result := each.await_result()) is not None)
+            earlier = next(found, None)
+            stored = self._prefix.look()
+            step, self._arrived_beside_error = next_step(Arriving(earlier is not None), stored), stored.error
+            if step is Step.ADOPT and earlier:
+                logger.info("Attempt %d finished the task, so its result is used.", earlier[0].attempt)
+                self._prefix.adopt(*earlier)
+        if step is not Step.JOIN:
+            sys.exit(0)
+
+    def hold_on(self, *, is_rank: bool) -> None:
+        """From here on SIGTERM stops only the ranks, so that this process lives to store their result or error.
+
+        A process that is itself a rank gets back the handler that the task's module installed.
+        """
+        _on_sigterm(self._users_handler if is_rank and callable(self._users_handler) else signal.SIG_IGN)
+
+    def may_start(self, everyone: bool) -> bool:
+        """Called on host 0 when enough hosts have joined; ``everyone`` says whether all have."""
+        with explained(f"clear the output prefix {self._prefix.uri}", checkpoints=False):
+            step = next_step(Gathered(everyone), self._prefix.look())
+            with self._clearing:
+                if step is Step.CLEAR_AND_START and not self._is_leaving:
+                    self._prefix.clear()
+        return step is not Step.WAIT
+
+    def finish(self, run: Run, outcome: Outcome, rank: int | None) -> LiteralMap:
+        if self._index == 0 and outcome.verdict is None:
+            # flytekit uploads the outputs after the task has returned. After IgnoreOutputs there is no outputs.pb,
+            # so the other hosts must not wait for one.
+            atexit.register(run.close, vouch=_packed(outcome) is None)
+            return _literals(outcome)
+        _on_sigterm(lambda *_: self._was_signalled.set())
+        code = self.abandon(run, outcome)
+        _on_sigterm(signal.SIG_IGN)  # Python drops its handlers as it exits, and a signal would then change the code.
+        sys.exit(code)
+
+    def abandon(self, run: Run, outcome: Outcome) -> int:
+        """Returns this process's exit code, once it may exit."""
+        verdict = outcome.verdict
+        if verdict:
+            logger.error("%s", verdict.text_with_last_lines)
+        try:
+            if verdict and (self._index == 0 or not outcome.agreed):
+                # If the coordinator did not decide on the stop, it concerns this host alone: the signal came before
+                # the host had joined, or the host has left an elastic job.
+                steps_aside = not outcome.agreed and verdict.cause.kind is Kind.STOPPED
+                return self._leave(verdict, steps_aside, run.host_0_answers)
+            is_vouched_for = run.await_release()
+        finally:
+            run.close()
+        self._was_signalled.clear()  # From here on a signal is the operator's clean-up, so host 0 has exited.
+        lost = decide([of_lost_host("host 0", None, "it ended before it had stored the result")])
+        code = 0 if is_vouched_for and verdict is None else self._leave(verdict or lost, False, run.host_0_answers)
+        if code == 0 and self._has_operator:
+            self._was_signalled.wait(LIMITS.head_start)
+        return code
+
+    def refuse(self, error: DistributedError) -> NoReturn:
+        """The job could not even begin."""
+        logger.error("%s", error)
+        verdict = decide([Fault(kind=Kind.CLUSTER, summary=str(error), retryable=error.retryable)])
+        sys.exit(self._leave(verdict, self._can_be_spared and error.retryable, lambda: False))
+
+    def _leave(self, verdict: Verdict, steps_aside: bool, host_0_answers: Callable[[], bool]) -> int:
+        turn = LIMITS.turn * min(self._index, _MOST_TURNS)
+        prefix = self._prefix.hurried(LIMITS.store_error if self._index else LIMITS.store_error_on_host_0)
+        codes: list[int] = []
+
+        def leave() -> None:
+            try:
+                codes.append(self._leave_in_turn(prefix, verdict, turn, steps_aside, host_0_answers))
+            except Exception as error:
+                logger.error("The error could not be stored in %s: %s", prefix.uri, error)
+
+        # On a thread, because the store's client can take minutes to give up.
+        (leaving := threading.Thread(target=leave, daemon=True)).start()
+        leaving.join(LIMITS.store_error + turn if self._index else None)
+        return codes[0] if codes else 1
+
+    def _leave_in_turn(
+        self, prefix: Prefix, verdict: Verdict, turn: float, steps_aside: bool, host_0_answers: Callable[[], bool]
+    ) -> int:
+        with self._clearing:
+            self._is_leaving = True
+        # Without an operator, a host's error ends all hosts at once. One that was there at the start is an older run's.
+        is_stale = self._arrived_beside_error and self._index == 0 and not self._has_operator
+        supersedes = is_stale and verdict.cause.kind is not Kind.STOPPED
+        turn_at = time.monotonic() + turn
+        while True:
+            has_turn = time.monotonic() >= turn_at
+            # An elastic job may have dropped this host while it was frozen or cut off.
+            may_go_on = steps_aside or (has_turn and self._can_be_spared and host_0_answers())
+            stored = Stored() if may_go_on else self._look_before_leaving(prefix)
+            if (step := next_step(Leaving(may_go_on, has_turn, supersedes), stored)) is not Step.WAIT:
+                break
+            time.sleep(0.5)
+        if step is Step.STEP_ASIDE:
+            return verdict.cause.exit_code
+        if step is Step.STORE:
+            prefix.store(verdict)
+        # SageMaker goes by the exit code, and sets this variable.
+        return int((step is Step.STORE or stored.error) and str2bool(os.environ.get("FLYTE_FAIL_ON_ERROR")))
+
+    def _look_before_leaving(self, prefix: Prefix) -> Stored:
+        try:
+            return prefix.look()
+        except Exception as error:
+            if self._index == 0 and is_lasting(error):  # It may have the right to write and not the right to list.
+                return Stored()
+            raise
+
+
+def _on_sigterm(handler: Callable[..., object] | signal.Handlers) -> None:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)

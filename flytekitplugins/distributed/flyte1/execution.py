@@ -1,0 +1,188 @@
+"""One call of a distributed task, in its task process: from input literals to output literals."""
+
+import os
+import socket
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+from flytekit import FlyteContext
+from flytekit.core.context_manager import ExecutionState
+from flytekit.models.literals import LiteralMap
+
+from .. import clusters
+from ..checkpoints.ranks import remove_local_files
+from ..checkpoints.service import CheckpointService
+from ..config import Distributed, Kubernetes, grace_seconds, node_range, seconds
+from ..diagnosis.faults import name_some
+from ..errors import ClusterError, DistributedError
+from ..placement import Placement
+from ..runtime.job import Deadline, Job, Outcome, job_key
+from ..runtime.launcher import Run
+from ..runtime.plan import Plan, in_process, plan
+from ..runtime.rank.entry import inside_rank
+from . import internals
+from .checkpointing import locations_of, origin_of, prepare_for_recovery
+from .ending import ForBackend, ForCaller
+from .live_deck import live_deck
+from .local_outputs import restore_vanished
+from .prefix import Prefix
+from .rank_decks import HistoryWithDecks
+from .reference import Loaded, Task, mentions, refer_to
+from .sources import edited_files
+from .state import FlyteState, params_of, reseed_paths, state_of, storage_of
+from .work import TaskWork, pack
+
+
+def execute(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralMap) -> LiteralMap:
+    if inside_rank():
+        raise DistributedError(
+            f"{task.name} was called in a rank, which cannot start ranks of its own. If that happened as its file was "
+            'imported, put the call under `if __name__ == "__main__":`. To share code between tasks, call '
+            f"{task.task_function.__name__}.task_function(...)."
+        )
+    reseed_paths()
+    if state_of(ctx).mode != ExecutionState.Mode.TASK_EXECUTION or not params_of(ctx).output_metadata_prefix:
+        if os.environ.get("FLYTE_DISTRIBUTED_SUBMIT") == "1":
+            from .submit import submit
+
+            return submit(task, ctx, inputs)
+        placement = clusters.detect()
+        return _run(task, config, ctx, inputs, placement, _plan(config, placement, simulate=True), ForCaller())
+
+    return _run_registered(task, config, ctx, inputs)
+
+
+def _run_registered(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralMap) -> LiteralMap:
+    prefix, (fewest, most) = Prefix.of(ctx), node_range(config)
+    ending = ForBackend(prefix)
+    try:
+        placement = clusters.detect()
+        if placement.platform == "local":  # A pod's hostname is its name, which is what an error should give.
+            placement = replace(placement, current_host=socket.gethostname(), hosts=(socket.gethostname(),))
+        index = (placement.rank if placement.role == "rank" else placement.node_rank) or 0
+        ending = ForBackend(prefix, index, elastic=fewest != most, has_operator=placement.platform == "kubeflow")
+        ending.arrive()
+        if index <= 1:  # Host 1 too, because host 0 may never start.
+            prepare_for_recovery(config, ctx)
+        _check_peers_were_started(task, config, placement)
+        return _run(task, config, ctx, inputs, placement, _plan(config, placement, simulate=False), ending)
+    except DistributedError as error:
+        ending.refuse(error)
+
+
+def _plan(config: Distributed, placement: Placement, *, simulate: bool) -> Plan:
+    if placement.platform == "testing":
+        return in_process(config, clusters.local())
+    if placement.role == "rank" and placement.rank is not None:
+        placement = clusters.complete(placement)
+    return plan(config, placement, os.environ, simulate=simulate)
+
+
+def _check_peers_were_started(task: Task, config: Distributed, placement: Placement) -> None:
+    if placement.role != "local" or node_range(config)[1] == 1:
+        return
+    advice = (
+        "The `pytorch` backend plugin must be enabled in Flyte's task-plugins, with the Kubeflow training operator "
+        "installed"
+        if isinstance(config.target, Kubernetes)
+        else "The connector must be running, and Flyte must be sending this task type to it"
+    )
+    raise ClusterError(f"{task.name} has nnodes={config.nnodes!r}, but Flyte started it as one plain pod. {advice}.")
+
+
+def _run(
+    task: Task,
+    config: Distributed,
+    ctx: FlyteContext,
+    inputs: LiteralMap,
+    placement: Placement,
+    planned: Plan,
+    ending: ForCaller | ForBackend,
+) -> LiteralMap:
+    params, registered = params_of(ctx), isinstance(ending, ForBackend)
+    copies = not (registered or planned.alone)
+    work = TaskWork(
+        reference=Loaded(task) if planned.in_place else refer_to(task),
+        state=FlyteState.of(ctx),
+        inputs=pack(inputs),
+        locations=locations_of(config, ctx, registered=registered),
+        output_rank=config.output_rank,
+        resized=planned.resized,
+        copies=copies,
+        pretended=placement if placement.platform == "testing" else None,
+    )
+    history = HistoryWithDecks(params.decks)
+    origin = origin_of(ctx, inputs, registered=registered)
+    checkpoints = CheckpointService(work.locations, storage_of(ctx), origin, grace_seconds(config), history.warned)
+    job = Job(
+        config=config,
+        plan=planned,
+        work=work,
+        key=job_key(planned, task.name, internals.output_prefix(params) if registered else ""),
+        folder=Path(ctx.file_access.get_random_local_directory()),
+        preload=() if planned.in_place else _preload(task, config),
+        share_results=copies,
+        service=checkpoints,
+        may_start=ending.may_start if isinstance(ending, ForBackend) else None,
+        on_late_stop=partial(Prefix.of(ctx).announce_result, grace_seconds(config)) if registered else None,
+        deadline=_deadline(config) if registered else None,
+    )
+    with ExitStack() as running:
+
+        def clean_up(outcome: Outcome) -> None:
+            running.close()
+            for member in planned.members:
+                (remove_local_files if outcome.verdict else restore_vanished)(job.folder / member.host)
+
+        def abandon(run: Run, outcome: Outcome) -> int:
+            clean_up(outcome)  # The process ends without leaving this block.
+            return ending.abandon(run, outcome)
+
+        if params.enable_deck and planned.leads:
+            running.enter_context(live_deck(history, task.name))
+        running.callback(checkpoints.close)
+        if not planned.in_place:
+            _warn_of_edits(history)
+        run = Run(job, history, abandon)
+        if isinstance(ending, ForBackend):
+            ending.hold_on(is_rank=planned.in_place)
+        outcome = run.wait()
+        if history.snapshot().attempt:  # Restarted ranks import the files again.
+            _warn_of_edits(history)
+        clean_up(outcome)
+    return ending.finish(run, outcome, planned.placement.rank)
+
+
+def _deadline(config: Distributed) -> Deadline | None:
+    """The operator checks ``active_deadline`` only when something else changes, and leaves no time to save."""
+    if not isinstance(config.target, Kubernetes) or config.target.active_deadline is None:
+        return None
+    limit, elapsed = seconds(config.target.active_deadline), time.time() - psutil.Process().create_time()
+    return Deadline(time.monotonic() + limit - elapsed, f"its active_deadline of {limit:g} s")
+
+
+def _warn_of_edits(history: HistoryWithDecks) -> None:
+    if edited := edited_files():
+        history.warned(
+            f"{name_some(edited)} changed after this process imported it. The ranks import what is on disk, so they "
+            "run the new code while this process still has the old. Restart it, or reload the module."
+        )
+
+
+def _preload(task: Task, config: Distributed) -> tuple[str, ...]:
+    modules = []
+    # Not TensorFlow or JAX: they start threads as they load, and read their variables only then.
+    if config.framework in ("torch", "mpi") and find_spec("torch"):
+        # torch before flytekit: as it loads it touches every module, which would wake flytekit's lazy ones.
+        if "torch" in sys.modules or mentions(task, "torch", "init_process_group", "run_script"):
+            modules.append("torch")
+        # The first optimizer or DDP model imports this, which takes as long as torch itself: in every rank and restart.
+        if modules and mentions(task, "optim", "DistributedDataParallel", "Trainer"):
+            modules.append("torch._dynamo")
+    return (*modules, f"{__package__}.preload")

@@ -1,0 +1,94 @@
+"""Keeps a task's ``deck.html`` up to date while the job runs."""
+
+import contextvars
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from flytekit import Deck, ExecutionParameters, FlyteContext, current_context
+from flytekit.core.context_manager import ExecutionState
+from flytekit.deck.deck import DECK_FILE_NAME
+
+from ..limits import LIMITS
+from ..log import logger
+from ..monitor.history import History
+from ..monitor.page import render
+
+REFRESH_SECONDS = 5.0
+
+
+class _HistoryDeck(Deck):
+    def __init__(self, history: History, task_name: str) -> None:
+        super().__init__("Distributed", auto_add_to_deck=False)
+        self._history, self._task_name = history, task_name
+
+    @property
+    def html(self) -> str:
+        return render(self._history, self._task_name)
+
+
+class _Publisher:
+    """Stands in for ``Deck.publish()``, which leaves a new folder and a row in the Timeline tab at every call."""
+
+    def __init__(self, ctx: FlyteContext, params: ExecutionParameters) -> None:
+        self._ctx = ctx
+        self._warned = False
+        self.path = Path(ctx.file_access.get_random_local_directory(), DECK_FILE_NAME)
+        registered = ctx.execution_state is not None and ctx.execution_state.mode == ExecutionState.Mode.TASK_EXECUTION
+        self.prefix = params.output_metadata_prefix if registered else None
+
+    def follow(self, history: History, done: threading.Event) -> None:
+        published = None
+        while not done.is_set():
+            version = history.version
+            if version != published and self._try_to_publish():
+                published = version
+            done.wait(REFRESH_SECONDS)
+        self._try_to_publish()
+
+    def _try_to_publish(self) -> bool:
+        try:
+            self._publish()
+        except Exception as error:
+            if not self._warned:
+                logger.warning(
+                    f"The deck could not be written to {self.prefix or self.path}: {error}. The task goes on."
+                )
+            self._warned = True
+            return False
+        return True
+
+    def _publish(self) -> None:
+        page = self._ctx.get_deck()
+        partial = self.path.with_suffix(".partial")
+        # In a notebook flytekit wraps the text in an object for display.
+        partial.write_text(page if isinstance(page, str) else page.data, encoding="utf-8", errors="replace")
+        partial.replace(self.path)
+        if self.prefix:
+            store = self._ctx.file_access.get_filesystem_for_path(self.prefix)
+            # S3 and GCS spell it differently; without it a browser downloads the page instead of showing it.
+            store.put(
+                str(self.path), f"{self.prefix}/{DECK_FILE_NAME}", ContentType="text/html", content_type="text/html"
+            )
+
+
+@contextmanager
+def live_deck(history: History, task_name: str) -> Iterator[None]:
+    """Add the "Distributed" tab to the current task's deck, and publish the deck until the block ends."""
+    params = current_context()
+    # First, since the first tab is the one that opens. Local runs share the list, so an earlier task's tab must go.
+    params.decks[:] = [_HistoryDeck(history, task_name), *(d for d in params.decks if not isinstance(d, _HistoryDeck))]
+    publisher = _Publisher(FlyteContext.current_context(), params)
+    if not publisher.prefix:
+        logger.info("The deck of %s is at %s", task_name, publisher.path.absolute().as_uri())
+    done = threading.Event()
+    thread = threading.Thread(
+        target=contextvars.copy_context().run, args=(publisher.follow, history, done), name="deck", daemon=True
+    )
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(LIMITS.deck)

@@ -1,0 +1,198 @@
+"""What a rank does for a Flyte task: convert the inputs, call the function, and convert the value that is used."""
+
+import asyncio
+import base64
+import inspect
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+from flyteidl.core import literals_pb2
+from flytekit import Deck, FlyteContext, FlyteContextManager
+from flytekit.core.base_task import IgnoreOutputs
+from flytekit.core.context_manager import ExecutionState
+from flytekit.core.data_persistence import FileAccessProvider
+from flytekit.core.type_engine import TypeEngine
+from flytekit.deck import DeckField
+from flytekit.exceptions.system import FlyteDownloadDataException, FlyteUploadDataException
+from flytekit.models.literals import LiteralMap
+from flytekit.utils.asyn import run_sync
+
+from ..checkpoints.failures import is_lasting
+from ..checkpoints.locations import Locations
+from ..checkpoints.ranks import Checkpoints
+from ..context import context_of
+from ..errors import ClusterError, DistributedError
+from ..frameworks.torch_values import portable
+from ..placement import Placement
+from ..runtime.coordinator.barrier import RETURNED
+from ..runtime.job import Worker
+from . import internals, outputs
+from .downloads import SharedInputs
+from .local_outputs import outliving_the_rank
+from .reference import Loaded, Reference, Task
+from .state import FlyteState, params_of, state_of, storage_of, with_context
+
+
+def pack(literals: LiteralMap) -> str:
+    return base64.b64encode(literals.to_flyte_idl().SerializeToString()).decode()
+
+
+def unpack(text: str) -> LiteralMap:
+    literals: LiteralMap = LiteralMap.from_flyte_idl(literals_pb2.LiteralMap.FromString(base64.b64decode(text)))
+    return literals
+
+
+class _Runtime:
+    def __init__(self, worker: Worker, checkpoints: Checkpoints) -> None:
+        self.report, self.should_stop = worker.client.report, worker.client.should_stop
+        self.save_checkpoint, self.load_checkpoint = checkpoints.save, checkpoints.load
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskWork:
+    """Returns ``{"outputs": packed literals}`` on one rank, with ``None`` for outputs that it asked to ignore."""
+
+    reference: Reference
+    state: FlyteState
+    inputs: str
+    locations: Locations
+    output_rank: int | str
+    #: Whether this is a local run in another shape than the task's, which may lack ``output_rank``.
+    resized: bool
+    #: Whether each task process is a `pyflyte run` of its own, with its own idea of where files go.
+    copies: bool
+    #: What the context says in place of the truth, under setup_envars_for_testing().
+    pretended: Placement | None
+
+    def __call__(self, worker: Worker) -> dict[str, str | None] | None:
+        task = self.reference.load()
+        return (self._with_common_storage(task, worker) if self.copies else self)._run(task, worker)
+
+    def _run(self, task: Task, worker: Worker) -> dict[str, str | None] | None:
+        root = self._output_rank(worker.place)
+        with self.state.entered(worker.folder) as (base, for_inputs):
+            runtime = _Runtime(worker, Checkpoints(storage_of(base), self.locations, worker))
+            with (
+                with_context(context_of(self.pretended or worker.place, runtime)) as ctx,
+                self._sending_decks(task, worker),
+            ):
+                with _failing_retryably(self.state.mode):
+                    inputs = self._convert_inputs(task, ctx, for_inputs)
+                directory = os.getcwd()
+                try:
+                    value = _call(task, inputs)
+                except IgnoreOutputs:
+                    value = outputs.IGNORED
+                # A rank's value may be a folder that the host's other ranks are still writing.
+                worker.client.gather(RETURNED)
+                if worker.client.stopping:
+                    return None
+                with self._for_outputs(ctx, worker, directory) as converting, _failing_retryably(self.state.mode):
+                    returned = outputs.Outputs(task, value, worker, converting)
+                    if self.output_rank == "all":
+                        root, value = returned.of_all_ranks()
+                    else:
+                        value = returned.of_one_rank(root)
+                    if worker.place.rank != root:
+                        return None
+                    if value is outputs.IGNORED:
+                        return {"outputs": None}
+                    value = portable(value) if task.interface.outputs else None
+                    literals, values = internals.to_literals(task, value, converting)
+                if self.state.enable_deck:
+                    internals.add_standard_decks(task, inputs, values, ctx)
+                return {"outputs": pack(literals)}
+
+    def _output_rank(self, place: Placement) -> int:
+        last = (place.world_size or 1) - 1
+        if isinstance(self.output_rank, str):
+            return 0
+        if self.output_rank > last and not self.resized:
+            raise ClusterError(
+                f"output_rank is {self.output_rank}, but the ranks are 0 to {last}. Use -1 for the last."
+            )
+        return last if self.output_rank == -1 else min(self.output_rank, last)
+
+    def _with_common_storage(self, task: Task, worker: Worker) -> "TaskWork":
+        """Every copy takes rank 0's storage, which without an option is a temporary folder of its own."""
+        prefix = self.state.raw_output_prefix
+        if worker.place.rank == 0 and not FileAccessProvider.is_remote(prefix):
+            os.makedirs(prefix, exist_ok=True)
+            prefix = tempfile.mkdtemp(dir=prefix)  # A host that sees this new name shares the file system.
+        root, prefix = worker.client.broadcast("started", [self.locations.root, prefix])
+        reached = FileAccessProvider.is_remote(prefix) or os.path.isdir(prefix)
+        files = [name for name, output in task.interface.outputs.items() if outputs.is_file_backed(output.type)]
+        if files and not reached:
+            raise DistributedError(
+                f"{task.name} returns files ({', '.join(files)}), but this host cannot reach {prefix}, where host 0 "
+                "keeps them. Give every copy of `pyflyte run` the same --raw-output-data-prefix, a URI such as "
+                "s3://bucket/prefix, or set TMPDIR to a folder that all hosts share."
+            )
+        worker.client.gather("checked the storage")
+        state = replace(self.state, raw_output_prefix=prefix) if reached else self.state
+        return replace(self, state=state, locations=Locations(root))
+
+    def _convert_inputs(self, task: Task, ctx: FlyteContext, access: SharedInputs) -> dict[str, Any]:
+        with FlyteContextManager.with_context(ctx.with_file_access(access)) as converting, access.sharing_paths():
+            return dict(TypeEngine.literal_map_to_kwargs(converting, unpack(self.inputs), task.python_interface.inputs))
+
+    @contextmanager
+    def _for_outputs(self, ctx: FlyteContext, worker: Worker, first_directory: str) -> Iterator[FlyteContext]:
+        # A local run leaves files where they are, and there the other hosts cannot read them.
+        mode = ExecutionState.Mode.TASK_EXECUTION if self.copies and len(worker.place.hosts) > 1 else self.state.mode
+        state = state_of(ctx).with_params(mode=mode)
+        in_caller = isinstance(self.reference, Loaded)
+        with (
+            FlyteContextManager.with_context(ctx.with_execution_state(state)) as entered,
+            nullcontext() if in_caller else outliving_the_rank(worker.folder, first_directory, ctx.file_access),
+        ):
+            yield entered
+
+    @contextmanager
+    def _sending_decks(self, task: Task, worker: Worker) -> Iterator[None]:
+        if not self.state.enable_deck:
+            yield
+            return
+        params = params_of(FlyteContextManager.current_context())
+        if DeckField.TIMELINE in task.deck_fields:
+            params.decks.append(params.timeline_deck)
+
+        def send() -> None:
+            worker.client.send_pages({deck.name: deck.html for deck in params.decks if deck.html})
+
+        # The task process is the one writer of deck.html.
+        publish = vars(Deck)["publish"]
+        Deck.publish = staticmethod(send)  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            Deck.publish = publish  # type: ignore[method-assign]
+            send()
+
+
+@contextmanager
+def _failing_retryably(mode: ExecutionState.Mode | None) -> Iterator[None]:
+    """A registered task whose inputs or outputs could not be transferred is worth another attempt."""
+    try:
+        yield
+    except (FlyteDownloadDataException, FlyteUploadDataException, OSError) as error:
+        if mode != ExecutionState.Mode.TASK_EXECUTION or is_lasting(error):
+            raise
+        raise DistributedError(f"An input or output could not be transferred: {error}", retryable=True) from error
+
+
+def _call(task: Task, inputs: dict[str, Any]) -> Any:
+    value = task.task_function(**inputs)
+    if not inspect.iscoroutine(value):
+        return value
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return run_sync(lambda: value)  # In the caller's own process, under its loop.
+    return asyncio.run(value)

@@ -1,0 +1,249 @@
+"""A record of a job, of bounded size, for the status line and the deck."""
+
+import math
+import re
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ..log import logger
+from .observer import Observer, Progress
+from .series import Curve, Series
+
+#: The metric in which a rank tells how long its own share of a step took, without the wait for its peers.
+WORK_METRIC = "work_seconds"
+
+MAX_METRICS = 24
+MAX_LINES = 10
+MAX_FAILURES = 10
+MAX_CHECKPOINTS = 20
+MAX_WARNINGS = 20
+_NAME_LENGTH = 80
+_LINE_LENGTH = 300
+_WARNING_LENGTH = 2000
+_FAILURE_LENGTH = 50_000
+#: Above this a float no longer tells one step from the next.
+_LARGEST_STEP = 2**53
+#: What is left of the earlier batches' weight after each new one, so that a pace follows the last ten or so.
+_DECAY = 0.9
+
+# Terminal sequences, controls other than tab and newline, and the surrogates that UTF-8 cannot hold.
+_UNPRINTABLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+State = Literal["starting", "joining", "running", "failing", "succeeded", "failed"]
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Seconds per step, as two sums in which recent batches weigh most."""
+
+    seconds: float = 0.0
+    steps: float = 0.0
+
+    def after(self, seconds: float, steps: float) -> "Pace":
+        if not (0 <= seconds < _LARGEST_STEP and steps >= 0):
+            return self
+        decay = _DECAY if steps else 1.0
+        return Pace((self.seconds + seconds) * decay, (self.steps + steps) * decay)
+
+    @property
+    def per_step(self) -> float | None:
+        return self.seconds / self.steps if self.seconds > 1e-9 and self.steps > 1e-9 else None
+
+
+@dataclass(frozen=True)
+class RankRecord:
+    step: float | None = None
+    #: By the time between calls of ``report()``.
+    pace: Pace = Pace()
+    #: By what the rank reported as ``WORK_METRIC``.
+    work: Pace = Pace()
+    lines: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Failure:
+    #: Seconds since the job began.
+    at: float
+    attempt: int
+    rank: int | None
+    #: How far the attempt had come.
+    step: float | None
+    cause: str
+    details: str
+
+
+@dataclass(frozen=True)
+class SavedCheckpoint:
+    at: float
+    step: int
+    uri: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The job at one moment. Its text is free of control characters, but is not escaped."""
+
+    state: State
+    elapsed: float
+    #: (hosts present, hosts expected)
+    joined: tuple[int, int]
+    attempt: int
+    #: ``hosts[rank]``; empty until the ranks are up.
+    hosts: tuple[str, ...]
+    ranks: Mapping[int, RankRecord]
+    #: The lowest rank that reports, whose step and pace stand for the job's.
+    leader: RankRecord
+    metrics: Mapping[str, Curve]
+    #: Whether more than ``MAX_METRICS`` names were reported.
+    metrics_dropped: bool
+    #: The latest few, oldest first.
+    failures: tuple[Failure, ...]
+    checkpoints: tuple[SavedCheckpoint, ...]
+    checkpoint_count: int
+    #: The first few different ones.
+    warnings: tuple[str, ...]
+
+
+class History(Observer):
+    """Hears events on one thread and gives snapshots to others. ``version`` rises with each event."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.version = 0
+        self._lock = threading.Lock()
+        self._clock = clock
+        self._began = clock()
+        self._took: float | None = None
+        self._state: State = "starting"
+        self._joined = (0, 0)
+        self._attempt = 0
+        self._hosts: tuple[str, ...] = ()
+        self._ranks: dict[int, RankRecord] = {}
+        self._leader: int | None = None
+        self._series: dict[str, Series] = {}
+        self._metrics_dropped = False
+        self._failures: deque[Failure] = deque(maxlen=MAX_FAILURES)
+        self._checkpoints: deque[SavedCheckpoint] = deque(maxlen=MAX_CHECKPOINTS)
+        self._checkpoint_count = 0
+        self._warnings: list[str] = []
+
+    def joining(self, present: int, expected: int) -> None:
+        with self._changing():
+            self._joined = (present, expected)
+            if self._state in ("starting", "joining"):  # A host may also join an elastic job that is running.
+                self._state = "joining" if present < expected else "starting"
+
+    def started(self, attempt: int, hosts: Sequence[str]) -> None:
+        with self._changing():
+            if attempt != self._attempt:
+                self._leader = None
+                self._ranks = {rank: RankRecord(lines=old.lines) for rank, old in self._ranks.items()}
+                for series in self._series.values():
+                    series.restart()
+            self._state, self._attempt = "running", attempt
+            self._hosts = tuple(_one_line(host, _LINE_LENGTH) for host in hosts)
+
+    def progressed(self, rank: int, progress: Progress) -> None:
+        samples = [(step, metrics) for step, metrics in progress.samples if abs(step) <= _LARGEST_STEP]
+        if not samples:
+            return
+        with self._changing():
+            old = self._ranks.get(rank, RankRecord())
+            step, pace, work = samples[-1][0], old.pace, old.work
+            if old.step is not None and progress.elapsed is not None:
+                pace = pace.after(progress.elapsed, step - old.step)
+            if own := [m[WORK_METRIC] for _, m in samples if 0 <= m.get(WORK_METRIC, math.nan) < math.inf]:
+                work = work.after(sum(own), len(own))
+            self._ranks[rank] = RankRecord(step, pace, work, old.lines)
+            if self._leader is None or rank < self._leader:
+                self._leader = rank
+            for at, metrics in samples:
+                for name, value in metrics.items():
+                    self._record(name, rank, at, value)
+
+    def printed(self, rank: int, lines: Sequence[str]) -> None:
+        # A progress bar redraws itself after a carriage return; only its last state was meant to be seen.
+        shown = [_one_line(line.rstrip().rpartition("\r")[2], _LINE_LENGTH) for line in lines[-MAX_LINES:]]
+        with self._changing():
+            old = self._ranks.get(rank, RankRecord())
+            self._ranks[rank] = replace(old, lines=(*old.lines, *shown)[-MAX_LINES:])
+
+    def checkpointed(self, step: int, uri: str) -> None:
+        with self._changing():
+            self._checkpoints.append(SavedCheckpoint(self._elapsed(), step, _one_line(uri, 2048)))
+            self._checkpoint_count += 1
+
+    def warned(self, text: str) -> None:
+        """Also logs the warning, unless it repeats one that is on record."""
+        line = _one_line(text, _WARNING_LENGTH)
+        with self._changing():
+            if line in self._warnings:
+                return
+            if len(self._warnings) < MAX_WARNINGS:
+                self._warnings.append(line)
+        logger.warning("%s", text)
+
+    def failed(self, attempt: int, rank: int | None, text: str) -> None:
+        if len(text) > _FAILURE_LENGTH:
+            # The cause comes first and a traceback's innermost frame last, so the middle is the part to lose.
+            text = f"{text[: _FAILURE_LENGTH // 2]}\n[...]\n{text[-_FAILURE_LENGTH // 2 :]}"
+        cause, _, details = _UNPRINTABLE.sub("", text).partition("\n")
+        with self._changing():
+            self._state = "failing"
+            self._failures.append(
+                Failure(self._elapsed(), attempt, rank, self._leading().step, cause, details.strip("\n"))
+            )
+
+    def finished(self, succeeded: bool) -> None:
+        with self._changing():
+            self._state, self._took = "succeeded" if succeeded else "failed", self._elapsed()
+
+    def snapshot(self) -> Snapshot:
+        with self._lock:
+            return Snapshot(
+                state=self._state,
+                elapsed=self._elapsed(),
+                joined=self._joined,
+                attempt=self._attempt,
+                hosts=self._hosts,
+                ranks=dict(self._ranks),
+                leader=self._leading(),
+                metrics={name: series.curve() for name, series in self._series.items()},
+                metrics_dropped=self._metrics_dropped,
+                failures=tuple(self._failures),
+                checkpoints=tuple(self._checkpoints),
+                checkpoint_count=self._checkpoint_count,
+                warnings=tuple(self._warnings),
+            )
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            self.version += 1
+            yield
+
+    def _elapsed(self) -> float:
+        return self._clock() - self._began if self._took is None else self._took
+
+    def _leading(self) -> RankRecord:
+        return RankRecord() if self._leader is None else self._ranks[self._leader]
+
+    def _record(self, name: str, rank: int, step: float, value: float) -> None:
+        if name not in self._series:
+            name = _one_line(name, _NAME_LENGTH)
+        if name not in self._series:
+            if len(self._series) == MAX_METRICS:
+                self._metrics_dropped = True
+                return
+            self._series[name] = Series()
+        self._series[name].add(rank, step, value)
+
+
+def _one_line(text: str, length: int) -> str:
+    # Cut before cleaning too, so that a line of a gigabyte costs no more than a short one.
+    line = _UNPRINTABLE.sub("", text[: 8 * length]).replace("\n", " ").expandtabs(4)
+    return line if len(line) <= length else f"{line[: length - 3]}..."

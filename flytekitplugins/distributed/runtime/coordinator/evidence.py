@@ -1,0 +1,84 @@
+"""The faults, the stop signal and the stacks from which a failed round's one cause is found."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ...diagnosis.faults import Fault, Kind
+from ...diagnosis.verdict import Verdict, decide, decide_with_stacks
+from ...limits import LIMITS
+
+_LAST_LINES = 10
+_LAST_LINE_LENGTH = 300
+
+
+class StackCollection:
+    """The ranks' answers to one request for their stacks, in the coordinator."""
+
+    def __init__(self, world_size: int, now: float) -> None:
+        self._world_size, self._due = world_size, now + LIMITS.stacks
+        self.by_rank: dict[int, str] = {}
+
+    def is_over(self, now: float) -> bool:
+        return len(self.by_rank) == self._world_size or now >= self._due
+
+
+class Evidence:
+    """What has gone wrong in one round, in the coordinator, and when the verdict on it is due.
+
+    The first fault to arrive is often not the cause: a rank's exception reaches its peers as a broken connection sooner
+    than its own report reaches host 0. So the verdict waits a moment, unless every rank is accounted for.
+    """
+
+    def __init__(self) -> None:
+        self.faults: list[Fault] = []
+        self.failed_ranks: set[int] = set()
+        #: The stop signal, unless it came after a fault that explains it.
+        self.stop: Fault | None = None
+        self._due = float("inf")
+        self._last_lines: defaultdict[int, deque[str]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
+
+    def __bool__(self) -> bool:
+        return bool(self.faults or self.stop)
+
+    @property
+    def has_only_peer_errors(self) -> bool:
+        """Whether no fault so far can be a cause. It is true with no faults as well."""
+        return all(fault.kind is Kind.COLLECTIVE for fault in self.faults)
+
+    def add_lines(self, rank: int, lines: Sequence[str]) -> None:
+        self._last_lines[rank].extend(line[:_LAST_LINE_LENGTH] for line in lines)
+
+    def add_fault(self, fault: Fault, now: float, *, others_are_saving: bool) -> None:
+        if fault.rank in self.failed_ranks and fault.kind is not Kind.CLUSTER:
+            return  # The rank has reported its own fault, so the way in which its process then ends adds nothing.
+        if fault.rank is not None:
+            self.failed_ranks.add(fault.rank)
+        if fault.kind is not Kind.STOPPED:
+            self.faults.append(fault)
+        if not others_are_saving or fault.kind is Kind.CLUSTER:  # No save can be completed without a lost host.
+            settle = LIMITS.settle_after_collective if fault.kind is Kind.COLLECTIVE else LIMITS.settle
+            self._due = min(self._due, now + settle)
+
+    def add_stop(self, stop: Fault, due: float) -> bool:
+        """Returns whether the stop counts. A platform often signals a job's hosts because the job has failed."""
+        if self.stop or not self.has_only_peer_errors:
+            return False
+        self.stop, self._due = stop, due
+        return True
+
+    def is_due(self, now: float) -> bool:
+        return now >= self._due
+
+    def verdict(self, hosts: Sequence[str], get_stacks: Callable[[], dict[int, str] | None]) -> Verdict | None:
+        """``None`` while the stacks are awaited. They are needed when no fault points to a rank or a host."""
+        has_cause = self.stop or min(fault.kind for fault in self.faults) < Kind.HUNG
+        if has_cause or len(self.failed_ranks) == len(hosts):
+            verdict = decide([*self.faults, *filter(None, [self.stop])])
+        elif (stacks := get_stacks()) is not None:
+            verdict = decide_with_stacks(self.faults, stacks, hosts)
+        else:
+            return None
+        if verdict.cause.rank is None or verdict.cause.kind is Kind.STOPPED:
+            return verdict
+        return replace(verdict, last_lines=[*self._last_lines[verdict.cause.rank]])

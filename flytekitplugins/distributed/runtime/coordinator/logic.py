@@ -1,0 +1,227 @@
+"""The job's decisions: when the ranks start, whether they restart, and the one verdict."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ...config import Distributed, seconds
+from ...diagnosis.faults import Fault, Kind, of_deadline, of_lost_host, of_stop
+from ...diagnosis.policy import Recovery, recovery
+from ...diagnosis.verdict import Verdict, decide
+from ...log import logger
+from ...monitor.observer import Observer
+from ..job import Outcome
+from ..plan import Membership
+from ..protocol import messages as m
+from .admission import Admission
+from .assignment import mpi_hosts
+from .effects import AskService, AskToStart, Effect, Restarting, Send, Stopping
+from .round import Round, RoundPhase
+
+
+class Coordinator:
+    """Lives in host 0's task process. It has no socket or clock: each method takes an event and returns effects."""
+
+    def __init__(
+        self,
+        config: Distributed,
+        membership: Membership,
+        observer: Observer,
+        *,
+        asks_to_start: bool = False,
+        shares_results: bool = False,
+    ) -> None:
+        self._config, self._membership, self._observer = config, membership, observer
+        self._asks_to_start, self._shares_results = asks_to_start, shares_results
+        self._admission = Admission(membership, seconds(config.join_timeout))
+        self._peers = self._admission.peers
+        self._round: Round | None = None
+        self._restarts_spent = 0
+        self._now = 0.0
+        self._effects: list[Effect] = []
+        #: The unanswered question whether the ranks may start.
+        self._question: AskToStart | None = None
+        self._has_announced_stop = False
+        #: The members of an elastic job that have had SIGTERM. They leave once the ranks have saved.
+        self._leaving: set[m.Peer] = set()
+        self._have_sent_lines: set[int] = set()
+        self.is_finished = False
+
+    @property
+    def has_all_lines(self) -> bool:
+        return self._have_sent_lines.issuperset(self._peers)
+
+    def receive(self, index: int, message: m.ToCoordinator) -> list[Effect]:
+        """``index`` is the member that has sent the message."""
+        peer = self._peers.get(index)
+        match message:
+            case m.LinesSent():
+                self._have_sent_lines.add(index)
+            case m.FromRank(event=m.Printed()) if peer:  # The deck shows a rank's last lines, also after the verdict.
+                self._hear_rank(peer, message)
+            case _ if self.is_finished:
+                pass
+            case m.Join():
+                self._join(message)
+            case m.FromRank() if peer:
+                self._hear_rank(peer, message)
+            case m.HostSignalled() if peer:
+                self._hear_signal(peer)
+            case m.HostFailed() if peer:
+                self._hear_failure(peer, message)
+        return self._advance()
+
+    def tick(self, elapsed: float) -> list[Effect]:
+        self._now += elapsed
+        if not (self._round or self.is_finished or self._question):
+            if timeout := self._admission.timeout(self._now):
+                return self.abort(timeout)
+            if reminder := self._admission.reminder(self._now):
+                self._send(self._peers, m.Waiting(reminder))
+        return self._advance()
+
+    def lose(self, index: int, why: str) -> list[Effect]:
+        if (peer := self._peers.pop(index, None)) and self._round:
+            rank = self._round.first_rank_of(peer)
+            if rank is not None or not self._membership.is_elastic:
+                self._round.fail(of_lost_host(peer.host, rank, why))
+        return self._advance()
+
+    def reach_deadline(self, name: str) -> list[Effect]:
+        if self._round is None:
+            return self.abort(of_deadline(name))
+        if not self.is_finished:
+            self._round.stop_at_deadline(of_deadline(name))
+        return self._advance()
+
+    def hear_whether_to_start(self, may_start: bool) -> list[Effect]:
+        question, self._question = self._question, None
+        if may_start and self._admission.has_enough and not self.is_finished:
+            self._start(0)
+        elif question and question.has_everyone != self._admission.has_everyone:
+            self._start_if_possible()
+        return self._advance()
+
+    def reply(self, asked: AskService, reply: m.Reply) -> list[Effect]:
+        if self._round and self._round.restart == asked.restart:
+            self._send_to_ranks(m.ToRanks(reply, only=asked.rank))
+        return self._advance()
+
+    def abort(self, fault: Fault) -> list[Effect]:
+        """Ends the job at once with this cause, unless it has ended."""
+        self._finish(Outcome(decide([fault])))
+        return self._advance()
+
+    def _join(self, join: m.Join) -> None:
+        self._admission.add(join.peer, self._now + join.patience)
+        self._observer.joining(len(self._peers), len(self._membership.names))
+        if join.fault:
+            self._finish(Outcome(decide([join.fault])))
+        elif self._round is None:
+            self._start_if_possible()
+        elif self._membership.is_elastic:
+            self._send([join.peer.index], m.Start(self._round.restart))
+
+    def _start_if_possible(self) -> None:
+        if not self._admission.has_enough or self._question or self.is_finished:
+            return
+        if self._asks_to_start:
+            self._question = AskToStart(self._admission.has_everyone)
+            self._effects.append(self._question)
+        else:
+            self._start(0)
+
+    def _start(self, restart: int) -> None:
+        self._round = Round(restart, self._config, self._observer, self._send_to_ranks, self._now)
+        self._has_announced_stop = False
+        peers = [peer for _, peer in sorted(self._peers.items())]
+        first_rank, world_size = 0, sum(peer.ranks for peer in peers)
+        for peer in peers:
+            self._send([peer.index], m.Start(restart, first_rank, world_size, () if peer.index else mpi_hosts(peers)))
+            first_rank += peer.ranks
+
+    def _hear_rank(self, peer: m.Peer, message: m.FromRank) -> None:
+        if self._round is None or message.restart != self._round.restart:
+            return
+        if isinstance(message.event, m.Request):
+            self._effects.append(AskService(message.restart, message.rank, message.event))
+        else:
+            self._round.handle(peer, message.rank, message.event)
+
+    def _hear_signal(self, peer: m.Peer) -> None:
+        current = self._round
+        if self._membership.can_spare(peer.index):
+            if not current or current.phase is RoundPhase.STARTING or current.first_rank_of(peer) is None:
+                self._send([peer.index], m.Dismissed())  # It has no rank with anything to save.
+                return
+            self._leaving.add(peer)
+        if current:
+            current.stop(peer)
+        else:
+            self._finish(Outcome(decide([replace(of_stop(), host=peer.host)])))
+
+    def _hear_failure(self, peer: m.Peer, message: m.HostFailed) -> None:
+        fault = replace(message.fault, host=peer.host)
+        # An elastic job has one torchrun for all its rounds, and cannot go on without host 0's.
+        if self._round is None or self._membership.is_elastic or fault.kind is Kind.INTERNAL:
+            self._finish(Outcome(decide([fault])))
+        elif message.restart == self._round.restart:
+            self._round.fail(fault)
+
+    def _advance(self) -> list[Effect]:
+        """Lets the round act on what has happened, and hands over the effects that have gathered."""
+        if (current := self._round) and not self.is_finished:
+            if current.signalled and not self._has_announced_stop:
+                self._has_announced_stop = True
+                self._effects.append(Stopping(is_late=current.phase is RoundPhase.RETURNED))
+            outcome = current.advance(self._now)
+            if outcome and not (outcome.verdict and self._recover(current, outcome.verdict)):
+                self._finish(outcome)
+        effects, self._effects = self._effects, []
+        return effects
+
+    def _recover(self, failed: Round, verdict: Verdict) -> bool:
+        """Starts the next round if the job may have one, and returns whether it did."""
+        most = self._config.max_restarts
+        decision = recovery(
+            verdict.cause,
+            restarts_left=most - self._restarts_spent,
+            is_stopping=bool(failed.signalled - self._leaving),
+            # An elastic job that has too few hosts waits for their replacements.
+            has_enough_hosts=self._membership.is_elastic or self._admission.has_everyone,
+        )
+        if decision is Recovery.FINISH:
+            return False
+        if decision is Recovery.REGROUP:
+            logger.info("Restarting the ranks to admit a host.")
+        else:
+            self._restarts_spent += 1
+            self._observer.failed(failed.restart, verdict.cause.rank, verdict.text)
+            logger.warning("%s\nRestart %d of %d.", verdict.text, self._restarts_spent, most)
+        while self._leaving:
+            if self._peers.get((peer := self._leaving.pop()).index) is peer:
+                del self._peers[peer.index]
+                self._send([peer.index], m.Dismissed())
+        self._effects.append(Restarting())
+        self._start(failed.restart + 1)
+        return True
+
+    def _finish(self, outcome: Outcome) -> None:
+        if self.is_finished:
+            return
+        self.is_finished, verdict = True, outcome.verdict
+        if verdict:
+            self._observer.failed(self._round.restart if self._round else 0, verdict.cause.rank, verdict.text)
+        self._observer.finished(verdict is None)
+        with_results = {index for index in self._peers if index == 0 or self._shares_results}
+        self._send(with_results, m.Finished(verdict, dict(outcome.results)))
+        self._send(self._peers.keys() - with_results, m.Finished(verdict, {}))
+
+    def _send_to_ranks(self, message: m.ToRanks) -> None:
+        assert self._round
+        if message.only is None:
+            self._send(self._peers, message)
+        elif self._peers.get((peer := self._round.peers[message.only]).index) is peer:
+            self._send([peer.index], message)
+
+    def _send(self, to: Iterable[int], message: m.ToAgent) -> None:
+        self._effects.append(Send(list(to), message))

@@ -1,0 +1,200 @@
+"""A round is one start of all ranks, up to their results or their one cause of failure. A restart begins the next."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from enum import Enum, auto
+from typing import Any
+
+from ...config import Distributed, grace_seconds, seconds
+from ...diagnosis import stacks
+from ...diagnosis.faults import Fault, Kind, name_ranks, of_join_timeout, of_stop
+from ...limits import LIMITS
+from ...log import logger
+from ...monitor.observer import Observer
+from ..job import Outcome
+from ..protocol import messages as m
+from .assignment import assign
+from .barrier import RETURNED, Barrier, Mismatch
+from .evidence import Evidence, StackCollection
+from .stop_agreement import StopAgreement
+from .watchdog import Watchdog
+
+
+class RoundPhase(Enum):
+    """Where the ranks are. A fault can come in any phase, and ends the round."""
+
+    #: Some rank has not said ``Ready``.
+    STARTING = auto()
+    #: The ranks are in the user's function.
+    RUNNING = auto()
+    #: A stop signal has come while they were, and they have the grace period to save. No result counts any more.
+    STOPPING = auto()
+    #: All ranks have returned from the function, and are converting its value. A stop signal no longer spoils it.
+    RETURNED = auto()
+
+
+class Round:
+    """One round, in the coordinator. It hears the ranks and the time, and gives its orders to ``send``."""
+
+    def __init__(
+        self, restart: int, config: Distributed, observer: Observer, send: Callable[[m.ToRanks], None], now: float
+    ) -> None:
+        self.restart = restart
+        self.phase = RoundPhase.STARTING
+        #: The members that have had a stop signal, even one too late to be the cause. ``None`` is the job's deadline.
+        self.signalled: set[m.Peer | None] = set()
+        #: By rank, the member that runs it.
+        self.peers: dict[int, m.Peer] = {}
+        self._config, self._observer, self._send = config, observer, send
+        self._now = self._began = now
+        self._ready: dict[int, m.Ready] = {}
+        #: By rank, the name of its host. It is empty while the ranks are starting.
+        self._hosts: list[str] = []
+        self._results: dict[int, Any] = {}
+        self._barrier = Barrier(0)
+        self._evidence = Evidence()
+        self._watchdog = Watchdog(None if config.hang_timeout is None else seconds(config.hang_timeout), now)
+        self._stop_agreement: StopAgreement | None = None
+        self._stacks: StackCollection | None = None
+        self._has_logged_quiet = False
+
+    def first_rank_of(self, peer: m.Peer) -> int | None:
+        return min((rank for rank, each in self.peers.items() if each is peer), default=None)
+
+    def handle(self, peer: m.Peer, rank: int, event: m.RankEvent) -> None:
+        is_starting = self.phase is RoundPhase.STARTING
+        match event:
+            case m.Ready() if is_starting:
+                self.peers[rank], self._ready[rank] = peer, event
+                self._assign_if_all_ready(event.world_size)
+            case m.Retired() if is_starting:
+                if self.peers.get(rank) is peer:
+                    del self.peers[rank], self._ready[rank]
+            case m.Retired():
+                self.fail(Fault(kind=Kind.RETIRED, summary="made way for a new host", rank=rank, host=peer.host))
+            case m.Reported():
+                self._watchdog.saw_progress(self._now)
+                self._observer.progressed(rank, event.progress)
+            case m.Printed():
+                self._watchdog.saw_life(self._now)
+                self._evidence.add_lines(rank, event.lines)
+                self._observer.printed(rank, event.lines)
+            case m.Busy():
+                self._watchdog.set_busy(rank, event.is_busy, self._now)
+            case m.Checkpointed():
+                self._observer.checkpointed(event.step, event.uri)
+            case m.Warned():
+                self._observer.warned(event.text)
+            case m.Pages():
+                self._observer.made_pages(rank, event.html)
+            case m.AtBarrier():
+                self._arrive_at_barrier(peer, rank, event)
+            case m.LeftBarrier():
+                for order in self._barrier.abandon(event.number, f"Rank {rank} on {peer.host} {event.reason}"):
+                    self._send(order)
+            case m.StopCalls() if self._stop_agreement:
+                self._stop_agreement.counts[rank] = event.count
+            case m.Stack():
+                self._add_stack(peer, rank, event)
+            case m.Signalled():
+                self.stop(peer, rank)
+            case m.Done():
+                self._results[rank] = event.result
+            case m.Failed() if rank not in self._results:
+                # Once the job is stopping, a rank that dies of SIGTERM is no sign that its own host was signalled.
+                if event.fault.kind is Kind.STOPPED and not self._evidence.stop:
+                    self.stop(peer, rank)
+                self.fail(replace(event.fault, rank=rank, host=peer.host))
+
+    def fail(self, fault: Fault) -> None:
+        self._evidence.add_fault(fault, self._now, others_are_saving=self.phase is RoundPhase.STOPPING)
+
+    def stop(self, peer: m.Peer, rank: int | None = None) -> None:
+        """SIGTERM has come to a member's task process, or to one of its ranks."""
+        rank = self.first_rank_of(peer) if rank is None else rank
+        self._begin_stop(peer, replace(of_stop(), rank=rank, host=peer.host), f"{peer.host} received SIGTERM.")
+
+    def stop_at_deadline(self, fault: Fault) -> None:
+        self._begin_stop(None, fault, fault.summary)
+
+    def advance(self, now: float) -> Outcome | None:
+        """Acts on what has been heard, and returns the outcome once there is one."""
+        self._now, evidence, world_size = now, self._evidence, len(self._hosts)
+        all_done = 0 < world_size == len(self._results)
+        if all_done and not evidence.faults and self.phase is not RoundPhase.STOPPING:
+            return Outcome(results={rank: result for rank, result in self._results.items() if result is not None})
+        if self._stop_agreement and (call := self._stop_agreement.agreed_call(evidence.failed_ranks)):
+            self._send(m.ToRanks(m.StopAt(call)))
+            self._stop_agreement = None
+        if not evidence:
+            self._watch()
+            return None
+        # Ranks at a barrier can never pass it once one has failed, so they have nothing more to tell either.
+        stuck = len(self._barrier.waiting) if evidence.failed_ranks else 0
+        all_heard = 0 < world_size <= len(evidence.failed_ranks) + len(self._results) + stuck
+        verdict = evidence.verdict(self._hosts, self._collect_stacks) if all_heard or evidence.is_due(now) else None
+        return Outcome(verdict) if verdict else None
+
+    def _assign_if_all_ready(self, world_size: int) -> None:
+        ranks = range(world_size)
+        if len(self._ready) < world_size:
+            return
+        # In an elastic job, ranks that torchrun started for another world size may not have been retired yet.
+        if any(rank not in self._ready or self._ready[rank].world_size != world_size for rank in ranks):
+            return
+        self.phase, self.peers = RoundPhase.RUNNING, {rank: self.peers[rank] for rank in ranks}
+        self._hosts, self._barrier = [peer.host for peer in self.peers.values()], Barrier(world_size)
+        self._watchdog.saw_life(self._now)
+        self._send(m.ToRanks(assign([(self.peers[rank], self._ready[rank].port) for rank in ranks])))
+        self._observer.started(self.restart, self._hosts)
+
+    def _arrive_at_barrier(self, peer: m.Peer, rank: int, arrival: m.AtBarrier) -> None:
+        try:
+            for order in self._barrier.arrive(rank, arrival):
+                self._send(order)
+        except Mismatch as mismatch:
+            self.fail(Fault(kind=Kind.RAISED, summary=str(mismatch), rank=rank, host=peer.host))
+        if self._barrier.passed == RETURNED:
+            self._watchdog.stop_hang_clock()
+            if self.phase is RoundPhase.RUNNING:
+                self.phase = RoundPhase.RETURNED
+
+    def _begin_stop(self, source: m.Peer | None, fault: Fault, news: str) -> None:
+        self.signalled.add(source)
+        grace = 0 if self.phase is RoundPhase.STARTING else grace_seconds(self._config)
+        if self._evidence.add_stop(fault, self._now + grace) and self.phase is RoundPhase.RUNNING:
+            logger.warning("%s The ranks have %g s to save.", news, grace)
+            self.phase, self._stop_agreement = RoundPhase.STOPPING, StopAgreement(len(self._hosts))
+            self._send(m.ToRanks(m.Stop()))
+
+    def _watch(self) -> None:
+        if self.phase is RoundPhase.STARTING:
+            if self._now - self._began > (limit := seconds(self._config.join_timeout)):
+                world_size = max((ready.world_size for ready in self._ready.values()), default=0)
+                late = name_ranks(set(range(world_size)) - self._ready.keys()) if world_size else "The ranks"
+                self.fail(of_join_timeout(f"{late} did not start", limit))
+        elif hang := self._watchdog.hang(self._now):
+            self.fail(hang)
+        elif self._has_logged_quiet or not self._watchdog.is_quiet(self._now):
+            self._stacks = None
+        elif (by_rank := self._collect_stacks()) is not None:
+            self._has_logged_quiet = True
+            shown = stacks.format_groups(stacks.group(by_rank, len(self._hosts)))
+            logger.warning("No progress and no output for %g minutes. The job goes on.\n%s", LIMITS.quiet / 60, shown)
+
+    def _collect_stacks(self) -> dict[int, str] | None:
+        """Asks for the stacks at its first call, and returns them once all have come or their time is up."""
+        if self._stacks is None:
+            self._stacks = StackCollection(len(self._hosts), self._now)
+            self._send(m.ToRanks(m.SendStack()))
+        return self._stacks.by_rank if self._stacks.is_over(self._now) else None
+
+    def _add_stack(self, peer: m.Peer, rank: int, stack: m.Stack) -> None:
+        if self._stacks is None:
+            return
+        self._stacks.by_rank[rank] = stack.text
+        if stack.handling:
+            self._stacks.by_rank[rank] += f"\n  while cleaning up after it {stack.handling.summary}"
+            if self._evidence.faults and self._evidence.has_only_peer_errors:
+                # The rank has closed its sockets in a `finally` block, which broke its peers, and is still in there.
+                self.fail(replace(stack.handling, rank=rank, host=peer.host))

@@ -1,0 +1,1 @@
+"""What each host runs to have its ranks started, watched and ended."""

@@ -1,0 +1,60 @@
+"""Elastic membership: torchrun decides which hosts take part, and starts a supervisor for each rank."""
+
+import sys
+from importlib.util import find_spec
+
+from ....config import seconds
+from ....frameworks.framework import missing
+from ....limits import LIMITS
+from ....placement import host_port
+from ...protocol import handshake
+from ...protocol.messages import Invitation, Start
+from ...run_directory import command
+from .starter import GuardedProgram, HostContext, Starter, wrapper
+
+
+class TorchrunStarter(Starter):
+    _launcher: GuardedProgram | None = None
+
+    def __init__(self, host: HostContext) -> None:
+        super().__init__(host)
+        if find_spec("torch") is None:
+            raise missing("torch", "torch")
+
+    def invite(self) -> Invitation:
+        # Bound but not listening: torchrun can bind it too, and nothing else is handed this port meanwhile.
+        self._reserved = handshake.bind([0], loopback=self.host.job.plan.loopback, purpose="torchrun")
+        return Invitation(rendezvous_port=self._reserved.getsockname()[1])
+
+    async def prepare(self, invitation: Invitation, host_0: str, own: str) -> None:
+        self._endpoint, self._own = host_port(host_0, invitation.rendezvous_port), own
+
+    async def start(self, order: Start) -> None:
+        if self._launcher:
+            return  # It saw its workers fail, and is already gathering the hosts again.
+        job, member = self.host.job, self.host.member
+        limit = round(seconds(job.config.join_timeout)) + 1
+        settings = f"is_host={int(member.index == 0)},last_call_timeout={LIMITS.last_call}"
+        options = {
+            "nnodes": f"{job.plan.membership.fewest}:{len(job.plan.membership.names)}",
+            "nproc-per-node": member.ranks,
+            "rdzv-backend": "c10d",
+            "rdzv-endpoint": self._endpoint,
+            "rdzv-id": "job",
+            "rdzv-conf": f"{settings},join_timeout={limit},read_timeout={limit}",
+            "local-addr": self._own,
+            # The coordinator counts the restarts, once for all hosts.
+            "max-restarts": 2**30,
+            "log-dir": self.host.directory.path / "torchrun",
+        }
+        arguments = [sys.executable, "-m", "torch.distributed.run", *(f"--{k}={v}" for k, v in options.items())]
+        arguments += ["--no-python", *command("supervisor", self.host.directory.path, "torchrun")]
+        # The ranks make their own store, so torchrun need not make one for them.
+        env = {**self.host.env, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        self._launcher = GuardedProgram(self.host, "torchrun", wrapper(env) + arguments, env, shown=False)
+
+    async def close(self) -> None:
+        if self._launcher:
+            await self._launcher.end()
+        if self.host.member.index == 0:
+            self._reserved.close()

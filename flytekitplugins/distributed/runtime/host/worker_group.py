@@ -1,0 +1,161 @@
+"""One round's processes on one host, as its agent sees them: supervisors and ranks, each on its own connection."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+
+from ...diagnosis.faults import Fault, Kind, name_ranks, of_exit
+from ...diagnosis.stacks import format_frames, parse_faulthandler, users_part
+from ...limits import LIMITS
+from ...log import logger
+from ...monitor.console import Console
+from ..background import WatchedTasks
+from ..protocol import messages as m
+from ..protocol.framing import Channel, Closed, encode
+from ..rank.entry import STACK_SIGNAL
+from ..run_directory import RunDirectory
+from . import descendants
+
+
+class WorkerGroup:
+    """Lives in the task process. It relays between the ranks and the coordinator, and reports ranks that have died."""
+
+    def __init__(
+        self,
+        restart: int,
+        member: int,
+        directory: RunDirectory,
+        console: Console,
+        tasks: WatchedTasks,
+        send: Callable[[m.FromRank], None],
+    ) -> None:
+        self.restart = restart
+        self._member, self._directory, self._console, self._tasks, self._send = member, directory, console, tasks, send
+        #: Each supervisor's connection, with an event that is set when it has exited.
+        self._supervisors: dict[Channel, asyncio.Event] = {}
+        self._ranks: dict[int, Channel] = {}
+        #: By rank, the processes that are running.
+        self._pids: dict[int, int] = {}
+        self._without_stack: set[int] = set()
+        self._is_ending = False
+
+    @property
+    def is_waiting(self) -> bool:
+        return not self._supervisors
+
+    async def serve(self, channel: Channel, greeting: m.Supervising | m.RankConnected) -> None:
+        if self._is_ending or greeting.restart not in (None, self.restart):
+            return
+        if isinstance(greeting, m.Supervising):
+            await self._serve_supervisor(channel, greeting.ranks)
+            return
+        self._ranks[rank := greeting.rank] = channel
+        while True:
+            event = await channel.receive(m.RankEvent)
+            if isinstance(event, m.Stack):
+                self._without_stack.discard(rank)
+            elif isinstance(event, m.Failed):
+                await self._send_last_lines()
+            self._send(m.FromRank(self.restart, rank, event))
+
+    def pass_on(self, message: m.ToRanks) -> None:
+        body = encode(message.order)
+        for rank, channel in self._ranks.items():
+            if message.only in (None, rank) and message.but != rank:
+                channel.send_bytes(body)
+        if isinstance(message.order, m.SendStack):
+            self._without_stack = set(self._pids)
+            self._tasks.start(self._dump_missing_stacks())
+
+    def send_lines(self) -> None:
+        for rank, lines in self._console.take_latest(self._member).items():
+            self._send(m.FromRank(self.restart, rank, m.Printed(lines)))
+
+    async def end(self, succeeded: bool) -> None:
+        """Returns once every process has gone."""
+        self._is_ending = True
+        if succeeded:
+            self.pass_on(m.ToRanks(m.Exit()))
+            await self._await_supervisors(LIMITS.exit_handlers)
+            if self._pids:
+                logger.warning(
+                    "Ending %s, still busy with threads or exit handlers %d s after the job's end. Wait for such work "
+                    "before the function returns.",
+                    *(name_ranks(self._pids), LIMITS.exit_handlers),
+                )
+        for supervisor in self._supervisors:
+            supervisor.send(m.Kill())
+        await self._await_supervisors(LIMITS.clean_up)
+        for pid in self._pids.values():  # These are the ranks of a supervisor that is frozen.
+            descendants.kill_group(pid)
+        for channel in self._ranks.values():
+            channel.close()
+
+    async def _await_supervisors(self, seconds: float) -> None:
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*(gone.wait() for gone in self._supervisors.values())), seconds)
+
+    async def _serve_supervisor(self, channel: Channel, ranks: list[int]) -> None:
+        gone = self._supervisors[channel] = asyncio.Event()
+        running = set(ranks)
+        channel.send(m.Accepted(self.restart))
+        try:
+            while True:
+                match await channel.receive(m.FromSupervisor):
+                    case m.Forked(pids=pids):
+                        self._pids.update(pids)
+                    case m.Exited(rank=rank, code=code):
+                        running.discard(rank)
+                        del self._pids[rank]
+                        await self._report_exit(rank, code)
+                    case m.Retired():
+                        while running:
+                            del self._pids[rank := running.pop()]
+                            self._report(rank, m.Retired())
+        except Closed:
+            for rank in running:
+                if (pid := self._pids.pop(rank, None)) and not self._is_ending:
+                    descendants.kill_group(pid)
+                fault = Fault(kind=Kind.LAUNCHER, summary="was lost with its supervisor process, which was killed")
+                self._report(rank, m.Failed(fault))
+        finally:
+            gone.set()
+
+    async def _report_exit(self, rank: int, code: int) -> None:
+        if self._is_ending:
+            return
+        if code == -signal.SIGABRT:
+            await asyncio.sleep(LIMITS.console)  # Native code prints why it aborts, and the console has to read that.
+        await self._send_last_lines()
+        self._report(rank, m.Failed(of_exit(code, self._read_trace(rank), self._console.recent(rank))))
+
+    async def _send_last_lines(self) -> None:
+        """Called before a fault is sent, so that the verdict has all that the rank printed."""
+        await asyncio.wait([asyncio.wrap_future(self._console.caught_up())], timeout=LIMITS.console)
+        self.send_lines()
+
+    async def _dump_missing_stacks(self) -> None:
+        """A rank that is held in native code cannot answer, so a signal has faulthandler write its stack to a file.
+
+        Ranks that can answer are spared that, because reading a running interpreter's frames can crash it.
+        """
+        await asyncio.sleep(LIMITS.stacks / 2)
+        for rank in self._without_stack & self._pids.keys():
+            with suppress(OSError):
+                os.truncate(self._directory.trace(rank), 0)
+                os.kill(self._pids[rank], STACK_SIGNAL)
+        await asyncio.sleep(LIMITS.stacks / 6)
+        for rank in self._without_stack:
+            self._report(rank, m.Stack(format_frames(users_part(parse_faulthandler(self._read_trace(rank))))))
+
+    def _read_trace(self, rank: int) -> str:
+        try:
+            return self._directory.trace(rank).read_text(errors="replace").partition("\nExtension modules:")[0]
+        except OSError:
+            return ""
+
+    def _report(self, rank: int, event: m.RankEvent) -> None:
+        if not self._is_ending:
+            self._send(m.FromRank(self.restart, rank, event))

@@ -1,0 +1,22 @@
+"""Work that host 0's task process does for all ranks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+
+
+class Service(ABC):
+    """The coordinator calls these methods on its own thread, so none of them may block."""
+
+    @abstractmethod
+    def request(self, request: Mapping[str, Any]) -> Future[Any]:
+        """Answers ``RankClient.request()``. The future's result must be JSON; its exception reaches the rank."""
+
+    @abstractmethod
+    def restarting(self) -> None:
+        """The ranks have failed, and new ones are about to start."""
+
+    @abstractmethod
+    def stopping(self) -> None:
+        """A stop signal has come, and the grace period is running."""

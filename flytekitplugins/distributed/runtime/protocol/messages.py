@@ -1,0 +1,411 @@
+"""Every message that the processes of a job exchange. docs/architecture.md shows them in order.
+
+A rank never talks to the coordinator directly. Its host's agent wraps what it says in ``FromRank``, and unwraps
+``ToRanks`` for it. A ``restart`` field is the number of restarts so far. It shows which messages are stale.
+"""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from ...diagnosis.faults import Fault
+from ...diagnosis.verdict import Verdict
+from ...monitor.observer import Progress
+
+Count = Annotated[int, Meta(ge=0)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
+
+class Message(Struct, tag=True):
+    """The base of all messages. On the wire, the field ``type`` holds the name of the class."""
+
+
+# Records inside messages.
+
+
+class Invitation(Struct, frozen=True):
+    """What host 0's starter tells the other hosts' starters before they join."""
+
+    #: The port of torchrun's rendezvous, for elastic membership.
+    rendezvous_port: Port = 0
+    #: The key with which mpirun logs in to the other hosts.
+    ssh_public_key: str = ""
+
+
+class MpiAccess(Struct, frozen=True):
+    """What host 0's mpirun needs to start a supervisor on a host. Host 0 itself needs only the command."""
+
+    command: list[str]
+    user: str = ""
+    ssh_port: Port = 0
+    host_key: str = ""
+
+
+class Peer(Struct, frozen=True, eq=False, kw_only=True):
+    """A member of the job: a host, or a process that an outer launcher has started as a rank.
+
+    Peers compare by identity, because a pod that replaces a lost one has the same index and the same name.
+    """
+
+    index: Count
+    host: str
+    #: Its host's number, if a launcher gave one. Two of torchrun's agents may share a machine and its name.
+    node: int | None
+    ranks: Count
+    #: The folder that its ranks share.
+    folder: str
+    #: The two ends of its control connection. They are known to work, whereas a pod may not resolve its own name.
+    own_address: str
+    dialled_address: str
+    mpi: MpiAccess | None = None
+
+
+class MpiHost(Struct, frozen=True):
+    """One host on mpirun's command line."""
+
+    address: str
+    ranks: Count
+    access: MpiAccess
+
+
+# The handshake, in which the coordinator and an agent each prove that they know the job's key.
+
+
+class Challenge(Message):
+    """From the coordinator, to whoever has connected."""
+
+    protocol: int
+    nonce: str
+
+
+class Answer(Message):
+    """The agent's proof, and its own challenge."""
+
+    proof: str
+    nonce: str
+
+
+class Welcome(Message):
+    """The coordinator's proof."""
+
+    proof: str
+    invitation: Invitation
+
+
+# From a rank to the coordinator. The agent says Printed and Retired for the rank, and Failed or Stack if it cannot.
+
+
+class Ready(Message):
+    """The rank has started and has reserved a port. It waits for ``Assignment``."""
+
+    port: Port
+    world_size: Count
+
+
+class Reported(Message):
+    """A batch of the rank's calls of ``report()``."""
+
+    progress: Progress
+
+
+class Printed(Message):
+    """The latest few lines of the rank's output."""
+
+    lines: list[str]
+
+
+class Busy(Message):
+    """The rank has begun or ended the saving or loading of a checkpoint, which pauses the hang clock."""
+
+    is_busy: bool
+
+
+class Checkpointed(Message):
+    """A checkpoint is stored for all ranks."""
+
+    step: int
+    uri: str
+
+
+class Warned(Message):
+    """A warning for host 0's log and the deck."""
+
+    text: str
+
+
+class Pages(Message):
+    """HTML that the rank has made for the task's report, by title."""
+
+    html: dict[str, str]
+
+
+class AtBarrier(Message):
+    """The rank waits for all others. ``root`` gets every rank's value, or in a broadcast all ranks get ``root``'s."""
+
+    #: How many barriers the rank has come to, this one included.
+    number: Count
+    #: Completes "rank 3 has ...".
+    name: str
+    value: Any
+    root: Count
+    is_broadcast: bool
+
+
+class LeftBarrier(Message):
+    """The rank has raised an exception instead of coming to the barrier with this number."""
+
+    number: Count
+    reason: str
+
+
+class Request(Message):
+    """A question for the job's service on host 0. The rank waits for the ``Reply`` with this id."""
+
+    id: Count
+    body: dict[str, Any]
+
+
+class Signalled(Message):
+    """The rank's process has received SIGTERM."""
+
+
+class StopCalls(Message):
+    """The answer to ``Stop``: how often the rank has called ``should_stop()``."""
+
+    count: Count
+
+
+class Stack(Message):
+    """The answer to ``SendStack``."""
+
+    text: str
+    #: The exception whose `except` or `finally` block the rank is in.
+    handling: Fault | None = None
+
+
+class Done(Message):
+    """The rank's work has ended well. It waits for ``Exit``."""
+
+    result: Any
+
+
+class Failed(Message):
+    """The rank has raised an exception, or its process has ended."""
+
+    fault: Fault
+
+
+class Retired(Message):
+    """torchrun has ended the rank in order to admit another host."""
+
+
+RankEvent = (
+    Ready
+    | Reported
+    | Printed
+    | Busy
+    | Checkpointed
+    | Warned
+    | Pages
+    | AtBarrier
+    | LeftBarrier
+    | Request
+    | Signalled
+    | StopCalls
+    | Stack
+    | Done
+    | Failed
+    | Retired
+)
+
+
+# From the coordinator to a rank. Exit comes from the agent.
+
+
+class Assignment(Message):
+    """All ranks are ready, and this is where each one runs."""
+
+    #: The name, the address and the shared folder of each host.
+    hosts: list[tuple[str, str, str]]
+    #: For each rank, its host's position in ``hosts`` and its reserved port.
+    ranks: list[tuple[Count, Port]]
+
+
+class PassedBarrier(Message):
+    """All ranks have come to the barrier, or with ``error`` one of them never will."""
+
+    value: Any = None
+    error: str | None = None
+
+
+class Reply(Message):
+    """The service's answer to a ``Request``."""
+
+    id: Count
+    value: Any = None
+    error: str | None = None
+    retryable: bool = False
+
+
+class Stop(Message):
+    """A stop signal has come to some host, and the grace period is running."""
+
+
+class StopAt(Message):
+    """``should_stop()`` turns true at this call, on every rank."""
+
+    call: Count
+
+
+class SendStack(Message):
+    """Asks for the rank's Python stack."""
+
+
+class Exit(Message):
+    """The job has succeeded, so the rank may exit."""
+
+
+RankOrder = Assignment | PassedBarrier | Reply | Stop | StopAt | SendStack | Exit
+
+
+# From an agent to the coordinator.
+
+
+class Heartbeat(Message):
+    """Shows that the sender's process is running. Both ends of a control connection send it."""
+
+
+class Join(Message):
+    """The host is ready to start its ranks, or with ``fault`` it cannot."""
+
+    peer: Peer
+    #: The seconds that are left of this host's ``join_timeout``.
+    patience: float
+    fault: Fault | None = None
+
+
+class FromRank(Message):
+    """What one of the host's ranks has said."""
+
+    restart: Count
+    rank: Count
+    event: RankEvent
+
+
+class HostSignalled(Message):
+    """The host's task process has received SIGTERM."""
+
+
+class HostFailed(Message):
+    """Something other than a rank has failed on the host, such as its fork server or its mpirun."""
+
+    restart: Count
+    fault: Fault
+
+
+class LinesSent(Message):
+    """The host's ranks have gone, and their last lines have been sent."""
+
+
+ToCoordinator = Heartbeat | Join | FromRank | HostSignalled | HostFailed | LinesSent
+
+
+# From the coordinator to an agent.
+
+
+class Waiting(Message):
+    """A line for the host's log that names the hosts which have not joined."""
+
+    text: str
+
+
+class Start(Message):
+    """End the ranks that are running, if any, and start new ones. In an elastic job torchrun numbers them instead."""
+
+    restart: Count
+    first_rank: Count = 0
+    world_size: Count = 0
+    #: Only host 0 is told these, since telling every host of every other would take quadratic time.
+    mpi_hosts: tuple[MpiHost, ...] = ()
+
+
+class ToRanks(Message):
+    """An order for all of the host's ranks, for ``only`` one, or for all ``but`` one."""
+
+    order: RankOrder
+    only: Count | None = None
+    but: Count | None = None
+
+
+class Dismissed(Message):
+    """The host has had a stop signal, and the elastic job goes on without it."""
+
+
+class Finished(Message):
+    """The job's one verdict, or with none its results by rank."""
+
+    verdict: Verdict | None
+    results: dict[int, Any]
+
+
+class Released(Message):
+    """Host 0 has done with the job, so the host may exit."""
+
+    #: If false, host 0 does not know whether the result was stored, and the host has to look in the store.
+    is_result_stored: bool
+
+
+ToAgent = Heartbeat | Waiting | Start | ToRanks | Dismissed | Finished | Released
+
+
+# Within a host, over Unix sockets.
+
+
+class Fork(Message):
+    """From the agent to the fork server: start a supervisor."""
+
+    arguments: list[str]
+    #: Starts the same supervisor in a fresh interpreter, for a server that has found itself unsafe to fork.
+    command: list[str]
+    env: dict[str, str]
+
+
+class Supervising(Message):
+    """A supervisor's first message to the agent. One that torchrun has started does not know the ``restart``."""
+
+    restart: Count | None
+    ranks: list[Count]
+
+
+class Accepted(Message):
+    """The agent's answer to ``Supervising``."""
+
+    restart: Count
+
+
+class Forked(Message):
+    """The supervisor has started its ranks. These are their process ids."""
+
+    pids: dict[int, int]
+
+
+class Exited(Message):
+    """One of the supervisor's ranks has ended. A negative code is a signal."""
+
+    rank: Count
+    code: int
+
+
+class Kill(Message):
+    """From the agent to a supervisor: end the ranks and all that they have started."""
+
+
+class RankConnected(Message):
+    """A rank's first message to the agent."""
+
+    restart: Count
+    rank: Count
+
+
+#: A supervisor says Retired for all its ranks at once.
+FromSupervisor = Forked | Exited | Retired

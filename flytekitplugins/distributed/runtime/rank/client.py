@@ -1,0 +1,221 @@
+"""A rank's connection to its host's agent, and through it to the coordinator."""
+
+import itertools
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import wait
+from typing import Any
+
+from ...diagnosis.exceptions import capture, of_bug
+from ...diagnosis.faults import Fault
+from ...diagnosis.stacks import format_frames, users_part
+from ...errors import DistributedError, PeerError
+from ...limits import LIMITS
+from ..protocol import messages as m
+from ..protocol.framing import BlockingChannel, Closed
+from .reports import Reports
+
+
+class Ended(BaseException):
+    """Raised in a rank that was waiting for the others when the job ended. ``except Exception`` does not stop it."""
+
+
+class RankClient:
+    """What a rank's work can ask of the job. A thread of its own listens to the agent while the user's code runs."""
+
+    def __init__(self, path: str, rank: int, attempt: int) -> None:
+        self._channel = BlockingChannel.connect(path)
+        self._channel.send(m.RankConnected(attempt, rank))
+        self._sending = threading.RLock()
+        #: The answers for the thread that does the work. ``None`` means that the job has ended.
+        self._answers: queue.SimpleQueue[m.Assignment | m.PassedBarrier | m.Exit | None] = queue.SimpleQueue()
+        #: Where the reply to each open request goes. Any thread may make one, also while another is at a barrier.
+        self._requests: dict[int, queue.SimpleQueue[m.Reply | None]] = {}
+        self._request_ids = itertools.count()
+        self._has_ended = False
+        self._worker = threading.current_thread()
+        self._listener = threading.Thread(target=self._listen, name="distributed-listener", daemon=True)
+        #: For ``signal.set_wakeup_fd``, which shows a SIGTERM whatever handler it has, also during a native call.
+        self._signals, self.wakeup_fd = os.pipe()
+        os.set_blocking(self._signals, False)
+        os.set_blocking(self.wakeup_fd, False)
+        self._was_signalled = False
+
+        #: How many barriers this rank has been through. Between two barriers it is the same on all ranks.
+        self.barriers_passed = 0
+        self.stopping = False
+        self._stop_calls = 0
+        self._stop_at = 0
+        self._stop_agreed = threading.Event()
+
+        self._reports = Reports()
+        self._listener.start()
+
+    def report(self, step: float | None, metrics: Mapping[str, float]) -> None:
+        self._reports.add(step, metrics)
+
+    def should_stop(self) -> bool:
+        # The count rises before the flag is read, and the listener sets the flag before it reads the count. So every
+        # call that returned False is in the count, and the agreed call, one past the highest count, is still to come.
+        self._stop_calls += 1
+        if not self.stopping:
+            return False
+        self._stop_agreed.wait()
+        return self._stop_calls >= self._stop_at
+
+    def warn(self, text: str) -> None:
+        """Shows a warning in host 0's log and in the deck, whichever ranks' output is shown."""
+        self._send(m.Warned(text))
+
+    def send_pages(self, html: dict[str, str]) -> None:
+        self._send(m.Pages(html))
+
+    def announce_checkpoint(self, step: int, uri: str) -> None:
+        self._send(m.Checkpointed(step, uri))
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Pauses the hang clock."""
+        self._send(m.Busy(True))
+        try:
+            yield
+        finally:
+            self._send(m.Busy(False))
+
+    def request(self, **body: Any) -> Any:
+        """Asks the job's service on host 0, and waits for its answer. No other rank takes part."""
+        number = next(self._request_ids)
+        replies = self._requests[number] = queue.SimpleQueue()
+        try:
+            self._send(m.Request(number, body))
+            reply = None if self._has_ended else replies.get()
+        finally:
+            del self._requests[number]
+        if reply is None:
+            raise Ended
+        if reply.error is not None:
+            raise DistributedError(reply.error, retryable=reply.retryable)
+        return reply.value
+
+    def gather(self, name: str, value: Any = None, *, root: int = 0) -> list[Any]:
+        """Waits for all ranks. ``root`` gets their values and the others an empty list.
+
+        ``name`` completes "rank 3 has ...", and the job fails if ranks come with different names.
+        """
+        return self._pass_barrier(name, value, root, is_broadcast=False) or []
+
+    def broadcast(self, name: str, value: Any = None, *, root: int = 0) -> Any:
+        """Waits for all ranks, and gives each the value of ``root``."""
+        return self._pass_barrier(name, value, root, is_broadcast=True)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If this rank fails in the block, the others get a ``PeerError`` from their next barrier in it."""
+        try:
+            yield
+        except PeerError:
+            raise
+        except Exception as error:
+            self.barriers_passed += 1
+            self._send(m.LeftBarrier(self.barriers_passed, capture(error).summary))
+            raise
+
+    def await_assignment(self, port: int, world_size: int) -> m.Assignment:
+        assignment = self._ask(m.Ready(port, world_size))
+        assert isinstance(assignment, m.Assignment)
+        return assignment
+
+    def finish(self, ending: m.Done | m.Failed) -> None:
+        """Returns once the job has succeeded, and raises ``Ended`` if it has failed."""
+        self._ask(ending)
+
+    def close(self) -> None:
+        # Closing alone would not wake the listener, and a forked child may hold the socket too.
+        with socket.socket(fileno=os.dup(self._channel.connection.fileno())) as connection, suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+        self._listener.join()
+        self._channel.close()
+        os.close(self._signals)
+        os.close(self.wakeup_fd)
+
+    def _pass_barrier(self, name: str, value: Any, root: int, *, is_broadcast: bool) -> Any:
+        passed = self._ask(m.AtBarrier(self.barriers_passed + 1, name, value, root, is_broadcast))
+        assert isinstance(passed, m.PassedBarrier)
+        self.barriers_passed += 1
+        if passed.error is not None:
+            raise PeerError(passed.error)
+        return passed.value
+
+    def _ask(self, event: m.RankEvent) -> m.RankOrder:
+        """The wait has no limit here, because the coordinator ends the job if it must."""
+        self._send(event)
+        if (answer := self._answers.get()) is None:
+            self._answers.put(None)
+            raise Ended
+        return answer
+
+    def _send(self, event: m.RankEvent | None = None) -> None:
+        """A signal or a report that came before the event is sent first, so that the coordinator has their order."""
+        with self._sending, suppress(Closed):
+            if self._has_ended:
+                return
+            with suppress(BlockingIOError):
+                if signal.SIGTERM in os.read(self._signals, 4096) and not self._was_signalled:
+                    self._was_signalled = True
+                    self._channel.send(m.Signalled())
+            if progress := self._reports.take():
+                self._channel.send(m.Reported(progress))
+            if event:
+                self._channel.send(event)
+
+    def _listen(self) -> None:
+        connection = self._channel.connection
+        try:
+            while True:
+                ready = wait([connection, self._signals], LIMITS.batch)
+                self._send()
+                if connection in ready:
+                    self._obey(self._channel.receive(m.RankOrder))
+        except Closed:
+            pass
+        except Exception as error:
+            self._send(m.Failed(of_bug(error)))
+        self._has_ended = True
+        self._answers.put(None)
+        for replies in self._requests.copy().values():
+            replies.put(None)
+        self._stop_agreed.set()
+
+    def _obey(self, order: m.RankOrder) -> None:
+        match order:
+            case m.Stop():
+                self.stopping = True
+                self._send(m.StopCalls(self._stop_calls))
+                # The user's own handler for SIGTERM runs on every rank, whichever process had the signal.
+                if not self._was_signalled and self._worker is threading.main_thread() and self._worker.ident:
+                    self._was_signalled = True
+                    signal.pthread_kill(self._worker.ident, signal.SIGTERM)
+            case m.StopAt():
+                self._stop_at = order.call
+                self._stop_agreed.set()
+            case m.Reply():
+                if replies := self._requests.get(order.id):
+                    replies.put(order)
+            case m.SendStack():
+                frames = traceback.extract_stack(sys._current_frames()[self._worker.ident or 0])
+                stack = users_part([(frame.filename, frame.lineno or 0, frame.name) for frame in frames])
+                self._send(m.Stack(format_frames(stack), self._exception_being_handled()))
+            case _:
+                self._answers.put(order)
+
+    def _exception_being_handled(self) -> Fault | None:
+        error: Any = sys._current_exceptions().get(self._worker.ident or 0)
+        error = error[1] if isinstance(error, tuple) else error  # Before Python 3.12.
+        return capture(error) if isinstance(error, Exception) else None

@@ -1,0 +1,147 @@
+"""The first process of a job's container: it prepares the host, runs the task's command and reports its failure."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from .... import clusters
+from ....errors import DistributedError
+from ..error_document import TaskError, read_error
+from ..payload import Payload, from_arguments, release_uri
+from ..s3 import AWS_ERRORS, PATIENT, S3Objects
+from .failure import base_dir, failure_path, write_failure
+from .toolkit_variables import toolkit_variables
+
+#: How long a host whose task process died waits for another host to store the cause, in seconds.
+_CAUSE_PATIENCE = 30
+_POLL_SECONDS = 1
+
+
+class _Init:
+    """The duties of PID 1, which gets no signal that it does not handle and inherits every orphan."""
+
+    def __init__(self) -> None:
+        self.signal: signal.Signals | None = None
+        self._child: int | None = None
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._forward)
+
+    def _forward(self, number: int, frame: object = None) -> None:
+        self.signal = signal.Signals(number)
+        if self._child is not None:
+            with suppress(ProcessLookupError):
+                os.kill(self._child, number)
+
+    def run(self, command: Sequence[str], env: Mapping[str, str]) -> int:
+        """The command's exit code, or minus the signal that ended it."""
+        child = subprocess.Popen(command, env=env)
+        self._child = child.pid
+        if self.signal:
+            self._forward(self.signal)
+        while (ended := os.wait())[0] != child.pid:
+            pass
+        self._child = None
+        child.returncode = os.waitstatus_to_exitcode(ended[1])
+        return child.returncode
+
+    def wait_until(self, done: Callable[[], object], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self.signal and not done() and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, _POLL_SECONDS))
+
+
+def run_container() -> None:
+    init = _Init()
+    try:
+        # A job that starts again may find its earlier run's disk.
+        for path in (failure_path(os.environ), _release_file(os.environ)):
+            path.unlink(missing_ok=True)
+        code, cause = _run(init, sys.argv[1:])
+    except (*AWS_ERRORS, DistributedError, OSError, ValueError) as error:
+        code, cause = 1, f"The task could not be started: {error}"
+    if code:
+        _say(cause.partition("\n")[0])
+        write_failure(cause, os.environ)
+    sys.exit(code)
+
+
+def _run(init: _Init, arguments: Sequence[str]) -> tuple[int, str]:
+    storage = S3Objects(PATIENT)
+    payload = _fetch(storage, from_arguments(arguments))
+    env = {**os.environ, **payload.environment}
+    place = clusters.sagemaker_job.from_file(env)
+    # Without FLYTE_FAIL_ON_ERROR a failed task exits 0, and SageMaker calls the job Completed.
+    env = {"PYTHONUNBUFFERED": "1", **toolkit_variables(place, env), **env, "FLYTE_FAIL_ON_ERROR": "true"}
+    earlier_error = _stored_error(storage, payload)
+    if payload.shell_wait:
+        _wait_for_shell(init, storage, release_uri(arguments), payload.shell_wait, env)
+    if init.signal:
+        return 128 + init.signal, f"{place.current_host} was stopped by {init.signal.name} before the task started."
+    if (code := init.run(payload.command, env)) == 0:
+        return 0, ""
+
+    def new_error() -> TaskError | None:
+        error = _stored_error(storage, payload)
+        return None if error == earlier_error else error
+
+    if len(place.hosts) > 1:
+        # The first container to fail makes SageMaker tear down the others, which may yet have to say what happened.
+        init.wait_until(new_error, _CAUSE_PATIENCE)
+    error = new_error()
+    ending = f"exited with code {code}" if code > 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    cause = error.message if error else f"The task's process on {place.current_host} {ending} and stored no error."
+    return code if code > 0 else 128 - code, cause
+
+
+def _fetch(storage: S3Objects, uri: str) -> Payload:
+    try:
+        data = storage.read(uri)
+    except AWS_ERRORS as error:
+        raise DistributedError(
+            f"{uri} cannot be read. The job's role needs access to it, and a VPC needs a route to S3. {error}"
+        ) from error
+    if data is None:
+        raise DistributedError(f"{uri} does not exist. It is written when the job is submitted; run the task again.")
+    return Payload.decode(data)
+
+
+def _stored_error(storage: S3Objects, payload: Payload) -> TaskError | None:
+    try:
+        return read_error(storage, payload.output_prefix)
+    except AWS_ERRORS as error:
+        _say(f"The task's error document cannot be read. {error}")
+        return None
+
+
+def _wait_for_shell(init: _Init, storage: S3Objects, marker: str, seconds: float, env: Mapping[str, str]) -> None:
+    """Every host waits, offered for a shell or not, so the wait is over before any host's join_timeout starts."""
+    file, job = _release_file(env), env.get("TRAINING_JOB_NAME", "JOB")
+
+    def released() -> bool:
+        with suppress(*AWS_ERRORS):
+            return file.exists() or storage.read(marker) is not None
+        return False
+
+    _say(
+        f"Waiting up to {seconds:g} s for a shell. Open one with `flyte-distributed shell {job}`. Start training with "
+        f"`flyte-distributed shell {job} --release`, or with `touch {file}` on any host."
+    )
+    init.wait_until(released, seconds)
+    if not init.signal:
+        # The other hosts go on with this one, and a job that starts again does not wait a second time.
+        with suppress(*AWS_ERRORS):
+            storage.write(marker, b"")
+        _say("The wait for a shell is over.")
+
+
+def _release_file(env: Mapping[str, str]) -> Path:
+    return base_dir(env) / "output" / "release"
+
+
+def _say(text: str) -> None:
+    print(f"flyte-distributed: {text}", file=sys.stderr, flush=True)

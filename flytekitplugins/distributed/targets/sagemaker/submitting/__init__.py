@@ -1,0 +1,1 @@
+"""What runs where a job is submitted: at registration, in Flyte's connector, or on a laptop."""

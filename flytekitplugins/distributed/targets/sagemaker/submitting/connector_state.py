@@ -1,0 +1,34 @@
+"""What Flyte keeps for a connector between its calls. A restarted connector knows nothing else."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+
+from ....errors import DistributedError
+
+VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobState:
+    output_prefix: str
+    #: Both are empty if no request could be built.
+    name: str = ""
+    region: str = ""
+    #: Why there is no job. Raising from create would retry every error, and leave a job that did start running.
+    refusal: str | None = None
+    retryable: bool = False
+    #: After a passing error, polls try to create the job until this time, in seconds since the epoch.
+    retry_until: float | None = None
+
+    def encode(self) -> bytes:
+        return json.dumps({"version": VERSION, **asdict(self)}).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "JobState":
+        stored = json.loads(data)
+        if stored["version"] != VERSION:
+            raise DistributedError(
+                f"The job's state has format {stored['version']!r}, and this connector reads format {VERSION}. "
+                "Run the release of flytekitplugins-distributed that created the job until it ends."
+            )
+        return cls(**{field.name: stored[field.name] for field in fields(cls)})

@@ -1,0 +1,97 @@
+"""What a training job's status means to Flyte."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import dropwhile
+from typing import Literal
+from urllib.parse import quote
+
+from ..error_document import TaskError
+
+LOG_GROUP = "/aws/sagemaker/TrainingJobs"
+
+#: Names of flyteidl's TaskExecution.Phase.
+Phase = Literal["QUEUED", "WAITING_FOR_RESOURCES", "INITIALIZING", "RUNNING", "SUCCEEDED", "FAILED", "RETRYABLE_FAILED"]
+ENDED = ("SUCCEEDED", "FAILED", "RETRYABLE_FAILED")
+
+_STARTING = {"Starting", "LaunchingMLInstances", "PreparingTrainingStack", "Downloading", "DownloadingTrainingImage"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobDescription:
+    """The parts of DescribeTrainingJob that are used."""
+
+    name: str
+    status: str
+    secondary_status: str
+    status_message: str = ""
+    failure_reason: str = ""
+    #: Each secondary status so far, with its start in seconds since the epoch.
+    history: Sequence[tuple[str, float]] = ()
+    instance_count: int = 1
+    entry_point: Sequence[str] = ()
+    arguments: Sequence[str] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    remote_debug: bool = False
+
+    @property
+    def restarted_at(self) -> float:
+        """When the job last started after it had trained, or 0."""
+        later = dropwhile(lambda transition: transition[0] != "Training", self.history)
+        return max((time for status, time in later if status in _STARTING), default=0)
+
+    @property
+    def state(self) -> str:
+        return self.secondary_status + (f": {self.status_message}" if self.status_message else "")
+
+
+def judge(job: JobDescription, error: TaskError | None) -> tuple[Phase, str]:
+    """The phase and its message. ``error`` is the task's error document, which matters once the job has ended."""
+    subject = f"SageMaker job {job.name}"
+    # A job that lost its spot instances starts again over the files of its earlier run.
+    if error is not None and error.time < job.restarted_at:
+        error = None
+    match job.status, job.secondary_status:
+        case "Completed", _ if error is None:
+            return "SUCCEEDED", f"{subject} completed."
+        case "Failed", _ if job.failure_reason.startswith(("CapacityError", "InternalServerError")):
+            return "RETRYABLE_FAILED", f"{subject} failed: {job.failure_reason}"
+        case "Completed" | "Failed", _ if error is not None:
+            # SageMaker's reason repeats the cause, unless the task wrote the failure file or the instance failed.
+            news = job.failure_reason and error.message.partition("\n")[0][:200] not in job.failure_reason
+            ending = f"{subject} failed: {job.failure_reason}" if news else f"It ran as {subject}."
+            return "RETRYABLE_FAILED" if error.retryable else "FAILED", f"{error.message.rstrip()}\n\n{ending}"
+        case "Failed", _:
+            # A container that died without a verdict is retried, as a pod would be. A ClientError would only recur.
+            phase: Phase = "RETRYABLE_FAILED" if job.failure_reason.startswith("AlgorithmError") else "FAILED"
+            return phase, f"{subject} failed: {job.failure_reason or 'SageMaker gave no reason.'}"
+        case "Stopped", "MaxRuntimeExceeded":
+            return "FAILED", f"{subject} was stopped at its time limit. Raise max_run in SageMaker(...)."
+        case "Stopped", "MaxWaitTimeExceeded":
+            return "RETRYABLE_FAILED", f"{subject} did not get enough spot capacity to finish within max_wait."
+        case "Stopped", _:
+            # Not ABORTED, whose message Flyte drops.
+            return "FAILED", f"{subject} was stopped from outside Flyte. {job.failure_reason}".rstrip()
+        case "Deleting", _:
+            return "FAILED", f"{subject} is being deleted."
+        case "InProgress", "Pending" | "Interrupted":
+            return "WAITING_FOR_RESOURCES", job.state
+        case "InProgress", secondary if secondary in _STARTING and not job.restarted_at:
+            return "INITIALIZING", job.state
+    return "RUNNING", job.state
+
+
+def links(name: str, region: str) -> dict[str, str]:
+    domain = "aws.amazon.com"
+    if region.startswith("cn-"):
+        domain = "amazonaws.cn"
+    elif region.startswith("us-gov-"):
+        domain = "amazonaws-us-gov.com"
+    console = f"https://{region}.console.{domain}"
+    # CloudWatch's console escapes a value twice, the second time with $ for %.
+    view = f"{quote(LOG_GROUP, safe='')}?logStreamNameFilter={quote(f'{name}/', safe='')}"
+    return {
+        "SageMaker console": f"{console}/sagemaker/home?region={region}#/jobs/{name}",
+        "CloudWatch logs": f"{console}/cloudwatch/home?region={region}#logsV2:log-groups/log-group/"
+        + quote(view, safe="").replace("%", "$"),
+    }

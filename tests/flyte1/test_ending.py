@@ -1,0 +1,84 @@
+"""A registered task's process and its output prefix, with a folder for the prefix."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from flyteidl.core.errors_pb2 import ErrorDocument
+from fsspec.implementations.local import LocalFileSystem
+
+from flytekitplugins.distributed import DistributedError
+from flytekitplugins.distributed.checkpoints.storage import Storage
+from flytekitplugins.distributed.flyte1.ending import ForBackend
+from flytekitplugins.distributed.flyte1.prefix import Prefix
+
+
+@pytest.fixture(autouse=True)
+def _restore_sigterm():
+    before = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, before)
+
+
+def ending_in(folder, files=LocalFileSystem, **options):
+    return ForBackend(Prefix(str(folder), Storage(lambda uri: files(skip_instance_cache=True))), **options)
+
+
+def refuse(ending, text):
+    with pytest.raises(SystemExit) as ended:
+        ending.refuse(DistributedError(text))
+    assert ended.value.code == 0
+
+
+def error_in(folder):
+    return ErrorDocument.FromString((folder / "error.pb").read_bytes()).error.message
+
+
+def test_a_slow_look_before_the_start_does_not_clear_the_verdict_that_was_stored_meanwhile(tmp_path):
+    is_looking, may_look = threading.Event(), threading.Event()
+
+    class SlowAtFirst(LocalFileSystem):
+        def ls(self, *args, **kwargs):
+            if not is_looking.is_set():
+                is_looking.set()
+                assert may_look.wait(60)
+            return super().ls(*args, **kwargs)
+
+    ending = ending_in(tmp_path, SlowAtFirst)
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(ending.may_start, everyone=True)
+        assert is_looking.wait(60)
+        refuse(ending, "the cause")
+        may_look.set()
+        starting.result()
+    assert error_in(tmp_path) == "the cause"
+
+
+def test_host_0_stores_its_verdict_without_the_right_to_list(tmp_path):
+    class WriteOnly(LocalFileSystem):
+        def ls(self, *args, **kwargs):
+            raise PermissionError("Access Denied")
+
+    refuse(ending_in(tmp_path, WriteOnly), "the cause")
+    assert error_in(tmp_path) == "the cause"
+
+
+@pytest.mark.parametrize(("has_operator", "shown"), [(False, "the newer"), (True, "the older")])
+def test_an_error_from_before_the_start_is_replaced_only_where_it_cannot_be_a_peers(has_operator, shown, tmp_path):
+    refuse(ending_in(tmp_path), "the older")
+    ending = ending_in(tmp_path, has_operator=has_operator)
+    ending.arrive()
+    refuse(ending, "the newer")
+    assert error_in(tmp_path) == shown
+
+
+@pytest.mark.parametrize("is_rank", [False, True])
+def test_only_a_process_that_is_a_rank_keeps_the_sigterm_handler_of_the_tasks_module(is_rank, tmp_path):
+    heard = []
+    signal.signal(signal.SIGTERM, lambda *_: heard.append(True))
+    ending = ending_in(tmp_path)
+    ending.arrive()
+    ending.hold_on(is_rank=is_rank)
+    signal.raise_signal(signal.SIGTERM)
+    assert bool(heard) is is_rank

@@ -1,0 +1,119 @@
+"""Failures of a registered task on two rig hosts with two ranks each, judged as Flyte would judge them."""
+
+import signal
+
+import pytest
+
+from tests.rigs.pods import PORT
+from tests.runtime.failures.cases import FAULTY, RANK_FAILURES
+
+
+def start(cluster, name, folder, **inputs):
+    job = cluster.job(FAULTY, name, {"folder": str(folder), **inputs}).start()
+    for rank in range(4):
+        job.pods[rank // 2].wait_for(rf"\[rank {rank}\] training")
+    return job
+
+
+def assert_failed(job, *, retryable):
+    """One error document, no outputs and no process. Returns the message."""
+    verdict = job.wait()
+    assert verdict.phase == ("retryable" if retryable else "permanent")
+    assert set(verdict.files) - {"checkpoints.json"} == {"error.pb"}
+    assert job.writes("error.pb") == 1
+    assert job.survivors() == []
+    return verdict.message
+
+
+@pytest.mark.parametrize("how", RANK_FAILURES)
+def test_a_rank_failure_is_the_error_document_and_in_every_log(how, cluster, tmp_path):
+    name, headline, more, retryable = RANK_FAILURES[how]
+    job = cluster.job(FAULTY, name, {"how": how, "rank": 3, "folder": str(tmp_path)}).start()
+
+    assert job.exit_codes() == {0: 0, 1: 0}
+    message = assert_failed(job, retryable=retryable)
+    assert message.startswith(f"rank 3 on {job.pod_names[1]} {headline}")
+    assert more in message
+    assert all(message in pod.output for pod in job.pods.values())
+
+
+@pytest.mark.parametrize("host", [0, 1])
+def test_sigterm_to_one_host_saves_on_all_and_a_later_attempt_resumes(host, cluster, tmp_path):
+    job = start(cluster, "stops", tmp_path, finish_at=1000)
+    job.pods[host].signal(signal.SIGTERM)
+
+    assert job.exit_codes() == {0: 0, 1: 0}
+    message = assert_failed(job, retryable=True)
+    assert message.startswith(f"rank {2 * host} on {job.pod_names[host]} was stopped by SIGTERM")
+    (step,) = {int((tmp_path / f"stopped-{rank}").read_text()) for rank in range(4)}
+    assert len(list(tmp_path.glob("handled-*"))) == 4
+
+    # The very next attempt, or the one after an attempt that never ran.
+    later = job.retry() if host == 0 else job.retry().retry()
+    assert later.start().wait().outputs == {"o0": step + 1000}
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize("host", [0, 1])
+def test_the_other_host_tells_of_a_lost_one(host, number, cluster, tmp_path):
+    job, other = start(cluster, "trains_for_ever", tmp_path), 1 - host
+    job.hosts[host].signal_all(number)
+
+    verdict = job.wait()
+    assert verdict.phase == "retryable"
+    assert verdict.message.startswith(f"rank {2 * host} on {job.pod_names[host]} was lost with its host")
+    assert job.pods[other].wait() == 0
+    # The operator deletes the frozen pod, or the container that was started again, which changes nothing.
+    job.exit_codes()
+    assert job.survivors() == []
+    assert job.files() == verdict.files and job.writes("error.pb") == 1
+    assert "training" not in job.pods[host].output or number == signal.SIGSTOP
+
+
+def test_a_frozen_task_process_is_noticed_although_its_ranks_run_on(cluster, tmp_path):
+    job = start(cluster, "trains_for_ever", tmp_path)
+    job.pods[0].signal(signal.SIGSTOP)
+    assert "no heartbeat" in job.wait().message
+    assert job.hosts[1].survivors() == []
+    job.pods[0].signal(signal.SIGKILL)
+    assert job.survivors() == []
+
+
+def test_a_cut_link_ends_both_sides_and_each_logs_its_view(cluster, tmp_path):
+    job = start(cluster, "trains_for_ever", tmp_path)
+    job.hosts[1].cut()
+
+    assert job.exit_codes() == {0: 0, 1: 1}
+    assert assert_failed(job, retryable=True).startswith(f"rank 2 on {job.pod_names[1]} was lost with its host")
+    assert f"rank 0 on {job.pod_names[0]} was lost" in job.containers[1][0].output
+
+
+def test_ranks_that_compute_for_longer_than_the_heartbeat_limit_are_left_alone(cluster, tmp_path):
+    verdict = cluster.run(FAULTY, "computes_for_long", {"folder": str(tmp_path), "seconds": 40})
+    assert verdict.outputs == {"o0": 40}
+
+
+def test_a_held_port_is_named(cluster, tmp_path):
+    job = cluster.job(FAULTY, "trains_for_ever", {"folder": str(tmp_path)}).start(0)
+    with job.hosts[0].listen(PORT):
+        assert job.exit_codes() == {0: 0}
+    assert f"Cannot listen on port {PORT}" in assert_failed(job, retryable=False)
+
+
+def test_a_host_that_is_torn_down_after_a_failure_does_not_hide_the_cause(cluster, blobstore, tmp_path):
+    upload = blobstore.hold("*/error.pb")
+    job = cluster.job(FAULTY, "fails", {"how": "exception", "rank": 3, "folder": str(tmp_path)}).start()
+    upload.wait()
+    for pod in job.pods.values():
+        pod.signal(signal.SIGTERM)
+    upload.lift()
+
+    assert job.exit_codes() == {0: 0, 1: 0}
+    assert "raised ValueError" in assert_failed(job, retryable=False)
+
+
+def test_no_host_reports_success_when_the_outputs_cannot_be_stored(cluster, blobstore, tmp_path):
+    blobstore.fail("*/outputs.pb")
+    job = cluster.job(FAULTY, "computes_for_long", {"folder": str(tmp_path), "seconds": 0}).start()
+    assert job.exit_codes() == {0: 1, 1: 0}
+    assert "ended before it had stored the result" in assert_failed(job, retryable=True)

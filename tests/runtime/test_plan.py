@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+import pytest
+
+from flytekitplugins.distributed import ClusterError, Distributed, clusters
+from flytekitplugins.distributed.placement import Placement
+from flytekitplugins.distributed.runtime import plan as planning
+
+HOST = Placement(platform="slurm", role="host", current_host="b", nnodes=2, node_rank=1, master_addr="a")
+RANK = replace(HOST, platform="mpi", role="rank", rank=2, world_size=4)
+
+
+def simulate(monkeypatch, gpus, **fields):
+    monkeypatch.setattr(planning, "visible_gpus", lambda env: gpus)
+    monkeypatch.setattr(planning, "auto_nproc", lambda env: len(gpus) or 1)
+    planned = planning.plan(Distributed(**fields), clusters.local(), {}, simulate=True)
+    return [(member.ranks, member.env.get("CUDA_VISIBLE_DEVICES")) for member in planned.members], planned.notices
+
+
+def test_gpus_are_divided_among_simulated_hosts(monkeypatch):
+    assert simulate(monkeypatch, ["4", "5", "6", "7"], nnodes=2) == ([(2, "4,5"), (2, "6,7")], ())
+    assert simulate(monkeypatch, ["0", "1", "2", "3"], nnodes=2, framework="jax") == ([(1, "0,1"), (1, "2,3")], ())
+
+
+def test_with_more_ranks_than_gpus_it_says_so_and_hides_them(monkeypatch):
+    members, (notice,) = simulate(monkeypatch, ["0"], nnodes=2, nproc_per_node=2)
+    assert members == [(2, ""), (2, "")]
+    assert "4 ranks are more than the 1 GPU(s)" in notice and "gloo" in notice
+
+
+def test_auto_never_counts_cpus(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 96)
+    planned = planning.plan(Distributed(), clusters.local(), {"CUDA_VISIBLE_DEVICES": ""}, simulate=True)
+    assert planned.members[0].ranks == 1
+
+
+def test_a_registered_task_keeps_its_shape():
+    env = {"FLYTE_DISTRIBUTED_LOCAL": "1x1"}
+    planned = planning.plan(Distributed(nproc_per_node=16), clusters.local(), env, simulate=False)
+    assert (planned.members[0].ranks, planned.in_place) == (16, False)
+
+
+@pytest.mark.parametrize("shape", ["2", "0x2", "2x", "2x2x2", "two"])
+def test_a_bad_shape_is_refused(shape):
+    with pytest.raises(ClusterError, match=f"such as 2x2 or 1x1, got '{shape}'"):
+        planning.plan(Distributed(), clusters.local(), {"FLYTE_DISTRIBUTED_LOCAL": shape}, simulate=True)
+
+
+@pytest.mark.parametrize(
+    ("placement", "fields", "message"),
+    [
+        (HOST, {"nnodes": 3}, "nnodes=3, but slurm started 2"),
+        (RANK, {"nnodes": 2, "nproc_per_node": 4}, "2 x 4 = 8 ranks, but mpi started 4"),
+    ],
+)
+def test_a_mismatch_gives_both_values(placement, fields, message):
+    with pytest.raises(ClusterError, match=message):
+        planning.plan(Distributed(**fields), placement, {}, simulate=True)
+
+
+@pytest.mark.parametrize("fields", [{"nnodes": 3}, {"nnodes": 1, "nproc_per_node": 4}])
+def test_a_rank_takes_its_launchers_shape(fields):
+    assert len(planning.plan(Distributed(**fields), RANK, {}, simulate=True).membership.names) == 4
