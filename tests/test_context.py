@@ -15,7 +15,7 @@ from flytekitplugins.distributed import (
     DistributedTrainingContext,
     with_distributed_context,
 )
-from flytekitplugins.distributed.frameworks.pytorch import choose_backend
+from flytekitplugins.distributed.frameworks.torch import choose_backend
 from flytekitplugins.distributed.testing import setup_envars_for_testing
 
 

@@ -1,4 +1,4 @@
-"""Prints how long N simulated hosts take to join the real coordinator and be seated: joining.py N.
+"""Prints how long N simulated hosts take to join the real coordinator and be assigned: joining.py N.
 
 Each host is a connection on loopback that does the real handshake and announces one rank.
 """
@@ -14,7 +14,7 @@ from flytekitplugins.distributed.config import Distributed
 from flytekitplugins.distributed.monitor.history import History
 from flytekitplugins.distributed.placement import LOOPBACK, Placement
 from flytekitplugins.distributed.runtime.coordinator.server import CoordinatorServer
-from flytekitplugins.distributed.runtime.job import Job
+from flytekitplugins.distributed.runtime.job import JobSpec
 from flytekitplugins.distributed.runtime.plan import Member, Membership, Plan
 from flytekitplugins.distributed.runtime.protocol import handshake
 from flytekitplugins.distributed.runtime.protocol import messages as m
@@ -24,7 +24,7 @@ KEY = secrets.token_bytes(32)
 TIMEOUT = 120
 
 
-class Seated(History):
+class Assigned(History):
     def __init__(self) -> None:
         super().__init__()
         self.event = asyncio.Event()
@@ -51,13 +51,14 @@ async def measure(count: int) -> float:
     placement = Placement(platform="local", role="host", current_host=names[0])
     config = Distributed(nnodes=count, nproc_per_node=1)
     plan = Plan(config=config, placement=placement, members=(Member(0, names[0], 1),), membership=Membership(names))
-    seated = Seated()
-    coordinator = CoordinatorServer(Job(config=config, plan=plan, work=print, key=KEY, folder=Path()), seated)
-    port = await coordinator.open(m.Invitation())
+    assigned = Assigned()
+    job = JobSpec(config=config, plan=plan, work=print, name="joining", folder=Path())
+    coordinator = CoordinatorServer(job, KEY, assigned, m.Invitation())
+    port = coordinator.port
 
     began = time.perf_counter()
     channels = await asyncio.gather(*(join(index, name, port) for index, name in enumerate(names)))
-    await seated.event.wait()
+    await assigned.event.wait()
     seconds = time.perf_counter() - began
 
     await coordinator.close()

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .errors import ClusterError, DistributedError, HangError, RankError
     from .flyte1.decorator import with_distributed_context
     from .flyte1.task import Distributed
-    from .runtime.rank.scripts import run_script
+    from .runtime import run_script
     from .targets.sagemaker.submitting.remote_shell import shell_targets
 
 __all__ = [
@@ -39,7 +39,7 @@ _HOMES = {
     "Kubernetes": ".config",
     "RankError": ".errors",
     "SageMaker": ".config",
-    "run_script": ".runtime.rank.scripts",
+    "run_script": ".runtime",
     "shell_targets": ".targets.sagemaker.submitting.remote_shell",
     "with_distributed_context": ".flyte1.decorator",
 }

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
 from . import clusters
 from .clusters import sagemaker_job
 from .errors import ClusterError, DistributedError
-from .frameworks import pytorch
+from .frameworks import torch as pytorch
 from .log import logger
 from .placement import DEFAULT_PORT, Placement, host_port
 

@@ -66,7 +66,7 @@ def test_a_failed_job_shows_its_cause_and_a_restarted_one_only_lists_it():
     history.finished(True)
     page = parsed(history)
     assert texts(page, "cause") == texts(page, "rank blamed") == []
-    assert texts(page, "bad") == ["Attempt 0 failed after step 400; restarted"]
+    assert texts(page, "bad") == ["The ranks failed after step 400; restarted"]
     text = "".join(page.itertext())
     assert "all_reduce()" in text
     assert "s3://bucket/checkpoints/400" in text

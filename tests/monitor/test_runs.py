@@ -21,7 +21,7 @@ def test_a_local_deck_is_refreshed_during_the_run_and_tells_the_failure(backgrou
     assert '"state failed"' in page
     assert re.search(r'"cause"><b>rank 3 on [^<]*ValueError: &lt;i&gt;broken&lt;/i&gt; in attempt 1</b>', page)
     assert re.findall(r'"rank (slow|blamed)"[^>]*>(\d)', page) == [("slow", "2"), ("blamed", "3")]
-    assert re.search(r"Attempt 0 failed[^<]*; restarted", page)
+    assert re.search(r"The ranks failed[^<]*; restarted", page)
     assert "Checkpoint at step 7" in page
     assert "last words of attempt 1</pre>" in page
     assert set(re.findall(r"\[rank (\d)\]", process.output)) == {"0"}

@@ -13,7 +13,7 @@ RANK = replace(HOST, platform="mpi", role="rank", rank=2, world_size=4)
 def simulate(monkeypatch, gpus, **fields):
     monkeypatch.setattr(planning, "visible_gpus", lambda env: gpus)
     monkeypatch.setattr(planning, "auto_nproc", lambda env: len(gpus) or 1)
-    planned = planning.plan(Distributed(**fields), clusters.local(), {}, simulate=True)
+    planned = planning.make_plan(Distributed(**fields), clusters.local(), {}, simulate=True)
     return [(member.ranks, member.env.get("CUDA_VISIBLE_DEVICES")) for member in planned.members], planned.notices
 
 
@@ -30,20 +30,20 @@ def test_with_more_ranks_than_gpus_it_says_so_and_hides_them(monkeypatch):
 
 def test_auto_never_counts_cpus(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 96)
-    planned = planning.plan(Distributed(), clusters.local(), {"CUDA_VISIBLE_DEVICES": ""}, simulate=True)
+    planned = planning.make_plan(Distributed(), clusters.local(), {"CUDA_VISIBLE_DEVICES": ""}, simulate=True)
     assert planned.members[0].ranks == 1
 
 
 def test_a_registered_task_keeps_its_shape():
     env = {"FLYTE_DISTRIBUTED_LOCAL": "1x1"}
-    planned = planning.plan(Distributed(nproc_per_node=16), clusters.local(), env, simulate=False)
+    planned = planning.make_plan(Distributed(nproc_per_node=16), clusters.local(), env, simulate=False)
     assert (planned.members[0].ranks, planned.in_place) == (16, False)
 
 
 @pytest.mark.parametrize("shape", ["2", "0x2", "2x", "2x2x2", "two"])
 def test_a_bad_shape_is_refused(shape):
     with pytest.raises(ClusterError, match=f"such as 2x2 or 1x1, got '{shape}'"):
-        planning.plan(Distributed(), clusters.local(), {"FLYTE_DISTRIBUTED_LOCAL": shape}, simulate=True)
+        planning.make_plan(Distributed(), clusters.local(), {"FLYTE_DISTRIBUTED_LOCAL": shape}, simulate=True)
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,9 @@ def test_a_bad_shape_is_refused(shape):
 )
 def test_a_mismatch_gives_both_values(placement, fields, message):
     with pytest.raises(ClusterError, match=message):
-        planning.plan(Distributed(**fields), placement, {}, simulate=True)
+        planning.make_plan(Distributed(**fields), placement, {}, simulate=True)
 
 
 @pytest.mark.parametrize("fields", [{"nnodes": 3}, {"nnodes": 1, "nproc_per_node": 4}])
 def test_a_rank_takes_its_launchers_shape(fields):
-    assert len(planning.plan(Distributed(**fields), RANK, {}, simulate=True).membership.names) == 4
+    assert len(planning.make_plan(Distributed(**fields), RANK, {}, simulate=True).membership.names) == 4

@@ -13,7 +13,7 @@ from ..context import Checkpoint
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..log import logger
-from ..runtime.job import Worker
+from ..runtime import Worker
 from . import folders
 from .catalog import Catalog
 from .failures import explained
@@ -39,7 +39,7 @@ class Checkpoints:
         self._saving = worker.folder / _SAVING
         self._downloads = Downloads(storage, worker.folder / _LOADED, worker.place.restart_count)
         self._pid = os.getpid()
-        #: Names this rank's last load in a way that all ranks share: the count of meetings before it, which every save
+        #: Names this rank's last load in a way that all ranks share: the count of barriers before it, which every save
         #: raises, and the count of loads since the last of those.
         self._last_load = (0, 0)
         #: The URIs of the ``Checkpoint`` objects that the user still has, by those objects' download functions.
@@ -63,8 +63,8 @@ class Checkpoints:
             self._store_together(folder, source)
 
     def load(self) -> Checkpoint | None:
-        meetings, count = self._last_load
-        self._last_load = (self._client.barriers_passed, count + 1 if meetings == self._client.barriers_passed else 1)
+        barriers, count = self._last_load
+        self._last_load = (self._client.barriers_passed, count + 1 if barriers == self._client.barriers_passed else 1)
         call = "{}-{}".format(*self._last_load)
         if os.getpid() != self._pid:
             return self._load_in_forked_process(f"{call}-{os.getpid()}")

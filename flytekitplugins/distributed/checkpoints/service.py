@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import DistributedError
 from ..limits import LIMITS
-from ..runtime.job_service import Service
+from ..runtime import Service
 from .failures import Clock
 from .layout import Folder, Origin
 from .locations import Locations

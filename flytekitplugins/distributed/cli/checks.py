@@ -9,11 +9,11 @@ from multiprocessing.pool import ThreadPool
 from typing import Literal
 
 from ..clusters import network
+from ..clusters.network import bind, is_loopback
 from ..diagnosis.faults import name_some
-from ..frameworks.pytorch import device, init_process_group
+from ..frameworks.torch import device, init_process_group
 from ..placement import LOOPBACK, Placement, host_port
-from ..runtime.job import Worker
-from ..runtime.protocol.handshake import bind, is_loopback
+from ..runtime import Worker
 
 _LOOKUP_SECONDS = 5
 _CONNECT_SECONDS = 5

@@ -17,9 +17,7 @@ from ..diagnosis.faults import Kind
 from ..errors import DistributedError
 from ..monitor.history import History
 from ..placement import Placement
-from ..runtime.job import Job, Outcome, job_key
-from ..runtime.launcher import Run
-from ..runtime.plan import plan
+from ..runtime import JobResult, JobSpec, launch, make_plan
 from . import checks
 from .checks import Finding
 
@@ -90,34 +88,34 @@ def _examine(placement: Placement, timeout: int, report: _Report) -> None:
     try:
         with tempfile.TemporaryDirectory(prefix="distributed-") as folder:
             job = _job(placement, timeout, Path(folder))
-            run = Run(job, History(), lambda _, outcome: conclude(_findings(outcome, placement)))
-            conclude(_findings(run.wait(), placement))
-            run.close()
+            result = launch(job, History(), lambda stuck: conclude(_findings(stuck, placement)))
+            conclude(_findings(result, placement))
+            result.close()
     except DistributedError as error:
         conclude([Finding("FAIL", "join", str(error))])
 
 
-def _job(placement: Placement, timeout: int, folder: Path) -> Job:
+def _job(placement: Placement, timeout: int, folder: Path) -> JobSpec:
     has_torch = find_spec("torch") is not None
     # With no cluster, two simulated hosts show that a local run works.
     nnodes = 2 if placement.role == "local" else placement.nnodes or 1
     config = Distributed(nnodes=nnodes, join_timeout=timeout, hang_timeout=timeout + 10)
-    planned = plan(config, placement, os.environ, simulate=True)
-    return Job(
+    planned = make_plan(config, placement, os.environ, simulate=True)
+    return JobSpec(
         config=config,
         plan=planned,
         work=checks.Examination(has_torch, timeout),
-        key=job_key(planned, "doctor", ""),
+        name="doctor",
         folder=folder,
         preload=("torch",) if has_torch else (),
         share_results=True,
     )
 
 
-def _findings(outcome: Outcome, placement: Placement) -> list[Finding]:
-    if outcome.verdict is None:
-        return [Finding("ok", "join", "all hosts have met"), *(Finding(**found) for found in outcome.results[0])]
-    cause = outcome.verdict.cause
+def _findings(result: JobResult, placement: Placement) -> list[Finding]:
+    if result.verdict is None:
+        return [Finding("ok", "join", "all hosts have met"), *(Finding(**found) for found in result.results[0])]
+    cause = result.verdict.cause
     if cause.kind <= Kind.CLUSTER:
         what = cause.headline.partition(" within join_timeout")[0]
         advice = (

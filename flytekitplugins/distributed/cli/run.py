@@ -5,23 +5,28 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
 import rich_click as click
 
-from .. import clusters
+from .. import clusters, signals
 from ..clusters.variables import json_object
 from ..config import Distributed, SageMaker, node_range
 from ..errors import DistributedError
+from ..frameworks import FRAMEWORKS
 from ..log import logger
 from ..monitor.history import History
 from ..placement import DEFAULT_PORT, Placement
-from ..runtime.job import Job, Outcome, job_key
-from ..runtime.launcher import Run
-from ..runtime.plan import SHAPE_VARIABLE, plan
-from ..runtime.rank.scripts import ScriptWork, to_arguments
+from ..runtime import (
+    SHAPE_VARIABLE,
+    JobResult,
+    JobSpec,
+    ScriptWork,
+    launch,
+    make_plan,
+    to_arguments,
+)
 from ..targets.sagemaker.container.failure import base_dir, write_failure
 from ..targets.sagemaker.container.hyperparameters import decode
 
@@ -40,7 +45,7 @@ def _option(name: str, **settings: Any) -> Callable[[F], F]:
 @_option("master-addr", help="Host 0's address, on hosts that you start by hand.")
 @_option("master-port", type=click.IntRange(1, 65535), help=f"A free port on host 0. By default {DEFAULT_PORT}.")
 @_option("max-restarts", type=click.IntRange(0), default=0, help="Restarts of all ranks after a failure.")
-@_option("framework", type=click.Choice(["torch", "tensorflow", "jax", "mpi"]), default="torch")
+@_option("framework", type=click.Choice(list(FRAMEWORKS)), default="torch")
 @_option("join-timeout", type=float, default=900, help="Seconds to wait for the other hosts.")
 @click.option("--standalone", is_flag=True, help="Ignore any cluster and run here.")
 @click.option("-m", "--module", is_flag=True, help="SCRIPT is the name of a module, as for python -m.")
@@ -54,10 +59,11 @@ def run(script: str | None, arguments: tuple[str, ...], **options: Any) -> None:
     """
     try:
         with tempfile.TemporaryDirectory(prefix="distributed-") as folder:
-            running = Run(_job(script, arguments, options, Path(folder)), History(), lambda _, outcome: _tell(outcome))
-            outcome = running.wait()
-            code = _tell(outcome)
-            running.close()
+            job = _job(script, arguments, options, Path(folder))
+            signals.defer_sigterm()  # This process has to live until it has reported the result.
+            result = launch(job, History(), _tell)
+            code = _tell(result)
+            result.close()
     except (DistributedError, ValueError) as error:
         code = _fail(str(error), 1)
     except KeyboardInterrupt:
@@ -65,7 +71,7 @@ def run(script: str | None, arguments: tuple[str, ...], **options: Any) -> None:
     sys.exit(code)
 
 
-def _job(script: str | None, arguments: tuple[str, ...], options: dict[str, Any], folder: Path) -> Job:
+def _job(script: str | None, arguments: tuple[str, ...], options: dict[str, Any], folder: Path) -> JobSpec:
     placement, env = _placement(options), dict(os.environ)
     ranks = options["nproc_per_node"]
     if script is None:
@@ -88,14 +94,15 @@ def _job(script: str | None, arguments: tuple[str, ...], options: dict[str, Any]
     if placement.role == "local" and config.nproc_per_node != "auto":
         # What is asked for on a command line is not a task's shape for a cluster, so it does not shrink.
         env[SHAPE_VARIABLE] = f"{node_range(config)[0]}x{config.nproc_per_node}"
-    planned = plan(config, placement, env, simulate=env.get(SHAPE_VARIABLE) != "1x1")
-    return Job(
+    planned = make_plan(config, placement, env, simulate=env.get(SHAPE_VARIABLE) != "1x1")
+    return JobSpec(
         config=config,
         plan=planned,
         work=ScriptWork(script, arguments, is_module=options["module"]),
-        key=job_key(planned, os.path.basename(script), ""),
+        work_ends_at_exit=True,
+        name=os.path.basename(script),
         folder=folder,
-        preload=("torch",) if config.framework in ("torch", "mpi") and find_spec("torch") else (),
+        preload=FRAMEWORKS[config.framework].preload(lambda *words: "run_script" in words),
     )
 
 
@@ -124,8 +131,8 @@ def _placement(options: dict[str, Any]) -> Placement:
     )
 
 
-def _tell(outcome: Outcome) -> int:
-    return _fail(outcome.verdict.text, outcome.verdict.cause.exit_code) if outcome.verdict else 0
+def _tell(result: JobResult) -> int:
+    return _fail(result.verdict.text, result.verdict.cause.exit_code) if result.verdict else 0
 
 
 def _fail(text: str, code: int) -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import ClusterError
 from ..placement import LOOPBACK, Placement
-from . import mpi, shapes
+from . import mpi_launchers, shapes
 from .variables import Env, number, quoted, text
 
 INIT_ENV = Path("/dlts-runtime/env/init.env")
@@ -16,7 +16,7 @@ _EXPORT = re.compile(r"""^[ \t]*(?:export[ \t]+)?DLTS_SD_worker0_IP=["']?([\w.:-
 
 
 def detect(env: Env) -> Placement | None:
-    ranks = mpi.detect(env) if text(env, *_MARKERS) else None
+    ranks = mpi_launchers.detect(env) if text(env, *_MARKERS) else None
     if not ranks:
         return None
     evidence = quoted(env, *_MARKERS)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..errors import ClusterError
 from ..placement import Placement
-from . import mpi, shapes, torchrun
+from . import mpi_launchers, shapes, torchrun
 from .variables import Env, endpoint, number, quoted, text
 
 _MASTERS = ("AZ_BATCH_MASTER_NODE", "AZ_BATCHAI_MPI_MASTER_NODE")
@@ -18,7 +18,7 @@ def detect(env: Env) -> Placement | None:
     # The port in AZ_BATCH_MASTER_NODE belongs to the Batch service.
     master = next((endpoint(env[name], name)[0] for name in _MASTERS if text(env, name)), None)
     job_id = text(env, "AZUREML_RUN_ID")
-    if ranks := mpi.detect(env) or torchrun.detect_plain(env):
+    if ranks := mpi_launchers.detect(env) or torchrun.detect_plain(env):
         found = shapes.with_master(shapes.on_platform(ranks, "azureml", *evidence), env, master, job_id=job_id)
         return replace(found, needs_broadcast=found.master_addr is None)
 

@@ -5,6 +5,7 @@ import os
 import socket
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ClusterError
@@ -82,12 +83,13 @@ def _agree_on_master(world: "Intracomm", placement: Placement, *, one_host: bool
 
 
 def _listen_on_free_ports(wanted: int) -> socket.socket:
+    listen = partial(network.bind, loopback=False, purpose="the job", listens=True)
     first = wanted if wanted in JOB_PORTS else JOB_PORTS[os.getpid() % len(JOB_PORTS)]
     for port in range(first, first + 1000, _PORTS_NEEDED):
-        with suppress(OSError):
+        with suppress(ClusterError):
             for following in range(port + 1, port + _PORTS_NEEDED):
-                network.listen(following).close()
-            return network.listen(port)
+                listen([following]).close()
+            return listen([port])
     raise ClusterError(f"Rank 0 found no free ports from {first} to {first + 1000}. Set MASTER_ADDR and MASTER_PORT.")
 
 

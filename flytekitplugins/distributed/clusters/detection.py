@@ -12,7 +12,7 @@ from . import (
     aws_batch,
     azureml,
     kubeflow,
-    mpi,
+    mpi_launchers,
     philly,
     sagemaker_job,
     shapes,
@@ -89,7 +89,7 @@ def _torchrun(env: Env) -> Placement | None:
 
 
 def _mpi(env: Env) -> Placement | None:
-    if not (ranks := mpi.detect(env)):
+    if not (ranks := mpi_launchers.detect(env)):
         return None
     site = _site(env)
     if site and site.platform == "sagemaker":

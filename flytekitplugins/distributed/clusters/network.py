@@ -1,9 +1,11 @@
-"""This host's interfaces, and the variables that point collective libraries at the right one."""
+"""This host's interfaces and ports, and the variables that point collective libraries at the right one."""
 
 import ipaddress
 import socket
+from collections.abc import Sequence
 
-from ..placement import Placement
+from ..errors import ClusterError
+from ..placement import LOOPBACK, Placement
 from .variables import Env, text
 
 _RDMA_TYPES = {"ml.p4d.24xlarge", "ml.p4de.24xlarge", "ml.trn1.32xlarge", "ml.p6e-gb200.36xlarge"}
@@ -65,8 +67,35 @@ def outward_addresses(preferred_interface: str | None = None) -> list[str]:
     return sorted(usable, key=lambda address: held[address] != preferred_interface)
 
 
-def listen(port: int) -> socket.socket:
-    """Listen on every address of this host."""
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN)
-    return socket.create_server(("", port), backlog=socket.SOMAXCONN)
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def bind(ports: Sequence[int], *, loopback: bool, purpose: str, listens: bool = False) -> socket.socket:
+    """Returns a socket that is bound to the first free one of ``ports``. Port 0 lets the system choose."""
+    dual = not loopback and socket.has_dualstack_ipv6()
+    for port in ports:
+        bound = socket.socket(socket.AF_INET6 if dual else socket.AF_INET)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if dual:
+            bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        try:
+            bound.bind((LOOPBACK if loopback else "", port))
+            if listens:
+                bound.listen(socket.SOMAXCONN)
+        except (OSError, OverflowError) as error:
+            bound.close()
+            reason = getattr(error, "strerror", error)
+        else:
+            return bound
+    raise ClusterError(
+        f"Cannot listen on {name_ports(ports)} for {purpose}: {reason}. End the process that holds it, or set "
+        "MASTER_PORT to a free port on every host."
+    )
+
+
+def name_ports(ports: Sequence[int]) -> str:
+    return f"port {ports[0]}" if len(ports) == 1 else f"ports {ports[0]}-{ports[-1]}"

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from ..placement import Placement
-from . import mpi, shapes
+from . import mpi_launchers, shapes
 from .variables import Env, port, quoted, text
 
 _ADDRESS, _PORT = "PHILLY_CONTAINER_IP", "PHILLY_CONTAINER_PORT_RANGE_START"
 
 
 def detect(env: Env) -> Placement | None:
-    ranks = mpi.detect(env) if text(env, _ADDRESS) else None
+    ranks = mpi_launchers.detect(env) if text(env, _ADDRESS) else None
     if not ranks:
         return None
     ranks = shapes.on_platform(ranks, "philly", *quoted(env, _ADDRESS, _PORT))

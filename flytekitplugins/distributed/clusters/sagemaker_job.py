@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import ClusterError
+from ..log import logger
 from ..placement import Placement
 from . import resourceconfig, shapes
 from .variables import Env, excerpt, json_object, quoted, text
@@ -53,7 +54,7 @@ def _retried(read: Callable[[Env], Placement], env: Env, *, tries: int, delay: f
     if not isinstance(tries, int) or tries < 1 or delay < 0:
         raise ValueError(f"tries must be a whole number from 1 and delay at least 0, got {tries!r} and {delay!r}.")
     late = (KeyError, FileNotFoundError, resourceconfig.IncompleteError)
-    return retry_call(read, fargs=[env], exceptions=late, tries=tries, delay=delay)
+    return retry_call(read, fargs=[env], exceptions=late, tries=tries, delay=delay, logger=logger)
 
 
 def _paths(env: Env) -> tuple[Path, Path]:

@@ -2,11 +2,8 @@
 
 import difflib
 import functools
-import gzip
-import importlib.util
 import os
 import re
-from pathlib import Path
 
 
 def check_instance_type(value: object) -> None:
@@ -25,14 +22,7 @@ def check_instance_type(value: object) -> None:
 
 @functools.cache
 def _known_types() -> tuple[str, ...]:
-    """Read from botocore's service model as text: every rank builds the config, and should not load botocore."""
-    spec = importlib.util.find_spec("botocore")
-    if spec is None or spec.origin is None:
-        return ()
-    for path in Path(spec.origin).parent.glob("data/sagemaker/*/service-2.json*"):
-        model = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        if shape := re.search(
-            rb'"TrainingInstanceType":\s*\{\s*"type":\s*"string",\s*"enum":\s*\[(.*?)\]', model, re.S
-        ):
-            return tuple(re.findall(r'"(.*?)"', shape[1].decode()))
-    return ()
+    import botocore.session
+
+    shape = botocore.session.get_session().get_service_model("sagemaker").shape_for("TrainingInstanceType")
+    return tuple(shape.enum)

@@ -1,7 +1,6 @@
 """An exception as JSON, and back. Nothing is unpickled and nothing is imported on the way."""
 
 import json
-import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -9,17 +8,12 @@ from typing import Any
 
 from tblib import Traceback
 
+from .. import frameworks
 from ..errors import DistributedError
 from .faults import Fault, Kind, left
 from .stacks import users_part
 
 _MOST_TEXT = 4000
-_PEER_CLASSES = {"PeerError", "DistError", "DistBackendError", "DistNetworkError", "DistStoreError"}
-_PEER_TEXT = re.compile(
-    r"gloo.*(connection|timed out|timeout|read error|writev|socket|broken pipe)"
-    r"|NCCL (error|communicator was aborted)|collective ops? is aborted|coordination service|MPI_ERR_PROC",
-    re.IGNORECASE | re.DOTALL,
-)
 
 
 def capture(error: BaseException) -> Fault:
@@ -139,8 +133,4 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _is_peer_error(error: BaseException) -> bool:
     names = _class_names(error)
-    if names & _PEER_CLASSES:
-        return True
-    # Frameworks raise these as RuntimeError or OpError; torch.distributed.checkpoint wraps them in a BaseException.
-    from_framework = names & {"RuntimeError", "OpError", "CheckpointException"}
-    return bool(from_framework and _PEER_TEXT.search(_text(error)[:_MOST_TEXT]))
+    return "PeerError" in names or frameworks.is_peer_error(names, _text(error)[:_MOST_TEXT])

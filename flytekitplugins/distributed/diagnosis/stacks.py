@@ -1,8 +1,8 @@
 """Python stacks of many ranks, made short enough to read."""
 
-import linecache
 import os
 import re
+import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -29,12 +29,7 @@ def users_part(frames: Sequence[Frame]) -> list[Frame]:
 
 
 def format_frames(frames: Sequence[Frame]) -> str:
-    lines = []
-    for file, line, function in frames:
-        lines.append(f'  File "{file}", line {line}, in {function}')
-        if source := linecache.getline(file, line).strip():
-            lines.append(f"    {source}")
-    return "\n".join(lines)
+    return "".join(traceback.format_list([traceback.FrameSummary(*frame) for frame in frames])).rstrip()
 
 
 def parse_faulthandler(dump: str) -> list[Frame]:

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import signal
 import sys
 import threading
 import time
@@ -13,14 +12,14 @@ from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.utils import str2bool
 from flytekit.models.literals import LiteralMap
 
+from .. import signals
 from ..checkpoints.failures import explained, is_lasting
 from ..diagnosis.faults import Fault, Kind, of_lost_host
 from ..diagnosis.verdict import Verdict, decide
 from ..errors import DistributedError
 from ..limits import LIMITS
 from ..log import logger
-from ..runtime.job import Outcome
-from ..runtime.launcher import Run
+from ..runtime import JobResult
 from .prefix import Prefix
 from .prefix_rules import Arriving, Gathered, Leaving, Step, Stored, next_step
 from .work import unpack
@@ -29,14 +28,14 @@ from .work import unpack
 _MOST_TURNS = 5
 
 
-def _packed(outcome: Outcome) -> str | None:
-    (result,) = outcome.results.values()
-    packed: str | None = result["outputs"]
+def _packed(result: JobResult) -> str | None:
+    (returned,) = result.results.values()
+    packed: str | None = returned["outputs"]
     return packed
 
 
-def _literals(outcome: Outcome) -> LiteralMap:
-    if (packed := _packed(outcome)) is None:
+def _literals(result: JobResult) -> LiteralMap:
+    if (packed := _packed(result)) is None:
         raise IgnoreOutputs("The rank whose value is the task's raised IgnoreOutputs.")
     return unpack(packed)
 
@@ -44,12 +43,12 @@ def _literals(outcome: Outcome) -> LiteralMap:
 class ForCaller:
     """A local run: the result is returned, and the cause is raised."""
 
-    def finish(self, run: Run, outcome: Outcome, rank: int | None) -> LiteralMap:
-        run.close()
-        verdict = outcome.verdict
+    def finish(self, result: JobResult, rank: int | None) -> LiteralMap:
+        result.close()
+        verdict = result.verdict
         if verdict is None:
-            return _literals(outcome)
-        own = run.own_error
+            return _literals(result)
+        own = result.own_error
         if isinstance(own, Exception) and verdict.cause.rank == rank and verdict.cause.exception:
             logger.error("%s", verdict.cause.headline)
             raise own
@@ -59,10 +58,10 @@ class ForCaller:
             logger.error("%s", verdict.text if verdict.cause.exception["chained"] else verdict.cause.headline)
         raise error
 
-    def abandon(self, run: Run, outcome: Outcome) -> int:
-        assert outcome.verdict
-        logger.error("%s", outcome.verdict.text)
-        return outcome.verdict.cause.exit_code
+    def conclude(self, result: JobResult) -> int:
+        assert result.verdict
+        logger.error("%s", result.verdict.text)
+        return result.verdict.cause.exit_code
 
 
 class ForBackend:
@@ -71,8 +70,6 @@ class ForBackend:
     def __init__(self, prefix: Prefix, index: int = 0, *, elastic: bool = False, has_operator: bool = False) -> None:
         self._prefix, self._index, self._has_operator = prefix, index, has_operator
         self._can_be_spared = elastic and index > 0
-        self._was_signalled = threading.Event()
-        self._users_handler = signal.getsignal(signal.SIGTERM)
         self._arrived_beside_error = False
         #: Keeps a slow :meth:`may_start` from clearing the verdict that this host stores meanwhile.
         self._clearing = threading.Lock()
@@ -80,8 +77,7 @@ class ForBackend:
 
     def arrive(self) -> None:
         """Exits if the task's work is already done."""
-        # As a container's first process, this one would ignore a signal that it does not handle.
-        _on_sigterm(lambda *_: os._exit(128 + signal.SIGTERM))
+        signals.exit_on_sigterm()
         with explained(f"look for a result in {self._prefix.uri}", checkpoints=False):
             found = ((each, result) for each in self._prefix.earlier() if (result := each.await_result()) is not None)
             earlier = next(found, None)
@@ -93,13 +89,6 @@ class ForBackend:
         if step is not Step.JOIN:
             sys.exit(0)
 
-    def hold_on(self, *, is_rank: bool) -> None:
-        """From here on SIGTERM stops only the ranks, so that this process lives to store their result or error.
-
-        A process that is itself a rank gets back the handler that the task's module installed.
-        """
-        _on_sigterm(self._users_handler if is_rank and callable(self._users_handler) else signal.SIG_IGN)
-
     def may_start(self, everyone: bool) -> bool:
         """Called on host 0 when enough hosts have joined; ``everyone`` says whether all have."""
         with explained(f"clear the output prefix {self._prefix.uri}", checkpoints=False):
@@ -109,36 +98,36 @@ class ForBackend:
                     self._prefix.clear()
         return step is not Step.WAIT
 
-    def finish(self, run: Run, outcome: Outcome, rank: int | None) -> LiteralMap:
-        if self._index == 0 and outcome.verdict is None:
+    def finish(self, result: JobResult, rank: int | None) -> LiteralMap:
+        if self._index == 0 and result.verdict is None:
             # flytekit uploads the outputs after the task has returned. After IgnoreOutputs there is no outputs.pb,
             # so the other hosts must not wait for one.
-            atexit.register(run.close, vouch=_packed(outcome) is None)
-            return _literals(outcome)
-        _on_sigterm(lambda *_: self._was_signalled.set())
-        code = self.abandon(run, outcome)
-        _on_sigterm(signal.SIG_IGN)  # Python drops its handlers as it exits, and a signal would then change the code.
+            signals.ignore_sigterm()
+            atexit.register(result.close, is_result_stored=_packed(result) is None)
+            return _literals(result)
+        code = self.conclude(result)
+        signals.ignore_sigterm()
         sys.exit(code)
 
-    def abandon(self, run: Run, outcome: Outcome) -> int:
+    def conclude(self, result: JobResult) -> int:
         """Returns this process's exit code, once it may exit."""
-        verdict = outcome.verdict
+        verdict = result.verdict
         if verdict:
             logger.error("%s", verdict.text_with_last_lines)
         try:
-            if verdict and (self._index == 0 or not outcome.agreed):
+            if verdict and (self._index == 0 or not result.is_agreed):
                 # If the coordinator did not decide on the stop, it concerns this host alone: the signal came before
                 # the host had joined, or the host has left an elastic job.
-                steps_aside = not outcome.agreed and verdict.cause.kind is Kind.STOPPED
-                return self._leave(verdict, steps_aside, run.host_0_answers)
-            is_vouched_for = run.await_release()
+                steps_aside = not result.is_agreed and verdict.cause.kind is Kind.STOPPED
+                return self._leave(verdict, steps_aside, result.host_0_answers)
+            is_result_stored = result.await_release()
         finally:
-            run.close()
-        self._was_signalled.clear()  # From here on a signal is the operator's clean-up, so host 0 has exited.
+            result.close()
+        signals.take_pending()  # From here on a signal is the operator's clean-up, so host 0 has exited.
         lost = decide([of_lost_host("host 0", None, "it ended before it had stored the result")])
-        code = 0 if is_vouched_for and verdict is None else self._leave(verdict or lost, False, run.host_0_answers)
+        code = 0 if is_result_stored and verdict is None else self._leave(verdict or lost, False, result.host_0_answers)
         if code == 0 and self._has_operator:
-            self._was_signalled.wait(LIMITS.head_start)
+            signals.take_pending(within=LIMITS.head_start)
         return code
 
     def refuse(self, error: DistributedError) -> NoReturn:
@@ -194,8 +183,3 @@ class ForBackend:
             if self._index == 0 and is_lasting(error):  # It may have the right to write and not the right to list.
                 return Stored()
             raise
-
-
-def _on_sigterm(handler: Callable[..., object] | signal.Handlers) -> None:
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, handler)

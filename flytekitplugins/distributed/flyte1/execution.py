@@ -2,12 +2,10 @@
 
 import os
 import socket
-import sys
 import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -15,17 +13,24 @@ from flytekit import FlyteContext
 from flytekit.core.context_manager import ExecutionState
 from flytekit.models.literals import LiteralMap
 
-from .. import clusters
+from .. import clusters, signals
 from ..checkpoints.ranks import remove_local_files
 from ..checkpoints.service import CheckpointService
 from ..config import Distributed, Kubernetes, grace_seconds, node_range, seconds
 from ..diagnosis.faults import name_some
 from ..errors import ClusterError, DistributedError
+from ..frameworks import FRAMEWORKS
 from ..placement import Placement
-from ..runtime.job import Deadline, Job, Outcome, job_key
-from ..runtime.launcher import Run
-from ..runtime.plan import Plan, in_process, plan
-from ..runtime.rank.entry import inside_rank
+from ..runtime import (
+    Deadline,
+    JobResult,
+    JobSpec,
+    Plan,
+    inside_rank,
+    launch,
+    make_plan,
+    plan_in_process,
+)
 from . import internals
 from .checkpointing import locations_of, origin_of, prepare_for_recovery
 from .ending import ForBackend, ForCaller
@@ -78,10 +83,10 @@ def _run_registered(task: Task, config: Distributed, ctx: FlyteContext, inputs: 
 
 def _plan(config: Distributed, placement: Placement, *, simulate: bool) -> Plan:
     if placement.platform == "testing":
-        return in_process(config, clusters.local())
+        return plan_in_process(config, clusters.local())
     if placement.role == "rank" and placement.rank is not None:
         placement = clusters.complete(placement)
-    return plan(config, placement, os.environ, simulate=simulate)
+    return make_plan(config, placement, os.environ, simulate=simulate)
 
 
 def _check_peers_were_started(task: Task, config: Distributed, placement: Placement) -> None:
@@ -106,7 +111,7 @@ def _run(
     ending: ForCaller | ForBackend,
 ) -> LiteralMap:
     params, registered = params_of(ctx), isinstance(ending, ForBackend)
-    copies = not (registered or planned.alone)
+    has_copies = not (registered or planned.alone)
     work = TaskWork(
         reference=Loaded(task) if planned.in_place else refer_to(task),
         state=FlyteState.of(ctx),
@@ -114,20 +119,21 @@ def _run(
         locations=locations_of(config, ctx, registered=registered),
         output_rank=config.output_rank,
         resized=planned.resized,
-        copies=copies,
+        has_copies=has_copies,
         pretended=placement if placement.platform == "testing" else None,
     )
     history = HistoryWithDecks(params.decks)
     origin = origin_of(ctx, inputs, registered=registered)
     checkpoints = CheckpointService(work.locations, storage_of(ctx), origin, grace_seconds(config), history.warned)
-    job = Job(
+    job = JobSpec(
         config=config,
         plan=planned,
         work=work,
-        key=job_key(planned, task.name, internals.output_prefix(params) if registered else ""),
+        name=task.name,
+        identity=internals.output_prefix(params) if registered else "",
         folder=Path(ctx.file_access.get_random_local_directory()),
         preload=() if planned.in_place else _preload(task, config),
-        share_results=copies,
+        share_results=has_copies,
         service=checkpoints,
         may_start=ending.may_start if isinstance(ending, ForBackend) else None,
         on_late_stop=partial(Prefix.of(ctx).announce_result, grace_seconds(config)) if registered else None,
@@ -135,28 +141,27 @@ def _run(
     )
     with ExitStack() as running:
 
-        def clean_up(outcome: Outcome) -> None:
+        def clean_up(result: JobResult) -> None:
             running.close()
             for member in planned.members:
-                (remove_local_files if outcome.verdict else restore_vanished)(job.folder / member.host)
+                (remove_local_files if result.verdict else restore_vanished)(job.folder / member.host)
 
-        def abandon(run: Run, outcome: Outcome) -> int:
-            clean_up(outcome)  # The process ends without leaving this block.
-            return ending.abandon(run, outcome)
+        def on_stuck(result: JobResult) -> int:
+            clean_up(result)  # The process ends without leaving this block.
+            return ending.conclude(result)
 
         if params.enable_deck and planned.leads:
             running.enter_context(live_deck(history, task.name))
         running.callback(checkpoints.close)
         if not planned.in_place:
             _warn_of_edits(history)
-        run = Run(job, history, abandon)
-        if isinstance(ending, ForBackend):
-            ending.hold_on(is_rank=planned.in_place)
-        outcome = run.wait()
-        if history.snapshot().attempt:  # Restarted ranks import the files again.
+        if registered:
+            signals.defer_sigterm()  # From here on the process has to live until it has stored the result or the error.
+        result = launch(job, history, on_stuck)
+        if history.snapshot().restart:  # Restarted ranks import the files again.
             _warn_of_edits(history)
-        clean_up(outcome)
-    return ending.finish(run, outcome, planned.placement.rank)
+        clean_up(result)
+    return ending.finish(result, planned.placement.rank)
 
 
 def _deadline(config: Distributed) -> Deadline | None:
@@ -176,13 +181,5 @@ def _warn_of_edits(history: HistoryWithDecks) -> None:
 
 
 def _preload(task: Task, config: Distributed) -> tuple[str, ...]:
-    modules = []
-    # Not TensorFlow or JAX: they start threads as they load, and read their variables only then.
-    if config.framework in ("torch", "mpi") and find_spec("torch"):
-        # torch before flytekit: as it loads it touches every module, which would wake flytekit's lazy ones.
-        if "torch" in sys.modules or mentions(task, "torch", "init_process_group", "run_script"):
-            modules.append("torch")
-        # The first optimizer or DDP model imports this, which takes as long as torch itself: in every rank and restart.
-        if modules and mentions(task, "optim", "DistributedDataParallel", "Trainer"):
-            modules.append("torch._dynamo")
-    return (*modules, f"{__package__}.preload")
+    # The framework comes first: torch touches every module as it loads, which would wake flytekit's lazy ones.
+    return (*FRAMEWORKS[config.framework].preload(partial(mentions, task)), f"{__package__}.preload")

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from flytekit import ExecutionParameters, FlyteContext, FlyteDirectory, FlyteFile, PodTemplate, PythonFunctionTask
+from flytekit.core.array_node_map_task import ArrayNodeMapTask
 from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.data_persistence import FileAccessProvider
+from flytekit.core.legacy_map_task import MapPythonTask
 from flytekit.core.node import Node
 from flytekit.models.literals import Literal, LiteralMap
 from flytekit.types.directory.types import FlyteDirToMultipartBlobTransformer
@@ -98,6 +100,24 @@ def adjust_overriding_templates(kind: type[T], adjust: Callable[[T, PodTemplate]
         return with_overrides(node, *args, **kwargs)
 
     Node.with_overrides = adjusted  # type: ignore[method-assign,assignment]
+
+
+@functools.cache
+def inspect_map_tasks(kind: type[T], inspect: Callable[[T, Any], None]) -> None:
+    """Calls ``inspect(task, mapper)`` whenever ``map_task`` wraps a task of that kind. flytekit has no hook for it."""
+
+    def followed(construct: Any) -> Any:
+        @functools.wraps(construct)
+        def construct_and_inspect(mapper: Any, python_function_task: Any, *args: Any, **kwargs: Any) -> None:
+            construct(mapper, python_function_task, *args, **kwargs)
+            is_partial = isinstance(python_function_task, functools.partial)
+            if isinstance(task := python_function_task.func if is_partial else python_function_task, kind):
+                inspect(task, mapper)
+
+        return construct_and_inspect
+
+    for mapper_class in (ArrayNodeMapTask, MapPythonTask):
+        mapper_class.__init__ = followed(mapper_class.__init__)  # type: ignore[method-assign]
 
 
 def checkpoint_paths(params: ExecutionParameters) -> tuple[str, str | None] | None:

@@ -19,8 +19,8 @@ from ..checkpoints import folders
 from ..checkpoints.failures import explained
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
-from ..frameworks.torch_values import portable
-from ..runtime.job import Worker
+from ..frameworks import portable
+from ..runtime import Worker
 from . import frames
 from .state import storage_of
 

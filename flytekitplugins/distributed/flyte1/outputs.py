@@ -13,7 +13,7 @@ from flytekit.types.pickle.pickle import FlytePickleTransformer
 
 from ..checkpoints import folders
 from ..diagnosis.faults import name_ranks, name_some
-from ..runtime.job import Worker
+from ..runtime import Worker
 from .fingerprints import fingerprint
 from .merging import Part, local_folder
 from .reference import Task

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,9 +10,6 @@ from typing import Any
 from flyteidl.core.tasks_pb2 import ExtendedResources
 from flytekit import FlyteContext, PodTemplate, PythonFunctionTask
 from flytekit.configuration import SerializationSettings
-from flytekit.core.array_node_map_task import ArrayNodeMapTask
-from flytekit.core.interface import Interface
-from flytekit.core.legacy_map_task import MapPythonTask
 from flytekit.core.promise import Promise, VoidPromise
 from flytekit.core.resources import construct_extended_resources
 from flytekit.core.tracker import extract_task_module
@@ -23,8 +19,6 @@ from ..config import Distributed
 from ..config.transport import CONFIG_VARIABLE, dump_config, load_config
 from ..targets import target_of
 from . import internals
-
-_MAP_CONSTRUCTORS = (ArrayNodeMapTask.__init__.__code__, MapPythonTask.__init__.__code__)
 
 
 def _each_once(variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -66,6 +60,7 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
             self.metadata.labels = {**(given.labels or {}), **self._declared_labels}
             self.metadata.annotations = {**(given.annotations or {}), **self._declared_annotations}
         internals.adjust_overriding_templates(RegisteredTask, RegisteredTask.overriding_template)
+        internals.inspect_map_tasks(RegisteredTask, RegisteredTask.adopt_mapper)
 
     @property
     def task_config(self) -> Distributed:
@@ -136,16 +131,9 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         shared_memory = target_of(self.task_config).shared_memory(self)
         return construct_extended_resources(accelerator=self.accelerator, shared_memory=shared_memory)
 
-    @property
-    def python_interface(self) -> Interface:
-        # map_task() has no hook. Reading the interface is the one moment at which it can be refused before it runs.
-        if (caller := sys._getframe(1)).f_code in _MAP_CONSTRUCTORS:
-            self._check_mapping()
-            mapper = caller.f_locals["self"]
-            mapper.local_execute = partial(self._execute_mapper_locally, mapper)
-        return super().python_interface
-
-    def _check_mapping(self) -> None:
+    def adopt_mapper(self, mapper: Any) -> None:
+        """Refuses a ``map_task`` of this task that would go wrong, and has its local runs refuse overrides too."""
+        mapper.local_execute = partial(self._execute_mapper_locally, mapper)
         config = self.task_config
         if reason := target_of(config).map_refusal:
             raise ValueError(f"map_task cannot run {self.name}: {reason}")

@@ -14,7 +14,7 @@ from flytekit.models.literals import LiteralMap
 
 from .. import clusters
 from ..config import Distributed
-from ..runtime.rank.entry import inside_rank
+from ..runtime import inside_rank
 from . import sources
 from .execution import execute
 from .registration import RegisteredTask

@@ -26,10 +26,9 @@ from ..checkpoints.locations import Locations
 from ..checkpoints.ranks import Checkpoints
 from ..context import context_of
 from ..errors import ClusterError, DistributedError
-from ..frameworks.torch_values import portable
+from ..frameworks import portable
 from ..placement import Placement
-from ..runtime.coordinator.barrier import RETURNED
-from ..runtime.job import Worker
+from ..runtime import RETURNED, Worker
 from . import internals, outputs
 from .downloads import SharedInputs
 from .local_outputs import outliving_the_rank
@@ -64,13 +63,13 @@ class TaskWork:
     #: Whether this is a local run in another shape than the task's, which may lack ``output_rank``.
     resized: bool
     #: Whether each task process is a `pyflyte run` of its own, with its own idea of where files go.
-    copies: bool
+    has_copies: bool
     #: What the context says in place of the truth, under setup_envars_for_testing().
     pretended: Placement | None
 
     def __call__(self, worker: Worker) -> dict[str, str | None] | None:
         task = self.reference.load()
-        return (self._with_common_storage(task, worker) if self.copies else self)._run(task, worker)
+        return (self._with_common_storage(task, worker) if self.has_copies else self)._run(task, worker)
 
     def _run(self, task: Task, worker: Worker) -> dict[str, str | None] | None:
         root = self._output_rank(worker.place)
@@ -143,7 +142,9 @@ class TaskWork:
     @contextmanager
     def _for_outputs(self, ctx: FlyteContext, worker: Worker, first_directory: str) -> Iterator[FlyteContext]:
         # A local run leaves files where they are, and there the other hosts cannot read them.
-        mode = ExecutionState.Mode.TASK_EXECUTION if self.copies and len(worker.place.hosts) > 1 else self.state.mode
+        mode = (
+            ExecutionState.Mode.TASK_EXECUTION if self.has_copies and len(worker.place.hosts) > 1 else self.state.mode
+        )
         state = state_of(ctx).with_params(mode=mode)
         in_caller = isinstance(self.reference, Loaded)
         with (

@@ -1,11 +1,38 @@
-"""What a rank needs before the task's code runs, one file per framework."""
+"""All that is particular to a framework. A new one is a module here with a ``FRAMEWORK``, and a ``FrameworkName``."""
 
+from importlib import import_module
+from typing import Any, get_args
+
+from ..config.distributed import FrameworkName
 from .framework import Framework
-from .jax import Jax
-from .open_mpi import Mpi
-from .pytorch import Torch
-from .tensorflow import TensorFlow
 
-FRAMEWORKS: dict[str, type[Framework]] = {"torch": Torch, "tensorflow": TensorFlow, "jax": Jax, "mpi": Mpi}
+FRAMEWORKS: dict[str, type[Framework]] = {
+    name: import_module(f".{name}", __name__).FRAMEWORK for name in get_args(FrameworkName)
+}
 
-__all__ = ["FRAMEWORKS", "Framework"]
+# A task may use another framework beside the one that its config names, so the functions below ask all of them.
+
+
+def is_peer_error(class_names: set[str], text: str) -> bool:
+    """Whether an exception with these base classes and this text only shows that another rank has failed."""
+    return any(each.is_peer_error(class_names, text) for each in FRAMEWORKS.values())
+
+
+def is_safe_to_fork() -> bool:
+    return all(each.is_safe_to_fork() for each in FRAMEWORKS.values())
+
+
+def is_connected() -> bool:
+    return any(each.is_connected() for each in FRAMEWORKS.values())
+
+
+def reseed() -> None:
+    for each in FRAMEWORKS.values():
+        each.reseed()
+
+
+def portable(value: Any) -> Any:
+    """Returns a task's output in a form that works outside the job, or raises if it has none."""
+    for convert in dict.fromkeys(each.portable for each in FRAMEWORKS.values()):  # A subclass may inherit its hook.
+        value = convert(value)
+    return value

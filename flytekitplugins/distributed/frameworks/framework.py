@@ -1,8 +1,10 @@
+"""What the runtime asks of a framework. Each hook does nothing unless a framework overrides it."""
+
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ..clusters.accelerators import visible_gpus
 from ..errors import DistributedError
@@ -16,12 +18,20 @@ def missing(package: str, extra: str) -> DistributedError:
 
 
 class Framework:
-    """One rank's wiring. ``addresses[rank]`` is the address and the reserved port of each rank."""
+    """An instance connects one rank to its peers, in the rank's process. None of the class's hooks imports the package.
+
+    ``addresses[rank]`` is the address and the reserved port of each rank. ``in_place`` means that an outer launcher has
+    started the process, which may already have used the framework.
+    """
 
     #: The package without which no rank can start, and the extra that brings it.
     requires: ClassVar[tuple[str, str] | None] = None
     #: Whether one process usually drives all of a host's accelerators.
     one_rank_per_host: ClassVar[bool] = False
+    #: Whether only mpirun can start the ranks.
+    needs_mpirun: ClassVar[bool] = False
+    #: The beginnings of the names of the variables that the preloaded modules read once, as they load.
+    read_at_import: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, place: Placement, addresses: Sequence[tuple[str, int]], *, in_place: bool) -> None:
         self.place = place
@@ -32,6 +42,36 @@ class Framework:
     def check_installed(cls) -> None:
         if cls.requires and find_spec(cls.requires[0]) is None:
             raise missing(*cls.requires)
+
+    @staticmethod
+    def preload(is_mentioned: Callable[..., bool]) -> tuple[str, ...]:
+        """The modules for the fork server to import. ``is_mentioned(*words)`` searches the user's source.
+
+        A package that starts threads as it loads, as TensorFlow and JAX do, cannot be preloaded.
+        """
+        return ()
+
+    @staticmethod
+    def is_safe_to_fork() -> bool:
+        """Asked in the fork server, after its imports."""
+        return True
+
+    @staticmethod
+    def reseed() -> None:
+        """Called in a forked rank, which would otherwise draw the same random numbers as its siblings."""
+
+    @staticmethod
+    def is_connected() -> bool:
+        """Whether this process has already joined a group of its own, which holds the master port."""
+        return False
+
+    @staticmethod
+    def is_peer_error(class_names: set[str], text: str) -> bool:
+        return False
+
+    @staticmethod
+    def portable(value: Any) -> Any:
+        return value
 
     def start(self, reserved: socket.socket) -> None:
         """Runs before the task's module is imported. ``reserved`` is bound to this rank's port and may be taken."""

@@ -1,3 +1,6 @@
+"""JAX: each rank calls ``jax.distributed.initialize`` before the task's module is imported."""
+
+import re
 import socket
 
 from ..errors import DistributedError
@@ -6,8 +9,14 @@ from .framework import Framework
 
 
 class Jax(Framework):
+    """Connects a rank to JAX's coordination service, which rank 0 serves."""
+
     requires = ("jax", "jax")
     one_rank_per_host = True
+
+    @staticmethod
+    def is_peer_error(class_names: set[str], text: str) -> bool:
+        return "RuntimeError" in class_names and bool(re.search("coordination service", text, re.IGNORECASE))
 
     def start(self, reserved: socket.socket) -> None:
         bind_address = host_port(*reserved.getsockname()[:2])
@@ -34,3 +43,6 @@ class Jax(Framework):
                 "when it imported the task's module. Move every array, key and jax.devices() call that is made at "
                 "import into the task's function."
             ) from error
+
+
+FRAMEWORK = Jax

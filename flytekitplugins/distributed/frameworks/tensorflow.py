@@ -1,5 +1,8 @@
+"""TensorFlow: each rank gets a ``TF_CONFIG`` before the task's module is imported."""
+
 import json
 import os
+import re
 import socket
 import sys
 from collections.abc import Sequence
@@ -9,6 +12,10 @@ from ..errors import DistributedError
 from ..placement import host_port
 from .framework import Framework
 
+_PEER_TEXT = re.compile(
+    r"NCCL (error|communicator was aborted)|collective ops? is aborted|coordination service", re.IGNORECASE
+)
+
 
 def tf_config(addresses: Sequence[tuple[str, int]], rank: int | None) -> str:
     workers = [host_port(address, port) for address, port in addresses]
@@ -16,8 +23,14 @@ def tf_config(addresses: Sequence[tuple[str, int]], rank: int | None) -> str:
 
 
 class TensorFlow(Framework):
+    """Prepares a rank for ``MultiWorkerMirroredStrategy``."""
+
     requires = ("tensorflow", "tensorflow")
     one_rank_per_host = True
+
+    @staticmethod
+    def is_peer_error(class_names: set[str], text: str) -> bool:
+        return bool(class_names & {"OpError", "RuntimeError"} and _PEER_TEXT.search(text))
 
     def start(self, reserved: socket.socket) -> None:
         reserved.close()
@@ -41,3 +54,6 @@ def _runtime_has_started() -> bool:
     # TensorFlow has no public way to ask.
     eager = sys.modules.get("tensorflow.python.eager.context")
     return bool(eager and getattr(eager.context_safe(), "_initialized", False))
+
+
+FRAMEWORK = TensorFlow

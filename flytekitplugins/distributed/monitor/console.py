@@ -150,7 +150,7 @@ class Console(logging.Handler):
             rank, descriptors, _, _ = socket.recv_fds(key.fileobj, 32, 2)
             for descriptor, stream in zip(descriptors, ("stdout", "stderr"), strict=False):
                 os.set_inheritable(descriptor, False)
-                self._recent.pop(int(rank), None)  # An earlier attempt's.
+                self._recent.pop(int(rank), None)  # These lines are from before a restart.
                 self._selector.register(descriptor, selectors.EVENT_READ, _Pipe(key.data, int(rank), stream))
 
     def _take(self, pipe: _Pipe, data: bytes) -> None:

@@ -69,9 +69,9 @@ class RankRecord:
 class Failure:
     #: Seconds since the job began.
     at: float
-    attempt: int
+    restart: int
     rank: int | None
-    #: How far the attempt had come.
+    #: How far the ranks had come.
     step: float | None
     cause: str
     details: str
@@ -92,7 +92,7 @@ class Snapshot:
     elapsed: float
     #: (hosts present, hosts expected)
     joined: tuple[int, int]
-    attempt: int
+    restart: int
     #: ``hosts[rank]``; empty until the ranks are up.
     hosts: tuple[str, ...]
     ranks: Mapping[int, RankRecord]
@@ -120,7 +120,7 @@ class History(Observer):
         self._took: float | None = None
         self._state: State = "starting"
         self._joined = (0, 0)
-        self._attempt = 0
+        self._restart = 0
         self._hosts: tuple[str, ...] = ()
         self._ranks: dict[int, RankRecord] = {}
         self._leader: int | None = None
@@ -137,14 +137,14 @@ class History(Observer):
             if self._state in ("starting", "joining"):  # A host may also join an elastic job that is running.
                 self._state = "joining" if present < expected else "starting"
 
-    def started(self, attempt: int, hosts: Sequence[str]) -> None:
+    def started(self, restart: int, hosts: Sequence[str]) -> None:
         with self._changing():
-            if attempt != self._attempt:
+            if restart != self._restart:
                 self._leader = None
                 self._ranks = {rank: RankRecord(lines=old.lines) for rank, old in self._ranks.items()}
                 for series in self._series.values():
                     series.restart()
-            self._state, self._attempt = "running", attempt
+            self._state, self._restart = "running", restart
             self._hosts = tuple(_one_line(host, _LINE_LENGTH) for host in hosts)
 
     def progressed(self, rank: int, progress: Progress) -> None:
@@ -187,7 +187,7 @@ class History(Observer):
                 self._warnings.append(line)
         logger.warning("%s", text)
 
-    def failed(self, attempt: int, rank: int | None, text: str) -> None:
+    def failed(self, restart: int, rank: int | None, text: str) -> None:
         if len(text) > _FAILURE_LENGTH:
             # The cause comes first and a traceback's innermost frame last, so the middle is the part to lose.
             text = f"{text[: _FAILURE_LENGTH // 2]}\n[...]\n{text[-_FAILURE_LENGTH // 2 :]}"
@@ -195,7 +195,7 @@ class History(Observer):
         with self._changing():
             self._state = "failing"
             self._failures.append(
-                Failure(self._elapsed(), attempt, rank, self._leading().step, cause, details.strip("\n"))
+                Failure(self._elapsed(), restart, rank, self._leading().step, cause, details.strip("\n"))
             )
 
     def finished(self, succeeded: bool) -> None:
@@ -208,7 +208,7 @@ class History(Observer):
                 state=self._state,
                 elapsed=self._elapsed(),
                 joined=self._joined,
-                attempt=self._attempt,
+                restart=self._restart,
                 hosts=self._hosts,
                 ranks=dict(self._ranks),
                 leader=self._leading(),

@@ -17,12 +17,12 @@ class Progress:
 
 
 class Observer:
-    """Hears a job's events on host 0, on the coordinator's thread, and must not block. Attempts count from 0."""
+    """Hears a job's events on host 0, in the task process, and must not block. ``restart`` counts from 0."""
 
     def joining(self, present: int, expected: int) -> None:
         """Another host has joined."""
 
-    def started(self, attempt: int, hosts: Sequence[str]) -> None:
+    def started(self, restart: int, hosts: Sequence[str]) -> None:
         """All ranks are up; ``hosts[rank]`` is where each runs."""
 
     def progressed(self, rank: int, progress: Progress) -> None:
@@ -40,8 +40,8 @@ class Observer:
     def made_pages(self, rank: int, html: Mapping[str, str]) -> None:
         """A rank has made pages for the task's report, by title."""
 
-    def failed(self, attempt: int, rank: int | None, text: str) -> None:
-        """An attempt has failed. The first line of ``text`` is the cause; a traceback or grouped stacks follow."""
+    def failed(self, restart: int, rank: int | None, text: str) -> None:
+        """The ranks have failed. The first line of ``text`` is the cause; a traceback or grouped stacks follow."""
 
     def finished(self, succeeded: bool) -> None:
         """The job has its verdict."""

@@ -40,7 +40,7 @@ def _heading(job: Snapshot, task_name: str) -> str:
         "Step": "-" if job.leader.step is None else step_number(job.leader.step),
         "Rate": rate(per_step) if per_step else "-",
         "Time": duration(job.elapsed),
-        "Restarts": job.attempt,
+        "Restarts": job.restart,
         "Checkpoints": job.checkpoint_count,
     }
     cells = "".join(f'<div><span class="note">{name}</span><b>{value}</b></div>' for name, value in tiles.items())
@@ -123,10 +123,10 @@ def _events(job: Snapshot) -> str:
         for saved in job.checkpoints
     ]
     for failure in job.failures:
-        what = f"Attempt {failure.attempt} failed"
+        what = "The ranks failed"
         if failure.step is not None:
             what += f" after step {step_number(failure.step)}"
-        if failure.attempt < job.attempt:
+        if failure.restart < job.restart:
             what += "; restarted"
         told = escape(failure.cause)
         if failure.details and failure is not _standing_failure(job):

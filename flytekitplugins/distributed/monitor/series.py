@@ -42,12 +42,12 @@ class Series:
         self._width = 2.0**-10
         self._points: dict[int, Point] = {}
         self._latest = math.nan
-        #: ``None`` until the attempt's first value.
+        #: ``None`` until the first value after a start or a restart.
         self._latest_rank: int | None = None
         self._first_not_finite: tuple[int, float] | None = None
 
     def restart(self) -> None:
-        """Let the next value replace those from its step on: the new attempt does these steps again."""
+        """Let the next value replace those from its step on: restarted ranks do these steps again."""
         self._latest_rank = None
 
     def add(self, rank: int, step: float, value: float) -> None:

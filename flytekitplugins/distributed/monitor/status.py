@@ -18,8 +18,8 @@ def status_line(history: History) -> str:
     parts += _progress(job)
     if not parts:
         parts.append(f"running {count(len(job.hosts), 'rank')}")
-    if job.attempt:
-        parts.append(count(job.attempt, "restart"))
+    if job.restart:
+        parts.append(count(job.restart, "restart"))
     return " | ".join(parts)
 
 

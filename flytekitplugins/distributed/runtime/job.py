@@ -1,4 +1,4 @@
-"""What is to be run, and how it ended."""
+"""What a task process asks ``launch()`` to run, what each rank's work is given, and how the job ended."""
 
 import hashlib
 import itertools
@@ -17,10 +17,13 @@ from .job_service import Service
 from .plan import Plan
 from .rank.client import RankClient
 
+#: The name of the barrier that every rank comes to when the user's function has returned.
+RETURNED = "returned from the function"
+
 
 @dataclass(frozen=True)
 class Worker:
-    """What a rank's work is given."""
+    """What a rank's work is given, in the rank's process: its place in the job and its way to the other ranks."""
 
     place: Placement
     client: RankClient
@@ -43,13 +46,20 @@ class Deadline:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class JobSpec:
+    """What to run. Each of the job's task processes builds its own."""
+
     config: Distributed
     plan: Plan
     work: Work
-    #: Known to the job's hosts and to no other job.
-    key: bytes
+    #: Tells this job from others, together with ``identity``. All of its hosts must give the same.
+    name: str
+    #: By default the scheduler's job id, the master port and the number of jobs that this process has run.
+    identity: str = ""
+    #: Each member's ranks share a folder in this one.
     folder: Path
+    #: Whether the work includes the threads and exit handlers that it leaves behind, as a script's does.
+    work_ends_at_exit: bool = False
     #: Modules for the fork server to import. None of them may be the user's.
     preload: tuple[str, ...] = ()
     #: Whether every task process needs the results, or only host 0's.
@@ -68,19 +78,23 @@ class Job:
 _calls = itertools.count()
 
 
-def job_key(plan: Plan, name: str, identity: str) -> bytes:
-    """What the processes of one job can all work out without talking. docs/architecture.md says what it protects."""
+def make_key(job: JobSpec) -> bytes:
+    """The key by which the job's hosts know each other. docs/architecture.md says what it protects."""
+    plan, place = job.plan, job.plan.placement
     if plan.alone:
         return secrets.token_bytes(32)
-    # Copies of one program call their distributed tasks in one order, and may reuse the port.
-    identity = identity or f"{plan.placement.job_id}:{next(_calls)}"
-    return hashlib.sha256(json.dumps([name, identity, os.environ.get("FLYTE_DISTRIBUTED_SECRET")]).encode()).digest()
+    # All copies of one program call their distributed tasks in the same order, and may use one port for all of them.
+    identity = job.identity or [place.job_id, place.master_port, next(_calls)]
+    secret = os.environ.get("FLYTE_DISTRIBUTED_SECRET")
+    return hashlib.sha256(json.dumps([job.name, identity, secret]).encode()).digest()
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a job ended, as the coordinator decided or, failing that, as one agent saw it. No verdict is success."""
+
     verdict: Verdict | None = None
     #: By rank, for the ranks whose work returned something.
     results: Mapping[int, Any] = field(default_factory=dict)
     #: False if the coordinator could not be heard, so that the verdict is only this host's view.
-    agreed: bool = True
+    is_agreed: bool = True

@@ -1,4 +1,4 @@
-"""From a config and a placement to what this process has to start. Nothing here has an effect."""
+"""Works out, in each task process, what it has to start and where host 0 is. Nothing here has an effect."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _SPARE_PORTS = 8
 
 @dataclass(frozen=True)
 class Member:
-    """One party to the coordinator: a host, or a process that is already a rank."""
+    """What a task process runs one agent for: a host, or a process that an outer launcher has started as a rank."""
 
     index: int
     host: str
@@ -60,7 +60,9 @@ class Plan:
     #: The members that this process stands for: several only in a simulation.
     members: tuple[Member, ...]
     membership: Membership
+    #: Whether this process is itself the member's one rank, and so starts none.
     in_place: bool = False
+    #: Where the coordinator is, and the ports of which it takes the first free one.
     address: str = LOOPBACK
     ports: tuple[int, ...] = (0,)
     #: Whether all traffic stays on this machine.
@@ -71,6 +73,7 @@ class Plan:
 
     @property
     def leads(self) -> bool:
+        """Whether this process runs the coordinator."""
         return self.members[0].index == 0
 
     @property
@@ -83,7 +86,7 @@ class Plan:
         return not (self.alone or self.in_place)
 
 
-def plan(config: Distributed, placement: Placement, env: Mapping[str, str], *, simulate: bool) -> Plan:
+def make_plan(config: Distributed, placement: Placement, env: Mapping[str, str], *, simulate: bool) -> Plan:
     """``simulate`` allows a process without peers to play all hosts, in a shape that fits one machine."""
     if placement.role == "rank":
         return _as_rank(config, placement)
@@ -92,7 +95,7 @@ def plan(config: Distributed, placement: Placement, env: Mapping[str, str], *, s
     return _as_host(config, placement, env)
 
 
-def in_process(config: Distributed, placement: Placement) -> Plan:
+def plan_in_process(config: Distributed, placement: Placement) -> Plan:
     """The calling process is the job's only rank."""
     return Plan(
         config=replace(_for_a_given_rank(config), hang_timeout=None),  # The rank may be sitting in a debugger.
@@ -126,7 +129,7 @@ def _simulation(config: Distributed, placement: Placement, env: Mapping[str, str
             raise ClusterError(f"{SHAPE_VARIABLE} must be HOSTSxRANKS, such as 2x2 or 1x1, got {shape!r}.")
         hosts, ranks = int(match[1]), int(match[2])
         if hosts == ranks == 1:
-            return in_process(config, placement)
+            return plan_in_process(config, placement)
     elif hosts * ranks > _MOST_LOCAL_RANKS:
         hosts, ranks = min(hosts, 2), min(ranks, 2)
         notices.append(

@@ -1,67 +1,51 @@
-"""What a host's agent leaves in a private folder for the processes that it starts."""
+"""The private folder through which the processes of one host find each other. All of them use this module."""
 
-import json
-import pickle
-import sys
-from dataclasses import dataclass
+import os
+import shutil
+import tempfile
 from pathlib import Path
 
-from ..placement import Placement
-
-_RUN_MODULE = (
-    "import json,runpy,sys;"
-    "sys.path[:]=json.loads(sys.argv.pop(1));"
-    "runpy.run_module(sys.argv.pop(1),run_name='__main__')"
-)
+#: A socket's path may have about 100 bytes, and mpirun splits its ssh command at spaces and colons.
+_LONGEST_TEMP = 60
 
 
-def command(module: str, *arguments: object) -> list[str]:
-    """Run a module of this package in a fresh interpreter that finds what this one finds."""
-    path = json.dumps([str(entry) for entry in sys.path])
-    return [sys.executable, "-c", _RUN_MODULE, path, f"{__package__}.host.{module}", *map(str, arguments)]
-
-
-@dataclass(frozen=True)
 class RunDirectory:
-    """The folder, which only its owner can enter."""
+    """Holds the agent's and the console's sockets, the ranks' crash traces, and the files of ssh and torchrun.
 
-    path: Path
+    The agent makes and removes it. If the task process is killed, a supervisor or a guard removes it.
+    """
 
-    @property
-    def agent(self) -> str:
-        return str(self.path / "agent")
+    def __init__(self, path: str) -> None:
+        self.path = Path(path)
+        self.agent, self.console = str(self.path / "agent"), str(self.path / "console")
+        self._files: dict[Path, str] = {}
 
-    @property
-    def console(self) -> str:
-        return str(self.path / "console")
-
-    @property
-    def work(self) -> Path:
-        return self.path / "work"
+    @classmethod
+    def create(cls) -> "RunDirectory":
+        temp = tempfile.gettempdir()
+        is_usable = len(os.fsencode(temp)) <= _LONGEST_TEMP and not set(temp) & set(" :%")
+        return cls(tempfile.mkdtemp(prefix="distributed-", dir=temp if is_usable else "/tmp"))
 
     def trace(self, rank: int) -> Path:
-        """Where faulthandler writes."""
+        """The file to which faulthandler writes that rank's stacks."""
         return self.path / f"trace-{rank}"
 
-    def write_spec(self, spec: "RankSetup") -> None:
-        (self.path / "spec").write_bytes(pickle.dumps(spec))
+    def write(self, name: str, text: str) -> Path:
+        """Writes a file that only this user can read, and remembers it for :meth:`restore`."""
+        self._files[path := self.path / name] = text
+        path.touch(0o600)
+        path.write_text(text)
+        return path
 
-    def read_spec(self) -> "RankSetup":
-        spec: RankSetup = pickle.loads((self.path / "spec").read_bytes())
-        return spec
+    def restore(self) -> None:
+        """Brings back the folder and its files, which a cleaner of the temporary directory may remove in a long job."""
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        if self.path.lstat().st_uid != os.geteuid():
+            raise PermissionError(f"{self.path} was removed, and another user has taken its name.")
+        self.path.chmod(0o700)
+        for path, text in self._files.items():
+            if not path.exists():
+                self.write(path.name, text)
 
-
-@dataclass(frozen=True, kw_only=True)
-class RankSetup:
-    placement: Placement
-    framework: str
-    max_restarts: int
-    in_place: bool
-    loopback: bool
-    #: The port for rank 0's framework; 0 is any.
-    port: int
-    preload: tuple[str, ...]
-    env: dict[str, str]
-    cwd: str
-    path: list[str]
-    argv: list[str]
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)

@@ -4,7 +4,7 @@ from flytekitplugins.distributed.config import Distributed
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
 from flytekitplugins.distributed.monitor.history import History
 from flytekitplugins.distributed.monitor.observer import Progress
-from flytekitplugins.distributed.runtime.coordinator.barrier import RETURNED
+from flytekitplugins.distributed.runtime import RETURNED
 from flytekitplugins.distributed.runtime.coordinator.effects import Send
 from flytekitplugins.distributed.runtime.coordinator.logic import Coordinator
 from flytekitplugins.distributed.runtime.plan import Membership

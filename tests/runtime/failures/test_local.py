@@ -34,9 +34,9 @@ TYPES = {
 def verdicts(monkeypatch):
     seen, finish = [], ForCaller.finish
 
-    def spy(self, run, outcome, rank):
-        seen.append(outcome.verdict)
-        return finish(self, run, outcome, rank)
+    def spy(self, result, rank):
+        seen.append(result.verdict)
+        return finish(self, result, rank)
 
     monkeypatch.setattr(ForCaller, "finish", spy)
     return seen

@@ -2,9 +2,6 @@
 
 from ..protocol.messages import AtBarrier, PassedBarrier, ToRanks
 
-#: The name of the barrier that every rank comes to when the user's function has returned.
-RETURNED = "returned from the function"
-
 
 class Mismatch(Exception):
     """A rank has come to another barrier than the ranks before it. The text follows the rank's name."""

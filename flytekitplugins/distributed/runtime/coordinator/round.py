@@ -11,10 +11,10 @@ from ...diagnosis.faults import Fault, Kind, name_ranks, of_join_timeout, of_sto
 from ...limits import LIMITS
 from ...log import logger
 from ...monitor.observer import Observer
-from ..job import Outcome
+from ..job import RETURNED, Outcome
 from ..protocol import messages as m
 from .assignment import assign
-from .barrier import RETURNED, Barrier, Mismatch
+from .barrier import Barrier, Mismatch
 from .evidence import Evidence, StackCollection
 from .stop_agreement import StopAgreement
 from .watchdog import Watchdog

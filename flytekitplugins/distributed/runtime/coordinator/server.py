@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from ...clusters.network import bind
 from ...diagnosis.exceptions import capture, of_bug
 from ...diagnosis.faults import Fault, Kind
 from ...errors import DistributedError
@@ -16,7 +17,7 @@ from ...limits import LIMITS
 from ...log import logger
 from ...monitor.observer import Observer
 from ..background import WatchedTasks, on_daemon_thread, tick
-from ..job import Job
+from ..job import JobSpec
 from ..protocol import handshake
 from ..protocol import messages as m
 from ..protocol.framing import Channel, Closed, encode
@@ -30,8 +31,8 @@ _MOST_STRANGERS_LOGGED = 5
 class CoordinatorServer:
     """Lives on the event loop of host 0's task process. It feeds the coordinator and carries out its effects."""
 
-    def __init__(self, job: Job, observer: Observer) -> None:
-        self._job, self._plan = job, job.plan
+    def __init__(self, job: JobSpec, key: bytes, observer: Observer, invitation: m.Invitation) -> None:
+        self._job, self._plan, self._key = job, job.plan, key
         self._coordinator = Coordinator(
             job.plan.config,
             job.plan.membership,
@@ -42,29 +43,28 @@ class CoordinatorServer:
         self._tasks = WatchedTasks(lambda error: self._apply(self._coordinator.abort(of_bug(error))))
         self._channels: dict[int, Channel] = {}
         self._strangers = 0
-
-    async def open(self, invitation: m.Invitation) -> int:
-        """Starts listening, and returns the port."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < (needed := 2 * len(self._plan.membership.names) + 256):
             with suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
-        listener = handshake.bind(self._plan.ports, loopback=self._plan.loopback, purpose="the job's other hosts")
+        listener = bind(self._plan.ports, loopback=self._plan.loopback, purpose="the job's other hosts", listens=True)
 
         def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             self._tasks.start(self._serve(Channel(reader, writer), invitation))
 
-        self._server = await asyncio.start_server(serve, sock=listener, backlog=socket.SOMAXCONN)
+        async def accept() -> None:
+            await (await asyncio.start_server(serve, sock=listener, backlog=socket.SOMAXCONN)).serve_forever()
+
+        self._accepting = self._tasks.start(accept())
         self._tasks.start(self._keep_time())
-        port: int = listener.getsockname()[1]
-        return port
+        self.port: int = listener.getsockname()[1]
 
     async def await_last_lines(self) -> None:
         await self._until(lambda: self._coordinator.has_all_lines, LIMITS.last_lines)
 
     async def close(self, *, is_result_stored: bool = False) -> None:
         """Lets the members go. Until then they know that host 0 is still storing the result."""
-        self._server.close()
+        self._accepting.cancel()
         # The members close first: closing on unread input resets the connection, and may take the verdict with it.
         self._apply([Send(list(self._channels), m.Released(is_result_stored))])
         await self._until(lambda: not self._channels, LIMITS.release)
@@ -78,7 +78,7 @@ class CoordinatorServer:
     async def _serve(self, channel: Channel, invitation: m.Invitation) -> None:
         index = None
         try:
-            await handshake.admit(channel, self._job.key, invitation)
+            await handshake.admit(channel, self._key, invitation)
             message = await channel.receive(m.Join)
             index = self._admit(channel, message.peer.index)
             while True:
@@ -146,7 +146,7 @@ class CoordinatorServer:
                     if effect.is_late and self._job.on_late_stop:
                         self._job.on_late_stop()
         if self._coordinator.is_finished:
-            self._server.close()
+            self._accepting.cancel()
 
     def _send(self, send: Send) -> None:
         try:

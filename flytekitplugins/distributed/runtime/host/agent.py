@@ -2,14 +2,11 @@
 
 import asyncio
 import os
-import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
-from pathlib import Path
 
 from ... import clusters
 from ...config import seconds
@@ -20,26 +17,18 @@ from ...limits import LIMITS
 from ...log import logger
 from ...monitor.console import Console
 from ..background import WatchedTasks, tick
-from ..job import Job, Outcome
+from ..job import JobSpec, Outcome
 from ..plan import Member
 from ..protocol import handshake
 from ..protocol import messages as m
 from ..protocol.framing import Channel, Closed
-from ..run_directory import RankSetup, RunDirectory
+from ..rank.environment import RankSetup
+from ..run_directory import RunDirectory
 from .starters.starter import HostContext, Starter
 from .worker_group import WorkerGroup
 
-#: A socket's path may have about 100 bytes, and mpirun splits its ssh command at spaces and colons.
-_LONGEST_TEMP = 60
 
-
-def _make_directory() -> RunDirectory:
-    temp = tempfile.gettempdir()
-    usable = len(os.fsencode(temp)) <= _LONGEST_TEMP and not set(temp) & set(" :%")
-    return RunDirectory(Path(tempfile.mkdtemp(prefix="distributed-", dir=temp if usable else "/tmp")))
-
-
-def _make_spec(job: Job, member: Member) -> RankSetup:
+def _make_setup(job: JobSpec, member: Member) -> RankSetup:
     plan = job.plan
     env = {**clusters.without_launcher(os.environ), **member.env}
     if sum(each.ranks for each in plan.members) > 1:
@@ -54,6 +43,7 @@ def _make_spec(job: Job, member: Member) -> RankSetup:
         loopback=plan.loopback,
         port=plan.placement.master_port if keeps_port else 0,
         preload=job.preload,
+        work_ends_at_exit=job.work_ends_at_exit,
         env=env,
         cwd=os.getcwd(),
         path=list(sys.path),
@@ -63,9 +53,9 @@ def _make_spec(job: Job, member: Member) -> RankSetup:
 
 class Agent:
     def __init__(
-        self, job: Job, member: Member, console: Console, make_starter: Callable[[HostContext], Starter]
+        self, job: JobSpec, key: bytes, member: Member, console: Console, make_starter: Callable[[HostContext], Starter]
     ) -> None:
-        self._job, self._member, self._console = job, member, console
+        self._job, self._key, self._member, self._console = job, key, member, console
         self._coordinator: Channel | None = None
         self._workers: WorkerGroup | None = None
         #: From the coordinator, and this host's own verdict if it cannot hear the coordinator.
@@ -73,18 +63,18 @@ class Agent:
         self._tasks = WatchedTasks(self._crash)
         self._leader_rank: int | None = None
         self._invitation: m.Invitation | None = None
-        self._released = asyncio.Event()
-        self.is_vouched_for = False
-        self._directory = _make_directory()
+        self.released: asyncio.Future[None] = asyncio.Future()
+        self.is_result_stored = False
+        self._directory = RunDirectory.create()
         try:
-            spec = _make_spec(job, member)
-            self._directory.write_spec(spec)
+            setup = _make_setup(job, member)
             host = HostContext(
-                job, member, self._directory, spec.env, console.show, self._fail, self._is_waiting, self._tasks
+                job, member, self._directory, setup, console.show, self._fail, self._is_waiting, self._tasks
             )
             self.starter = make_starter(host)
+            self._briefing = self.starter.briefing()
         except BaseException:
-            shutil.rmtree(self._directory.path)
+            self._directory.remove()
             raise
 
     async def run(self, ports: tuple[int, ...]) -> Outcome:
@@ -97,19 +87,15 @@ class Agent:
             outcome = await self._obey()
         finally:
             server.close()
-            await self._end_attempt(succeeded=outcome is not None and outcome.verdict is None)
+            await self._end_round(succeeded=outcome is not None and outcome.verdict is None)
             await self.starter.close()
         return outcome
-
-    async def await_release(self) -> None:
-        """Until host 0 has stored the job's result, or is lost."""
-        await self._released.wait()
 
     def close(self) -> None:
         self._tasks.cancel()
         if self._coordinator:
             self._coordinator.close()
-        shutil.rmtree(self._directory.path, ignore_errors=True)
+        self._directory.remove()
 
     def stop(self) -> None:
         """This host has received SIGTERM."""
@@ -122,7 +108,7 @@ class Agent:
         plan = self._job.plan
         try:
             channel, invitation = await handshake.dial(
-                plan.address, plan.ports, self._job.key, time.monotonic() + LIMITS.probe
+                plan.address, plan.ports, self._key, time.monotonic() + LIMITS.probe
             )
         except Closed:
             return False
@@ -130,7 +116,7 @@ class Agent:
         # Host 0 of an elastic job names the port of torchrun's store, which differs if it was started again.
         return self._invitation in (None, invitation)
 
-    def part(self) -> None:
+    def send_last_lines(self) -> None:
         """Send the ranks' last lines."""
         if self._workers:
             self._workers.send_lines()
@@ -141,11 +127,11 @@ class Agent:
         while True:
             match message := await self._inbox.get():
                 case Fault():
-                    return Outcome(decide([message]), agreed=False)
+                    return Outcome(decide([message]), is_agreed=False)
                 case m.Finished():
                     return Outcome(message.verdict, message.results)
                 case m.Start():
-                    await self._end_attempt(succeeded=False)
+                    await self._end_round(succeeded=False)
                     assert self._coordinator
                     self._workers = WorkerGroup(
                         message.restart,
@@ -154,10 +140,11 @@ class Agent:
                         self._console,
                         self._tasks,
                         self._coordinator.send,
+                        self._briefing,
                     )
                     await self.starter.start(message)
                 case m.Dismissed():
-                    return Outcome(decide([replace(of_stop(), host=self._member.host)]), agreed=False)
+                    return Outcome(decide([replace(of_stop(), host=self._member.host)]), is_agreed=False)
                 case m.Waiting():
                     logger.info("%s", message.text)
                 case m.ToRanks() if self._workers:
@@ -165,16 +152,16 @@ class Agent:
                         self._leader_rank = None if self._job.plan.membership.is_elastic else 0
                     self._workers.pass_on(message)
 
-    async def _end_attempt(self, succeeded: bool) -> None:
+    async def _end_round(self, succeeded: bool) -> None:
         if self._workers:
-            await asyncio.gather(self._workers.end(succeeded), self.starter.end_attempt(succeeded))
+            await asyncio.gather(self._workers.end(succeeded), self.starter.end_round(succeeded))
 
     async def _follow_coordinator(self, ports: tuple[int, ...]) -> None:
         plan, limit = self._job.plan, seconds(self._job.config.join_timeout)
         deadline = time.monotonic() + limit
         leader = plan.membership.names[0] if not plan.placement.hosts else plan.placement.hosts[0]
         try:
-            channel, invitation = await handshake.dial(plan.address, ports, self._job.key, deadline)
+            channel, invitation = await handshake.dial(plan.address, ports, self._key, deadline)
         except Closed as obstacle:
             at = "" if leader == plan.address else f" at {plan.address}"
             self._give_up(of_join_timeout(f"{leader} could not be reached{at} ({obstacle})", limit))
@@ -183,7 +170,7 @@ class Agent:
             await self._join(channel, invitation, deadline)
             while not isinstance(message := await channel.receive(m.ToAgent), m.Released):
                 self._inbox.put_nowait(message)
-            why, self.is_vouched_for = "it left", message.is_result_stored
+            why, self.is_result_stored = "it left", message.is_result_stored
         except Closed as error:
             why = handshake.silent_for(LIMITS.host_timeout) if channel.silence > LIMITS.host_timeout else str(error)
         channel.close()
@@ -241,7 +228,8 @@ class Agent:
 
     def _give_up(self, fault: Fault) -> None:
         self._inbox.put_nowait(fault)
-        self._released.set()
+        if not self.released.done():
+            self.released.set_result(None)
 
     def _fail(self, fault: Fault) -> None:
         if self._job.plan.membership.can_spare(self._member.index):

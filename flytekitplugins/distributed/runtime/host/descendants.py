@@ -1,4 +1,4 @@
-"""Keeping hold of every descendant of a process, so that none outlives it."""
+"""How the fork server, a supervisor and a guard keep hold of all their descendants, so that none outlives them."""
 
 import ctypes
 import os
@@ -31,7 +31,7 @@ def kill_group(leader: int) -> None:
 
 
 def kill_descendants(spare: Collection[int] = ()) -> None:
-    """But not the children in ``spare``, or theirs."""
+    """Kills all descendants, except the children in ``spare`` and theirs."""
     deadline = time.monotonic() + LIMITS.kill
     while _has_children() and time.monotonic() < deadline:
         children = [child for child in psutil.Process().children() if child.pid not in spare]

@@ -1,19 +1,19 @@
 """The fork server: a fresh interpreter that imports the heavy modules once and then forks a supervisor on request.
 
-Forking is safe only from a process with one thread, so it runs none of the user's code and checks that it is quiet.
+Forking is safe only from a process with one thread, so it runs none of the user's code and counts its threads.
+If it has several, its child starts a fresh interpreter for the supervisor.
 """
 
 import gc
 import importlib
 import os
-import select
 import signal
 import sys
-import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import NoReturn
+from multiprocessing.connection import wait
 
+from ... import frameworks
 from ..protocol.framing import BlockingChannel, Closed
 from ..protocol.messages import Fork
 from . import descendants, supervisor
@@ -26,38 +26,38 @@ def _preload(modules: Sequence[str]) -> bool:
         for module in modules:
             importlib.import_module(module)
     except Exception:
-        return False  # A rank will meet the same error, and can tell of it.
+        return False  # Each rank will meet the same error, and can report it.
     finally:
-        gc.freeze()  # Or the ranks' collections would copy every page.
+        gc.freeze()  # Otherwise each rank's first collection would copy every page that it shares with this process.
         gc.enable()
     # OpenBLAS ends its threads at the first fork, and starts them again when it is used.
     if (pid := os.fork()) == 0:
         os._exit(0)
     os.waitpid(pid, 0)
-    torch = sys.modules.get("torch")
-    return len(os.listdir("/proc/self/task")) == 1 and not (torch and torch.cuda.is_initialized())
+    return len(os.listdir("/proc/self/task")) == 1 and frameworks.is_safe_to_fork()
 
 
-def serve(descriptor: int, modules: Sequence[str]) -> None:
+def serve(descriptor: int, modules: Sequence[str]) -> Sequence[str]:
+    """Returns only in a forked child, with the arguments for the supervisor that it is to become."""
     # A scheduler may signal every process of a job. What to do about it is for the task process to decide.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     requests = BlockingChannel(descriptor)
     before = dict(os.environ)
-    quiet = _preload(modules)
+    is_safe = _preload(modules)
     set_by_imports = {name: value for name, value in os.environ.items() if before.get(name) != value}
     descendants.adopt_orphans()
     signals, wakeup = descendants.watch_signals(signal.SIGCHLD)
     supervisors: set[int] = set()
     with suppress(Closed):
         while True:
-            if signals in select.select([descriptor, signals], [], [])[0]:
+            if signals in wait([descriptor, signals]):
                 os.read(signals, 4096)
                 ended = dict(descendants.reap())
                 supervisors -= ended.keys()
                 if any(ended.values()):  # A supervisor that was killed has not cleaned up.
                     descendants.kill_descendants(spare=supervisors)
                 continue
-            request = requests.receive(Fork)
+            request: Fork = requests.receive(Fork)
             if pid := os.fork():
                 supervisors.add(pid)
                 continue
@@ -65,22 +65,13 @@ def serve(descriptor: int, modules: Sequence[str]) -> None:
             requests.close()
             for inherited in (signals, wakeup):
                 os.close(inherited)
-            _become_supervisor(request, set_by_imports if quiet else None)
-    os._exit(0)
-
-
-def _become_supervisor(request: Fork, set_by_imports: Mapping[str, str] | None) -> NoReturn:
-    """Without ``set_by_imports`` this process is not safe to go on in, and a fresh interpreter takes its place."""
-    try:
-        if set_by_imports is None:
-            os.execve(request.command[0], request.command, request.env)
-        os.environ.clear()
-        os.environ.update({**set_by_imports, **request.env})
-        supervisor.main(*request.arguments)
-    except BaseException:
-        traceback.print_exc()
+            if not is_safe:
+                os.execve(request.command[0], request.command, request.env)
+            os.environ.clear()
+            os.environ.update({**set_by_imports, **request.env})
+            return request.arguments
     os._exit(0)
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]), sys.argv[2:])
+    supervisor.main(*serve(int(sys.argv[1]), sys.argv[2:]))

@@ -1,4 +1,8 @@
-"""Runs a command until it ends or standard input closes, and then kills all that it has started."""
+"""The guard: a process between the task process and a program such as mpirun, which leaves no descendant behind.
+
+It runs the program until that ends or the guard's standard input does. The task process writes a byte there to end the
+program. An input that ends with no byte means that the task process has died.
+"""
 
 import os
 import signal
@@ -6,16 +10,18 @@ import subprocess
 import sys
 import threading
 
+from ..run_directory import RunDirectory
 from . import descendants
 
 
-def guard(command: list[str]) -> int:
+def guard(directory: RunDirectory, command: list[str]) -> int:
     descendants.adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: None)
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
 
     def end_with_input() -> None:
-        os.read(0, 1)
+        if not os.read(0, 1):
+            directory.remove()
         descendants.kill_group(child.pid)
 
     threading.Thread(target=end_with_input, daemon=True).start()
@@ -25,4 +31,4 @@ def guard(command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(guard(sys.argv[1:]))
+    sys.exit(guard(RunDirectory(sys.argv[1]), sys.argv[2:]))

@@ -5,13 +5,12 @@ one per host; mpirun and torchrun start one per rank.
 """
 
 import os
-import select
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
+from multiprocessing.connection import wait
+from typing import NoReturn
 
 from ..protocol import messages as m
 from ..protocol.framing import BlockingChannel, Closed
@@ -20,76 +19,91 @@ from ..run_directory import RunDirectory
 from . import descendants
 
 
-def supervise(directory: RunDirectory, attempt: int | None, ranks: Sequence[int], world_size: int) -> bool:
-    """Returns whether every rank has exited with 0. With no ``attempt``, torchrun decides when ranks come and go."""
-    try:
-        agent = BlockingChannel.connect(directory.agent)
-        agent.send(m.Supervising(attempt, list(ranks)))
-        accepted = agent.receive(m.Accepted).restart
-    except Closed:
-        return False
-    descendants.adopt_orphans()
-    signals, wakeup = descendants.watch_signals(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+class Supervisor:
+    """The state of a supervisor's process. Without a ``restart``, torchrun decides when ranks come and go."""
 
-    running: dict[int, int] = {}
-    codes = []
-    try:
-        for each in ranks:
-            running[_fork_rank(directory, each, world_size, accepted, (agent.connection.fileno(), signals, wakeup))] = (
-                each
-            )
-        agent.send(m.Forked({each: pid for pid, each in running.items()}))
-        while running and select.select([agent.connection.fileno(), signals], [], [])[0] == [signals]:
-            if signal.SIGTERM in os.read(signals, 4096) and attempt is None:
-                agent.send(m.Retired())
-                break
+    def __init__(self, directory: RunDirectory, restart: int | None, ranks: Sequence[int]) -> None:
+        self._directory, self._ranks, self._is_elastic = directory, ranks, restart is None
+        try:
+            self._agent = BlockingChannel.connect(directory.agent)
+            self._agent.send(m.Supervising(restart, list(ranks)))
+            self.restart: int = self._agent.receive(m.Accepted).restart
+        except Closed:  # The round has ended.
+            self._exit(is_clean=False)
+        descendants.adopt_orphans()
+        watched = signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP
+        self._signals, self._wakeup = descendants.watch_signals(*watched)
+        #: By process id, the ranks that have not ended.
+        self._running: dict[int, int] = {}
+        self._has_failed_rank = False
+
+    def fork_ranks(self) -> int | None:
+        """Returns a rank's number in each child, and ``None`` in the supervisor."""
+        for rank in self._ranks:
+            if (pid := os.fork()) == 0:
+                self._become_rank()
+                return rank
+            self._running[pid] = rank
+            with suppress(OSError):  # The child does this too, since either may come first.
+                os.setpgid(pid, pid)
+        return None
+
+    def supervise(self) -> NoReturn:
+        try:
+            self._watch()
+        except Closed:  # The task process has died, so nothing else will remove its folder.
+            self._directory.remove()
+        finally:
+            for pid in self._running:
+                descendants.kill_group(pid)
+            descendants.kill_descendants()
+        self._exit(is_clean=not self._running and not self._has_failed_rank)
+
+    def _watch(self) -> None:
+        self._agent.send(m.Forked({rank: pid for pid, rank in self._running.items()}))
+        while self._running:
+            if self._agent.connection in wait([self._agent.connection, self._signals]):
+                self._agent.receive(m.Kill)
+                return
+            if signal.SIGTERM in os.read(self._signals, 4096) and self._is_elastic:
+                self._agent.send(m.Retired())
+                return
             for pid, code in descendants.reap():
-                if pid in running:
+                if pid in self._running:
                     descendants.kill_group(pid)
-                    codes.append(code)
-                    agent.send(m.Exited(running.pop(pid), code))
-    except Closed:
-        pass
-    finally:
-        for pid in running:
-            descendants.kill_group(pid)
-        descendants.kill_descendants()
-    return not running and not any(codes)
+                    self._has_failed_rank |= code != 0
+                    self._agent.send(m.Exited(self._running.pop(pid), code))
 
-
-def _fork_rank(directory: RunDirectory, number: int, world_size: int, attempt: int, inherited: Sequence[int]) -> int:
-    if pid := os.fork():
-        with suppress(OSError):
-            os.setpgid(pid, pid)
-        return pid
-    try:
+    def _become_rank(self) -> None:
         os.setpgid(0, 0)
         descendants.die_with_parent()
         signal.set_wakeup_fd(-1)
         for each in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
             signal.signal(each, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        for descriptor in inherited:
-            os.close(descriptor)
-        entry.main(directory, number, world_size, attempt)
-    except (Closed, ConnectionError, FileNotFoundError):
-        os._exit(1)  # The job ended while this rank was starting.
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
+        self._agent.close()
+        os.close(self._signals)
+        os.close(self._wakeup)
+
+    def _exit(self, *, is_clean: bool) -> NoReturn:
+        # A failure makes torchrun look at the membership again. The other launchers must not act on one.
+        os._exit(int(self._is_elastic and not is_clean))
 
 
 def main(folder: str, launcher: str, *numbers: str) -> None:
-    directory, env = RunDirectory(Path(folder)), os.environ
+    """Returns only in a rank, which then exits as any Python program does."""
+    directory, env = RunDirectory(folder), os.environ
     if launcher == "torchrun":
-        clean = supervise(directory, None, [int(env["RANK"])], int(env["WORLD_SIZE"]))
-        sys.exit(0 if clean else 1)  # A failure makes torchrun look at the membership again.
+        restart, first, count, world_size = None, int(env["RANK"]), 1, int(env["WORLD_SIZE"])
     elif launcher == "mpirun":
-        supervise(directory, int(numbers[0]), [int(env["OMPI_COMM_WORLD_RANK"])], int(env["OMPI_COMM_WORLD_SIZE"]))
+        first, world_size = int(env["OMPI_COMM_WORLD_RANK"]), int(env["OMPI_COMM_WORLD_SIZE"])
+        restart, count = int(numbers[0]), 1
     else:
-        attempt, first, count, world_size = map(int, numbers)
-        supervise(directory, attempt, range(first, first + count), world_size)
+        restart, first, count, world_size = map(int, numbers)
+    supervisor = Supervisor(directory, restart, range(first, first + count))
+    if (rank := supervisor.fork_ranks()) is None:
+        supervisor.supervise()
+    entry.run_forked(directory, rank, world_size, supervisor.restart)
 
 
 if __name__ == "__main__":

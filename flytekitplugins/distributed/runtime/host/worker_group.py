@@ -30,11 +30,13 @@ class WorkerGroup:
         console: Console,
         tasks: WatchedTasks,
         send: Callable[[m.FromRank], None],
+        briefing: list[bytes],
     ) -> None:
-        self.restart = restart
+        self.restart, self._briefing = restart, briefing
         self._member, self._directory, self._console, self._tasks, self._send = member, directory, console, tasks, send
         #: Each supervisor's connection, with an event that is set when it has exited.
         self._supervisors: dict[Channel, asyncio.Event] = {}
+        self._supervised: set[int] = set()
         self._ranks: dict[int, Channel] = {}
         #: By rank, the processes that are running.
         self._pids: dict[int, int] = {}
@@ -49,9 +51,14 @@ class WorkerGroup:
         if self._is_ending or greeting.restart not in (None, self.restart):
             return
         if isinstance(greeting, m.Supervising):
-            await self._serve_supervisor(channel, greeting.ranks)
+            # A fork server that is replaced may have forked a supervisor in its last moment, and one is enough.
+            if greeting.restart is None or self._supervised.isdisjoint(greeting.ranks):
+                self._supervised.update(greeting.ranks)
+                await self._serve_supervisor(channel, greeting.ranks)
             return
         self._ranks[rank := greeting.rank] = channel
+        for body in self._briefing:
+            channel.send_bytes(body)
         while True:
             event = await channel.receive(m.RankEvent)
             if isinstance(event, m.Stack):

@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import ipaddress
 import os
 import secrets
 import socket
@@ -10,10 +9,9 @@ import time
 from collections.abc import Sequence
 from typing import TypeVar
 
-from ...errors import ClusterError
+from ...clusters.network import name_ports
 from ...limits import LIMITS
 from ...log import logger
-from ...placement import LOOPBACK
 from .framing import Channel, Closed
 from .messages import Answer, Challenge, Invitation, Welcome
 
@@ -25,38 +23,6 @@ _HANDSHAKE_BYTES = 4096
 
 def silent_for(seconds: float) -> str:
     return f"no heartbeat for {seconds:g} s (it is frozen, or the link to it is cut)"
-
-
-def is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
-
-
-def bind(ports: Sequence[int], *, loopback: bool, purpose: str) -> socket.socket:
-    """A socket bound to the first of ``ports`` that is free; port 0 is any."""
-    dual = not loopback and socket.has_dualstack_ipv6()
-    for port in ports:
-        bound = socket.socket(socket.AF_INET6 if dual else socket.AF_INET)
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if dual:
-            bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        try:
-            bound.bind((LOOPBACK if loopback else "", port))
-        except OSError as error:
-            bound.close()
-            reason = error.strerror
-        else:
-            return bound
-    raise ClusterError(
-        f"Cannot listen on {name_ports(ports)} for {purpose}: {reason}. End the process that holds it, or set "
-        "MASTER_PORT to a free port on every host."
-    )
-
-
-def name_ports(ports: Sequence[int]) -> str:
-    return f"port {ports[0]}" if len(ports) == 1 else f"ports {ports[0]}-{ports[-1]}"
 
 
 async def admit(channel: Channel, key: bytes, invitation: Invitation) -> None:

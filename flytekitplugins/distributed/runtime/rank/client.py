@@ -28,11 +28,10 @@ class Ended(BaseException):
 
 
 class RankClient:
-    """What a rank's work can ask of the job. A thread of its own listens to the agent while the user's code runs."""
+    """What a rank's work can ask of the job, in the rank's process. Its thread listens while the user's code runs."""
 
-    def __init__(self, path: str, rank: int, attempt: int) -> None:
-        self._channel = BlockingChannel.connect(path)
-        self._channel.send(m.RankConnected(attempt, rank))
+    def __init__(self, channel: BlockingChannel) -> None:
+        self._channel = channel
         self._sending = threading.RLock()
         #: The answers for the thread that does the work. ``None`` means that the job has ended.
         self._answers: queue.SimpleQueue[m.Assignment | m.PassedBarrier | m.Exit | None] = queue.SimpleQueue()

@@ -1,16 +1,17 @@
 """Running an existing training script in a rank."""
 
+import gc
+import io
 import json
 import os
 import runpy
-import signal
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import exiting
+from .stop_signal import end_on_sigterm
 
 
 def run_script(path: str | os.PathLike[str], /, *argv: object, **hyperparameters: object) -> None:
@@ -26,26 +27,24 @@ def run_script(path: str | os.PathLike[str], /, *argv: object, **hyperparameters
             "file: use Path(__file__).with_name(...)."
         )
     with _as_program([str(script), *map(_argument, argv), *to_arguments(hyperparameters)], script.resolve().parent):
-        _ = runpy.run_path(str(script), run_name="__main__")  # Its files must not be collected before the flush.
+        _ = runpy.run_path(str(script), run_name="__main__")  # Keeps its files alive until they are flushed.
 
 
 @dataclass(frozen=True)
 class ScriptWork:
-    """A rank's whole work is a script."""
+    """The work of ``flyte-distributed run``. The command makes it, and each rank calls it."""
 
     script: str
     arguments: tuple[str, ...]
     is_module: bool
 
     def __call__(self, worker: object) -> None:
-        # A script has no should_stop() to ask, so unless it handles SIGTERM there is nothing to wait for.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        end_on_sigterm()
         if self.is_module:
             with _as_program([self.script, *self.arguments], Path.cwd()):
                 _ = runpy.run_module(self.script, run_name="__main__", alter_sys=True)
         else:
             run_script(self.script, *self.arguments)
-        exiting.shut_down()  # A script's threads and exit handlers are part of its work, however long they take.
 
 
 @contextmanager
@@ -55,13 +54,23 @@ def _as_program(argv: list[str], folder: Path) -> Iterator[None]:
     sys.path.insert(0, str(folder))
     try:
         yield
-        exiting.flush_files()
+        _flush_open_files()
     except SystemExit as exit_:
-        exiting.flush_files()
+        _flush_open_files()
         if exit_.code:
             raise
     finally:
         sys.argv[:], sys.path[:] = before
+
+
+def _flush_open_files() -> None:
+    """A script counts on its exit to write out the files that it leaves open, but its task may read them at once."""
+    for each in gc.get_objects():
+        if issubclass(type(each), io.IOBase):
+            with suppress(Exception):
+                each.flush()
+    # As at Python's exit, a collection while the files are alive makes a later one close each wrapper before its file.
+    gc.collect()
 
 
 def to_arguments(hyperparameters: Mapping[str, object]) -> list[str]:

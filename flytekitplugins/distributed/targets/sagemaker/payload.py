@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-from ...errors import DistributedError
+from . import formats
 
 VERSION = 1
 #: The console script that is each container's first process. Its arguments, joined, are the payload's URI.
@@ -21,17 +21,15 @@ class Payload:
     shell_wait: float
 
     def encode(self) -> bytes:
-        return json.dumps({"version": VERSION, **asdict(self)}).encode()
+        return formats.encode(self, VERSION)
 
     @classmethod
     def decode(cls, data: bytes) -> "Payload":
-        fields = json.loads(data)
-        if fields["version"] != VERSION:
-            raise DistributedError(
-                f"The job was submitted in format {fields['version']!r}, and this image reads format {VERSION}. "
-                "Install the connector's release of flytekitplugins-distributed in the task's image."
-            )
-        return cls(fields["command"], fields["environment"], fields["output_prefix"], fields["shell_wait"])
+        refusal = (
+            "The job was submitted in format {found}, and this image reads format {known}. "
+            "Install the connector's release of flytekitplugins-distributed in the task's image."
+        )
+        return formats.restore(cls, json.loads(data), VERSION, refusal)
 
 
 def job_folder(output_prefix: str) -> str:

@@ -3,17 +3,20 @@
 import sys
 from importlib.util import find_spec
 
+from ....clusters.network import bind
 from ....config import seconds
 from ....frameworks.framework import missing
 from ....limits import LIMITS
 from ....placement import host_port
-from ...protocol import handshake
 from ...protocol.messages import Invitation, Start
-from ...run_directory import command
-from .starter import GuardedProgram, HostContext, Starter, wrapper
+from ..commands import command, wrapper
+from .guarded_program import GuardedProgram
+from .starter import HostContext, Starter
 
 
 class TorchrunStarter(Starter):
+    """Runs one torchrun for all rounds of the job, from the task process."""
+
     _launcher: GuardedProgram | None = None
 
     def __init__(self, host: HostContext) -> None:
@@ -23,7 +26,7 @@ class TorchrunStarter(Starter):
 
     def invite(self) -> Invitation:
         # Bound but not listening: torchrun can bind it too, and nothing else is handed this port meanwhile.
-        self._reserved = handshake.bind([0], loopback=self.host.job.plan.loopback, purpose="torchrun")
+        self._reserved = bind([0], loopback=self.host.job.plan.loopback, purpose="torchrun")
         return Invitation(rendezvous_port=self._reserved.getsockname()[1])
 
     async def prepare(self, invitation: Invitation, host_0: str, own: str) -> None:
@@ -31,7 +34,7 @@ class TorchrunStarter(Starter):
 
     async def start(self, order: Start) -> None:
         if self._launcher:
-            return  # It saw its workers fail, and is already gathering the hosts again.
+            return  # torchrun saw its workers fail, and is already gathering the hosts again.
         job, member = self.host.job, self.host.member
         limit = round(seconds(job.config.join_timeout)) + 1
         settings = f"is_host={int(member.index == 0)},last_call_timeout={LIMITS.last_call}"
@@ -51,7 +54,9 @@ class TorchrunStarter(Starter):
         arguments += ["--no-python", *command("supervisor", self.host.directory.path, "torchrun")]
         # The ranks make their own store, so torchrun need not make one for them.
         env = {**self.host.env, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-        self._launcher = GuardedProgram(self.host, "torchrun", wrapper(env) + arguments, env, shown=False)
+        self._launcher = await GuardedProgram.start(
+            self.host, "torchrun", wrapper(env) + arguments, env, is_shown=False
+        )
 
     async def close(self) -> None:
         if self._launcher:

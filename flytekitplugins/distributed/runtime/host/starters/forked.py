@@ -1,4 +1,4 @@
-"""Ranks from the fork server, which is kept for restarts and later calls."""
+"""Ranks from a fork server, which the task process keeps for restarts and later calls."""
 
 import asyncio
 import atexit
@@ -12,16 +12,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ....diagnosis.faults import Fault, Kind
+from ....frameworks import FRAMEWORKS
 from ...protocol.framing import BlockingChannel, Closed
 from ...protocol.messages import Fork, Start
-from ...run_directory import command
-from .starter import GuardedProgram, HostContext, Starter, wrapper
+from ..commands import command
+from .starter import HostContext, Starter
 
-#: Variables that the interpreter, flytekit, torch or the libraries under them read once, as they load.
+#: Variables that the interpreter, flytekit, a framework or the libraries under them read once, as they load.
 _READ_AT_IMPORT = (
     *("PYTHON", "LD_", "MALLOC_", "LANG", "LC_", "TZ", "TMPDIR", "HOME", "VIRTUAL_ENV"),
     *("FLYTE_", "_F_", "FSSPEC_", "GRPC_"),
-    *("TORCH", "PYTORCH", "ATEN_", "C10_", "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NUMEXPR_", "NPY_"),
+    *(prefix for framework in FRAMEWORKS.values() for prefix in framework.read_at_import),
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NUMEXPR_", "NPY_"),
 )
 #: These are set by importing a library in the task process, and say nothing of what the user wants.
 _NOT_READ = ("FLYTE_DISTRIBUTED_", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR")
@@ -31,6 +33,8 @@ _STAYING_QUIET = {"JE_ARROW_MALLOC_CONF": "background_thread:false", "PYTORCH_NV
 
 @dataclass(frozen=True)
 class _Server:
+    """The task process's handle on a fork server. ``owner`` tells that process from a fork of it."""
+
     process: "subprocess.Popen[bytes]"
     requests: BlockingChannel
     owner: int
@@ -45,7 +49,7 @@ class _Server:
 
 _servers: dict[object, _Server] = {}
 _lock = threading.Lock()
-#: With and without torch, and with one thread or many.
+#: Enough for jobs with and without a preloaded framework, and with one OpenMP thread or many.
 _MOST_SERVERS = 4
 
 
@@ -63,6 +67,7 @@ def _server_for(modules: tuple[str, ...], env: Mapping[str, str]) -> _Server:
                 env={**_STAYING_QUIET, **env},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
+                stderr=None if sys.__stderr__ else subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
@@ -80,13 +85,10 @@ def _close_servers() -> None:
         _servers.popitem()[1].close()
 
 
-def _arguments(host: HostContext, order: Start) -> list[str]:
-    numbers = order.restart, order.first_rank, host.member.ranks, order.world_size
-    return [str(host.directory.path), "agent", *map(str, numbers)]
-
-
 class ForkServerStarter(Starter):
-    _watching: "asyncio.Task[None] | None" = None
+    """Asks a fork server for one supervisor per round, from the task process."""
+
+    _forking: "asyncio.Task[None] | None" = None
 
     def __init__(self, host: HostContext) -> None:
         super().__init__(host)
@@ -94,45 +96,29 @@ class ForkServerStarter(Starter):
             _server_for(host.job.preload, host.env)  # It imports while the hosts are joining.
 
     async def start(self, order: Start) -> None:
-        arguments = _arguments(self.host, order)
+        arguments = self.host.supervisor_arguments(order)
         request = Fork(arguments, command("supervisor", *arguments), dict(self.host.env))
+        self._forking = self.host.tasks.start(self._fork(request))
 
-        def ask() -> _Server:
-            with _lock:
-                server = _server_for(self.host.job.preload, self.host.env)
-                with suppress(Closed):
-                    server.requests.send(request)
-                return server
+    async def end_round(self, succeeded: bool) -> None:
+        if self._forking:
+            self._forking.cancel()
 
-        # A server that is still importing does not read, so a large environment may have to wait.
-        self._watching = self.host.tasks.start(self._watch(await asyncio.to_thread(ask)))
+    async def _fork(self, request: Fork) -> None:
+        # A server that was killed a moment ago still looks alive, so one that ends is replaced once.
+        for _ in range(2):
+            # A server that is still importing does not read, so sending a large environment may block.
+            server = await asyncio.to_thread(self._send, request)
+            while self.host.is_waiting() and (code := server.process.poll()) is None:
+                await asyncio.sleep(0.1)
+            if not self.host.is_waiting():
+                return
+        summary = f"lost the process that imports {', '.join(self.host.job.preload)} (exit status {code})"
+        self.host.fail(Fault(kind=Kind.LAUNCHER, summary=summary))
 
-    async def end_attempt(self, succeeded: bool) -> None:
-        if self._watching:
-            self._watching.cancel()
-
-    async def _watch(self, server: _Server) -> None:
-        while (code := server.process.poll()) is None:
-            await asyncio.sleep(0.5)
-        if self.host.is_waiting():
-            summary = f"lost the process that imports {', '.join(self.host.job.preload)} (exit status {code})"
-            self.host.fail(Fault(kind=Kind.LAUNCHER, summary=summary))
-
-
-class InterpreterStarter(Starter):
-    """Each rank imports for itself: on macOS, whose system libraries are not safe to fork, and under a wrapper."""
-
-    _launcher: GuardedProgram | None = None
-
-    @staticmethod
-    def is_needed(env: Mapping[str, str]) -> bool:
-        return sys.platform != "linux" or bool(wrapper(env))
-
-    async def start(self, order: Start) -> None:
-        arguments = wrapper(self.host.env) + command("supervisor", *_arguments(self.host, order))
-        self._launcher = GuardedProgram(self.host, "launcher", arguments, self.host.env)
-
-    async def end_attempt(self, succeeded: bool) -> None:
-        if self._launcher:
-            # neuron_parallel_compile does its real work after the ranks have gone.
-            await self._launcher.end(None if succeeded else 0)
+    def _send(self, request: Fork) -> _Server:
+        with _lock:
+            server = _server_for(self.host.job.preload, self.host.env)
+            with suppress(Closed):
+                server.requests.send(request)
+            return server

@@ -1,4 +1,4 @@
-"""A process that is already a rank starts nothing: the thread that called the task does the work."""
+"""A task process that an outer launcher has started as a rank starts nothing, and does the work itself."""
 
 from concurrent.futures import Future
 
@@ -7,9 +7,15 @@ from .starter import HostContext, Starter
 
 
 class InPlaceStarter(Starter):
-    def __init__(self, host: HostContext, started: "Future[HostContext]") -> None:
+    """Wakes the thread that called ``launch()``, in the task process."""
+
+    def __init__(self, host: HostContext, own_rank: "Future[HostContext]") -> None:
         super().__init__(host)
-        self._started = started
+        self._own_rank = own_rank
+
+    def briefing(self) -> list[bytes]:
+        """The rank already has its work, which need not be picklable."""
+        return []
 
     async def start(self, order: Start) -> None:
-        self._started.set_result(self.host)
+        self._own_rank.set_result(self.host)

@@ -1,4 +1,4 @@
-"""An sshd on every host but host 0, for mpirun. Keys are made per job, and no private key leaves its host."""
+"""How the task processes let mpirun reach their hosts. Keys are per job, and private ones stay on their host."""
 
 import asyncio
 import os
@@ -9,23 +9,28 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ....clusters.network import bind
 from ....errors import ClusterError
 from ....limits import LIMITS
 from ....placement import host_port
-from ...protocol import handshake
 from ...protocol.messages import MpiAccess, MpiHost
-from .starter import GuardedProgram, HostContext, find_program
+from ...run_directory import RunDirectory
+from ..commands import find_program
+from .guarded_program import GuardedProgram
+from .starter import HostContext
 
 CLIENT_KEY = "client_key"
 _ADVICE = 'framework="mpi" on several hosts needs the openssh-server and openssh-client packages in the image.'
 
 
-def make_key(path: Path) -> str:
-    """Write a key pair and return its public half."""
+def make_key(directory: RunDirectory, name: str) -> str:
+    """Writes a key pair and returns its public half."""
+    path = directory.path / name
     keygen = [find_program("ssh-keygen", _ADVICE), "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", str(path)]
     made = subprocess.run(keygen, capture_output=True, text=True, timeout=LIMITS.program)
     if made.returncode:
         raise ClusterError(f"ssh-keygen failed: {made.stderr.strip()}")
+    directory.write(name, path.read_text())
     return path.with_suffix(".pub").read_text().strip()
 
 
@@ -33,16 +38,16 @@ async def serve(
     host: HostContext, address: str, client_key: str, programs: Path, command: list[str]
 ) -> tuple[GuardedProgram, MpiAccess]:
     """Start an sshd that admits the holder of ``client_key`` alone. Returns it and how to log in."""
-    folder = host.directory.path
-    host_key = make_key(folder / "host_key")
-    (folder / "authorized_keys").write_text(f"restrict {client_key}\n")
+    directory, folder = host.directory, host.directory.path
+    host_key = make_key(directory, "host_key")
+    directory.write("authorized_keys", f"restrict {client_key}\n")
     if os.geteuid() == 0:
         with suppress(OSError):
             os.makedirs("/run/sshd", exist_ok=True)  # Its privilege separation needs it, and no init has made it.
     # A session starts with an empty environment, in which mpirun could not find its daemon.
     inherited = {"PATH": f"{programs}:{host.env.get('PATH', os.defpath)}"}
     inherited |= {name: host.env[name] for name in ("LD_LIBRARY_PATH", "OPAL_PREFIX", "TMPDIR") if name in host.env}
-    with handshake.bind([0], loopback=False, purpose="sshd") as reserved:
+    with bind([0], loopback=False, purpose="sshd") as reserved:
         port = reserved.getsockname()[1]
         settings = {
             "ListenAddress": host_port(address, port),
@@ -54,19 +59,18 @@ async def serve(
             "LogLevel": "ERROR",
             "SetEnv": " ".join(_quoted(f"{name}={value}") for name, value in inherited.items()),
         }
-        _write_settings(folder / "sshd_config", settings)
+        directory.write("sshd_config", _as_text(settings))
         arguments = [find_program("sshd", _ADVICE), "-D", "-e", "-f", str(folder / "sshd_config")]
-        sshd = GuardedProgram(host, "sshd", arguments, host.env, shown=False)
+        sshd = await GuardedProgram.start(host, "sshd", arguments, host.env, is_shown=False)
         await _await_listening(sshd, address, port)
     return sshd, MpiAccess(command, pwd.getpwuid(os.geteuid()).pw_name, port, host_key)
 
 
-def reach(folder: Path, hosts: Sequence[MpiHost]) -> tuple[list[str], str]:
+def reach(directory: RunDirectory, hosts: Sequence[MpiHost]) -> tuple[list[str], str]:
     """The names under which mpirun reaches ``hosts``, and the ssh command that knows them."""
     names = [f"host-{number}" for number in range(1, len(hosts) + 1)]
-    (folder / "known_hosts").write_text(
-        "".join(f"{n} {h.access.host_key}\n" for n, h in zip(names, hosts, strict=True))
-    )
+    folder = directory.path
+    directory.write("known_hosts", "".join(f"{n} {h.access.host_key}\n" for n, h in zip(names, hosts, strict=True)))
     common = {
         "IdentityFile": _quoted(folder / CLIENT_KEY),
         "IdentitiesOnly": "yes",
@@ -85,7 +89,7 @@ def reach(folder: Path, hosts: Sequence[MpiHost]) -> tuple[list[str], str]:
         }
         for name, host in zip(names, hosts, strict=True)
     ]
-    _write_settings(folder / "ssh_config", common, *blocks)
+    directory.write("ssh_config", _as_text(common, *blocks))
     return names, f"{find_program('ssh', _ADVICE)} -F {folder / 'ssh_config'}"
 
 
@@ -101,8 +105,8 @@ async def _await_listening(sshd: GuardedProgram, address: str, port: int) -> Non
     raise ClusterError(f"sshd did not start on {host_port(address, port)}:\n{sshd.last_lines}")
 
 
-def _write_settings(path: Path, *groups: Mapping[str, object]) -> None:
-    path.write_text("".join(f"{name} {value}\n" for group in groups for name, value in group.items()))
+def _as_text(*groups: Mapping[str, object]) -> str:
+    return "".join(f"{name} {value}\n" for group in groups for name, value in group.items())
 
 
 def _quoted(value: object) -> str:

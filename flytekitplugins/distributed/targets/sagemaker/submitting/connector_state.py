@@ -1,9 +1,9 @@
 """What Flyte keeps for a connector between its calls. A restarted connector knows nothing else."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 
-from ....errors import DistributedError
+from .. import formats
 
 VERSION = 1
 
@@ -21,14 +21,12 @@ class JobState:
     retry_until: float | None = None
 
     def encode(self) -> bytes:
-        return json.dumps({"version": VERSION, **asdict(self)}).encode()
+        return formats.encode(self, VERSION)
 
     @classmethod
     def decode(cls, data: bytes) -> "JobState":
-        stored = json.loads(data)
-        if stored["version"] != VERSION:
-            raise DistributedError(
-                f"The job's state has format {stored['version']!r}, and this connector reads format {VERSION}. "
-                "Run the release of flytekitplugins-distributed that created the job until it ends."
-            )
-        return cls(**{field.name: stored[field.name] for field in fields(cls)})
+        refusal = (
+            "The job's state has format {found}, and this connector reads format {known}. "
+            "Run the release of flytekitplugins-distributed that created the job until it ends."
+        )
+        return formats.restore(cls, json.loads(data), VERSION, refusal)

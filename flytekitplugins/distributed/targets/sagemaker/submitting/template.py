@@ -3,12 +3,12 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ....config import Distributed, Duration, SageMaker, node_range, seconds
 from ....config.on_sagemaker import LONGEST_RUN
-from ....errors import DistributedError
+from .. import formats
 
 VERSION = 1
 #: In the job's environment, where anyone who describes the job finds it.
@@ -37,12 +37,12 @@ def dump_template(config: Distributed) -> dict[str, Any]:
 
 
 def load_template(custom: Mapping[str, Any]) -> Template:
-    if custom.get("version") != VERSION:
-        raise DistributedError(
-            f"The task was registered in format {custom.get('version')!r}, and this connector reads format {VERSION}. "
-            "Install the release of flytekitplugins-distributed that registered it in the connector's image."
-        )
-    return Template(_whole(custom["request"]), custom["region"], custom["job_name_prefix"], custom["shell_wait"])
+    refusal = (
+        "The task was registered in format {found}, and this connector reads format {known}. "
+        "Install the release of flytekitplugins-distributed that registered it in the connector's image."
+    )
+    template = formats.restore(Template, custom, VERSION, refusal)
+    return replace(template, request=_whole(template.request))
 
 
 def has_local_disks(instance_type: str) -> bool:

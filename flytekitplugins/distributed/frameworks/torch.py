@@ -1,17 +1,27 @@
+"""PyTorch: the store for its process group, its devices, and the errors by which its ranks notice a failed peer."""
+
 import os
+import re
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
 from ..clusters.accelerators import visible_gpus
 from ..log import logger
+from . import torch_values
 from .framework import Framework, missing
 
 if TYPE_CHECKING:
     import torch
+
+_PEER_CLASSES = {"DistError", "DistBackendError", "DistNetworkError", "DistStoreError"}
+_PEER_TEXT = re.compile(
+    r"gloo.*(connection|timed out|timeout|read error|writev|socket|broken pipe)|NCCL (error|communicator was aborted)",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def has_process_group() -> bool:
@@ -20,10 +30,42 @@ def has_process_group() -> bool:
 
 
 class Torch(Framework):
-    """torchrun's variables are set for every framework; torch also gets a store that is already listening."""
+    """Gives rank 0 a store that is already listening. Every framework's ranks get torchrun's variables."""
 
+    read_at_import = ("TORCH", "PYTORCH", "ATEN_", "C10_")
     _store: object = None
     _found_group = False
+
+    @staticmethod
+    def preload(is_mentioned: Callable[..., bool]) -> tuple[str, ...]:
+        is_used = "torch" in sys.modules or is_mentioned("torch", "init_process_group", "run_script")
+        if not (is_used and find_spec("torch")):
+            return ()
+        # The first optimizer or DDP model imports torch._dynamo, which takes as long as torch itself.
+        return ("torch", "torch._dynamo") if is_mentioned("optim", "DistributedDataParallel", "Trainer") else ("torch",)
+
+    @staticmethod
+    def is_safe_to_fork() -> bool:
+        return not ("torch" in sys.modules and _torch().cuda.is_initialized())
+
+    @staticmethod
+    def reseed() -> None:
+        if "torch" in sys.modules:
+            _torch().default_generator.seed()
+
+    @staticmethod
+    def is_connected() -> bool:
+        return has_process_group()
+
+    @staticmethod
+    def is_peer_error(class_names: set[str], text: str) -> bool:
+        # torch.distributed.checkpoint wraps a collective's error in a CheckpointException.
+        may_have_text = class_names & {"RuntimeError", "CheckpointException"}
+        return bool(class_names & _PEER_CLASSES or (may_have_text and _PEER_TEXT.search(text)))
+
+    @staticmethod
+    def portable(value: Any) -> Any:
+        return torch_values.portable(value)
 
     def start(self, reserved: socket.socket) -> None:
         self._found_group = has_process_group()
@@ -51,6 +93,9 @@ class Torch(Framework):
         if has_process_group() and not self._found_group:
             _torch().distributed.destroy_process_group()
         self._store = None
+
+
+FRAMEWORK = Torch
 
 
 def device(local_rank: int) -> "torch.device":

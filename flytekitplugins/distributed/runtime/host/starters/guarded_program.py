@@ -1,0 +1,68 @@
+"""A program such as mpirun, torchrun or sshd, as the task process that has started it sees it."""
+
+import asyncio
+import subprocess
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from ....diagnosis.faults import Fault, Kind
+from ....limits import LIMITS
+from ..commands import command
+from .starter import HostContext
+
+
+class GuardedProgram:
+    """Runs under a guard process, so that nothing it starts outlives the task process. Ending by itself is a fault."""
+
+    def __init__(self, host: HostContext, name: str, process: asyncio.subprocess.Process, is_shown: bool) -> None:
+        self._host, self._name, self._process, self._is_shown = host, name, process, is_shown
+        self._is_ending = False
+        self._last_lines: deque[str] = deque(maxlen=30)
+        self._watching = host.tasks.start(self._watch())
+
+    @classmethod
+    async def start(
+        cls, host: HostContext, name: str, arguments: Sequence[str], env: Mapping[str, str], *, is_shown: bool = True
+    ) -> "GuardedProgram":
+        process = await asyncio.create_subprocess_exec(
+            *command("guard", host.directory.path, *arguments),
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        return cls(host, name, process, is_shown)
+
+    @property
+    def is_running(self) -> bool:
+        return not self._watching.done()
+
+    @property
+    def last_lines(self) -> str:
+        return "\n".join(self._last_lines)
+
+    async def end(self, patience: float | None = 0) -> None:
+        """Gives the program ``patience`` seconds to end, and then has the guard kill it."""
+        self._is_ending = True
+        await asyncio.wait([self._watching], timeout=patience)
+        assert self._process.stdin
+        if not self._process.stdin.is_closing():
+            self._process.stdin.write(b".")  # Without a byte, the guard concludes that the task process has died.
+            self._process.stdin.close()
+        await asyncio.wait([self._watching], timeout=LIMITS.clean_up)
+
+    async def _watch(self) -> None:
+        output = self._process.stdout
+        assert output
+        while not output.at_eof():
+            with suppress(ValueError):  # The line is too long to hold.
+                if line := (await output.readline()).decode(errors="replace").rstrip():
+                    self._last_lines.append(line)
+                    if self._is_shown and not self._is_ending:
+                        self._host.show(f"[{self._name}] {line}")
+        code = await self._process.wait()
+        if not self._is_ending:
+            summary = f"lost its {self._name}, which exited with code {code}"
+            self._host.fail(Fault(kind=Kind.LAUNCHER, summary=summary, detail=self.last_lines))

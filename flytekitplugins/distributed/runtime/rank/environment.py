@@ -1,0 +1,103 @@
+"""What a rank is told about its process and its place in the job, and the variables that it makes of that."""
+
+import importlib
+import os
+import sys
+from dataclasses import dataclass, replace
+
+from ... import frameworks
+from ...clusters import network
+from ...placement import Placement
+from ..protocol.messages import Assignment
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankSetup:
+    """What is the same for all ranks of a member. The agent makes it in the task process, and each rank gets a copy."""
+
+    placement: Placement
+    framework: str
+    max_restarts: int
+    in_place: bool
+    loopback: bool
+    #: The port for rank 0's framework; 0 is any.
+    port: int
+    preload: tuple[str, ...]
+    work_ends_at_exit: bool
+    env: dict[str, str]
+    cwd: str
+    path: list[str]
+    argv: list[str]
+
+
+def imitate_task_process(setup: RankSetup) -> None:
+    """A forked rank has the state of the fork server, which may have been started for an earlier call."""
+    os.environ.update(setup.env)
+    os.chdir(setup.cwd)
+    sys.path[:], sys.argv[:] = setup.path, setup.argv
+    importlib.invalidate_caches()
+    # Python's own generator reseeds itself after a fork.
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    frameworks.reseed()
+
+
+def export(place: Placement, address: str, max_restarts: int) -> None:
+    """Sets the rank's variables. ``address`` is the one at which its peers reach it."""
+    os.environ.update(_launcher_variables(place, max_restarts))
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}  # As under torchrun.
+    # gloo would take whatever the hostname resolves to, which may be nothing, or loopback on a cluster.
+    if interface := network.interface_of(address):
+        defaults["GLOO_SOCKET_IFNAME"] = interface
+    for name, value in {**defaults, **network.defaults(place, os.environ)}.items():
+        os.environ.setdefault(name, value)
+
+
+def read_assignment(
+    assignment: Assignment, rank: int, found: Placement
+) -> tuple[Placement, list[tuple[str, int]], str]:
+    """A rank's full placement, every rank's address and port, and its host's folder."""
+    hosts, ranks = assignment.hosts, assignment.ranks
+    node = ranks[rank][0]
+    neighbours = [number for number, (host, _) in enumerate(ranks) if host == node]
+    addresses = [(hosts[host][1], port) for host, port in ranks]
+    place = replace(
+        found,
+        role="rank",
+        current_host=hosts[node][0],
+        hosts=tuple(name for name, _, _ in hosts),
+        node_rank=node,
+        nnodes=len(hosts),
+        rank=rank,
+        world_size=len(ranks),
+        local_rank=neighbours.index(rank),
+        local_world_size=len(neighbours),
+        master_addr=(found.role == "rank" and found.master_addr) or addresses[0][0],
+        master_port=addresses[0][1],
+    )
+    return place, addresses, hosts[node][2]
+
+
+def _launcher_variables(place: Placement, max_restarts: int) -> dict[str, str]:
+    """Everything that torchrun sets, and the two that Lightning and DeepSpeed add."""
+    values = {
+        "RANK": place.rank,
+        "WORLD_SIZE": place.world_size,
+        "LOCAL_RANK": place.local_rank,
+        "LOCAL_WORLD_SIZE": place.local_world_size,
+        "GROUP_RANK": place.node_rank,
+        "GROUP_WORLD_SIZE": place.nnodes,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": place.rank,
+        "ROLE_WORLD_SIZE": place.world_size,
+        "MASTER_ADDR": place.master_addr,
+        "MASTER_PORT": place.master_port,
+        "TORCHELASTIC_RESTART_COUNT": place.restart_count,
+        "TORCHELASTIC_MAX_RESTARTS": max_restarts,
+        "TORCHELASTIC_RUN_ID": place.job_id or "none",
+        # The store is rank 0's, and new after every restart: gloo fails on the keys that an earlier one left.
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+        "NODE_RANK": place.node_rank,
+        "LOCAL_SIZE": place.local_world_size,
+    }
+    return {name: str(value) for name, value in values.items()}

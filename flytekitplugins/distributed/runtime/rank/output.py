@@ -1,0 +1,34 @@
+"""A rank's standard output and error, which go through pipes to the console in its host's task process."""
+
+import ctypes
+import os
+import socket
+import sys
+from contextlib import suppress
+
+
+def send_to_console(path: str, rank: int) -> None:
+    """Replaces the descriptors themselves, so that the output of native code and of children is labelled too."""
+    pipes = [os.pipe(), os.pipe()]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as console:
+        console.connect(path)
+        socket.send_fds(console, [str(rank).encode()], [read for read, _ in pipes])
+    for target, (read, write) in enumerate(pipes, start=1):
+        os.dup2(write, target)
+        os.close(read)
+        os.close(write)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    # The old objects may believe that they write to a file in which they can seek.
+    sys.stdout, sys.stderr = (
+        open(target, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
+        for target in (1, 2)
+    )
+
+
+def flush_output() -> None:
+    """Writes out what Python and the C library have buffered."""
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__):
+        with suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]
+    ctypes.CDLL(None).fflush(None)

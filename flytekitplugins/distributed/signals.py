@@ -1,0 +1,107 @@
+"""The one place that sets a task process's handler for SIGTERM. A rank's is in ``runtime/rank/stop_signal.py``.
+
+Python lets only the main thread set a handler, so on any other thread these functions change nothing.
+"""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+Handler = Callable[[int, FrameType | None], object]
+
+_is_pending = False
+_listener: Callable[[], None] | None = None
+#: The handler that the user's code had set before one of this module's replaced it.
+_users: Handler | None = None
+
+
+def exit_on_sigterm() -> None:
+    """For a process that has nothing to save yet. A container's first process would ignore the signal."""
+    _install(_exit)
+
+
+def defer_sigterm() -> None:
+    """From now on the signal ends nothing. It stays pending until :func:`take_pending` or a job takes it."""
+    _install(_note)
+
+
+def ignore_sigterm() -> None:
+    """For a process that is about to exit. Python then drops its handlers, and a signal would change the exit code."""
+    _install(signal.SIG_IGN)
+
+
+@contextmanager
+def deferring_sigterm() -> Iterator[None]:
+    """Like :func:`defer_sigterm` for the block, after which the earlier handler is back."""
+    global _users
+    if not is_main_thread() or (before := signal.getsignal(signal.SIGTERM)) is _note:
+        yield
+        return
+    _install(_note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if before is None else before)
+        _users = None
+        take_pending()
+
+
+@contextmanager
+def forwarding_sigterm(listener: Callable[[], None]) -> Iterator[None]:
+    """In the block a deferred signal calls ``listener``, even one that came before the block."""
+    global _listener
+    if not is_main_thread():
+        yield
+        return
+    _listener = listener
+    try:
+        if take_pending():
+            listener()
+        yield
+    finally:
+        _listener = None
+
+
+def take_pending(within: float = 0) -> bool:
+    """Returns whether a deferred signal has come, after waiting for one if asked to, and forgets it."""
+    global _is_pending
+    deadline = time.monotonic() + within
+    while not _is_pending and time.monotonic() < deadline:
+        time.sleep(0.01)
+    was_pending, _is_pending = _is_pending, False
+    return was_pending
+
+
+def users_handler() -> Handler | None:
+    """The handler that would be in place without this module's."""
+    current = signal.getsignal(signal.SIGTERM)
+    if current in (_exit, _note):
+        return _users
+    return current if callable(current) else None
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _install(handler: Handler | signal.Handlers) -> None:
+    global _users
+    if is_main_thread():
+        _users = users_handler()
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _exit(number: int, frame: FrameType | None) -> None:
+    os._exit(128 + number)
+
+
+def _note(number: int, frame: FrameType | None) -> None:
+    global _is_pending
+    if _listener:
+        _listener()
+    else:
+        _is_pending = True
