@@ -14,9 +14,9 @@ from flytekitplugins.distributed.config import Distributed
 from flytekitplugins.distributed.monitor.history import History
 from flytekitplugins.distributed.placement import LOOPBACK, Placement
 from flytekitplugins.distributed.runtime.coordinator.server import CoordinatorServer
+from flytekitplugins.distributed.runtime.host.dialling import dial
 from flytekitplugins.distributed.runtime.job import JobSpec
 from flytekitplugins.distributed.runtime.plan import Member, Membership, Plan
-from flytekitplugins.distributed.runtime.protocol import handshake
 from flytekitplugins.distributed.runtime.protocol import messages as m
 from flytekitplugins.distributed.runtime.protocol.framing import Channel
 
@@ -35,7 +35,8 @@ class Assigned(History):
 
 
 async def join(index: int, name: str, port: int) -> Channel:
-    channel, _ = await handshake.dial(LOOPBACK, [port], KEY, time.monotonic() + TIMEOUT)
+    attach = m.Attach(index, name, m.Counts(), is_resuming=False)
+    channel, _ = await dial(LOOPBACK, [port], KEY, attach, time.monotonic() + TIMEOUT)
     addresses = {"own_address": LOOPBACK, "dialled_address": LOOPBACK}
     channel.send(
         m.Join(m.Peer(index=index, host=name, node=None, ranks=1, folder=f"/tmp/{name}", **addresses), TIMEOUT)

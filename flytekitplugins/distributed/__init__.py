@@ -1,5 +1,7 @@
 """Distributed training for Flyte tasks: one function, real ranks, wherever it is started."""
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +45,11 @@ _HOMES = {
     "shell_targets": ".targets.sagemaker.submitting.remote_shell",
     "with_distributed_context": ".flyte1.decorator",
 }
+
+# A container's first process gets no signal that it does not handle. In a distributed task's container, flytekit loads
+# this package before it downloads and imports the task's code, and that is the plugin's first chance to set a handler.
+if os.getpid() == 1 and "FLYTE_DISTRIBUTED_CONFIG" in os.environ and "pyflyte" in sys.argv[0]:
+    import_module(".signals", __name__).exit_on_sigterm()
 
 if not TYPE_CHECKING:
 

@@ -10,10 +10,10 @@ class TimeLimits:
     # Between hosts.
     #: For each step of the handshake.
     handshake: float = 10
-    #: Between two heartbeats.
+    #: Between two heartbeats, unless ``host_timeout`` is so short that they have to be more frequent.
     heartbeat: float = 2
-    #: For a host that sends no heartbeat.
-    host_timeout: float = 30
+    #: For a process that is itself a rank to connect again once the job is failing. Its launcher will not wait long.
+    hurried_reconnect: float = 1
     #: Between two log lines that say which hosts are awaited.
     reminder: float = 10
     #: For a host that has lost host 0 to find out whether host 0 is still running the job.
@@ -42,18 +42,28 @@ class TimeLimits:
     batch: float = 0.5
     #: For the console to read a failed rank's last lines.
     console: float = 0.1
+    #: For the log's reader to take anything, before the ranks and the verdict stop waiting for it.
+    log_stall: float = 1
+    #: For a slow reader to take the rest of the output, once the ranks have gone.
+    log_flush: float = 5
+    #: The same as the process exits, before it gives up what is left.
+    log_at_exit: float = 300
     #: For a rank's threads and exit handlers, after a success.
     exit_handlers: float = 120
+    #: The same once SIGTERM has come.
+    exit_after_signal: float = 3
     #: For killed processes to go. One that waits in a GPU driver does not die at once.
     kill: float = 10
     #: For a supervisor or a launcher to kill its descendants and exit.
     clean_up: float = 15
     #: For a process that is itself a rank to come back from the user's function, once the job has failed.
     stuck: float = 2
-    #: For mpirun, ssh-keygen or sshd to start.
+    #: For mpirun, ssh-keygen or sshd to start, and for ssh to connect.
     program: float = 60
     #: For mpirun to exit after its ranks have succeeded.
     mpirun_exit: float = 30
+    #: The same after they have failed.
+    mpirun_abort: float = 1
 
     # Ending a registered task.
     #: Without host 0, each host waits this much longer than the one before it, so that the lowest stores the error.
@@ -78,6 +88,14 @@ class TimeLimits:
     notice_silence: float = 10
     #: For the job's notice to be withdrawn, once the ranks have gone.
     store_closing: float = 3
+
+    # SageMaker.
+    #: For any call of the connector. Flyte waits 10 s, and then keeps nothing of the answer.
+    connector_call: float = 8
+    #: For a create that is throttled or unanswered to be repeated.
+    create_job: float = 600
+    #: For a job's status to become readable again.
+    job_status: float = 3600
 
 
 LIMITS = TimeLimits()

@@ -50,20 +50,25 @@ def deferring_sigterm() -> Iterator[None]:
         take_pending()
 
 
-@contextmanager
-def forwarding_sigterm(listener: Callable[[], None]) -> Iterator[None]:
-    """In the block a deferred signal calls ``listener``, even one that came before the block."""
+def forward_sigterm(listener: Callable[[], None]) -> None:
+    """From now on a deferred signal calls ``listener``, even one that has already come."""
     global _listener
-    if not is_main_thread():
-        yield
-        return
-    _listener = listener
-    try:
+    if is_main_thread():
+        _listener = listener
         if take_pending():
             listener()
+
+
+@contextmanager
+def forwarding_sigterm(listener: Callable[[], None]) -> Iterator[None]:
+    """Like :func:`forward_sigterm` for the block."""
+    global _listener
+    try:
+        forward_sigterm(listener)
         yield
     finally:
-        _listener = None
+        if is_main_thread():
+            _listener = None
 
 
 def take_pending(within: float = 0) -> bool:

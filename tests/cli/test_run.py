@@ -1,10 +1,11 @@
 import gzip
 import json
 import signal
+import sys
 
 import pytest
 
-from tests.rigs.commands import run, write
+from tests.rigs.commands import run, without_torch, write
 
 SCRIPT = """
     import os, sys, time
@@ -49,6 +50,32 @@ def test_a_script_ends_as_it_would_under_python(ending, tmp_path):
     run("flyte-distributed", "run", write(tmp_path / "leaves.py", source), cwd=tmp_path)
     assert (tmp_path / "plain").read_bytes() == gzip.decompress((tmp_path / "packed").read_bytes()) == b"kept"
     assert (tmp_path / "late").read_text() == "thread handler"
+
+
+def test_a_scripts_children_are_waited_for_however_long_they_take(tmp_path):
+    source = """
+        import multiprocessing, pathlib, time
+        def finish():
+            time.sleep(1)
+            pathlib.Path("finished").touch()
+        multiprocessing.get_context("fork").Process(target=finish).start()
+    """
+    command = "from flytekitplugins.distributed import cli, limits; limits.LIMITS.exit_handlers = 0; cli.main()"
+    script = write(tmp_path / "forks.py", source)
+    run(sys.executable, "-c", command, "run", script, cwd=tmp_path, env=without_torch(tmp_path))
+    assert (tmp_path / "finished").exists()
+
+
+@pytest.mark.slow
+def test_under_torchrun_a_scripts_exit_handler_still_has_its_group(network, tmp_path):
+    source = """
+        import atexit, os, torch
+        torch.distributed.init_process_group("gloo")
+        atexit.register(lambda: (torch.distributed.barrier(), print(f"left as rank {os.environ['RANK']}")))
+    """
+    torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--no-python"]
+    output = network.run([*torchrun, "flyte-distributed", "run", write(tmp_path / "leaves.py", source)])
+    assert output.count("left as rank") == 2
 
 
 def test_hosts_that_are_started_by_hand_join_and_stop_together(script, network):

@@ -27,6 +27,8 @@ from flytekitplugins.distributed.config import grace_seconds, node_range
         ({"log_ranks": 0}, "log_ranks must be a list"),
         ({"max_restarts": -1}, "max_restarts must be"),
         ({"join_timeout": "15m"}, "seconds or a datetime.timedelta"),
+        ({"host_timeout": 1}, "host_timeout is 1 s.* at least 3 s"),
+        ({"host_timeout": None}, "host_timeout must be"),
         ({"hang_timeout": 0}, "above zero"),
         ({"grace_period": float("nan")}, "finite"),
         ({"checkpoint_dir": ""}, "checkpoint_dir must be"),

@@ -8,10 +8,11 @@ import pytest
 from flyteidl.core.errors_pb2 import ErrorDocument
 from fsspec.implementations.local import LocalFileSystem
 
-from flytekitplugins.distributed import DistributedError
+from flytekitplugins.distributed import DistributedError, signals
 from flytekitplugins.distributed.checkpoints.storage import Storage
 from flytekitplugins.distributed.flyte1.ending import ForBackend
 from flytekitplugins.distributed.flyte1.prefix import Prefix
+from flytekitplugins.distributed.runtime.rank.stop_signal import surviving_sigterm
 
 
 @pytest.fixture(autouse=True)
@@ -73,12 +74,17 @@ def test_an_error_from_before_the_start_is_replaced_only_where_it_cannot_be_a_pe
     assert error_in(tmp_path) == shown
 
 
-@pytest.mark.parametrize("is_rank", [False, True])
-def test_only_a_process_that_is_a_rank_keeps_the_sigterm_handler_of_the_tasks_module(is_rank, tmp_path):
+def test_only_a_process_that_is_a_rank_runs_the_sigterm_handler_of_the_tasks_module(tmp_path):
     heard = []
     signal.signal(signal.SIGTERM, lambda *_: heard.append(True))
-    ending = ending_in(tmp_path)
-    ending.arrive()
-    ending.hold_on(is_rank=is_rank)
+    ending_in(tmp_path).arrive()
+    signals.defer_sigterm()
     signal.raise_signal(signal.SIGTERM)
-    assert bool(heard) is is_rank
+    assert heard == []
+
+    # The signal that came just before the process became a rank is not lost either.
+    with surviving_sigterm(-1):
+        assert heard == [True]
+        signal.raise_signal(signal.SIGTERM)
+    signal.raise_signal(signal.SIGTERM)
+    assert heard == [True, True] and signals.take_pending()

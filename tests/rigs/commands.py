@@ -45,6 +45,12 @@ def python(path, source, **options):
     return run(sys.executable, write(path, source), **options)
 
 
+def without_torch(folder):
+    """Variables under which torch counts as not installed. That spares a script's job the seconds of its import."""
+    write(folder / "without-torch" / "sitecustomize.py", "import sys; sys.modules['torch'] = None")
+    return {"PYTHONPATH": str(folder / "without-torch")}
+
+
 def is_alive(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

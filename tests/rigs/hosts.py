@@ -5,6 +5,7 @@ ends, the kernel removes every process, interface and mount. Nothing in it has a
 """
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import os
@@ -29,6 +30,8 @@ _UNSHARE = [
     *("unshare", *([] if _IS_ROOT else ["--user", "--map-root-user"])),
     *("--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"),
 ]
+
+_PIDFD_GETFD = 438
 
 _NETWORK_SETUP = f"""
 ip link set lo up
@@ -167,6 +170,17 @@ class Host(_Place):
     def reconnect(self):
         self._network.run(["ip", "link", "set", self._client, "master", "bridge0", "up"])
 
+    def reset_connections(self, port):
+        """Ends this host's TCP connections to or from a port with a reset, as a firewall may. Returns their number."""
+        count = 0
+        for process in self.processes():
+            with contextlib.suppress(OSError):
+                for descriptor in os.listdir(f"/proc/{process.pid}/fd"):
+                    with contextlib.suppress(OSError):
+                        if os.readlink(f"/proc/{process.pid}/fd/{descriptor}").startswith("socket:"):
+                            count += _disconnect(process.pid, int(descriptor), port)
+        return count
+
     def processes(self):
         """Everything that lives on this host, however it was started, as psutil processes."""
         here = os.readlink(f"/proc/{self._holder}/ns/uts")
@@ -246,6 +260,19 @@ class Network(_Place):
                 # pytest shows this when the test has failed.
                 if process.output not in ("", "ready\n"):
                     print(f"----- {process.log.stem}, exit code {code} -----\n{process.output}")
+
+
+def _disconnect(pid, descriptor, port):
+    """Borrows another process's socket and connects it to no address, which makes the kernel send a reset."""
+    libc, process = ctypes.CDLL(None, use_errno=True), os.pidfd_open(pid)
+    borrowed = libc.syscall(_PIDFD_GETFD, process, descriptor, 0)
+    os.close(process)
+    if borrowed < 0:
+        raise OSError(ctypes.get_errno(), "pidfd_getfd")
+    with socket.socket(fileno=borrowed) as connection:
+        is_tcp = connection.family != socket.AF_UNIX and connection.type == socket.SOCK_STREAM
+        is_meant = is_tcp and port in (connection.getsockname()[1], connection.getpeername()[1])
+        return is_meant and libc.connect(borrowed, bytes(32), 32) == 0
 
 
 def require_sshd():

@@ -10,7 +10,7 @@ from werkzeug import Request, Response
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 from tests.rigs.hosts import GATEWAY
-from tests.rigs.processes import wait_until
+from tests.rigs.processes import DEADLINE, wait_until
 from tests.rigs.sagemaker_job import TrainingJob
 from tests.rigs.sagemaker_model import ApiError, validate
 
@@ -57,6 +57,8 @@ class Endpoint:
         self.errors = defaultdict(list)
         #: By operation: an error that every call gets after it was carried out, as when an answer is lost.
         self.lost_answers = {}
+        #: By operation: an event that its calls wait for before they are carried out.
+        self.holds = {}
 
     def next_job(self):
         """The first job, once something has created it."""
@@ -78,6 +80,8 @@ class Endpoint:
         request = Request(environ)
         operation = request.headers["X-Amz-Target"].removeprefix("SageMaker.")
         region = re.search("Credential=[^/]+/[0-9]+/([^/]+)/sagemaker/", request.headers["Authorization"])[1]
+        if hold := self.holds.get(operation):
+            hold.wait(DEADLINE)
         try:
             with self._lock:
                 status, body = 200, self._call(operation, json.loads(request.get_data()), region)

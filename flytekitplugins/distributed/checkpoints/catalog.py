@@ -18,6 +18,8 @@ _MOST_SEARCHES = 3
 
 
 class State(Enum):
+    """What a read of a checkpoint's folder has shown about it."""
+
     WHOLE = auto()
     #: Finished, with no files. It may be meant as the marker of a step.
     EMPTY = auto()
@@ -29,6 +31,8 @@ class State(Enum):
 
 @dataclass(frozen=True)
 class Contents:
+    """One listing of a checkpoint location, in whichever process has read it."""
+
     #: Newest first.
     folders: list[Folder]
     #: The jobs that have a notice there.
@@ -36,7 +40,7 @@ class Contents:
 
 
 class Catalog:
-    """A failure of the store is raised, and never taken for a checkpoint's state."""
+    """Reads what a location holds, in any process. A failure of the store is raised, and never taken for damage."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
@@ -98,7 +102,7 @@ class Catalog:
 
 
 class DamagedManifest(Exception):
-    """The manifest was read, and is not one."""
+    """A manifest could be read, but its content is not valid."""
 
 
 def _damaged(folder: Folder, why: str) -> State:

@@ -19,7 +19,7 @@ _NOTICE = re.compile(r"([0-9]{6,})-writer-([0-9a-f]{8})\.json")
 
 @dataclass(frozen=True)
 class Origin:
-    """Which call of a task a checkpoint comes from."""
+    """Which call of a task a checkpoint comes from. Host 0's task process stores it beside the files."""
 
     #: The same for all Flyte attempts of one call, and different for any other call.
     run: str
@@ -33,7 +33,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Writer:
-    """One job's identity in a location, which it keeps across restarts in place."""
+    """One job's identity in a location. Host 0's task process holds it, so it lasts across restarts in place."""
 
     root: str
     #: Higher than that of every job that had used the location before. It orders jobs without any clock.
@@ -51,7 +51,7 @@ class Writer:
 
 @dataclass(frozen=True, order=True)
 class Folder:
-    """A checkpoint's folder, finished or not. Within one root, a greater folder is a newer one."""
+    """A checkpoint's folder, finished or not, in any process. Within one root, a greater folder is a newer one."""
 
     number: int
     token: str
@@ -96,7 +96,7 @@ def next_generation(own: Origin, others: Mapping[Writer, Origin | None]) -> int:
 
 
 def folders_among(root: str, names: Iterable[str]) -> list[Folder]:
-    """Newest first."""
+    """Returns the checkpoints' folders among the names in a root, newest first."""
     return sorted((Folder.at(f"{root}/{name}") for name in names if _FOLDER.fullmatch(name)), reverse=True)
 
 

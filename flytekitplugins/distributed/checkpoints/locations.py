@@ -13,7 +13,7 @@ _HISTORY = "earlier.json"
 
 @dataclass(frozen=True)
 class Roots:
-    """The folders that hold checkpoints, each list newest first."""
+    """The folders that hold a job's checkpoints, as found by whichever process loads. Each list is newest first."""
 
     #: This execution's, beginning with the one that is written to.
     own: tuple[str, ...]
@@ -23,7 +23,7 @@ class Roots:
 
 @dataclass(frozen=True)
 class Locations:
-    """What a job is told. With ``checkpoint_dir`` that is ``root`` alone; otherwise each attempt has its own root."""
+    """Where a job saves, as the task process tells its ranks. Without ``checkpoint_dir`` each attempt has a root."""
 
     root: str
     #: The previous attempt's root.

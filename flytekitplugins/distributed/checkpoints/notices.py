@@ -22,6 +22,8 @@ _POLL_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class _Status:
+    """What a job's notice says, as host 0's task process writes it and a later attempt's reads it."""
+
     #: How long the job asks its successor to wait: 0, its grace period, or what is left of that.
     wait: float
     stopping: bool

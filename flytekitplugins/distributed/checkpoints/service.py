@@ -24,7 +24,7 @@ class _Closed(BaseException):
 
 
 class Answers:
-    """Decides each call of ``load_checkpoint()`` once, when the first rank makes it.
+    """Decides each call of ``load_checkpoint()`` once, in host 0's task process, when the first rank makes it.
 
     Ranks name a call by counting, so they need not wait for each other, and some may never ask.
     """
@@ -44,7 +44,7 @@ class Answers:
         return answer
 
     def forget(self) -> None:
-        """Call it when a save begins or ends, and when the ranks restart."""
+        """Drops the remembered answers. Call it when a save begins or ends, and when the ranks restart."""
         self._given.clear()
 
     def _decide(self) -> Folder | None:
@@ -58,7 +58,7 @@ class Answers:
 
 
 class CheckpointService(Service):
-    """Lives in host 0's task process. Its two threads start at the first request: one works, one renews the notice."""
+    """Answers the ranks' requests in host 0's task process. One thread does the work, another renews the notice."""
 
     def __init__(
         self, locations: Locations, storage: Storage, origin: Origin, grace: float, warn: Callable[[str], None]

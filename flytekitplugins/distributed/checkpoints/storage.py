@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Storage:
-    """Used in the task process and in the ranks. ``filesystem`` gives the fsspec file system for a URI."""
+    """File operations with retries, in any process. ``filesystem`` gives the fsspec file system for a URI."""
 
     filesystem: Callable[[str], Any]
     clock: Clock = field(default_factory=Clock)
@@ -77,7 +77,7 @@ class Storage:
         return 0
 
     def write(self, uri: str, data: bytes) -> None:
-        """The file appears whole or not at all."""
+        """Writes a small file, so that it appears whole or not at all."""
         if not _is_folder(uri):
             self._call(uri, lambda fs: fs.pipe_file(uri, data))
             return
@@ -120,7 +120,7 @@ class Storage:
                 fs = self.filesystem(uri.partition("::")[0])  # fsspec would take that for a chain of protocols.
             except (ImportError, ValueError) as error:
                 raise DistributedError(f"{uri} cannot be opened: {error}. Check the URI's scheme.") from error
-            fs.invalidate_cache()  # Other hosts write too.
+            fs.invalidate_cache()  # A cached listing would miss what other hosts have written.
             return operation(fs)
 
         return failures.retrying(attempt, uri, self.clock, self.patience)

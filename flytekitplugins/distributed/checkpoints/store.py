@@ -20,7 +20,7 @@ from .storage import Storage
 
 
 class Store:
-    """Lives in host 0's task process for the whole job. One thread at a time may call it."""
+    """Chooses, commits and removes a job's checkpoints, in host 0's task process. One thread at a time may call it."""
 
     def __init__(
         self, locations: Locations, storage: Storage, origin: Origin, grace: float, warn: Callable[[str], None]
@@ -102,7 +102,7 @@ class Store:
         self._tidy(lambda storage: self._prune(storage, held))
 
     def close(self) -> None:
-        """Call it when the ranks have gone."""
+        """Ends the job's use of the store. Call it when the ranks have gone."""
         self._tidy(lambda _: self.notice.withdraw())
         self._remove_abandoned()
 

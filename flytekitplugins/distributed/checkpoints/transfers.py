@@ -33,7 +33,7 @@ def confirm_visible(storage: Storage, folder: Folder, uri: str, host: str, host_
 
 
 class Upload:
-    """The files that a host's ranks have written to ``source``, as they were when the ranks left the block."""
+    """The files that a host's ranks have written to ``source``, as its first rank found them at the block's end."""
 
     def __init__(self, source: Path) -> None:
         self._source = source
@@ -74,7 +74,7 @@ def _stamp(file: Path) -> tuple[int, int] | None:
 
 
 class Downloads:
-    """A host's copies of checkpoints, in ``cache``.
+    """A rank's view of its host's downloaded checkpoints, which all the host's ranks share in ``cache``.
 
     All ranks get the same copy for the same call of ``load_checkpoint()``. A later call gets that copy only if its
     bytes are still the saved ones. A copy lasts until the ranks restart and ask for another.

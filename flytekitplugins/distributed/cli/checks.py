@@ -21,6 +21,8 @@ _CONNECT_SECONDS = 5
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report of ``doctor``. The command's process and its ranks make them."""
+
     status: Literal["ok", "warn", "skip", "FAIL"]
     check: str
     text: str

@@ -26,6 +26,8 @@ _SLACK_SECONDS = 60
 
 
 class _Report:
+    """Prints the findings as they come, in the command's process, and keeps its exit code."""
+
     def __init__(self) -> None:
         self.host = socket.gethostname()
         self.exit_code = 0

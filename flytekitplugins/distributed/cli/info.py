@@ -1,3 +1,5 @@
+"""``flyte-distributed info``: what this process can tell of its cluster."""
+
 import json
 import os
 from collections.abc import Sequence

@@ -1,3 +1,5 @@
+"""``flyte-distributed render``: what registering a task would send, without sending it."""
+
 import json
 import sys
 from collections import OrderedDict

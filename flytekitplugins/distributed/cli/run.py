@@ -18,15 +18,7 @@ from ..frameworks import FRAMEWORKS
 from ..log import logger
 from ..monitor.history import History
 from ..placement import DEFAULT_PORT, Placement
-from ..runtime import (
-    SHAPE_VARIABLE,
-    JobResult,
-    JobSpec,
-    ScriptWork,
-    launch,
-    make_plan,
-    to_arguments,
-)
+from ..runtime import SHAPE_VARIABLE, JobResult, JobSpec, ScriptWork, launch, make_plan, to_arguments
 from ..targets.sagemaker.container.failure import base_dir, write_failure
 from ..targets.sagemaker.container.hyperparameters import decode
 
@@ -34,7 +26,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _option(name: str, **settings: Any) -> Callable[[F], F]:
-    """torchrun takes both spellings."""
+    """Declares an option with hyphens and with underscores, since torchrun takes both spellings."""
     return click.option(*dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"]), **settings)
 
 
@@ -57,6 +49,7 @@ def run(script: str | None, arguments: tuple[str, ...], **options: Any) -> None:
     In a SageMaker job, the script, its hyperparameters and the ranks per host come from SM_ENTRY_SCRIPT, SM_HPS and
     SM_DISTRIBUTED_CONFIG unless they are given.
     """
+    signals.exit_on_sigterm()
     try:
         with tempfile.TemporaryDirectory(prefix="distributed-") as folder:
             job = _job(script, arguments, options, Path(folder))

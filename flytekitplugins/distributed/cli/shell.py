@@ -1,3 +1,5 @@
+"""``flyte-distributed shell``: a shell on the hosts of a SageMaker job."""
+
 import os
 import shlex
 import shutil

@@ -23,6 +23,8 @@ class IncompleteError(ClusterError):
 
 @dataclass(frozen=True)
 class ResourceConfig:
+    """What SageMaker's resourceconfig.json says, in any process that detects the platform."""
+
     current_host: str
     #: The hosts of this host's instance group, in the order that every host computes.
     hosts: tuple[str, ...]

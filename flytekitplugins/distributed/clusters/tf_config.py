@@ -14,6 +14,8 @@ from .variables import Env, endpoint, excerpt, json_object, quoted
 
 @dataclass(frozen=True)
 class Spec:
+    """What ``TF_CONFIG`` says, in any process that detects the platform."""
+
     #: (host, port) of each process that trains, in rank order.
     members: list[tuple[str, int | None]]
     #: This process among them; ``None`` for a parameter server or an evaluator.

@@ -1,3 +1,5 @@
+"""``Distributed``, the task's config."""
+
 import os
 import re
 from collections.abc import Sequence
@@ -10,6 +12,8 @@ from .on_sagemaker import SageMaker
 from .values import Duration, check_duration, check_int, is_int, seconds
 
 FrameworkName = Literal["torch", "tensorflow", "jax", "mpi"]
+
+_SHORTEST_HOST_TIMEOUT = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +31,8 @@ class Distributed:
         output_rank: Whose return value is the task's. ``-1`` is the last rank; ``"all"`` merges.
         max_restarts: How often all ranks are restarted in place after a failure.
         join_timeout: One limit for name look-up, connecting and joining.
+        host_timeout: How long a host may be silent before it counts as lost. A host whose connection has broken gets a
+            third of this to connect again.
         hang_timeout: Fail when no rank has called ``report()`` for this long.
         grace_period: The time ranks have to save after a stop signal. By default it fits the target.
         checkpoint_dir: A path or URI that all hosts reach. By default Flyte's checkpoint storage.
@@ -40,6 +46,7 @@ class Distributed:
     output_rank: int | Literal["all"] = 0
     max_restarts: int = 0
     join_timeout: Duration = timedelta(minutes=15)
+    host_timeout: Duration = timedelta(seconds=30)
     hang_timeout: Duration | None = None
     grace_period: Duration | None = None
     checkpoint_dir: str | os.PathLike[str] | None = None
@@ -52,6 +59,12 @@ class Distributed:
             raise ValueError(f"target must be Kubernetes(...) or SageMaker(...), got {self.target!r}.")
         check_int("max_restarts", self.max_restarts, 0)
         check_duration("join_timeout", self.join_timeout)
+        check_duration("host_timeout", self.host_timeout)
+        if seconds(self.host_timeout) < _SHORTEST_HOST_TIMEOUT:
+            raise ValueError(
+                f"host_timeout is {seconds(self.host_timeout):g} s, which a healthy host's pauses can exceed. Use at "
+                f"least {_SHORTEST_HOST_TIMEOUT} s."
+            )
         if self.hang_timeout is not None:
             check_duration("hang_timeout", self.hang_timeout)
         if self.grace_period is not None:

@@ -1,3 +1,5 @@
+"""``Kubernetes``, the options for a task that runs on the Flyte cluster itself."""
+
 from dataclasses import dataclass
 from typing import ClassVar, Literal, get_args
 

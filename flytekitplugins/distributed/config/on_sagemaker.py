@@ -1,3 +1,5 @@
+"""``SageMaker``, the options for a task that runs as a training job."""
+
 import logging
 import re
 import unicodedata

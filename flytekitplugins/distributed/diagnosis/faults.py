@@ -28,6 +28,8 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
+    """One failure. A rank, an agent or the coordinator describes it, and the coordinator weighs it."""
+
     kind: Kind
     #: Follows "rank 3 on HOST", or stands alone when no host is to blame.
     summary: str

@@ -19,6 +19,8 @@ _ERRORS = {
 
 @dataclass(frozen=True)
 class Verdict:
+    """A failed job's one cause. The coordinator decides it, and every task process gets a copy."""
+
     cause: Fault
     #: The cause's headline, its traceback or the stacks, and a line for the ranks that failed after it.
     text: str

@@ -32,7 +32,7 @@ def fetch_once(target: Path, download: Callable[[Path], object]) -> Path:
 
 
 class SharedInputs(FileAccessProvider):
-    """Downloads each remote input once per host, and hard-links it to the input's local path.
+    """A rank's file access. It downloads each remote input once per host, and hard-links it to its local path.
 
     A download is an input's if it goes under ``inputs``. Any other is left alone, since the remote file may change.
     """

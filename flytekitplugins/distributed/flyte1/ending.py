@@ -41,7 +41,7 @@ def _literals(result: JobResult) -> LiteralMap:
 
 
 class ForCaller:
-    """A local run: the result is returned, and the cause is raised."""
+    """Ends a local run, in the task process: the result is returned to the caller, or the cause is raised."""
 
     def finish(self, result: JobResult, rank: int | None) -> LiteralMap:
         result.close()
@@ -102,8 +102,8 @@ class ForBackend:
         if self._index == 0 and result.verdict is None:
             # flytekit uploads the outputs after the task has returned. After IgnoreOutputs there is no outputs.pb,
             # so the other hosts must not wait for one.
-            signals.ignore_sigterm()
             atexit.register(result.close, is_result_stored=_packed(result) is None)
+            atexit.register(signals.ignore_sigterm)
             return _literals(result)
         code = self.conclude(result)
         signals.ignore_sigterm()
@@ -113,7 +113,10 @@ class ForBackend:
         """Returns this process's exit code, once it may exit."""
         verdict = result.verdict
         if verdict:
-            logger.error("%s", verdict.text_with_last_lines)
+            # On a thread, because a log that nobody reads must not keep the error from being stored.
+            logging = threading.Thread(target=logger.error, args=["%s", verdict.text_with_last_lines], daemon=True)
+            logging.start()
+            logging.join(LIMITS.log_stall)
         try:
             if verdict and (self._index == 0 or not result.is_agreed):
                 # If the coordinator did not decide on the stop, it concerns this host alone: the signal came before
@@ -131,7 +134,7 @@ class ForBackend:
         return code
 
     def refuse(self, error: DistributedError) -> NoReturn:
-        """The job could not even begin."""
+        """Ends this process with an error that came before the job could be launched."""
         logger.error("%s", error)
         verdict = decide([Fault(kind=Kind.CLUSTER, summary=str(error), retryable=error.retryable)])
         sys.exit(self._leave(verdict, self._can_be_spared and error.retryable, lambda: False))

@@ -5,7 +5,7 @@ import socket
 import time
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import psutil
@@ -21,16 +21,7 @@ from ..diagnosis.faults import name_some
 from ..errors import ClusterError, DistributedError
 from ..frameworks import FRAMEWORKS
 from ..placement import Placement
-from ..runtime import (
-    Deadline,
-    JobResult,
-    JobSpec,
-    Plan,
-    inside_rank,
-    launch,
-    make_plan,
-    plan_in_process,
-)
+from ..runtime import Deadline, JobResult, JobSpec, Plan, inside_rank, launch, make_plan, plan_in_process
 from . import internals
 from .checkpointing import locations_of, origin_of, prepare_for_recovery
 from .ending import ForBackend, ForCaller
@@ -136,7 +127,7 @@ def _run(
         share_results=has_copies,
         service=checkpoints,
         may_start=ending.may_start if isinstance(ending, ForBackend) else None,
-        on_late_stop=partial(Prefix.of(ctx).announce_result, grace_seconds(config)) if registered else None,
+        on_late_stop=cache(partial(Prefix.of(ctx).announce_result, grace_seconds(config))) if registered else None,
         deadline=_deadline(config) if registered else None,
     )
     with ExitStack() as running:
@@ -158,6 +149,8 @@ def _run(
         if registered:
             signals.defer_sigterm()  # From here on the process has to live until it has stored the result or the error.
         result = launch(job, history, on_stuck)
+        if job.on_late_stop and planned.leads and not result.verdict:
+            signals.forward_sigterm(job.on_late_stop)  # The deck and the outputs are still to be uploaded.
         if history.snapshot().restart:  # Restarted ranks import the files again.
             _warn_of_edits(history)
         clean_up(result)

@@ -55,7 +55,7 @@ def _content_at(path: str | os.PathLike[str]) -> Any:
 
 
 class _ContentPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """A tensor's own pickle holds its device and its address in memory, so this one holds its bytes instead."""
+    """Pickles a rank's output for comparing. A tensor is given by its bytes, without its device and its address."""
 
     def reducer_override(self, value: object) -> Any:
         if "torch.nn" not in sys.modules or not isinstance(value, (torch := sys.modules["torch"]).Tensor):

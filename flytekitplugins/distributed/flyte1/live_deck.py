@@ -19,6 +19,8 @@ REFRESH_SECONDS = 5.0
 
 
 class _HistoryDeck(Deck):
+    """The "Distributed" tab, in host 0's task process. It is drawn afresh each time it is read."""
+
     def __init__(self, history: History, task_name: str) -> None:
         super().__init__("Distributed", auto_add_to_deck=False)
         self._history, self._task_name = history, task_name
@@ -29,7 +31,7 @@ class _HistoryDeck(Deck):
 
 
 class _Publisher:
-    """Stands in for ``Deck.publish()``, which leaves a new folder and a row in the Timeline tab at every call."""
+    """Writes the deck from host 0's task process. Each ``Deck.publish()`` would leave a folder and a Timeline row."""
 
     def __init__(self, ctx: FlyteContext, params: ExecutionParameters) -> None:
         self._ctx = ctx

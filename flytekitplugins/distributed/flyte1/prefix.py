@@ -27,6 +27,8 @@ _NOTICE = "finishing.json"
 
 @dataclass(frozen=True)
 class Prefix:
+    """One attempt's output prefix in the store, as a task process reads and writes it."""
+
     uri: str
     storage: Storage
     attempt: int = 0

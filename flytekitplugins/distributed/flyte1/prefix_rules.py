@@ -18,7 +18,7 @@ from enum import Enum, auto
 
 @dataclass(frozen=True)
 class Stored:
-    """What is in the prefix."""
+    """What a task process has found in the output prefix."""
 
     result: bool = False
     error: bool = False
@@ -40,7 +40,7 @@ class Gathered:
 
 @dataclass(frozen=True)
 class Leaving:
-    """The host has a verdict, or has lost host 0."""
+    """The task process has a verdict, or has lost host 0."""
 
     job_may_go_on: bool
     has_turn: bool
@@ -49,6 +49,8 @@ class Leaving:
 
 
 class Step(Enum):
+    """What a task process does next about the output prefix."""
+
     JOIN = auto()
     #: Copy the earlier attempt's result, and exit with 0.
     ADOPT = auto()

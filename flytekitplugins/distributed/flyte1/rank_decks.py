@@ -8,7 +8,7 @@ from ..monitor.history import History
 
 
 class HistoryWithDecks(History):
-    """Adds the ranks' decks to ``decks``. Of several with one name, the lowest rank's is kept."""
+    """Adds the ranks' decks to host 0's task process's. If ranks use the same name, the lowest rank's deck wins."""
 
     def __init__(self, decks: list[Deck]) -> None:
         super().__init__()

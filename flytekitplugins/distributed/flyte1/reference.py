@@ -28,7 +28,7 @@ Task = PythonFunctionTask[Any]
 
 @dataclass(frozen=True)
 class Loaded:
-    """For a rank in the task's own process."""
+    """A task that needs no finding, because the task process is itself the rank."""
 
     task: Task
 
@@ -38,6 +38,8 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Imported:
+    """A task that a rank finds by importing its module. The task process makes the reference."""
+
     module: str
     file: str
     package: str | None
@@ -68,6 +70,8 @@ class Imported:
 
 @dataclass(frozen=True)
 class Pickled:
+    """A task that no import can reach, so that the task process sends it to the ranks by value."""
+
     data: bytes
     module: str
     file: str | None
@@ -80,6 +84,8 @@ class Pickled:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a task's function in the task process, with the name of its source file."""
+
     def reducer_override(self, value: object) -> Any:
         # cloudpickle drops the name of the code's file, and with it the source lines of a traceback.
         return (marshal.loads, (marshal.dumps(value),)) if type(value) is CodeType else super().reducer_override(value)

@@ -44,7 +44,7 @@ def _each_once(variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 class RegisteredTask(PythonFunctionTask[Distributed]):
-    """Everything about serialising a distributed task. Running it is the subclass's job."""
+    """Serialises a distributed task, in the process that registers it. Running it is the subclass's job."""
 
     def __init__(self, task_config: Distributed, task_function: Callable[..., Any], **kwargs: Any) -> None:
         if kwargs.get("execution_mode") == self.ExecutionBehavior.DYNAMIC:
@@ -109,7 +109,7 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         template = target_of(self.task_config).pod_template(self.task_config, given, overrides=overrides)
         if template is None:
             return None
-        # The task's own win, as Flyte lets them on one host.
+        # The task's labels win over the template's, as Flyte has it on one host.
         labels = {**(self.metadata.labels or {}), **(template.labels or {}), **self._declared_labels}
         annotations = {**(self.metadata.annotations or {}), **(template.annotations or {})} | self._declared_annotations
         return replace(template, labels=labels, annotations=annotations)

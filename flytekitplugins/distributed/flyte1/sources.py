@@ -21,6 +21,8 @@ _NOT_THE_USERS = (
 
 @dataclass(frozen=True)
 class _Imported:
+    """A source file as it was when the task process imported it."""
+
     #: ``importlib.reload()`` gives a module a new spec.
     spec: object
     file: str

@@ -63,6 +63,8 @@ def with_context(context: DistributedTrainingContext) -> Iterator[FlyteContext]:
 
 @dataclass(frozen=True)
 class FlyteState:
+    """What a rank needs of its task process's Flyte context. It is pickled there and entered in the rank."""
+
     mode: ExecutionState.Mode | None
     execution_id: Any
     task_id: Any

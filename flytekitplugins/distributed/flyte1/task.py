@@ -24,7 +24,10 @@ __all__ = ["Distributed", "DistributedTask"]
 
 
 class DistributedTask(RegisteredTask, AsyncPythonFunctionTask[Distributed]):  # type: ignore[metaclass]
-    """flytekit admits ``async def`` only for a subclass of its async task, so this is one; it is awaited only then."""
+    """A task with a ``Distributed`` config, in every process that imports the task's module.
+
+    flytekit admits ``async def`` only for a subclass of its async task, so this is one. It is awaited only then.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -46,6 +46,8 @@ def unpack(text: str) -> LiteralMap:
 
 
 class _Runtime:
+    """Connects the user's context to the job and to the checkpoint store, in a rank."""
+
     def __init__(self, worker: Worker, checkpoints: Checkpoints) -> None:
         self.report, self.should_stop = worker.client.report, worker.client.should_stop
         self.save_checkpoint, self.load_checkpoint = checkpoints.save, checkpoints.load
@@ -53,7 +55,10 @@ class _Runtime:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskWork:
-    """Returns ``{"outputs": packed literals}`` on one rank, with ``None`` for outputs that it asked to ignore."""
+    """One call of a task, which the task process makes and each rank runs.
+
+    It returns ``{"outputs": packed literals}`` on one rank, with ``None`` for outputs that it asked to ignore.
+    """
 
     reference: Reference
     state: FlyteState

@@ -46,12 +46,13 @@ class Torch(Framework):
 
     @staticmethod
     def is_safe_to_fork() -> bool:
-        return not ("torch" in sys.modules and _torch().cuda.is_initialized())
+        loaded = sys.modules.get("torch")
+        return not (loaded and loaded.cuda.is_initialized())
 
     @staticmethod
     def reseed() -> None:
-        if "torch" in sys.modules:
-            _torch().default_generator.seed()
+        if loaded := sys.modules.get("torch"):
+            loaded.default_generator.seed()
 
     @staticmethod
     def is_connected() -> bool:
@@ -72,7 +73,7 @@ class Torch(Framework):
         if self.place.world_size != 1 and not _may_have_accelerator():
             # Without it accelerate lets every CPU rank train alone, silently.
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")
-        if self.place.rank != 0 or self._found_group or "torch" not in sys.modules:
+        if self.place.rank != 0 or self._found_group or not sys.modules.get("torch"):
             return
         distributed = _torch().distributed
         if distributed.is_available():

@@ -1,9 +1,11 @@
 """The one writer of a job's output: whole lines labelled by rank, a progress bar, and the status line.
 
-It has a thread of its own, so that a slow reader of the output holds up the ranks that print and not the heartbeats.
+It reads the ranks' pipes on a thread of its own in the task process, so that their output never delays a heartbeat.
 """
 
+import atexit
 import logging
+import math
 import os
 import queue
 import selectors
@@ -21,7 +23,10 @@ from dataclasses import dataclass, field
 from rich.text import Text
 
 from .. import log
+from ..limits import LIMITS
 from .lines import Lines
+from .observer import DisplayWarning
+from .writer import OutputWriter
 
 _REDRAW_SECONDS = 0.1
 #: Where the output is no terminal, a bar and the status become a plain line this often.
@@ -33,6 +38,8 @@ _LATEST_LENGTH = 500
 
 @dataclass
 class _Pipe:
+    """The console's end of one rank's standard output or error."""
+
     member: int
     rank: int
     stream: str
@@ -41,12 +48,13 @@ class _Pipe:
 
 
 class Console(logging.Handler):
-    """While it is open it also writes the plugin's own log."""
+    """The output of one job in one task process. While it is open it also takes the plugin's own log."""
 
     def __init__(self, shown_ranks: Collection[int] | None, status: Callable[[], str]) -> None:
         super().__init__()
         self.setFormatter(log.FORMAT)
-        self._shown_ranks, self._status = shown_ranks, status
+        self._shown_ranks, self._writer, warning = shown_ranks, OutputWriter(), DisplayWarning()
+        self._status: Callable[[], str] = lambda: warning.around(status) or ""
         self._terminal = _is_terminal()
         self._selector = selectors.DefaultSelector()
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -61,6 +69,7 @@ class Console(logging.Handler):
         self._drawn_at = self._status_printed_at = time.monotonic()
         self._status_printed = ""
         self._close_by: float | None = None
+        self._is_reading = True
         self._thread = threading.Thread(target=self._run, name="distributed-console", daemon=True)
         self._thread.start()
         self._has_log = log.default_handler in log.logger.handlers
@@ -75,7 +84,11 @@ class Console(logging.Handler):
         self._call(lambda: self._selector.register(inbox, selectors.EVENT_READ, member))
 
     def show(self, line: str) -> None:
-        self._call(lambda: self._write("stderr", f"{line}\n"))
+        """Adds a line of the plugin's or a launcher's, which is never dropped."""
+        if self._is_reading:
+            self._call(lambda: self._write("stderr", f"{line}\n", may_drop=False))
+        else:
+            self._writer.put("stderr", f"{line}\n", may_drop=False)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.show(self.format(record))
@@ -104,13 +117,19 @@ class Console(logging.Handler):
         return done
 
     def finish(self) -> None:
-        """Write what is left. Call it when the ranks have gone."""
-        if self._has_log:
+        """Writes what is left. Call it when the ranks have gone."""
+        self._close_by = time.monotonic() + LIMITS.kill  # A process that could not be killed may go on printing.
+        self._call(lambda: None)
+        self._thread.join()
+        self._is_reading = False
+        while not self._calls.empty():
+            self._calls.get()()
+        if not self._writer.close(LIMITS.log_flush, LIMITS.log_stall):
+            # The log's reader is behind. The verdict must not wait for it, so it queues behind the ranks' output.
+            atexit.register(self._writer.close, LIMITS.log_at_exit, math.inf)
+        elif self._has_log:
             log.logger.addHandler(log.default_handler)
             log.logger.removeHandler(self)
-        self._close_by = time.monotonic() + 60
-        self._call(lambda: None)
-        self._thread.join(timeout=60)
 
     def _call(self, function: Callable[[], object]) -> None:
         self._calls.put(function)
@@ -184,15 +203,16 @@ class Console(logging.Handler):
                 self._status_printed = status
                 self._write("stderr", f"[distributed] {status}\n")
 
-    def _write(self, stream: str, text: str) -> None:
+    def _write(self, stream: str, text: str, *, may_drop: bool = True) -> None:
         self._draw([])
-        _put(stream, text)
+        # What is still in the pipes of ranks that have gone is bounded, so at the end nothing need wait for room.
+        self._writer.put(stream, text, may_drop=may_drop and self._close_by is None)
 
     def _draw(self, live: list[str]) -> None:
         if live != self._live:
             erase = "\r\x1b[K" + "\x1b[A\x1b[K" * (len(self._live) - 1) if self._live else ""
             self._live = live
-            _put("stderr", erase + "\n".join(live))
+            self._writer.put("stderr", erase + "\n".join(live))
 
 
 def _is_terminal() -> bool:
@@ -202,18 +222,7 @@ def _is_terminal() -> bool:
 
 
 def _fitted(line: str) -> str:
-    """A line that wraps could not be erased."""
+    """Cuts a line to the terminal's width, because one that wraps could not be erased."""
     text = Text.from_ansi(line)
     text.truncate(shutil.get_terminal_size().columns - 1)
     return text.plain
-
-
-def _put(name: str, text: str) -> None:
-    stream = getattr(sys, name)
-    # Training goes on when whatever read the output has gone.
-    with suppress(OSError, ValueError, AttributeError):
-        try:
-            stream.write(text)
-        except UnicodeEncodeError:
-            stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
-        stream.flush()

@@ -57,6 +57,8 @@ class Pace:
 
 @dataclass(frozen=True)
 class RankRecord:
+    """What host 0's task process remembers of one rank."""
+
     step: float | None = None
     #: By the time between calls of ``report()``.
     pace: Pace = Pace()
@@ -67,6 +69,8 @@ class RankRecord:
 
 @dataclass(frozen=True)
 class Failure:
+    """One failure of the ranks, as host 0's task process remembers it."""
+
     #: Seconds since the job began.
     at: float
     restart: int
@@ -79,6 +83,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class SavedCheckpoint:
+    """One save, as host 0's task process remembers it."""
+
     at: float
     step: int
     uri: str
@@ -110,7 +116,7 @@ class Snapshot:
 
 
 class History(Observer):
-    """Hears events on one thread and gives snapshots to others. ``version`` rises with each event."""
+    """The job's record, in host 0's task process. Any thread may take a snapshot. ``version`` counts the events."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.version = 0

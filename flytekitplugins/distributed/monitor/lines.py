@@ -9,6 +9,8 @@ _CURSOR_UP = re.compile(r"(?:\x1b\[[0-9]*A)+$")
 
 
 class Lines:
+    """Splits one pipe's bytes into lines, on the console's thread in a task process."""
+
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._rest = ""

@@ -1,7 +1,11 @@
 """What the coordinator tells those who watch a job."""
 
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
+
+from ..log import logger
 
 
 @dataclass(frozen=True)
@@ -45,3 +49,39 @@ class Observer:
 
     def finished(self, succeeded: bool) -> None:
         """The job has its verdict."""
+
+
+def guarded(observer: Observer) -> Observer:
+    """Returns an observer that passes every event on, and turns an exception in the given one into a warning."""
+    return cast(Observer, _GuardedObserver(observer))
+
+
+class _GuardedObserver:
+    """Wraps each of an observer's methods, in host 0's task process."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._warning = observer, DisplayWarning()
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *arguments: self._warning.around(getattr(self._observer, name), *arguments)
+
+
+class DisplayWarning:
+    """Says once, in a task process, that code which only shows the job has failed. That never ends the job."""
+
+    def __init__(self) -> None:
+        self._was_given = False
+
+    def around(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Returns what the function returns, or ``None`` if it raises."""
+        try:
+            return function(*arguments)
+        except Exception:
+            if not self._was_given:
+                self._was_given = True
+                logger.warning(
+                    "The status line and the deck may be incomplete, because of a bug in flytekitplugins-distributed. "
+                    "The job goes on. Please report this:\n%s",
+                    traceback.format_exc().rstrip(),
+                )
+            return None

@@ -27,6 +27,8 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Curve:
+    """One metric at one moment, as the page in host 0's task process draws it."""
+
     #: In the order of their steps.
     points: tuple[Point, ...]
     #: The newest value from the lowest rank that reports this metric.
@@ -36,7 +38,7 @@ class Curve:
 
 
 class Series:
-    """Keeps values in ranges of steps, and doubles the ranges' width when there are too many."""
+    """One metric, in host 0's task process. It keeps ranges of steps, whose width doubles when there are too many."""
 
     def __init__(self) -> None:
         self._width = 2.0**-10

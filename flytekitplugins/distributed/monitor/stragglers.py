@@ -13,6 +13,8 @@ _LEAST_SECONDS = 0.001
 
 @dataclass(frozen=True)
 class StepTimes:
+    """The ranks' speeds, as the page in host 0's task process compares them."""
+
     #: Seconds per step, for the ranks that have a figure, in rank order.
     seconds: Mapping[int, float]
     #: Whether these are the ranks' own figures for their work, rather than the time between their reports.

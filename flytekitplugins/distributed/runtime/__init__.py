@@ -1,15 +1,15 @@
 """Runs a job's ranks and gives its one verdict. Other packages import only the names below, and none of it knows Flyte.
 
-Each folder holds the code of one role: ``coordinator`` and the agent in ``host`` run in a task process, the rest of
-``host`` runs in helper processes, and ``rank`` runs in the ranks. docs/architecture.md draws them.
+``rank`` runs in the ranks. The fork server, the supervisor and the guard, in ``host``, are processes of their own.
+All else runs in a task process, and ``coordinator`` only in host 0's. docs/architecture.md draws them.
 """
 
 from .job import RETURNED, Deadline, JobSpec, Worker
 from .job_service import Service
 from .launcher import JobResult, launch
 from .plan import SHAPE_VARIABLE, Plan, make_plan, plan_in_process
-from .rank.scripts import ScriptWork, run_script, to_arguments
 from .rank.stop_signal import inside_rank
+from .scripts import ScriptWork, run_script, to_arguments
 
 __all__ = [
     "RETURNED",

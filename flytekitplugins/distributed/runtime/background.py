@@ -32,7 +32,7 @@ class WatchedTasks:
 
 
 async def on_daemon_thread(call: Callable[[], T]) -> T:
-    """Like ``asyncio.to_thread``, but a call that is still waiting for a store does not keep the process alive."""
+    """Like ``asyncio.to_thread``, but a call that is blocked on remote storage does not keep the process alive."""
     result: Future[T] = Future()
 
     def run() -> None:

@@ -37,11 +37,11 @@ Work = Callable[[Worker], Any]
 
 @dataclass(frozen=True)
 class Deadline:
-    """A time at which the job is stopped as by SIGTERM."""
+    """A time at which host 0's task process stops the job as SIGTERM would."""
 
     #: By host 0's ``time.monotonic()``.
     at: float
-    #: Completes "The job reached ...".
+    #: The limit's name for the error, which reads "The job reached NAME".
     name: str
 
 
@@ -75,6 +75,25 @@ class JobSpec:
     deadline: Deadline | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class RankSetup:
+    """What is the same for all ranks of a member. The agent makes it in the task process, and each rank gets a copy."""
+
+    placement: Placement
+    framework: str
+    max_restarts: int
+    in_place: bool
+    loopback: bool
+    #: The port for rank 0's framework; 0 is any.
+    port: int
+    preload: tuple[str, ...]
+    work_ends_at_exit: bool
+    env: dict[str, str]
+    cwd: str
+    path: list[str]
+    argv: list[str]
+
+
 _calls = itertools.count()
 
 
@@ -91,7 +110,7 @@ def make_key(job: JobSpec) -> bytes:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a job ended, as the coordinator decided or, failing that, as one agent saw it. No verdict is success."""
+    """How a job ended, as a task process has heard or concluded. ``verdict`` is ``None`` after a success."""
 
     verdict: Verdict | None = None
     #: By rank, for the ranks whose work returned something.

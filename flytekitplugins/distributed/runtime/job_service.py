@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Service(ABC):
-    """The coordinator calls these methods on its own thread, so none of them may block."""
+    """Answers the ranks' requests in host 0's task process. Its methods run on the event loop, and must not block."""
 
     @abstractmethod
     def request(self, request: Mapping[str, Any]) -> Future[Any]:

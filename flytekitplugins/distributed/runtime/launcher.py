@@ -22,7 +22,7 @@ from .host.starters import make_starter
 from .host.starters.starter import HostContext
 from .job import JobSpec, Outcome, make_key
 from .rank.entry import run_in_place
-from .rank.output import flush_output
+from .rank.stdio import flush_output
 
 
 class JobResult:
@@ -49,7 +49,7 @@ class JobResult:
         return asyncio.run(self._control.agents[0].coordinator_answers())
 
     def close(self, *, is_result_stored: bool = True) -> None:
-        """On host 0 this lets the others go. Without ``is_result_stored`` they have to look for the result."""
+        """On host 0 this lets the other hosts exit. If ``is_result_stored`` is false, they check the store first."""
         self._control.close(is_result_stored)
 
 
@@ -60,6 +60,7 @@ def launch(job: JobSpec, history: History, on_stuck: Callable[[JobResult], int])
     ``on_stuck`` is called on another thread, and the process exits with the code that it gives.
     """
     FRAMEWORKS[job.config.framework].check_installed()
+    _fill_standard_descriptors()
     control, own_error = _ControlThread(job, history), None
     try:
         with signals.deferring_sigterm():
@@ -75,6 +76,13 @@ def launch(job: JobSpec, history: History, on_stuck: Callable[[JobResult], int])
         if isinstance(error, KeyboardInterrupt | SystemExit):  # flytekit turns Ctrl-C into SystemExit.
             logger.warning("Interrupted. All ranks have been ended.")
         raise
+
+
+def _fill_standard_descriptors() -> None:
+    """If one of them is closed, the next socket takes its number, and whatever is printed there breaks the job."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def _work_in_place(
@@ -102,9 +110,10 @@ def _work_in_place(
         has_left_work.set()
         reporting.acquire()
         # The next task in this process would take the rank's variables for those of an outer launcher.
-        for name in os.environ.keys() - variables.keys():
-            del os.environ[name]
-        os.environ.update(variables)
+        if not job.work_ends_at_exit:
+            for name in os.environ.keys() - variables.keys():
+                del os.environ[name]
+            os.environ.update(variables)
 
 
 class _ControlThread(threading.Thread):

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from .. import clusters
 from ..clusters import kubeflow
 from ..clusters.accelerators import auto_nproc, visible_gpus
-from ..config import Distributed, node_range
+from ..config import Distributed, node_range, seconds
 from ..errors import ClusterError
 from ..frameworks import FRAMEWORKS
 from ..placement import LOOPBACK, Placement
+from .protocol.session import Liveness
 
 SHAPE_VARIABLE = "FLYTE_DISTRIBUTED_LOCAL"
 _MOST_LOCAL_RANKS = 8
@@ -82,8 +83,8 @@ class Plan:
         return len(self.members) == len(self.membership.names)
 
     @property
-    def heartbeats(self) -> bool:
-        return not (self.alone or self.in_place)
+    def liveness(self) -> Liveness:
+        return Liveness(seconds(self.config.host_timeout), has_heartbeats=not (self.alone or self.in_place))
 
 
 def make_plan(config: Distributed, placement: Placement, env: Mapping[str, str], *, simulate: bool) -> Plan:

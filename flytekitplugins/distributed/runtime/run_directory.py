@@ -1,4 +1,4 @@
-"""The private folder through which the processes of one host find each other. All of them use this module."""
+"""The private folder through which a host's supervisors and ranks find its task process."""
 
 import os
 import shutil

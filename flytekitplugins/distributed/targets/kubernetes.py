@@ -23,6 +23,8 @@ _SHARED_MEMORY = "/dev/shm"
 
 
 class KubernetesTarget(Target):
+    """Shapes a task's template for Kubernetes, in the process that registers it."""
+
     task_type_version = 1
 
     def task_type(self, config: Distributed) -> str:

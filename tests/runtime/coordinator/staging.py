@@ -69,7 +69,10 @@ class Stage:
         self.say(rank, m.Signalled(), restart)
 
     def fail(self, rank, kind=Kind.RAISED, restart=None):
-        self.say(rank, m.Failed(Fault(kind=kind, summary=f"was {kind.name}")), restart)
+        self.say(rank, m.Failed(self.fault(kind)), restart)
+
+    def fault(self, kind):
+        return Fault(kind=kind, summary=f"was {kind.name}")
 
     def enter_barrier(self, rank, name="met", value=None, *, number=1, root=0, is_broadcast=False):
         self.say(rank, m.AtBarrier(number, name, value, root, is_broadcast))

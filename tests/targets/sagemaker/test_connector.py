@@ -1,12 +1,16 @@
 """The real connector over gRPC, with jobs that start no container."""
 
 import json
+import threading
 from pathlib import Path
 
 import pytest
 from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
 from google.protobuf.json_format import ParseDict
 
+from flytekitplugins.distributed import DistributedError
+from flytekitplugins.distributed.limits import LIMITS
+from tests.rigs.processes import wait_until
 from tests.rigs.sagemaker import DENIED, NO_CAPACITY, OVER_QUOTA, THROTTLED, UNAVAILABLE
 from tests.rigs.sagemaker_model import ApiError
 
@@ -238,3 +242,49 @@ def test_a_template_of_a_later_format_is_refused(attempt):
     phase, message = made.create().status()
     assert phase == "FAILED"
     assert "this connector reads format 1" in message
+
+
+@pytest.mark.parametrize("ending", ["goes on", "is aborted"])
+def test_a_create_that_aws_does_not_answer_leaves_no_job_that_flyte_does_not_know(aws, attempt, ending):
+    answer = aws.holds["CreateTrainingJob"] = threading.Event()
+    made = attempt().create()
+    assert "did not answer within 8 s" in json.loads(made.state)["refusal"]
+    if ending == "is aborted":
+        made.delete()
+    answer.set()
+    job = aws.next_job()
+    assert job.name == json.loads(made.state)["name"]
+    if ending == "is aborted":
+        wait_until(lambda: job.status == "Stopped", "the late job to be stopped")
+    else:
+        assert made.status()[0] == "INITIALIZING"
+
+
+@pytest.mark.parametrize(("stop", "ending"), [([], "It has been stopped"), ([DENIED], "It may still be running")])
+def test_a_status_that_stays_unreadable_is_a_failure_with_the_cause(aws, attempt, monkeypatch, stop, ending):
+    from flytekitplugins.distributed.targets.sagemaker.submitting import connector_calls, connector_state
+
+    made = attempt().create()
+    state = connector_state.JobState.decode(made.state)
+    aws.errors.update(DescribeTrainingJob=[DENIED] * 3, StopTrainingJob=list(stop))
+    with pytest.raises(Exception, match="not authorized"):
+        connector_calls.poll(state)
+    with pytest.raises(Exception, match="not authorized"):
+        connector_calls.poll(state)
+    monkeypatch.setattr(LIMITS, "job_status", 0)
+    phase, message = connector_calls.poll(state)
+    assert phase == "FAILED" and "not authorized" in message and ending in message
+    assert made.job.status == ("InProgress" if stop else "Stopped")
+
+
+def test_a_poll_and_a_stop_that_aws_does_not_answer_end_at_the_limit(aws, attempt, monkeypatch):
+    from flytekitplugins.distributed.targets.sagemaker.submitting import connector_calls, connector_state
+
+    state = connector_state.JobState.decode(attempt().create().state)
+    answer = aws.holds["DescribeTrainingJob"] = threading.Event()
+    monkeypatch.setattr(LIMITS, "connector_call", 0.1)
+    for call in (connector_calls.poll, connector_calls.delete):
+        with pytest.raises(DistributedError, match="did not answer"):
+            call(state)
+    answer.set()
+    wait_until(lambda: aws.jobs[0].status == "Stopped", "the stop to take effect all the same")

@@ -243,8 +243,8 @@ from flytekit.extend.backend.base_connector import ConnectorRegistry
 ConnectorRegistry.get_connector("distributed-sagemaker")
 print(*sorted(name.removeprefix("flytekitplugins.") for name in sys.modules if name.startswith("flytekitplugins.")))
 from flytekitplugins.distributed import DistributedError, SageMaker, shell_targets
-SageMaker(instance_type="ml.m5.large")
 print("botocore" in sys.modules)
+SageMaker(instance_type="ml.m5.large")
 try:
     shell_targets("job")
 except DistributedError as error:
@@ -257,7 +257,9 @@ except DistributedError as error:
         ".targets",
         ".targets.sagemaker",
         ".targets.sagemaker.connector",
-        ".targets.sagemaker.state",
+        ".targets.sagemaker.formats",
+        ".targets.sagemaker.submitting",
+        ".targets.sagemaker.submitting.connector_state",
     ]
     assert modules.split() == [f"distributed{part}" for part in parts]
     assert has_botocore == "False"

@@ -32,6 +32,6 @@ def _key(peer: Peer) -> _HostKey:
 
 
 def _addresses(peers: Sequence[Peer]) -> dict[_HostKey, str]:
-    """The address at which the others reach each host. Host 0 dials itself on loopback, so its peers know its own."""
+    """The address of each host. Host 0 sees only loopback for itself, so it gets the one that a peer has dialled."""
     host_0 = next((peer.dialled_address for peer in peers if not is_loopback(peer.dialled_address)), LOOPBACK)
     return {_key(peer): host_0 if is_loopback(peer.own_address) else peer.own_address for peer in peers}

@@ -35,6 +35,8 @@ class Evidence:
         self.failed_ranks: set[int] = set()
         #: The stop signal, unless it came after a fault that explains it.
         self.stop: Fault | None = None
+        #: Whether a host has been lost or has failed to start in time. No fault that comes later can outrank that.
+        self.has_lost_host = False
         self._due = float("inf")
         self._last_lines: defaultdict[int, deque[str]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
 
@@ -54,17 +56,18 @@ class Evidence:
             return  # The rank has reported its own fault, so the way in which its process then ends adds nothing.
         if fault.rank is not None:
             self.failed_ranks.add(fault.rank)
+        self.has_lost_host |= fault.kind is Kind.CLUSTER
         if fault.kind is not Kind.STOPPED:
             self.faults.append(fault)
         if not others_are_saving or fault.kind is Kind.CLUSTER:  # No save can be completed without a lost host.
             settle = LIMITS.settle_after_collective if fault.kind is Kind.COLLECTIVE else LIMITS.settle
             self._due = min(self._due, now + settle)
 
-    def add_stop(self, stop: Fault, due: float) -> bool:
+    def add_stop(self, stop: Fault) -> bool:
         """Returns whether the stop counts. A platform often signals a job's hosts because the job has failed."""
         if self.stop or not self.has_only_peer_errors:
             return False
-        self.stop, self._due = stop, due
+        self.stop, self._due = stop, float("inf")
         return True
 
     def is_due(self, now: float) -> bool:

@@ -19,7 +19,7 @@ from .round import Round, RoundPhase
 
 
 class Coordinator:
-    """Lives in host 0's task process. It has no socket or clock: each method takes an event and returns effects."""
+    """Decides for the job, in host 0's task process. It has no socket or clock: it turns events into effects."""
 
     def __init__(
         self,
@@ -44,11 +44,19 @@ class Coordinator:
         #: The members of an elastic job that have had SIGTERM. They leave once the ranks have saved.
         self._leaving: set[m.Peer] = set()
         self._have_sent_lines: set[int] = set()
-        self.is_finished = False
+        #: The members whose connection has broken. Each will either be back soon or be lost.
+        self._away: set[int] = set()
+        #: Since when only such members have kept the ranks from starting.
+        self._put_off_at: float | None = None
+        self.is_finished = self._has_succeeded = False
 
     @property
     def has_all_lines(self) -> bool:
         return self._have_sent_lines.issuperset(self._peers)
+
+    @property
+    def is_failing(self) -> bool:
+        return self._round is not None and self._round.is_failing
 
     def receive(self, index: int, message: m.ToCoordinator) -> list[Effect]:
         """``index`` is the member that has sent the message."""
@@ -58,6 +66,9 @@ class Coordinator:
                 self._have_sent_lines.add(index)
             case m.FromRank(event=m.Printed()) if peer:  # The deck shows a rank's last lines, also after the verdict.
                 self._hear_rank(peer, message)
+            case m.HostSignalled() if self._has_succeeded and not self._has_announced_stop:
+                self._has_announced_stop = True
+                self._effects.append(Stopping(is_late=True))
             case _ if self.is_finished:
                 pass
             case m.Join():
@@ -72,19 +83,29 @@ class Coordinator:
 
     def tick(self, elapsed: float) -> list[Effect]:
         self._now += elapsed
-        if not (self._round or self.is_finished or self._question):
+        if self._put_off_at is not None:
+            self._start_if_possible()
+        if not (self._round or self.is_finished or self._question or self._admission.has_everyone):
             if timeout := self._admission.timeout(self._now):
                 return self.abort(timeout)
             if reminder := self._admission.reminder(self._now):
                 self._send(self._peers, m.Waiting(reminder))
         return self._advance()
 
+    def set_away(self, index: int, is_away: bool) -> list[Effect]:
+        (self._away.add if is_away else self._away.discard)(index)
+        if self._round:
+            self._round.set_away(index, is_away)
+        elif self._put_off_at is not None:
+            self._start_if_possible()
+        return self._advance()
+
     def lose(self, index: int, why: str) -> list[Effect]:
         if (peer := self._peers.pop(index, None)) and self._round:
             rank = self._round.first_rank_of(peer)
             if rank is not None or not self._membership.is_elastic:
-                self._round.fail(of_lost_host(peer.host, rank, why))
-        return self._advance()
+                self._round.lose(index, of_lost_host(peer.host, rank, why))
+        return self.set_away(index, False)
 
     def reach_deadline(self, name: str) -> list[Effect]:
         if self._round is None:
@@ -121,8 +142,18 @@ class Coordinator:
         elif self._membership.is_elastic:
             self._send([join.peer.index], m.Start(self._round.restart))
 
+    def _is_time_to_start(self) -> bool:
+        if not self._admission.has_enough or self.is_finished:
+            self._put_off_at = None
+            return False
+        # A member that is away may have been killed, and before the start it can be replaced at no cost.
+        since = self._now if self._put_off_at is None else self._put_off_at
+        must_wait = bool(self._away) and self._now - since < seconds(self._config.host_timeout)
+        self._put_off_at = since if must_wait else None
+        return not must_wait
+
     def _start_if_possible(self) -> None:
-        if not self._admission.has_enough or self._question or self.is_finished:
+        if self._question or not self._is_time_to_start():
             return
         if self._asks_to_start:
             self._question = AskToStart(self._admission.has_everyone)
@@ -132,6 +163,8 @@ class Coordinator:
 
     def _start(self, restart: int) -> None:
         self._round = Round(restart, self._config, self._observer, self._send_to_ranks, self._now)
+        for index in self._away:
+            self._round.set_away(index, True)
         self._has_announced_stop = False
         peers = [peer for _, peer in sorted(self._peers.items())]
         first_rank, world_size = 0, sum(peer.ranks for peer in peers)
@@ -209,6 +242,7 @@ class Coordinator:
         if self.is_finished:
             return
         self.is_finished, verdict = True, outcome.verdict
+        self._has_succeeded = verdict is None
         if verdict:
             self._observer.failed(self._round.restart if self._round else 0, verdict.cause.rank, verdict.text)
         self._observer.finished(verdict is None)

@@ -46,7 +46,12 @@ class Round:
         #: By rank, the member that runs it.
         self.peers: dict[int, m.Peer] = {}
         self._config, self._observer, self._send = config, observer, send
-        self._now = self._began = now
+        #: The coordinator's clock, and this round's own, which stands still while it waits for a member that is away.
+        self._real_now = self._now = self._began = now
+        #: The members that have been away since before any stop signal. Each may turn out to be the cause.
+        self._awaited: set[int] = set()
+        self._awaited_for = 0.0
+        self._grace_ends = float("inf")
         self._ready: dict[int, m.Ready] = {}
         #: By rank, the name of its host. It is empty while the ranks are starting.
         self._hosts: list[str] = []
@@ -57,6 +62,10 @@ class Round:
         self._stop_agreement: StopAgreement | None = None
         self._stacks: StackCollection | None = None
         self._has_logged_quiet = False
+
+    @property
+    def is_failing(self) -> bool:
+        return bool(self._evidence)
 
     def first_rank_of(self, peer: m.Peer) -> int | None:
         return min((rank for rank, each in self.peers.items() if each is peer), default=None)
@@ -104,10 +113,22 @@ class Round:
                 # Once the job is stopping, a rank that dies of SIGTERM is no sign that its own host was signalled.
                 if event.fault.kind is Kind.STOPPED and not self._evidence.stop:
                     self.stop(peer, rank)
+                elif event.fault.kind in (Kind.KILLED, Kind.RAISED) and peer not in self.signalled:
+                    self._overrule_stop(peer.index)
                 self.fail(replace(event.fault, rank=rank, host=peer.host))
 
     def fail(self, fault: Fault) -> None:
         self._evidence.add_fault(fault, self._now, others_are_saving=self.phase is RoundPhase.STOPPING)
+
+    def set_away(self, index: int, is_away: bool) -> None:
+        if not is_away:
+            self._awaited.discard(index)
+        elif not self._evidence.stop:
+            self._awaited.add(index)
+
+    def lose(self, index: int, fault: Fault) -> None:
+        self._overrule_stop(index)
+        self.fail(fault)
 
     def stop(self, peer: m.Peer, rank: int | None = None) -> None:
         """SIGTERM has come to a member's task process, or to one of its ranks."""
@@ -119,7 +140,7 @@ class Round:
 
     def advance(self, now: float) -> Outcome | None:
         """Acts on what has been heard, and returns the outcome once there is one."""
-        self._now, evidence, world_size = now, self._evidence, len(self._hosts)
+        evidence, world_size, is_paused = self._evidence, len(self._hosts), self._keep_time(now)
         all_done = 0 < world_size == len(self._results)
         if all_done and not evidence.faults and self.phase is not RoundPhase.STOPPING:
             return Outcome(results={rank: result for rank, result in self._results.items() if result is not None})
@@ -132,8 +153,24 @@ class Round:
         # Ranks at a barrier can never pass it once one has failed, so they have nothing more to tell either.
         stuck = len(self._barrier.waiting) if evidence.failed_ranks else 0
         all_heard = 0 < world_size <= len(evidence.failed_ranks) + len(self._results) + stuck
-        verdict = evidence.verdict(self._hosts, self._collect_stacks) if all_heard or evidence.is_due(now) else None
+        is_due = not is_paused and (evidence.is_due(self._now) or now >= self._grace_ends)
+        verdict = evidence.verdict(self._hosts, self._collect_stacks) if all_heard or is_due else None
         return Outcome(verdict) if verdict else None
+
+    def _overrule_stop(self, index: int) -> None:
+        """A member that has been away since before the stop did not fail because of it, and may be its reason."""
+        if index in self._awaited:
+            self._evidence.stop = None
+
+    def _keep_time(self, now: float) -> bool:
+        """Returns whether the round's clock is paused. What an absent member has to say may change the verdict."""
+        elapsed, self._real_now = now - self._real_now, now
+        self._awaited_for = self._awaited_for + elapsed if self._awaited else 0
+        may_wait = self._awaited_for < seconds(self._config.host_timeout) and not self._evidence.has_lost_host
+        is_paused = bool(self._awaited) and may_wait
+        if not is_paused:
+            self._now += elapsed
+        return is_paused
 
     def _assign_if_all_ready(self, world_size: int) -> None:
         ranks = range(world_size)
@@ -162,7 +199,10 @@ class Round:
     def _begin_stop(self, source: m.Peer | None, fault: Fault, news: str) -> None:
         self.signalled.add(source)
         grace = 0 if self.phase is RoundPhase.STARTING else grace_seconds(self._config)
-        if self._evidence.add_stop(fault, self._now + grace) and self.phase is RoundPhase.RUNNING:
+        if not self._evidence.add_stop(fault):
+            return
+        self._grace_ends = min(self._grace_ends, self._real_now + grace)  # The platform's clock never pauses.
+        if self.phase is RoundPhase.RUNNING:
             logger.warning("%s The ranks have %g s to save.", news, grace)
             self.phase, self._stop_agreement = RoundPhase.STOPPING, StopAgreement(len(self._hosts))
             self._send(m.ToRanks(m.Stop()))

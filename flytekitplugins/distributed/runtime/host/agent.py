@@ -1,7 +1,8 @@
-"""A host's agent, in its task process: it joins the coordinator, has the ranks started, and relays between them."""
+"""A member's agent, in its task process: it joins the coordinator, has the ranks started, and relays between them."""
 
 import asyncio
 import os
+import socket
 import sys
 import time
 from collections.abc import Callable
@@ -11,20 +12,20 @@ from dataclasses import replace
 from ... import clusters
 from ...config import seconds
 from ...diagnosis.exceptions import capture, of_bug
-from ...diagnosis.faults import Fault, of_join_timeout, of_lost_host, of_stop
+from ...diagnosis.faults import Fault, Kind, of_join_timeout, of_lost_host, of_stop
 from ...diagnosis.verdict import decide
+from ...errors import ClusterError
 from ...limits import LIMITS
 from ...log import logger
 from ...monitor.console import Console
-from ..background import WatchedTasks, tick
-from ..job import JobSpec, Outcome
+from ..background import WatchedTasks
+from ..job import JobSpec, Outcome, RankSetup
 from ..plan import Member
-from ..protocol import handshake
 from ..protocol import messages as m
 from ..protocol.framing import Channel, Closed
-from ..rank.environment import RankSetup
 from ..run_directory import RunDirectory
 from .starters.starter import HostContext, Starter
+from .uplink import Uplink
 from .worker_group import WorkerGroup
 
 
@@ -33,7 +34,7 @@ def _make_setup(job: JobSpec, member: Member) -> RankSetup:
     env = {**clusters.without_launcher(os.environ), **member.env}
     if sum(each.ranks for each in plan.members) > 1:
         env.setdefault("OMP_NUM_THREADS", "1")  # As torchrun: every rank taking every core stalls them all.
-    # torchrun's own store is on the master port.
+    # Under an outer launcher rank 0 takes the master port, unless torchrun already listens there.
     keeps_port = plan.in_place and not plan.alone and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     return RankSetup(
         placement=plan.placement,
@@ -52,133 +53,85 @@ def _make_setup(job: JobSpec, member: Member) -> RankSetup:
 
 
 class Agent:
+    """Carries out the coordinator's orders for one member, on the event loop of that member's task process."""
+
     def __init__(
         self, job: JobSpec, key: bytes, member: Member, console: Console, make_starter: Callable[[HostContext], Starter]
     ) -> None:
-        self._job, self._key, self._member, self._console = job, key, member, console
-        self._coordinator: Channel | None = None
-        self._workers: WorkerGroup | None = None
-        #: From the coordinator, and this host's own verdict if it cannot hear the coordinator.
+        self._job, self._member, self._console = job, member, console
+        #: The coordinator's orders, and this host's own verdict if it cannot hear the coordinator.
         self._inbox: asyncio.Queue[m.ToAgent | Fault] = asyncio.Queue()
         self._tasks = WatchedTasks(self._crash)
-        self._leader_rank: int | None = None
-        self._invitation: m.Invitation | None = None
+        self._uplink = Uplink(job.plan, key, member.index, self._tasks, self._deliver, self._lose_host_0)
+        self.coordinator_answers = self._uplink.coordinator_answers
+        self._has_joined = False
+        self._was_signalled = asyncio.Event()
+        self._workers: WorkerGroup | None = None
+        self._server: asyncio.Server | None = None
+        self._restoring = asyncio.Lock()
+        #: The rank to blame if host 0 is lost. It stays None in an elastic job, where host 0 need not have rank 0.
+        self._rank_of_host_0: int | None = None
+        #: Done when host 0 has let this host go, or can no longer be heard.
         self.released: asyncio.Future[None] = asyncio.Future()
         self.is_result_stored = False
-        self._directory = RunDirectory.create()
+        self._directory, setup = RunDirectory.create(), _make_setup(job, member)
         try:
-            setup = _make_setup(job, member)
-            host = HostContext(
-                job, member, self._directory, setup, console.show, self._fail, self._is_waiting, self._tasks
+            self.starter = make_starter(
+                HostContext(
+                    job, member, self._directory, setup, console.show, self._fail, self._is_waiting, self._tasks
+                )
             )
-            self.starter = make_starter(host)
             self._briefing = self.starter.briefing()
         except BaseException:
             self._directory.remove()
             raise
 
     async def run(self, ports: tuple[int, ...]) -> Outcome:
-        """Returns when the job has its outcome and this host's ranks have gone."""
+        """Returns when the job has its outcome and this member's ranks have gone."""
         outcome = None
-        server = await asyncio.start_unix_server(self._accept, self._directory.agent)
-        self._console.listen(self._directory.console, self._member.index)
-        self._tasks.start(self._follow_coordinator(ports))
+        await self._listen()
+        self._tasks.start(self._join(ports))
+        keeping_house = self._tasks.start(self._keep_house())
         try:
             outcome = await self._obey()
         finally:
-            server.close()
+            keeping_house.cancel()
+            if self._server:
+                self._server.close()
             await self._end_round(succeeded=outcome is not None and outcome.verdict is None)
             await self.starter.close()
         return outcome
 
-    def close(self) -> None:
-        self._tasks.cancel()
-        if self._coordinator:
-            self._coordinator.close()
-        self._directory.remove()
-
     def stop(self) -> None:
         """This host has received SIGTERM."""
-        if self._coordinator:
-            self._coordinator.send(m.HostSignalled())
+        self._was_signalled.set()
+        if self._has_joined:
+            self._uplink.send(m.HostSignalled())
         else:
             self._give_up(replace(of_stop(), host=self._member.host))
 
-    async def coordinator_answers(self) -> bool:
-        plan = self._job.plan
-        try:
-            channel, invitation = await handshake.dial(
-                plan.address, plan.ports, self._key, time.monotonic() + LIMITS.probe
-            )
-        except Closed:
-            return False
-        channel.abort()
-        # Host 0 of an elastic job names the port of torchrun's store, which differs if it was started again.
-        return self._invitation in (None, invitation)
-
     def send_last_lines(self) -> None:
-        """Send the ranks' last lines."""
         if self._workers:
             self._workers.send_lines()
-        if self._coordinator:
-            self._coordinator.send(m.LinesSent())
+        self._uplink.send(m.LinesSent())
 
-    async def _obey(self) -> Outcome:
-        while True:
-            match message := await self._inbox.get():
-                case Fault():
-                    return Outcome(decide([message]), is_agreed=False)
-                case m.Finished():
-                    return Outcome(message.verdict, message.results)
-                case m.Start():
-                    await self._end_round(succeeded=False)
-                    assert self._coordinator
-                    self._workers = WorkerGroup(
-                        message.restart,
-                        self._member.index,
-                        self._directory,
-                        self._console,
-                        self._tasks,
-                        self._coordinator.send,
-                        self._briefing,
-                    )
-                    await self.starter.start(message)
-                case m.Dismissed():
-                    return Outcome(decide([replace(of_stop(), host=self._member.host)]), is_agreed=False)
-                case m.Waiting():
-                    logger.info("%s", message.text)
-                case m.ToRanks() if self._workers:
-                    if isinstance(message.order, m.Assignment):
-                        self._leader_rank = None if self._job.plan.membership.is_elastic else 0
-                    self._workers.pass_on(message)
+    def close(self) -> None:
+        self._uplink.close()
+        self._tasks.cancel()
+        self._directory.remove()
 
-    async def _end_round(self, succeeded: bool) -> None:
-        if self._workers:
-            await asyncio.gather(self._workers.end(succeeded), self.starter.end_round(succeeded))
-
-    async def _follow_coordinator(self, ports: tuple[int, ...]) -> None:
-        plan, limit = self._job.plan, seconds(self._job.config.join_timeout)
+    async def _join(self, ports: tuple[int, ...]) -> None:
+        job, member, limit = self._job, self._member, seconds(self._job.config.join_timeout)
         deadline = time.monotonic() + limit
-        leader = plan.membership.names[0] if not plan.placement.hosts else plan.placement.hosts[0]
         try:
-            channel, invitation = await handshake.dial(plan.address, ports, self._key, deadline)
+            invitation, dialled, own = await self._uplink.connect(ports, deadline)
         except Closed as obstacle:
-            at = "" if leader == plan.address else f" at {plan.address}"
-            self._give_up(of_join_timeout(f"{leader} could not be reached{at} ({obstacle})", limit))
+            at = "" if self._host_0 == job.plan.address else f" at {job.plan.address}"
+            self._give_up(of_join_timeout(f"{self._host_0} could not be reached{at} ({obstacle})", limit))
             return
-        try:
-            await self._join(channel, invitation, deadline)
-            while not isinstance(message := await channel.receive(m.ToAgent), m.Released):
-                self._inbox.put_nowait(message)
-            why, self.is_result_stored = "it left", message.is_result_stored
-        except Closed as error:
-            why = handshake.silent_for(LIMITS.host_timeout) if channel.silence > LIMITS.host_timeout else str(error)
-        channel.close()
-        self._give_up(of_lost_host(leader, self._leader_rank, why))
-
-    async def _join(self, channel: Channel, invitation: m.Invitation, deadline: float) -> None:
-        own, dialled = (channel.writer.get_extra_info(end)[0] for end in ("sockname", "peername"))
-        member, job, self._invitation = self._member, self._job, invitation
+        except ClusterError as error:
+            self._give_up(Fault(kind=Kind.CLUSTER, summary=str(error)))
+            return
         mpi, fault = None, None
         try:
             mpi = await self.starter.prepare(invitation, dialled, own)
@@ -194,20 +147,67 @@ class Agent:
             dialled_address=dialled,
             mpi=mpi,
         )
-        channel.send(m.Join(peer, deadline - time.monotonic(), fault))
-        self._coordinator = channel
-        self._tasks.start(self._keep_in_touch(channel))
+        self._uplink.send(m.Join(peer, deadline - time.monotonic(), fault))
+        self._has_joined = True
 
-    async def _keep_in_touch(self, channel: Channel) -> None:
-        since_heartbeat = 0.0
-        while channel.silence <= LIMITS.host_timeout + LIMITS.heartbeat:
-            since_heartbeat += await tick(LIMITS.batch)
+    async def _obey(self) -> Outcome:
+        while True:
+            match message := await self._inbox.get():
+                case Fault():
+                    return Outcome(decide([message]), is_agreed=False)
+                case m.Finished():
+                    return Outcome(message.verdict, message.results)
+                case m.Start():
+                    await self._start_round(message)
+                case m.Dismissed():
+                    return Outcome(decide([replace(of_stop(), host=self._member.host)]), is_agreed=False)
+                case m.Waiting():
+                    logger.info("%s", message.text)
+                case m.ToRanks() if self._workers:
+                    if isinstance(message.order, m.Assignment) and not self._job.plan.membership.is_elastic:
+                        self._rank_of_host_0 = 0
+                    self._workers.pass_on(message)
+
+    async def _start_round(self, order: m.Start) -> None:
+        await self._end_round(succeeded=False)
+        await self._listen()
+        index, send = self._member.index, self._uplink.send
+        self._workers = WorkerGroup(
+            order.restart, index, self._directory, self._console, self._tasks, send, self._briefing
+        )
+        await self.starter.start(order)
+
+    async def _end_round(self, succeeded: bool) -> None:
+        if self._workers:
+            ending = self._workers.end(self._time_to_exit() if succeeded else None)
+            await asyncio.gather(ending, self.starter.end_round(succeeded))
+
+    async def _time_to_exit(self) -> None:
+        """Lasts while successful ranks may finish exiting. After SIGTERM, the result has to be stored in time."""
+        with suppress(asyncio.TimeoutError):
+            limit = None if self._job.work_ends_at_exit else LIMITS.exit_handlers
+            await asyncio.wait_for(self._was_signalled.wait(), limit)
+            await asyncio.sleep(LIMITS.exit_after_signal)
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(LIMITS.batch)
+            await self._listen()
             if self._workers:
                 self._workers.send_lines()
-            if self._job.plan.heartbeats and since_heartbeat >= LIMITS.heartbeat:
-                channel.send(m.Heartbeat())
-                channel.silence, since_heartbeat = channel.silence + since_heartbeat, 0
-        channel.abort()
+
+    async def _listen(self) -> None:
+        """Opens the sockets in the run directory, unless they are still there."""
+        directory = self._directory
+        async with self._restoring:
+            if not os.path.exists(directory.console):
+                directory.restore()
+                self._console.listen(directory.console, self._member.index)
+            if not os.path.exists(directory.agent):
+                directory.restore()
+                if self._server:
+                    self._server.close()
+                self._server = await asyncio.start_unix_server(self._accept, directory.agent, backlog=socket.SOMAXCONN)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._tasks.start(self._serve(Channel(reader, writer)))
@@ -215,27 +215,48 @@ class Agent:
     async def _serve(self, channel: Channel) -> None:
         with suppress(Closed), closing(channel):
             greeting = await channel.receive(m.Supervising | m.RankConnected)
-            # mpirun, on host 0, may be quicker than the order to start.
+            # Host 0's mpirun may start a supervisor here before the order to start has arrived.
             while self._workers is None or (greeting.restart or 0) > self._workers.restart:
                 await asyncio.sleep(0.01)
             await self._workers.serve(channel, greeting)
 
-    def _crash(self, error: BaseException) -> None:
-        fault = of_bug(error)
-        if self._coordinator:
-            self._coordinator.send(m.HostFailed(0, fault))
-        self._give_up(fault)
+    def _deliver(self, message: m.ToAgent) -> None:
+        if isinstance(message, m.Released):
+            self.is_result_stored = message.is_result_stored
+            self._uplink.close()
+            self._lose_host_0("it left")  # If Finished is already in the inbox, that wins.
+        else:
+            self._inbox.put_nowait(message)
 
-    def _give_up(self, fault: Fault) -> None:
-        self._inbox.put_nowait(fault)
-        if not self.released.done():
-            self.released.set_result(None)
+    @property
+    def _host_0(self) -> str:
+        plan = self._job.plan
+        return plan.placement.hosts[0] if plan.placement.hosts else plan.membership.names[0]
+
+    def _lose_host_0(self, why: str) -> None:
+        self._give_up(of_lost_host(self._host_0, self._rank_of_host_0, why))
 
     def _fail(self, fault: Fault) -> None:
         if self._job.plan.membership.can_spare(self._member.index):
-            self._give_up(replace(fault, host=self._member.host))
-        elif self._coordinator:
-            self._coordinator.send(m.HostFailed(self._workers.restart if self._workers else 0, fault))
+            self._tasks.start(self._leave_elastic_job(fault))
+        else:
+            self._uplink.send(m.HostFailed(self._workers.restart if self._workers else 0, fault))
+
+    async def _leave_elastic_job(self, fault: Fault) -> None:
+        # torchrun also fails when host 0 has died. Then the uplink is broken too, and gives the true cause.
+        while not self._uplink.is_connected:
+            await asyncio.sleep(0.1)
+        self._give_up(replace(fault, host=self._member.host))
+
+    def _crash(self, error: BaseException) -> None:
+        self._uplink.send(m.HostFailed(0, fault := of_bug(error)))
+        self._give_up(fault)
+
+    def _give_up(self, fault: Fault) -> None:
+        """Ends this host's part with a verdict of its own."""
+        self._inbox.put_nowait(fault)
+        if not self.released.done():
+            self.released.set_result(None)
 
     def _is_waiting(self) -> bool:
         return self._workers is not None and self._workers.is_waiting

@@ -20,7 +20,7 @@ from . import descendants
 
 
 class Supervisor:
-    """The state of a supervisor's process. Without a ``restart``, torchrun decides when ranks come and go."""
+    """The state of a supervisor's process. ``restart`` is the round's number, or ``None`` if torchrun started it."""
 
     def __init__(self, directory: RunDirectory, restart: int | None, ranks: Sequence[int]) -> None:
         self._directory, self._ranks, self._is_elastic = directory, ranks, restart is None

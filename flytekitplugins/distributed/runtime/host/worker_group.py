@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from ...diagnosis.faults import Fault, Kind, name_ranks, of_exit
@@ -20,7 +20,7 @@ from . import descendants
 
 
 class WorkerGroup:
-    """Lives in the task process. It relays between the ranks and the coordinator, and reports ranks that have died."""
+    """The agent's connections to one round's processes, in the task process. It relays, and reports dead ranks."""
 
     def __init__(
         self,
@@ -80,17 +80,22 @@ class WorkerGroup:
         for rank, lines in self._console.take_latest(self._member).items():
             self._send(m.FromRank(self.restart, rank, m.Printed(lines)))
 
-    async def end(self, succeeded: bool) -> None:
-        """Returns once every process has gone."""
+    async def end(self, time_to_exit: Awaitable[object] | None) -> None:
+        """Returns once every process has gone. After a success, the ranks may exit until ``time_to_exit`` is over."""
         self._is_ending = True
-        if succeeded:
+        if time_to_exit:
             self.pass_on(m.ToRanks(m.Exit()))
-            await self._await_supervisors(LIMITS.exit_handlers)
+            waits = [asyncio.ensure_future(each) for each in (time_to_exit, self._await_supervisors(None))]
+            try:
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for each in waits:
+                    each.cancel()
             if self._pids:
                 logger.warning(
-                    "Ending %s, still busy with threads or exit handlers %d s after the job's end. Wait for such work "
+                    "Ending %s, still busy with threads or exit handlers after the job's end. Wait for such work "
                     "before the function returns.",
-                    *(name_ranks(self._pids), LIMITS.exit_handlers),
+                    name_ranks(self._pids),
                 )
         for supervisor in self._supervisors:
             supervisor.send(m.Kill())
@@ -100,7 +105,7 @@ class WorkerGroup:
         for channel in self._ranks.values():
             channel.close()
 
-    async def _await_supervisors(self, seconds: float) -> None:
+    async def _await_supervisors(self, seconds: float | None) -> None:
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(asyncio.gather(*(gone.wait() for gone in self._supervisors.values())), seconds)
 

@@ -1,1 +1,1 @@
-"""What the processes of a job say to each other, and how it travels. Every process uses this package."""
+"""What the processes of a job say to each other, and how it travels."""

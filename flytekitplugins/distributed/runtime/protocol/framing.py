@@ -19,7 +19,11 @@ _LENGTH = struct.Struct("!I")
 
 
 class Closed(Exception):
-    """The other side has gone or has broken the protocol. The text completes "The host was lost: ..."."""
+    """A connection has ended. The text completes "The host was lost: ..."."""
+
+
+class Garbled(Closed):
+    """The other side has broken the protocol, so another connection to it would not help."""
 
 
 def encode(message: Message) -> bytes:
@@ -41,7 +45,7 @@ def decode(body: bytes, expected: Any) -> Any:
             raise ValueError("it has no type")
         return msgspec.convert(fields, expected, str_keys=True)
     except (TypeError, ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise Closed(f"it sent something that is not a valid message ({error!s:.200})") from None
+        raise Garbled(f"it sent something that is not a valid message ({error!s:.200})") from None
 
 
 class Channel:
@@ -50,13 +54,15 @@ class Channel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self.writer = writer
-        #: Seconds since the last byte. Whoever watches the connection counts it up.
+        #: The address and the port of each end, if it is a TCP connection that has lived long enough to tell them.
+        self.local, self.remote = (tuple(writer.get_extra_info(end) or ())[:2] for end in ("sockname", "peername"))
+        #: Seconds since the last byte. The connection's session counts it up.
         self.silence = 0.0
 
     async def receive(self, expected: Any, limit: int = LIMIT) -> Any:
         (length,) = _LENGTH.unpack(await self._read(_LENGTH.size))
         if length > limit:
-            raise Closed(f"it announced a message of {length} bytes")
+            raise Garbled(f"it announced a message of {length} bytes")
         return decode(await self._read(length), expected)
 
     async def _read(self, count: int) -> bytes:
@@ -90,7 +96,7 @@ class Channel:
 
 
 class BlockingChannel:
-    """A connection in a fork server, a supervisor or a rank, none of which has an event loop."""
+    """A connection without an event loop: in a supervisor, in a rank, or at either end of a fork server's socket."""
 
     def __init__(self, descriptor: int) -> None:
         self.connection: Connection[Any, Any] = Connection(descriptor)

@@ -1,77 +1,66 @@
-"""The control channel between hosts: listening, dialling, and proving that both ends belong to the job."""
+"""How two task processes prove, on a new connection, that both know the job's key. Neither ever sends the key."""
 
 import asyncio
 import hmac
-import os
 import secrets
 import socket
-import time
-from collections.abc import Sequence
 from typing import TypeVar
 
-from ...clusters.network import name_ports
 from ...limits import LIMITS
-from ...log import logger
-from .framing import Channel, Closed
-from .messages import Answer, Challenge, Invitation, Welcome
+from .framing import Channel, Closed, Garbled
+from .messages import Answer, Attach, Challenge, Counts, Invitation, Welcome
+from .session import Liveness
 
 T = TypeVar("T")
 
 PROTOCOL = 2
 _HANDSHAKE_BYTES = 4096
+#: The most that Linux takes for TCP_KEEPCNT.
+_MOST_PROBES = 127
 
 
-def silent_for(seconds: float) -> str:
-    return f"no heartbeat for {seconds:g} s (it is frozen, or the link to it is cut)"
-
-
-async def admit(channel: Channel, key: bytes, invitation: Invitation) -> None:
-    """The coordinator's half of the handshake. Raises ``Closed`` for a stranger."""
+async def challenge(channel: Channel, key: bytes) -> Answer:
+    """The coordinator's first step. Raises ``Closed`` for a stranger."""
     channel.send(Challenge(PROTOCOL, nonce := secrets.token_hex(16)))
     answer = await _receive_soon(channel, Answer)
     _check_proof(answer.proof, key, "member", nonce)
-    channel.send(Welcome(_proof(key, "coordinator", answer.nonce), invitation))
-    _keep_alive(channel)
+    return answer
 
 
-async def dial(address: str, ports: Sequence[int], key: bytes, deadline: float) -> tuple[Channel, Invitation]:
-    """Reach the coordinator, trying until ``deadline``; then raise ``Closed`` with the last obstacle."""
-    pause, reminder, obstacle = 0.05, time.monotonic() + 1, "no answer"
-    while (left := deadline - time.monotonic()) > 0:
-        for port in ports:
-            try:
-                return await asyncio.wait_for(_introduce(address, port, key), min(left, LIMITS.handshake))
-            except socket.gaierror:
-                obstacle = "its name does not resolve"
-                break
-            except Closed:
-                obstacle = f"what listens on port {port} does not belong to this job"
-            except (OSError, asyncio.TimeoutError) as error:
-                if port == ports[0]:
-                    number = getattr(error, "errno", None)
-                    obstacle = f"{name_ports(ports)}: {os.strerror(number) if number else 'no answer'}"
-        if time.monotonic() >= reminder:
-            logger.info("Waiting for %s (%s).", address, obstacle)
-            reminder = time.monotonic() + LIMITS.reminder
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, 0.5)
-    raise Closed(obstacle)
+def welcome(answer: Answer, key: bytes, invitation: Invitation, counts: Counts, refusal: str | None) -> Welcome:
+    """The coordinator's second step."""
+    return Welcome(_proof(key, "coordinator", answer.nonce), invitation, counts, refusal)
 
 
-async def _introduce(address: str, port: int, key: bytes) -> tuple[Channel, Invitation]:
+async def introduce(address: str, port: int, key: bytes, attach: Attach | None) -> tuple[Channel, Welcome]:
+    """The agent's side. Raises ``OSError`` if nothing listens there, and ``Closed`` if it is not this job."""
     channel = Channel(*await asyncio.open_connection(address, port))
     try:
-        challenge = await _receive_soon(channel, Challenge)
-        if challenge.protocol != PROTOCOL:
-            raise Closed("it speaks another protocol")
-        channel.send(Answer(_proof(key, "member", challenge.nonce), nonce := secrets.token_hex(16)))
-        welcome = await _receive_soon(channel, Welcome)
-        _check_proof(welcome.proof, key, "coordinator", nonce)
+        asked = await _receive_soon(channel, Challenge)
+        if asked.protocol != PROTOCOL:
+            raise Garbled("it speaks another protocol")
+        channel.send(Answer(_proof(key, "member", asked.nonce), nonce := secrets.token_hex(16), attach))
+        welcomed = await _receive_soon(channel, Welcome)
+        _check_proof(welcomed.proof, key, "coordinator", nonce)
     except BaseException:
         channel.abort()
         raise
-    _keep_alive(channel)
-    return channel, welcome.invitation
+    return channel, welcomed
+
+
+def keep_alive(channel: Channel, liveness: Liveness) -> None:
+    """Has the kernel probe an idle connection, so that a reset or a cut link is noticed even without heartbeats."""
+    if channel.writer.is_closing():
+        return
+    connection = channel.writer.get_extra_info("socket")
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    idle = max(1, int(liveness.heartbeat_interval))
+    interval = min(max(idle, int(liveness.host_timeout / _MOST_PROBES) + 1), 3600)
+    count = min(int(liveness.host_timeout / interval) + 1, _MOST_PROBES)
+    for name, value in (("TCP_KEEPIDLE", idle), ("TCP_KEEPINTVL", interval), ("TCP_KEEPCNT", count)):
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 async def _receive_soon(channel: Channel, expected: type[T]) -> T:
@@ -88,14 +77,4 @@ def _proof(key: bytes, role: str, nonce: str) -> str:
 
 def _check_proof(proof: str, key: bytes, role: str, nonce: str) -> None:
     if not hmac.compare_digest(ascii(proof), ascii(_proof(key, role, nonce))):
-        raise Closed("it does not belong to this job")
-
-
-def _keep_alive(channel: Channel) -> None:
-    # For a process that is itself a rank, whose Python code may be held up too long to send heartbeats.
-    connection = channel.writer.get_extra_info("socket")
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    for name, value in (("TCP_KEEPIDLE", 20), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 5)):
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        raise Garbled("it does not belong to this job")

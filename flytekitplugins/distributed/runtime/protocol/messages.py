@@ -42,7 +42,7 @@ class MpiAccess(Struct, frozen=True):
 
 
 class Peer(Struct, frozen=True, eq=False, kw_only=True):
-    """A member of the job: a host, or a process that an outer launcher has started as a rank.
+    """A member as the coordinator knows it: a host, or a process that an outer launcher has started as a rank.
 
     Peers compare by identity, because a pod that replaces a lost one has the same index and the same name.
     """
@@ -68,6 +68,23 @@ class MpiHost(Struct, frozen=True):
     access: MpiAccess
 
 
+class Counts(Struct, frozen=True):
+    """How many messages one end of a session has sent and received so far. Heartbeats are not counted."""
+
+    sent: Count = 0
+    received: Count = 0
+
+
+class Attach(Struct, frozen=True):
+    """An agent's request to begin its session on a new connection, or to go on with it."""
+
+    index: Count
+    #: Random, and the same on all of the agent's connections. It tells the agent from a later one with its index.
+    token: str
+    counts: Counts
+    is_resuming: bool
+
+
 # The handshake, in which the coordinator and an agent each prove that they know the job's key.
 
 
@@ -79,17 +96,20 @@ class Challenge(Message):
 
 
 class Answer(Message):
-    """The agent's proof, and its own challenge."""
+    """The agent's proof and its own challenge. Without ``attach`` it only asks whether the job is running."""
 
     proof: str
     nonce: str
+    attach: Attach | None
 
 
 class Welcome(Message):
-    """The coordinator's proof."""
+    """The coordinator's proof, and its side of the session or the reason why there is none."""
 
     proof: str
     invitation: Invitation
+    counts: Counts
+    refusal: str | None
 
 
 # From a rank to the coordinator. The agent says Printed and Retired for the rank, and Failed or Stack if it cannot.
@@ -115,7 +135,7 @@ class Printed(Message):
 
 
 class Busy(Message):
-    """The rank has begun or ended the saving or loading of a checkpoint, which pauses the hang clock."""
+    """The rank has begun or ended the saving or loading of a checkpoint, for which the hang clock allows longer."""
 
     is_busy: bool
 
@@ -272,7 +292,9 @@ RankOrder = Assignment | PassedBarrier | Reply | Stop | StopAt | SendStack | Exi
 
 
 class Heartbeat(Message):
-    """Shows that the sender's process is running. Both ends of a control connection send it."""
+    """Shows that the sender's process is running, and confirms what it has received. Both ends send it."""
+
+    received: Count
 
 
 class Join(Message):
@@ -307,7 +329,11 @@ class LinesSent(Message):
     """The host's ranks have gone, and their last lines have been sent."""
 
 
-ToCoordinator = Heartbeat | Join | FromRank | HostSignalled | HostFailed | LinesSent
+class Goodbye(Message):
+    """The host is leaving for good, so the coordinator need not wait for it to connect again."""
+
+
+ToCoordinator = Heartbeat | Join | FromRank | HostSignalled | HostFailed | LinesSent | Goodbye
 
 
 # From the coordinator to an agent.

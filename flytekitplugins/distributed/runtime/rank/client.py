@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -55,10 +56,16 @@ class RankClient:
         self._stop_agreed = threading.Event()
 
         self._reports = Reports()
+        self._pid = os.getpid()
         self._listener.start()
 
     def report(self, step: float | None, metrics: Mapping[str, float]) -> None:
+        previous = self._reports.last_call
         self._reports.add(step, metrics)
+        # A long step may hold the interpreter's lock, and the listener would then send this report a whole step late.
+        if self._reports.last_call - previous > LIMITS.batch and os.getpid() == self._pid:
+            self._send()
+            time.sleep(0.001)  # If this is also the task process, its agent needs the lock to pass the report on.
 
     def should_stop(self) -> bool:
         # The count rises before the flag is read, and the listener sets the flag before it reads the count. So every
@@ -81,7 +88,7 @@ class RankClient:
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        """Pauses the hang clock."""
+        """Resets the hang clock, and in the block gives it the longer limit of a checkpoint."""
         self._send(m.Busy(True))
         try:
             yield

@@ -16,13 +16,12 @@ from ... import frameworks
 from ...clusters import network
 from ...diagnosis.exceptions import capture
 from ...frameworks.framework import Framework
-from ..job import Work, Worker
+from ..job import RankSetup, Work, Worker
 from ..protocol.framing import BlockingChannel, Closed
 from ..protocol.messages import Done, Failed, RankConnected
 from ..run_directory import RunDirectory
-from . import environment, output
+from . import environment, stdio
 from .client import Ended, RankClient
-from .environment import RankSetup
 from .stop_signal import surviving_sigterm
 
 #: Makes faulthandler write the stacks of a rank whose interpreter is held by native code. SIGUSR1 and SIGUSR2 belong
@@ -37,7 +36,7 @@ def run_forked(directory: RunDirectory, number: int, world_size: int, restart: i
     try:
         channel = _connect(directory, number, restart)
         setup, work = pickle.loads(channel.receive_bytes()), channel.receive_bytes()
-        output.send_to_console(directory.console, number)
+        stdio.send_to_console(directory.console, number)
     except (Closed, ConnectionError, FileNotFoundError):
         os._exit(1)  # The round ended while this rank was starting.
     environment.imitate_task_process(setup)
@@ -113,7 +112,7 @@ class Rank:
 
     def report(self) -> BaseException | None:
         """Sends the result or the error, and waits for the job's end. Returns an exception unless the job succeeded."""
-        output.flush_output()
+        stdio.flush_output()
         if self._error is None:
             try:
                 self._client.finish(Done(self._result))
@@ -128,8 +127,11 @@ class Rank:
     def close(self) -> None:
         # After a failure, leaving the group could wait for a peer that has gone. A lone rank has no such peer, and its
         # process may go on to other tasks.
+        may_leave = self._has_succeeded or self._world_size == 1
+        # A script that ran in the task process itself has its threads and exit handlers still to come.
+        is_still_needed = self._setup.in_place and self._setup.work_ends_at_exit
         with self._cleanup:
-            if self._framework and (self._has_succeeded or self._world_size == 1):
+            if self._framework and may_leave and not is_still_needed:
                 self._framework.finish()
 
     def _join(self) -> Worker:

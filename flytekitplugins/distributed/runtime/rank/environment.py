@@ -1,33 +1,15 @@
-"""What a rank is told about its process and its place in the job, and the variables that it makes of that."""
+"""How a rank sets up its own process: its directory, its seeds, its place in the job, and its variables."""
 
 import importlib
 import os
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ... import frameworks
 from ...clusters import network
 from ...placement import Placement
+from ..job import RankSetup
 from ..protocol.messages import Assignment
-
-
-@dataclass(frozen=True, kw_only=True)
-class RankSetup:
-    """What is the same for all ranks of a member. The agent makes it in the task process, and each rank gets a copy."""
-
-    placement: Placement
-    framework: str
-    max_restarts: int
-    in_place: bool
-    loopback: bool
-    #: The port for rank 0's framework; 0 is any.
-    port: int
-    preload: tuple[str, ...]
-    work_ends_at_exit: bool
-    env: dict[str, str]
-    cwd: str
-    path: list[str]
-    argv: list[str]
 
 
 def imitate_task_process(setup: RankSetup) -> None:

@@ -4,10 +4,13 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ...monitor.history import MAX_METRICS, WORK_METRIC
 from ...monitor.observer import Progress
 
 _MOST_SAMPLES = 32
 _MOST_METRIC_SETS = 64
+#: One more than the deck shows, so that it can say that some were left out.
+_MOST_NAMES = MAX_METRICS + 1
 
 #: The call's number, its step and its metrics.
 _Sample = tuple[int, float, Mapping[str, float]]
@@ -15,6 +18,8 @@ _Sample = tuple[int, float, Mapping[str, float]]
 
 @dataclass(slots=True)
 class _Thinned:
+    """Every ``stride``-th of a rank's calls with one set of metrics, and the last one."""
+
     last: _Sample
     kept: list[_Sample] = field(default_factory=list)
     seen: int = 0
@@ -22,18 +27,23 @@ class _Thinned:
 
 
 class Reports:
-    """``add`` is on the training loop's path: it takes no lock and does no I/O. One other thread may ``take``."""
+    """A rank's batch in the making. ``add`` is on the training loop's path, so it takes no lock and does no I/O.
+
+    A batch is small whatever is reported, because the messages of a stop or a save travel behind it.
+    """
 
     def __init__(self) -> None:
         self._calls = self._calls_taken = 0
-        self._last_call = 0.0
+        self.last_call = 0.0
+        #: The names that are passed on: the first that the rank has reported.
+        self._names: dict[str, None] = {}
         self._last_call_taken: float | None = None
         # By the metrics' names, so that one reported once an epoch is not crowded out by those of every step.
         self._samples: dict[tuple[str, ...], _Thinned] = {}
 
     def add(self, step: float | None, metrics: Mapping[str, float]) -> None:
         self._calls = calls = self._calls + 1
-        self._last_call = time.monotonic()
+        self.last_call = time.monotonic()
         sample, samples, names = (calls, calls if step is None else step, metrics), self._samples, tuple(metrics)
         thinned = samples.get(names)
         if thinned is None:
@@ -50,15 +60,22 @@ class Reports:
 
     def take(self) -> Progress | None:
         """The calls since the last batch, or ``None`` if there has been no call."""
-        calls, last_call = self._calls, self._last_call
+        calls, last_call = self._calls, self.last_call
         if calls == self._calls_taken:
             return None
         samples, self._samples = self._samples, {}
-        by_call = {sample[0]: sample[1:] for each in list(samples.values()) for sample in [*each.kept, each.last]}
+        by_call = {sample[0]: sample for each in list(samples.values()) for sample in [*each.kept, each.last]}
         batch = Progress(
             calls=calls - self._calls_taken,
             elapsed=None if self._last_call_taken is None else last_call - self._last_call_taken,
-            samples=[by_call[call] for call in sorted(by_call)],
+            samples=[(step, self._narrowed(metrics)) for _, (_, step, metrics) in sorted(by_call.items())],
         )
         self._calls_taken, self._last_call_taken = calls, last_call
         return batch
+
+    def _narrowed(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        for name in metrics:
+            if len(self._names) == _MOST_NAMES:
+                break
+            self._names[name] = None
+        return {name: metrics[name] for name in (*self._names, WORK_METRIC) if name in metrics}

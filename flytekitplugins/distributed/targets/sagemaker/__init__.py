@@ -13,6 +13,8 @@ TASK_TYPE = "distributed-sagemaker"
 
 
 class SageMakerTarget(Target):
+    """Shapes a task's template for the SageMaker connector, in the process that registers it."""
+
     # Flyte's static mapping from task types to connectors covers only version 0.
     task_type_version = 0
     map_refusal = (

@@ -10,7 +10,6 @@ from flyteidl.core.execution_pb2 import TaskExecution, TaskLog
 from flytekit.extend.backend.base_connector import AsyncConnectorBase, ConnectorRegistry, Resource
 from flytekit.loggers import logger
 
-from ...errors import DistributedError
 from . import TASK_TYPE
 from .submitting.connector_state import JobState
 
@@ -21,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class SageMakerConnector(AsyncConnectorBase):
+    """Answers Flyte's calls to create, poll and stop a training job, in ``pyflyte serve connector``."""
+
     name = "Distributed SageMaker Connector"
 
     def __init__(self) -> None:
@@ -37,23 +38,20 @@ class SageMakerConnector(AsyncConnectorBase):
         task_execution_metadata: "TaskExecutionMetadata | None" = None,
         **kwargs: Any,
     ) -> JobState:
-        from .submitting import control
+        from .submitting import connector_calls
 
-        try:
-            submission = control.prepare(task_template, output_prefix, task_execution_metadata)
-        except DistributedError as error:
-            return control.refuse(JobState(output_prefix=output_prefix), error)
-        self._phases.setdefault(submission.name, "QUEUED")
-        return control.start(submission)
+        state = connector_calls.create(task_template, output_prefix, task_execution_metadata)
+        self._phases.setdefault(state.name, "QUEUED")
+        return state
 
     def get(self, resource_meta: JobState, **kwargs: Any) -> Resource:  # type: ignore[override]
-        from .submitting import control
+        from .submitting import connector_calls
         from .submitting.job_status import ENDED, links
 
         name, region = resource_meta.name, resource_meta.region
         last = self._phases.get(name)
         try:
-            phase, message = control.poll(resource_meta)
+            phase, message = connector_calls.poll(resource_meta)
         except Exception as error:
             # Flyte counts failed polls over a task's whole life, and abandons the job at the sixth.
             phase, message = last or "RUNNING", f"The status of SageMaker job {name} is not available. {error}"
@@ -74,9 +72,9 @@ class SageMakerConnector(AsyncConnectorBase):
         )
 
     def delete(self, resource_meta: JobState, **kwargs: Any) -> None:  # type: ignore[override]
-        from .submitting import control
+        from .submitting import connector_calls
 
-        control.stop(resource_meta)
+        connector_calls.delete(resource_meta)
         self._phases.pop(resource_meta.name, None)
 
 
@@ -85,4 +83,4 @@ ConnectorRegistry.register(SageMakerConnector())
 # Importing the SDK would take half of the 10 s that Flyte gives the first call. If it is missing, that call says so.
 if sys.argv and Path(sys.argv[0]).name == "pyflyte" and "serve" in sys.argv:
     with suppress(Exception):
-        import_module(".submitting.control", __package__)
+        import_module(".submitting.connector_calls", __package__)

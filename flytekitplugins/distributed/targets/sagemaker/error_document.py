@@ -11,6 +11,8 @@ from .s3 import S3Objects
 
 @dataclass(frozen=True)
 class TaskError:
+    """A task's error document, as the connector or a container's first process reads it."""
+
     #: Starts with the cause.
     message: str
     retryable: bool

@@ -14,6 +14,8 @@ _LONGEST_ARGUMENT = 256
 
 @dataclass(frozen=True)
 class Payload:
+    """The task's command. The submitting process stores it, and each container's first process reads it."""
+
     command: list[str]
     #: The variables that SageMaker's limits keep out of the request.
     environment: dict[str, str]

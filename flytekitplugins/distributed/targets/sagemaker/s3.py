@@ -20,6 +20,8 @@ def error_code(error: Exception) -> str:
 
 
 class S3Objects:
+    """Reads and writes whole objects, in the submitting process or in a container's first process."""
+
     def __init__(self, limits: Config) -> None:
         self._limits = limits
 

@@ -1,18 +1,18 @@
-"""The ways to start a host's ranks. Each is an object that the agent holds, in the task process."""
+"""The ways to start a host's ranks. All of this runs in the task process, and launches the other processes."""
 
 from concurrent.futures import Future
 
 from ....frameworks import FRAMEWORKS
 from .elastic import TorchrunStarter
 from .forked import ForkServerStarter
+from .fresh_interpreter import InterpreterStarter
 from .in_place import InPlaceStarter
-from .interpreter import InterpreterStarter
 from .mpirun import MpirunStarter
 from .starter import HostContext, Starter
 
 
 def make_starter(host: HostContext, own_rank: "Future[HostContext]") -> Starter:
-    """``own_rank`` is set if the task process is itself a rank, when it is time for its work."""
+    """If the task process is itself a rank, its starter resolves ``own_rank`` to have ``launch()`` begin the work."""
     if host.job.plan.in_place:
         return InPlaceStarter(host, own_rank)
     if host.job.plan.membership.is_elastic:

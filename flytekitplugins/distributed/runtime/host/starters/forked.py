@@ -113,7 +113,7 @@ class ForkServerStarter(Starter):
                 await asyncio.sleep(0.1)
             if not self.host.is_waiting():
                 return
-        summary = f"lost the process that imports {', '.join(self.host.job.preload)} (exit status {code})"
+        summary = f"lost its fork server, which imports the framework for the ranks (exit status {code})"
         self.host.fail(Fault(kind=Kind.LAUNCHER, summary=summary))
 
     def _send(self, request: Fork) -> _Server:

@@ -78,7 +78,7 @@ class MpirunStarter(Starter):
     async def end_round(self, succeeded: bool) -> None:
         if self._mpirun:
             # With its ranks gone it ends by itself, and then it removes its shared memory.
-            await self._mpirun.end(LIMITS.mpirun_exit if succeeded else 1)
+            await self._mpirun.end(LIMITS.exit_handlers + LIMITS.mpirun_exit if succeeded else LIMITS.mpirun_abort)
 
     async def close(self) -> None:
         if self._sshd:

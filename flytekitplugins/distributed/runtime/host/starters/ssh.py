@@ -77,7 +77,7 @@ def reach(directory: RunDirectory, hosts: Sequence[MpiHost]) -> tuple[list[str],
         "UserKnownHostsFile": _quoted(folder / "known_hosts"),
         "StrictHostKeyChecking": "yes",
         "BatchMode": "yes",
-        "ConnectTimeout": "30",
+        "ConnectTimeout": round(LIMITS.program),
     }
     blocks = [
         {

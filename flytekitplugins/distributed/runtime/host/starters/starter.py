@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from ....diagnosis.faults import Fault
 from ...background import WatchedTasks
-from ...job import JobSpec
+from ...job import JobSpec, RankSetup
 from ...plan import Member
 from ...protocol.messages import Invitation, MpiAccess, Start
-from ...rank.environment import RankSetup
 from ...run_directory import RunDirectory
 
 

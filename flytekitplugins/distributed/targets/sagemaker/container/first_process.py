@@ -23,7 +23,7 @@ _POLL_SECONDS = 1
 
 
 class _Init:
-    """The duties of PID 1, which gets no signal that it does not handle and inherits every orphan."""
+    """Forwards signals and reaps orphans in the container's first process, which has those duties as PID 1."""
 
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None

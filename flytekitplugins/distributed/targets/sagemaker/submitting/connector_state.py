@@ -10,6 +10,8 @@ VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class JobState:
+    """One attempt's job, as the connector hands it to Flyte and gets it back."""
+
     output_prefix: str
     #: Both are empty if no request could be built.
     name: str = ""

@@ -2,11 +2,16 @@
 
 import json
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from flytekit.models.task import TaskExecutionMetadata, TaskTemplate
 
 from ....errors import DistributedError
+from ....limits import LIMITS
 from ..error_document import read_error
 from ..payload import job_folder, payload_uri
 from ..s3 import AWS_ERRORS, PROMPT, S3Objects, error_code
@@ -15,12 +20,14 @@ from .connector_state import JobState
 from .job_status import Phase, judge
 from .request import Submission, build
 
-#: How long a create that is throttled or unanswered is repeated, in seconds.
-CREATE_PATIENCE = 600
+#: What a call to AWS can raise, directly or through this package.
+ERRORS = (*AWS_ERRORS, DistributedError)
 #: Flyte keeps the state in the workflow's Kubernetes object.
 _LONGEST_REFUSAL = 1500
 
 storage = S3Objects(PROMPT)
+#: By job name, when its status became unreadable. A connector that is restarted begins to count again.
+_unreadable_since: dict[str, float] = {}
 
 
 def prepare(task: TaskTemplate, output_prefix: str, metadata: TaskExecutionMetadata | None) -> Submission:
@@ -39,20 +46,32 @@ def state_of(submission: Submission) -> JobState:
     )
 
 
-def start(submission: Submission) -> JobState:
-    """Create the job. An error is kept in the state, for ``poll`` to report."""
+def store(submission: Submission) -> None:
+    """Writes what the job's containers and later polls will read."""
+    state = state_of(submission)
+    storage.write(payload_uri(state.output_prefix), submission.payload.encode())
+    storage.write(_request_uri(state), json.dumps(submission.request).encode())
+
+
+def create(submission: Submission) -> JobState:
+    """Creates the job of a submission that is stored. An error is kept in the state, for ``poll`` to report."""
     state = state_of(submission)
     try:
-        storage.write(payload_uri(state.output_prefix), submission.payload.encode())
-        storage.write(_request_uri(state), json.dumps(submission.request).encode())
-    except (*AWS_ERRORS, DistributedError) as error:
-        return refuse(state, error)
-    try:
-        jobs.create(submission.request, state.region)
-    except (*AWS_ERRORS, DistributedError) as error:
+        _create_unless_stopped(state, submission.request)
+    except ERRORS as error:
         state = refuse(state, error)
-        return replace(state, retry_until=time.time() + CREATE_PATIENCE) if jobs.is_transient(error) else state
+        return replace(state, retry_until=time.time() + LIMITS.create_job) if jobs.is_transient(error) else state
     return state
+
+
+def _create_unless_stopped(state: JobState, request: Any) -> None:
+    try:
+        jobs.create(request, state.region)
+    finally:
+        # A slow create can be overtaken by stop(), which then finds no job. It leaves the request empty as a sign.
+        with suppress(*AWS_ERRORS):
+            if storage.read(_request_uri(state)) == b"":
+                jobs.stop(state.name, state.region)
 
 
 def refuse(state: JobState, error: Exception) -> JobState:
@@ -60,6 +79,28 @@ def refuse(state: JobState, error: Exception) -> JobState:
     retryable = error.retryable if isinstance(error, DistributedError) else over_quota or jobs.is_transient(error)
     refusal = f"The SageMaker job could not be created. {error}"[:_LONGEST_REFUSAL]
     return replace(state, refusal=refusal, retryable=retryable)
+
+
+def poll_patiently(state: JobState, run: Callable[[Callable[[], Any]], Any] = lambda call: call()) -> tuple[Phase, str]:
+    """Like :func:`poll`, but a status that stays unreadable ends the attempt. Calls to AWS go through ``run``."""
+    try:
+        status: tuple[Phase, str] = run(partial(poll, state))
+    except Exception as error:
+        if time.monotonic() - _unreadable_since.setdefault(state.name, time.monotonic()) < LIMITS.job_status:
+            raise
+        try:
+            run(partial(stop, state))
+            ending = "It has been stopped."
+        except Exception:
+            ending = f"It may still be running: stop it in SageMaker's console, in {state.region}."
+        # This is not retried, because the next attempt would start a second job that could not be followed either.
+        minutes = LIMITS.job_status / 60
+        status = (
+            "FAILED",
+            f"The status of SageMaker job {state.name} was unreadable for {minutes:g} min. {error} {ending}",
+        )
+    _unreadable_since.pop(state.name, None)
+    return status
 
 
 def poll(state: JobState) -> tuple[Phase, str]:
@@ -83,20 +124,21 @@ def poll(state: JobState) -> tuple[Phase, str]:
 
 
 def stop(state: JobState) -> None:
-    if state.retry_until is not None:
-        # A poll that is still to come must not create the job.
-        storage.write(_request_uri(state), b"")
-    elif state.refusal:
+    if state.refusal and state.retry_until is None:
         return
-    jobs.stop(state.name, state.region)
+    try:
+        if state.retry_until is not None:
+            storage.write(_request_uri(state), b"")  # A poll that is still to come must not create the job.
+    finally:
+        jobs.stop(state.name, state.region)
 
 
 def _create_again(state: JobState, until: float) -> tuple[Phase, str]:
     if time.time() > until or not (request := storage.read(_request_uri(state))):
         return _refused(state)
     try:
-        jobs.create(json.loads(request), state.region)
-    except (*AWS_ERRORS, DistributedError) as error:
+        _create_unless_stopped(state, json.loads(request))
+    except ERRORS as error:
         if jobs.is_transient(error):
             raise
         return _refused(refuse(state, error))

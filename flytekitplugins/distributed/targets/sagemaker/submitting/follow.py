@@ -17,7 +17,7 @@ _POLL_SECONDS = 3
 def run_job(submission: Submission) -> None:
     state = control.state_of(submission)
     try:
-        state = control.start(submission)
+        state = _start(submission)
         phase, message = _follow(state)
     except BaseException:
         # Ctrl-C arrives as flytekit's SystemExit. Whatever ends the wait, nobody would collect the job's result.
@@ -25,6 +25,14 @@ def run_job(submission: Submission) -> None:
         raise
     if phase != "SUCCEEDED":
         raise DistributedError(message, retryable=phase == "RETRYABLE_FAILED")
+
+
+def _start(submission: Submission) -> JobState:
+    try:
+        control.store(submission)
+    except control.ERRORS as error:
+        return control.refuse(control.state_of(submission), error)
+    return control.create(submission)
 
 
 def _follow(state: JobState) -> tuple[Phase, str]:
@@ -51,7 +59,7 @@ def _follow(state: JobState) -> tuple[Phase, str]:
 
     while True:
         try:
-            phase, message = control.poll(state)
+            phase, message = control.poll_patiently(state)
         except AWS_ERRORS as error:
             phase, message = "RUNNING", f"The job's status is not available; trying again. {error}"
         if phase not in ENDED:

@@ -22,7 +22,7 @@ except ImportError as error:
 
 
 class _Session(boto3.Session):  # type: ignore[misc]
-    """The SDK's clients try ten times, which outlasts a connector's call, and its resources take no other config."""
+    """The submitting process's session. It cuts the SDK's ten tries, which would outlast a connector's call."""
 
     def client(self, *args: Any, config: Config | None = None, **kwargs: Any) -> Any:
         return super().client(*args, config=config.merge(PROMPT) if config else PROMPT, **kwargs)

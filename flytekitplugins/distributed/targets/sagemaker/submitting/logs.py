@@ -10,7 +10,7 @@ from .job_status import LOG_GROUP
 
 
 class LogTail:
-    """The SDK's own reader is tied to one region, and also picks up jobs whose names only start alike."""
+    """Reads a job's log on a laptop. The SDK's reader is tied to one region, and mixes up jobs with similar names."""
 
     def __init__(self, job_name: str, region: str) -> None:
         self._client = jobs.session().client("logs", region_name=region)

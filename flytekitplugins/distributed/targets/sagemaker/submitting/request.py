@@ -19,6 +19,8 @@ _LONGEST_VARIABLE = 512
 
 @dataclass(frozen=True)
 class Submission:
+    """All that the submitting process needs to create one job."""
+
     request: dict[str, Any]
     payload: Payload
     region: str | None

@@ -17,6 +17,8 @@ SHELL_HOSTS_VARIABLE = "FLYTE_DISTRIBUTED_SHELL_HOSTS"
 
 @dataclass(frozen=True)
 class Template:
+    """The custom part of a task's template. Registration writes it, and the connector reads it."""
+
     #: Fields of CreateTrainingJob.
     request: dict[str, Any]
     region: str | None
@@ -46,7 +48,7 @@ def load_template(custom: Mapping[str, Any]) -> Template:
 
 
 def has_local_disks(instance_type: str) -> bool:
-    """Such an instance gets no volume, and SageMaker refuses a key for one."""
+    """An instance with disks of its own gets no volume, and SageMaker refuses an encryption key for one."""
     return bool(re.match(r"ml\.([a-z]+[0-9]+[a-z]*d|[gp][5-9]|trn)", instance_type))
 
 

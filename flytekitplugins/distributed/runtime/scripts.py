@@ -1,4 +1,4 @@
-"""Running an existing training script in a rank."""
+"""Running an existing training script. The task process prepares its arguments, and each rank runs it."""
 
 import gc
 import io
@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .stop_signal import end_on_sigterm
+from .rank.stop_signal import end_on_sigterm
 
 
 def run_script(path: str | os.PathLike[str], /, *argv: object, **hyperparameters: object) -> None:

@@ -16,7 +16,7 @@ class InterpreterStarter(Starter):
 
     @staticmethod
     def is_needed(env: Mapping[str, str]) -> bool:
-        """macOS's system libraries are not safe to fork, and a wrapper has to be the ancestor of all ranks."""
+        """macOS's system libraries are not safe to fork, and neuron_parallel_compile must start the ranks itself."""
         return sys.platform != "linux" or bool(wrapper(env))
 
     async def start(self, order: Start) -> None:
