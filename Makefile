@@ -3,13 +3,18 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test test-cluster lint soak bench image
+.PHONY: demo test test-all test-cluster lint soak bench image
 
 demo: $(VENV)/.demo
 	$(BIN)/pyflyte run examples/digits.py digits
 
-# Many tests wait out a timeout, so more workers than cores is quicker.
-test: $(VENV)/.dev
+test:
+	$(MAKE) test-all ARGS='-m "not slow" $(ARGS)'
+
+# Many tests wait out a timeout, so more workers than cores is quicker. Every process of every job imports the plugin,
+# so it is compiled first, in case Python is set to write no bytecode.
+test-all: $(VENV)/.dev
+	$(BIN)/python -m compileall -q flytekitplugins
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 # PROJECT, DOMAIN and IMAGE are required; docs/flyte-cluster.md has the rest.
@@ -25,6 +30,7 @@ lint: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	SOAK_FAULTS=200 SOAK_LAUNCHES=200 $(BIN)/pytest tests/runtime/failures/test_chaos.py
+	SIMULATED_JOBS=10000 $(BIN)/pytest --numprocesses 2 -rP --show-capture=stdout tests/runtime/test_simulation.py
 	MODEL_SEQUENCES=10000 MODEL_S3_SEQUENCES=40 $(BIN)/pytest --numprocesses 2 tests/checkpoints/test_model.py
 
 bench: $(VENV)/.dev

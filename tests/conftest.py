@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 # Before anything can build an AWS client: no metadata look-up, and no endpoint but loopback.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -10,6 +12,16 @@ os.environ.update(
 )
 
 pytest_plugins = ["tests.rigs.hosts", "tests.rigs.blobstore", "tests.rigs.pods", "tests.rigs.commands"]
+
+
+#: Each of these starts whole commands on the rig's hosts or under a launcher, which takes ten seconds or more.
+SLOW_FIXTURES = {"backend", "cluster", "launch", "pyflyte_run"}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames) and not item.get_closest_marker("smoke"):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_addoption(parser):

@@ -5,8 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks.launchers import Launcher
 from benchmarks.table import compared, markdown, ratio
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_ratio_is_judged_in_the_direction_of_its_target():

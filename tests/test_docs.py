@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from flytekitplugins.distributed.runtime.protocol.messages import Message
 from tests.rigs.commands import ROOT, python, run, write
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,10 +16,12 @@ SAMPLES = [
 
 
 @pytest.mark.parametrize("source", SAMPLES)
+@pytest.mark.slow
 def test_a_sample_runs(source, tmp_path):
     python(tmp_path / "sample.py", source, cwd=tmp_path, code=0)
 
 
+@pytest.mark.slow
 def test_the_readmes_example_prints_what_it_says(tmp_path):
     write(tmp_path / "train.py", SAMPLES[0].values[0])
     assert run("pyflyte", "run", "train.py", "train", cwd=tmp_path).endswith("\n6\n")
@@ -35,6 +38,11 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_architecture_page_has_every_message():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    assert [each.__name__ for each in Message.__subclasses__() if f"`{each.__name__}`" not in page] == []
 
 
 def test_the_readme_lists_every_page():

@@ -3,10 +3,13 @@
 import re
 import signal
 
+import pytest
 import torch
 
 from examples import digits
 from tests.rigs.commands import EXAMPLES, run
+
+pytestmark = pytest.mark.slow
 
 
 def pyflyte_run(example, *arguments, **options):

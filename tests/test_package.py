@@ -1,6 +1,8 @@
+import ast
 import shutil
 import sys
 import sysconfig
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,26 @@ def test_every_export_is_documented():
     for name in plugin.__all__:
         assert getattr(plugin, name)
         assert f"`{name}" in reference or f"`@{name}" in reference
+
+
+SOURCES = sorted(Path(plugin.__file__).parent.rglob("*.py"))
+
+
+def classes():
+    return [
+        node for file in SOURCES for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ClassDef)
+    ]
+
+
+def test_no_two_modules_or_classes_share_a_name():
+    modules = [file.parent.name if file.stem == "__init__" else file.stem for file in SOURCES]
+    modules.remove("distributed")  # The package itself, which has the name of its config.
+    for names in (modules, [each.name for each in classes()]):
+        assert [name for name, count in Counter(names).items() if count > 1] == []
+
+
+def test_every_class_says_what_it_is():
+    assert [each.name for each in classes() if not ast.get_docstring(each)] == []
 
 
 def test_importing_the_plugin_imports_no_framework(tmp_path):
@@ -30,6 +52,7 @@ def test_importing_the_plugin_imports_no_framework(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_package_runs_the_example_from_any_folder(source, tmp_path):
     project = tmp_path / "project"
     shutil.copytree(ROOT / "flytekitplugins", project / "flytekitplugins", ignore=shutil.ignore_patterns("__pycache__"))

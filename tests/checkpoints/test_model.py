@@ -304,5 +304,6 @@ def test_on_a_folder(first, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + ON_S3))
+@pytest.mark.slow
 def test_on_s3(seed, blobstore, s3, tmp_path):
     run_sequences([seed], blobstore.prefix, tmp_path, s3)

@@ -44,8 +44,11 @@ def test_a_job_goes_on_through_an_outage_of_a_minute_in_a_save_and_in_a_load(clu
 def test_an_outage_that_outlasts_the_limit_is_a_retryable_failure(gate, cluster, tmp_path):
     job = cluster.job(SAVING, "saves_then_loads", {"folder": str(tmp_path)}, env={"PATIENCE": 3})
     if gate == "start":
-        cluster.store.outage(f"{job.output_prefix}/")  # The listing, and not the error's upload.
+        outage = cluster.store.outage(f"{job.output_prefix}/*")
     job.start()
+    if gate == "start":
+        job.pods[0].wait_for("Could not look for a result")
+        outage.lift()  # The store has to be back for the error to be stored.
     if gate == "load":
         (tmp_path / "save").touch()
     if gate != "start":

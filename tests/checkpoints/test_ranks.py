@@ -43,6 +43,7 @@ def test_each_ranks_files_come_back_in_a_rerun(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_a_failing_store_is_explained_and_the_last_checkpoint_stays(blobstore, monkeypatch):
     for name, value in blobstore.local_env.items():
         monkeypatch.setenv(name, str(value))
@@ -96,6 +97,7 @@ def sharded() -> list[float]:
     return state["values"].full_tensor().tolist()
 
 
+@pytest.mark.slow
 def test_torchs_distributed_checkpoint_survives_a_restart():
     assert sharded() == list(range(8))
 
@@ -222,6 +224,7 @@ def restarts() -> int:
     os._exit(1)
 
 
+@pytest.mark.slow
 def test_restarts_keep_one_copy_and_never_get_a_changed_one(capsys):
     assert restarts() == 1
     assert "AssertionError" not in capsys.readouterr().err

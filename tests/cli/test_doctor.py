@@ -36,6 +36,7 @@ def hosts(network):
     return [network.add(f"j-worker-{index}") for index in range(2)]
 
 
+@pytest.mark.slow
 def test_two_healthy_hosts(hosts):
     for job in [host.start(PATIENT, env=pod(index)) for index, host in enumerate(hosts)]:
         assert job.wait() == 0
@@ -47,6 +48,7 @@ def test_one_machine_without_a_cluster(hosts):
     assert statuses(hosts[0].run(PATIENT)) == ALL_OK
 
 
+@pytest.mark.slow
 def test_under_mpirun_a_wrong_interface_on_one_host_fails_both(hosts):
     wrong_on_one = ["sh", "-c", '[ $OMPI_COMM_WORLD_RANK = 0 ] || export GLOO_SOCKET_IFNAME=ib0; exec "$@"', "sh"]
     job = hosts[0].start([*mpirun((hosts[0], 1), (hosts[1], 1)), *wrong_on_one, *PATIENT])
@@ -55,6 +57,7 @@ def test_under_mpirun_a_wrong_interface_on_one_host_fails_both(hosts):
     assert re.search(r"FAIL all-reduce rank 1 on j-worker-1 .*ib0", job.output)
 
 
+@pytest.mark.slow
 def test_a_firewall_that_admits_only_the_master_port(hosts):
     rules = (
         "ip rule add priority 1 ipproto tcp sport 23456 lookup main;"

@@ -44,6 +44,7 @@ def frame(how: str) -> pd.DataFrame:
 
 
 @pytest.mark.parametrize("how", PARTS)
+@pytest.mark.slow
 def test_an_index_is_kept_unless_every_part_counts_from_0_and_column_types_survive(how):
     parts = [part for rank in range(4) if (part := PARTS[how](rank)) is not None and len(part)]
     expected = pd.concat(parts, ignore_index=how.startswith("from 0"))
@@ -171,6 +172,7 @@ def several(absent: list[int], how: str) -> tuple[list[int], pd.DataFrame, Flyte
 
 @pytest.mark.parametrize("how", ["none", "ignored"])
 @pytest.mark.parametrize("absent", [[0], [0, 1, 2], [3]])
+@pytest.mark.slow
 def test_no_part_is_lost_when_ranks_have_none(absent, how):
     numbers, rows, directory, other = several(absent=absent, how=how)
     expected = [rank for rank in range(4) if rank not in absent]

@@ -6,6 +6,8 @@ import pytest
 from tests.rigs.commands import EXAMPLES
 from tests.rigs.components import require_module
 
+pytestmark = pytest.mark.slow
+
 
 def assert_trained_together(output):
     """Each rank sees other data, so their weights are equal only if they exchanged gradients."""

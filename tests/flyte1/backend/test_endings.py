@@ -1,4 +1,4 @@
-"""How a registered job ends, as Flyte shows it. `make test` runs these on the rig, `make test-cluster` on a cluster."""
+"""How a registered job ends, as Flyte shows it. These run on the rig, and with `make test-cluster` on a cluster."""
 
 import re
 
@@ -11,6 +11,7 @@ def training(execution, hosts=2):
     return execution
 
 
+@pytest.mark.smoke
 def test_success(backend):
     execution = backend.start("places")
     result = execution.finish()
@@ -19,6 +20,7 @@ def test_success(backend):
     execution.await_no_running_pod()
 
 
+@pytest.mark.smoke
 def test_a_ranks_error_has_its_last_lines_and_host_0s_log_is_kept(backend):
     execution = backend.start("fails")
     [error] = execution.finish().errors

@@ -16,6 +16,8 @@ from flytekit import current_context, task
 
 from flytekitplugins.distributed import Distributed
 
+pytestmark = pytest.mark.slow
+
 FAULTS = int(os.environ.get("SOAK_FAULTS", 20))
 LAUNCHES = int(os.environ.get("SOAK_LAUNCHES", 20))
 SEED = int(os.environ.get("SOAK_SEED", 0))

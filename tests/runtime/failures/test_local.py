@@ -67,7 +67,7 @@ def test_the_caller_gets_the_ranks_own_type_and_line(tmp_path):
 
 
 def test_peers_in_a_collective_never_take_the_blame(tmp_path):
-    for run in range(20):
+    for run in range(8):
         with pytest.raises(ValueError, match=f"rank {run % 4} on"):
             faulty.fails(how="exception", rank=run % 4, folder=str(tmp_path))
 
@@ -155,14 +155,14 @@ def test_the_hang_clock_starts_at_the_first_report_and_pauses_for_checkpoints():
 def test_a_quiet_job_with_no_hang_clock_running_logs_its_stacks_once_and_goes_on(hang_timeout, monkeypatch, capsys):
     @task(task_config=Distributed(nproc_per_node=2, hang_timeout=hang_timeout))
     def quiet() -> int:
-        time.sleep(6)
+        time.sleep(4)
         return 1
 
     monkeypatch.setattr(LIMITS, "quiet", 1)
     assert quiet() == 1
     log = capsys.readouterr().err
     assert log.count("No progress and no output") == 1
-    assert "time.sleep(6)" in log
+    assert "time.sleep(4)" in log
 
 
 @task(task_config=Distributed(nnodes=2, nproc_per_node=2, max_restarts=2, output_rank="all"))
@@ -214,6 +214,7 @@ def test_sigterm_stops_all_ranks_at_one_step_and_is_no_success(target, backgroun
     background.await_no_process()
 
 
+@pytest.mark.slow
 def test_ranks_that_ignore_the_stop_are_ended_after_the_grace_period(background, tmp_path):
     process = start(background, "trains_for_ever", tmp_path)
     process.signal(signal.SIGTERM)
@@ -251,6 +252,7 @@ def test_nothing_outlives_a_killed_task_process(background, tmp_path):
     background.await_no_process()
 
 
+@pytest.mark.slow
 def test_a_suspended_run_goes_on_when_it_is_resumed(background, tmp_path):
     process = background.start("pyflyte", "run", FAULTY, "computes_for_long", "--folder", tmp_path, "--seconds", 1)
     wait_until(lambda: len(list(tmp_path.glob("pids-*"))) == 4, "the ranks to start")

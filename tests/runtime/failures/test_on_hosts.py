@@ -83,14 +83,15 @@ def test_a_cut_link_ends_both_sides_and_each_logs_its_view(cluster, tmp_path):
     job = start(cluster, "trains_for_ever", tmp_path)
     job.hosts[1].cut()
 
-    assert job.exit_codes() == {0: 0, 1: 1}
+    # Host 1 cannot reach the store either. It gives up, or the operator's clean-up kills it first.
+    assert job.exit_codes() in ({0: 0, 1: 1}, {0: 0, 1: 137})
     assert assert_failed(job, retryable=True).startswith(f"rank 2 on {job.pod_names[1]} was lost with its host")
     assert f"rank 0 on {job.pod_names[0]} was lost" in job.containers[1][0].output
 
 
 def test_ranks_that_compute_for_longer_than_the_heartbeat_limit_are_left_alone(cluster, tmp_path):
-    verdict = cluster.run(FAULTY, "computes_for_long", {"folder": str(tmp_path), "seconds": 40})
-    assert verdict.outputs == {"o0": 40}
+    verdict = cluster.run(FAULTY, "computes_for_long", {"folder": str(tmp_path), "seconds": 16})
+    assert verdict.outputs == {"o0": 16}
 
 
 def test_a_held_port_is_named(cluster, tmp_path):

@@ -12,6 +12,8 @@ from tests.rigs.components import PATH, require_module, require_program
 from tests.rigs.hosts import require_sshd
 from tests.rigs.templates import package_modules, primary_container, pytorch_job
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 EXAMPLES = ROOT / "examples"
 

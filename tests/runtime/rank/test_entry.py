@@ -26,6 +26,7 @@ def environments() -> list[dict[str, str]]:
     return [{**os.environ, "cwd": os.getcwd(), "threads": str(torch.get_num_threads())}]
 
 
+@pytest.mark.slow
 def test_ranks_get_every_variable_that_torchrun_sets(tmp_path):
     script = write(tmp_path / "env.py", "import json, os\nprint(json.dumps(list(os.environ)))")
     output = run("torchrun", "--nproc-per-node", 1, "--master-addr", "127.0.0.1", "--master-port", 0, script)
@@ -68,6 +69,7 @@ def test_it_runs_after_torch_has_started_threads_in_the_caller():
     assert plain_torch(value=1) == 4
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_do_not_meet():
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(lambda value: plain_torch(value=value), range(6))) == [0, 4, 8, 12, 16, 20]
@@ -92,6 +94,7 @@ def command_of_rank() -> str:
     return f"{' '.join(psutil.Process().cmdline())} {os.environ.get('EXTRACT_GRAPHS')}"
 
 
+@pytest.mark.slow
 def test_a_server_that_is_not_quiet_is_not_forked_from(monkeypatch, tmp_path):
     thread = "import threading, time\nthreading.Thread(target=time.sleep, args=[600], daemon=True).start()"
     write(tmp_path / "sitecustomize.py", thread)
@@ -99,6 +102,7 @@ def test_a_server_that_is_not_quiet_is_not_forked_from(monkeypatch, tmp_path):
     assert "host.supervisor" in command_of_rank()
 
 
+@pytest.mark.slow
 def test_neuron_parallel_compile_goes_in_front_of_the_launch(monkeypatch, tmp_path):
     wrapper = f'#!/bin/sh\nEXTRACT_GRAPHS=yes "$@" && sleep 1 && touch {tmp_path}/compiled\n'
     write(tmp_path / "neuron_parallel_compile", wrapper).chmod(0o755)

@@ -11,6 +11,8 @@ import pytest
 from tests.rigs.components import missing, require_module
 from tests.rigs.sagemaker_job import TrainingJob
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import json, torch
 from flytekitplugins.distributed import DistributedTrainingContext

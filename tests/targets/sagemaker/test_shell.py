@@ -15,6 +15,8 @@ from tests.rigs.components import PATH
 from tests.rigs.processes import wait_until
 from tests.rigs.sagemaker import DENIED, THROTTLED
 
+pytestmark = pytest.mark.slow
+
 TRAIN = ["echo", "training has started"]
 
 

@@ -14,6 +14,8 @@ from flytekitplugins.distributed import Distributed, DistributedError, SageMaker
 from tests.rigs.sagemaker import THROTTLED
 from tests.rigs.sagemaker_job import LOG_GROUP
 
+pytestmark = pytest.mark.slow
+
 TASKS = Path(__file__).parent / "tasks" / "sagemaker_tasks.py"
 
 CALLER = """

@@ -5,11 +5,14 @@ import re
 from pathlib import Path
 
 import msgpack
+import pytest
 from flyteidl.core.literals_pb2 import Literal
 
 from tests.rigs.components import require_module, require_program
 from tests.rigs.sagemaker_flyte import Attempt
 from tests.rigs.templates import package
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 

@@ -16,7 +16,7 @@ if os.environ.get("_F_WN", "").endswith(f"-worker-{os.environ.get('CRASHING_POD'
     os._exit(139)
 
 SMALL = {"requests": Resources(cpu="500m", mem="1Gi"), "limits": Resources(cpu="2", mem="2Gi")}
-TWO = Distributed(nnodes=2, nproc_per_node=1, grace_period=60)
+TWO = Distributed(nnodes=2, nproc_per_node=1, grace_period=60, host_timeout=15)
 #: The name of the Kubernetes secret that the suite makes.
 SECRET = "flytedistributedsuite"
 
@@ -116,7 +116,9 @@ def loses_a_host(host: int, signal_name: str) -> int:
     return -1
 
 
-@task(task_config=Distributed(nnodes="2:3", nproc_per_node=1, max_restarts=3, grace_period=60), **SMALL)
+@task(
+    task_config=Distributed(nnodes="2:3", nproc_per_node=1, max_restarts=3, grace_period=60, host_timeout=15), **SMALL
+)
 def is_elastic(save_first: bool) -> list[int]:
     """Saves the world size once it has three hosts: at once, or when stopped. It ends when three resume from that."""
     ctx, sizes = context(), load()

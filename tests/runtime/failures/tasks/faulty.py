@@ -119,7 +119,7 @@ def stops(folder: str, finish_at: int) -> int:
     return step
 
 
-@task(task_config=Distributed(nnodes=2, nproc_per_node=2, grace_period=1))
+@task(task_config=Distributed(nnodes=2, nproc_per_node=2, grace_period=1, host_timeout=12))
 def trains_for_ever(folder: str) -> None:
     take_part(folder)
     print("training")
@@ -128,7 +128,7 @@ def trains_for_ever(folder: str) -> None:
         time.sleep(0.1)
 
 
-@task(task_config=Distributed(nnodes=2, nproc_per_node=2))
+@task(task_config=Distributed(nnodes=2, nproc_per_node=2, host_timeout=12))
 def computes_for_long(folder: str, seconds: int) -> int:
     take_part(folder)
     ctypes.PyDLL(None).sleep(seconds)  # Holds the interpreter, as a long native call does.
