@@ -73,7 +73,7 @@ def test_under_torchrun_a_scripts_exit_handler_still_has_its_group(network, tmp_
         torch.distributed.init_process_group("gloo")
         atexit.register(lambda: (torch.distributed.barrier(), print(f"left as rank {os.environ['RANK']}")))
     """
-    torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--no-python"]
+    torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29500", "--no-python"]
     output = network.run([*torchrun, "flyte-distributed", "run", write(tmp_path / "leaves.py", source)])
     assert output.count("left as rank") == 2
 

@@ -120,6 +120,7 @@ def all_reduce(value: int) -> int:
     return int(total)
 
 
+@pytest.mark.timeout(20 * LAUNCHES)
 def test_launches_in_a_row_never_hang_and_leak_nothing():
     all_reduce(value=0)
     descriptors, threads = len(os.listdir("/proc/self/fd")), threading.active_count()
