@@ -8,6 +8,7 @@ import shutil
 import signal
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -153,3 +154,28 @@ def test_no_secret_is_ever_on_disk_and_the_run_directory_goes(numbers, backgroun
         os.kill(pid, number)
     background.await_no_process()
     assert not [path for path in Path(short_temp).rglob("*") if not path.is_dir()]
+
+
+def test_the_run_directory_goes_although_a_second_ctrl_c_ends_the_clean_up(background, short_temp, tmp_path):
+    source = f"""
+        import os, pathlib, time
+        pathlib.Path({str(tmp_path / "supervisor")!r}).write_text(str(os.getppid()))
+        print("waiting")
+        time.sleep(600)
+    """
+    command = ["flyte-distributed", "run", write(tmp_path / "waits.py", source)]
+    env = {"TMPDIR": short_temp, **without_torch(tmp_path)}
+    process = background.start("env", "--default-signal", *command, env=env)
+    process.wait_for("waiting")
+    supervisor = int((tmp_path / "supervisor").read_text())
+    os.kill(supervisor, signal.SIGSTOP)  # The clean-up waits for this process.
+    try:
+        os.kill(process.pid, signal.SIGINT)
+        time.sleep(1)
+        os.kill(process.pid, signal.SIGINT)
+        assert process.wait() == 130
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(supervisor, signal.SIGCONT)
+    background.await_no_process()
+    assert not list(Path(short_temp).glob("distributed-*"))

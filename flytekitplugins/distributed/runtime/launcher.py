@@ -141,9 +141,13 @@ class _ControlThread(threading.Thread):
         self.join()
 
     def cancel(self) -> None:
-        self._call_soon(self._main.cancel)
-        if self.is_alive():
-            self.join()
+        try:
+            self._call_soon(self._main.cancel)
+            if self.is_alive():
+                self.join()
+        finally:  # A second Ctrl-C ends the wait, and the process may then exit before this thread has cleaned up.
+            for agent in self.agents:
+                agent.remove_directory()
 
     def run(self) -> None:
         try:

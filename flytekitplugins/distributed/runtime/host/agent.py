@@ -118,6 +118,10 @@ class Agent:
     def close(self) -> None:
         self._uplink.close()
         self._tasks.cancel()
+        self.remove_directory()
+
+    def remove_directory(self) -> None:
+        """Unlike the other methods, this one may be called from any thread."""
         self._directory.remove()
 
     async def _join(self, ports: tuple[int, ...]) -> None:
