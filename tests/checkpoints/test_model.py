@@ -7,8 +7,10 @@ import errno
 import os
 import random
 import shutil
+import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 
@@ -299,8 +301,9 @@ def one_call_at_a_time(monkeypatch):
 
 
 @pytest.mark.parametrize("first", range(FIRST, FIRST + ON_A_FOLDER, BATCH))
-def test_on_a_folder(first, tmp_path):
-    run_sequences(range(first, min(first + BATCH, FIRST + ON_A_FOLDER)), tmp_path, tmp_path, LOCAL)
+def test_on_a_folder(first):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:  # On a disk, most of the time would go to fsync.
+        run_sequences(range(first, min(first + BATCH, FIRST + ON_A_FOLDER)), folder, Path(folder), LOCAL)
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + ON_S3))

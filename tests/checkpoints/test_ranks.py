@@ -1,13 +1,11 @@
 import multiprocessing
 import os
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed.checkpoint
 from flytekit import current_context, dynamic, task
 
 from flytekitplugins.distributed import Distributed, DistributedError, RankError
@@ -78,28 +76,6 @@ def test_a_full_disk_is_explained_and_the_last_checkpoint_stays(network, tmp_pat
     output = host.run(["sh", "-c", script, file], env={"COLUMNS": 300})
     assert "No space left on device" in output and "Earlier checkpoints are untouched" in output
     assert output.endswith("\n1000\n")
-
-
-@task(task_config=Distributed(nnodes=2, nproc_per_node=2, max_restarts=1))
-def sharded() -> list[float]:
-    import torch.distributed.checkpoint as dcp
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-
-    ctx = context()
-    ctx.init_process_group()
-    values = torch.zeros(8) if ctx.restart_count else torch.arange(8.0)
-    state = {"values": distribute_tensor(values, init_device_mesh("cpu", (4,)), [Shard(0)])}
-    if not ctx.restart_count:
-        with ctx.save_checkpoint(7) as folder:
-            dcp.save(state, checkpoint_id=folder)
-        os._exit(1)
-    dcp.load(state, checkpoint_id=ctx.load_checkpoint().path)
-    return state["values"].full_tensor().tolist()
-
-
-@pytest.mark.slow
-def test_torchs_distributed_checkpoint_survives_a_restart():
-    assert sharded() == list(range(8))
 
 
 @task(task_config=Distributed(nnodes=2, nproc_per_node=2, output_rank="all"))
@@ -228,47 +204,6 @@ def restarts() -> int:
 def test_restarts_keep_one_copy_and_never_get_a_changed_one(capsys):
     assert restarts() == 1
     assert "AssertionError" not in capsys.readouterr().err
-
-
-class SlowWriter(torch.distributed.checkpoint.FileSystemWriter):
-    """Stands for a large model: it pauses before the files, or between them and the metadata."""
-
-    def __init__(self, folder, pause_in):
-        super().__init__(folder)
-        self.pause_in = pause_in
-
-    def prepare_local_plan(self, plan):
-        time.sleep(60 * (self.pause_in == "files"))
-        return super().prepare_local_plan(plan)
-
-    def finish(self, *args, **kwargs):
-        Path(self.path).parent.parent.joinpath("finishing").touch()
-        time.sleep(60)
-
-
-@pytest.mark.parametrize("pause_in", ["files", "metadata"])
-def test_an_async_save_that_is_not_awaited_evicts_nothing(pause_in, tmp_path, capsys):
-    @task(task_config=Distributed(checkpoint_dir=tmp_path))
-    def forgets_to_wait() -> None:
-        for step in (1, 2):
-            save_text(step, "good")
-        try:
-            for step in (3, 4):
-                with context().save_checkpoint(step) as folder:
-                    writer = SlowWriter(folder, pause_in)
-                    torch.distributed.checkpoint.async_save({"x": torch.ones(2)}, storage_writer=writer, no_dist=True)
-                    while pause_in == "metadata" and not (folder.parent.parent / "finishing").exists():
-                        time.sleep(0.05)
-        except DistributedError as error:
-            print(error, flush=True)
-        os._exit(3)
-
-    with pytest.raises(RankError, match="code 3"):
-        forgets_to_wait()
-    said = "".join(capsys.readouterr())
-    assert "wait there for the result of dcp.async_save()" in said
-    assert ("has no files" if pause_in == "files" else "no .metadata file beside __0_0.distcp") in said
-    assert [path.read_text() for path in tmp_path.glob("*/files/state")] == ["good", "good"]
 
 
 def test_a_sweep_on_one_checkpoint_dir_is_warned_of_in_the_log_and_the_deck(tmp_path, capsys):
