@@ -30,6 +30,7 @@ lint: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	SOAK_FAULTS=200 SOAK_LAUNCHES=200 $(BIN)/pytest tests/runtime/failures/test_chaos.py
+	SOAK_HOST_KILLS=8 $(BIN)/pytest tests/checkpoints/test_on_hosts.py -k killed_during_an_upload
 	SIMULATED_JOBS=10000 $(BIN)/pytest --numprocesses 2 -rP --show-capture=stdout tests/runtime/test_simulation.py
 	MODEL_SEQUENCES=10000 MODEL_S3_SEQUENCES=40 $(BIN)/pytest --numprocesses 2 tests/checkpoints/test_model.py
 

@@ -6,8 +6,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .config import Kubernetes, SageMaker
-    from .context import DISTRIBUTED_TRAINING_CONTEXT_KEY, DistributedTrainingContext
+    from .config import Keep, Kubernetes, SageMaker
+    from .context import DISTRIBUTED_TRAINING_CONTEXT_KEY, DistributedTrainingContext, get_context
     from .errors import ClusterError, DistributedError, HangError, RankError
     from .flyte1.decorator import with_distributed_context
     from .flyte1.task import Distributed
@@ -21,9 +21,11 @@ __all__ = [
     "DistributedError",
     "DistributedTrainingContext",
     "HangError",
+    "Keep",
     "Kubernetes",
     "RankError",
     "SageMaker",
+    "get_context",
     "run_script",
     "shell_targets",
     "with_distributed_context",
@@ -38,9 +40,11 @@ _HOMES = {
     "DistributedError": ".errors",
     "DistributedTrainingContext": ".context",
     "HangError": ".errors",
+    "Keep": ".config",
     "Kubernetes": ".config",
     "RankError": ".errors",
     "SageMaker": ".config",
+    "get_context": ".context",
     "run_script": ".runtime",
     "shell_targets": ".targets.sagemaker.submitting.remote_shell",
     "with_distributed_context": ".flyte1.decorator",

@@ -1,11 +1,11 @@
 """What a rank knows about its place in the job, and what it can ask of the job."""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
+from typing import TYPE_CHECKING, Any, Literal, Protocol, SupportsFloat, cast
 
 from . import clusters
 from .clusters import sagemaker_job
@@ -19,35 +19,76 @@ if TYPE_CHECKING:
 
 DISTRIBUTED_TRAINING_CONTEXT_KEY = "DISTRIBUTED_TRAINING_CONTEXT"
 
+#: Chooses a checkpoint. A number is a step.
+Which = Literal["latest", "best"] | int
+
+
+class CheckpointFiles(Protocol):
+    """The way to a checkpoint's files, in a rank."""
+
+    def download(self) -> Path: ...
+    def export(self) -> str: ...
+
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A complete checkpoint: the ``step`` it was saved at and the ``uri`` of the folder that holds its files."""
+    """A complete checkpoint: the ``step`` and ``metrics`` it was saved with, and the ``uri`` of its folder of files."""
 
     step: int
     uri: str
-    _download: Callable[[], Path] = field(repr=False, compare=False)
+    metrics: dict[str, float] = field(compare=False)
+    _files: CheckpointFiles = field(repr=False, compare=False)
 
     @property
     def path(self) -> Path:
         """A local folder with every rank's files. It is downloaded on first use, once per host."""
-        return self._download()
+        return self._files.download()
+
+    def export(self) -> str:
+        """The URI of a lasting copy among the task's outputs, for ``FlyteDirectory(checkpoint.export())``.
+
+        Any ranks may call it, and one copy is made. A stopped attempt, whose result is discarded, makes none.
+        """
+        return self._files.export()
 
 
-class Runtime(Protocol):
+class CheckpointCalls(Protocol):
+    """The job's checkpoints, as a rank's context and the trainers' callbacks need them."""
+
+    def save(
+        self,
+        step: int,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        background: bool = False,
+        *,
+        tag: str | None = None,
+        refers_to: Sequence[str] = (),
+    ) -> AbstractContextManager[Path]:
+        """``refers_to`` has the tags of checkpoints that have to stay for as long as this one is among the last."""
+
+    def save_state(
+        self, step: int, state: Mapping[str, Any], metrics: Mapping[str, SupportsFloat] | None, background: bool
+    ) -> None: ...
+    def load(self, which: Which = "latest") -> Checkpoint | None: ...
+    def load_tagged(self, tag: str) -> Checkpoint | None: ...
+    def load_all(self) -> list[Checkpoint]: ...
+    def load_state(self, state: Mapping[str, Any], which: Which) -> int | None: ...
+
+
+@dataclass(frozen=True)
+class Runtime:
     """The running job, as a rank's context needs it."""
 
-    def report(self, step: float | None, metrics: Mapping[str, float]) -> None: ...
-    def should_stop(self) -> bool: ...
-    def save_checkpoint(self, step: int) -> AbstractContextManager[Path]: ...
-    def load_checkpoint(self) -> Checkpoint | None: ...
+    report: Callable[[float | None, Mapping[str, float]], None]
+    should_stop: Callable[[], bool]
+    checkpoints: CheckpointCalls
 
 
 @dataclass(frozen=True)
 class DistributedTrainingContext:
     """Where this process stands in a distributed job.
 
-    In a task, read it from ``current_context().distributed_training_context``; there every field has a value.
+    In a task, :func:`get_context` and ``current_context().distributed_training_context`` give it with every field set.
     Elsewhere, use :meth:`detect`; a value that the environment does not tell is then ``None``. Built from its first
     three fields alone, it describes one process on each of ``hosts``.
     """
@@ -157,8 +198,8 @@ class DistributedTrainingContext:
 
     def report(self, step: SupportsFloat | None = None, **metrics: SupportsFloat) -> None:
         """Mark progress and record numbers for the deck. It waits for no one, and any ranks may call it."""
-        numbers = {name: _number(name, value) for name, value in metrics.items()}
-        at = None if step is None else _number("step", step)
+        numbers = {name: as_number("report()", name, value) for name, value in metrics.items()}
+        at = None if step is None else as_number("report()", "step", step)
         if self._runtime is not None:
             self._runtime.report(at, numbers)
         else:
@@ -169,24 +210,96 @@ class DistributedTrainingContext:
         """Whether to save and return. Call it on every rank once a step: it turns true at the same call on all."""
         return self._job("should_stop").should_stop()
 
-    def save_checkpoint(self, step: int) -> AbstractContextManager[Path]:
+    def save_checkpoint(
+        self, step: int, *, metrics: Mapping[str, SupportsFloat] | None = None, background: bool = False
+    ) -> AbstractContextManager[Path]:
         """``with ctx.save_checkpoint(step) as folder:`` on every rank. The ranks of a host share ``folder``.
 
-        Leaving the block returns once the files of all ranks are stored; only then does the checkpoint count.
+        The checkpoint counts once the files of all ranks are stored, and leaving the block waits for that. With
+        ``background`` it waits only until all ranks have written them. Rank 0's ``metrics`` are the checkpoint's.
         """
-        return self._job("save_checkpoint").save_checkpoint(step)
+        return self._job("save_checkpoint").checkpoints.save(step, metrics, background)
 
-    def load_checkpoint(self) -> Checkpoint | None:
-        """The newest complete checkpoint of any restart or earlier attempt, or ``None``."""
-        return self._job("load_checkpoint").load_checkpoint()
+    def load_checkpoint(self, which: Which = "latest") -> Checkpoint | None:
+        """The newest complete checkpoint of any restart or attempt, the ``"best"``, or that of a step; or ``None``.
+
+        It first waits for the background saves. Any ranks may call it, and they get the same answer.
+        """
+        return self._job("load_checkpoint").checkpoints.load(which)
+
+    def list_checkpoints(self) -> list[Checkpoint]:
+        """The complete checkpoints, oldest first. None of them is removed while you hold it."""
+        return self._job("list_checkpoints").checkpoints.load_all()
+
+    def save_state(
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        *,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        background: bool = False,
+    ) -> None:
+        """On every rank: save torch modules, optimizers, tensors and other objects with ``state_dict()``, by name.
+
+        The last kind, such as a scheduler or a ``StatefulDataLoader``, and the random generators are saved per rank.
+        ``metrics`` and ``background`` are those of :meth:`save_checkpoint`.
+        """
+        self._job("save_state").checkpoints.save_state(step, state, metrics, background)
+
+    def load_state(self, state: Mapping[str, Any], which: Which = "latest") -> int | None:
+        """On every rank: restore in place what :meth:`save_state` saved, and return its step, or ``None``."""
+        return self._job("load_state").checkpoints.load_state(state, which)
 
     def _job(self, method: str) -> Runtime:
         if self._runtime is None:
             raise DistributedError(
                 f"{method}() works only in a rank of a task with task_config=Distributed(...), on the context from "
-                "current_context().distributed_training_context."
+                "get_context() or current_context().distributed_training_context."
             )
         return self._runtime
+
+
+if TYPE_CHECKING:
+
+    @dataclass(frozen=True, kw_only=True)
+    class RankContext(DistributedTrainingContext):
+        """For type checkers: a running rank knows every part of its place."""
+
+        rank: int
+        local_rank: int
+        node_rank: int
+        world_size: int
+        local_world_size: int
+        nnodes: int
+        master_addr: str
+
+
+_running: DistributedTrainingContext | None = None
+
+
+def get_context() -> "RankContext":
+    """The context of the rank that is running, on any of its threads."""
+    if _running is None:
+        raise DistributedError(
+            "get_context() works only in a rank: in the function of a task with task_config=Distributed(...), or in a "
+            "script that it runs with run_script(). Elsewhere, DistributedTrainingContext.detect() finds the place."
+        )
+    return cast("RankContext", _running)
+
+
+@contextmanager
+def running_as(context: DistributedTrainingContext) -> Iterator[None]:
+    """Makes ``context`` what :func:`get_context` gives."""
+    global _running
+    before, _running = _running, context
+    try:
+        yield
+    finally:
+        _running = before
+
+
+def checkpoints_of(context: DistributedTrainingContext) -> CheckpointCalls:
+    return context._job("save_checkpoint").checkpoints
 
 
 def context_of(placement: Placement, runtime: Runtime | None = None) -> DistributedTrainingContext:
@@ -195,11 +308,11 @@ def context_of(placement: Placement, runtime: Runtime | None = None) -> Distribu
     return DistributedTrainingContext(**{**values, "hosts": list(placement.hosts)}, _runtime=runtime)
 
 
-def _number(name: str, value: Any) -> float:
+def as_number(taker: str, name: str, value: Any) -> float:
     if type(value) is float:
         return value
     try:
         # float() of a tensor that requires a gradient warns, and that of a string parses it.
         return float(value.item()) if hasattr(value, "item") else float(value.__float__())
     except (AttributeError, TypeError, ValueError, RuntimeError):
-        raise TypeError(f"report() takes numbers and one-element tensors, got {name}={value!r:.80}.") from None
+        raise TypeError(f"{taker} takes numbers and one-element tensors, got {name}={value!r:.80}.") from None

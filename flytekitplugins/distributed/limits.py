@@ -32,7 +32,7 @@ class TimeLimits:
     settle_after_collective: float = 5
     #: For all ranks to send their stacks.
     stacks: float = 3
-    #: For a checkpoint, if ``hang_timeout`` is set and is shorter.
+    #: For a checkpoint, if ``hang_timeout`` is set and is shorter, and for the uploads that a failure leaves in flight.
     checkpoint: float = 3600
     #: With neither progress nor output, before the stacks are logged.
     quiet: float = 600

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from fsspec.implementations.local import LocalFileSystem
 
+from flytekitplugins.distributed import Keep
+from flytekitplugins.distributed.checkpoints.answers import Answers, Question
 from flytekitplugins.distributed.checkpoints.failures import Clock
-from flytekitplugins.distributed.checkpoints.layout import Origin
+from flytekitplugins.distributed.checkpoints.layout import Folder, Labels, Manifest, Origin
 from flytekitplugins.distributed.checkpoints.locations import Locations
 from flytekitplugins.distributed.checkpoints.storage import Storage
 from flytekitplugins.distributed.checkpoints.store import Store
@@ -35,14 +37,17 @@ class FakeTime:
 class Job:
     """Host 0's store and one uploading rank. ``intercept(name, arguments, call)`` sees every file-system call."""
 
-    def __init__(self, where, scratch, *, run="run", attempt=0, inputs=None, grace=60, time=None, skew=0, fs=LOCAL):
+    def __init__(
+        self, where, scratch, *, run="run", attempt=0, inputs=None, keep=None, grace=60, time=None, skew=0, fs=LOCAL
+    ):
         self.locations = where if isinstance(where, Locations) else Locations(str(where))
         self.time, self.warnings, self._fs = time or FakeTime(), [], fs
         self.intercept = lambda name, arguments, call: call()
         self.scratch = Path(tempfile.mkdtemp(dir=scratch))
         self.storage = Storage(lambda uri: self, self.time.clock(skew))
         self.origin = Origin(run, attempt, inputs or {})
-        self.store = Store(self.locations, self.storage, self.origin, grace, self.warnings.append)
+        self.keep = keep or Keep()
+        self.store = Store(self.locations, self.storage, self.origin, self.keep, grace, self.warnings.append)
 
     def __getattr__(self, name):
         method = getattr(self._fs, name)
@@ -59,22 +64,26 @@ class Job:
         upload.send(self.storage, folder, upload.files)
         return upload.files
 
-    def start_save(self, step, files=None):
+    def start_save(self, step, files=None, **labels):
         """Begins and uploads. Returns the function that commits."""
         folder = self.store.begin(step)
         listing = self.upload(folder, {"state": str(step)} if files is None else files)
 
         def commit(held=()):
-            self.store.commit(folder, listing, held)
+            self.store.commit(folder, Manifest(listing, Labels(**labels)), held)
             return Path(folder.uri)
 
         return commit
 
-    def save(self, step, files=None, held=()):
-        return self.start_save(step, files)(held)
+    def save(self, step, files=None, held=(), **labels):
+        return self.start_save(step, files, **labels)(held)
 
-    def step(self):
-        folder = self.store.load()
+    def load(self, kind="latest", value=None):
+        found = Answers(self.store, self.keep).to(Question(kind, value), "call")
+        return found[-1].folder if found else None
+
+    def step(self, *question):
+        folder = self.load(*question)
         return folder and folder.step
 
     def read(self, folder):
@@ -82,6 +91,10 @@ class Job:
         shutil.rmtree(cache, ignore_errors=True)
         path = Downloads(self.storage, cache, 0).path(folder, "call")
         return {str(file.relative_to(path)): file.read_text() for file in path.rglob("*") if file.is_file()}
+
+
+def steps_in(root):
+    return sorted(Folder.at(str(path.parent)).step for path in root.glob("*/manifest.json"))
 
 
 def flyte_attempt(base, attempt, *, execution="first", recovers=None):

@@ -4,6 +4,7 @@ MODEL_SEQUENCES and MODEL_S3_SEQUENCES say how many are run, and MODEL_SEED wher
 """
 
 import errno
+import math
 import os
 import random
 import shutil
@@ -14,10 +15,11 @@ from pathlib import Path
 
 import pytest
 
-from flytekitplugins.distributed import DistributedError
+from flytekitplugins.distributed import DistributedError, Keep
 from flytekitplugins.distributed.checkpoints import folders
+from flytekitplugins.distributed.checkpoints.answers import Answers, Question
 from flytekitplugins.distributed.checkpoints.catalog import Catalog
-from flytekitplugins.distributed.checkpoints.service import Answers
+from flytekitplugins.distributed.checkpoints.layout import Labels, Manifest
 from tests.checkpoints.jobs import LOCAL, FakeTime, Job, flyte_attempt
 
 FIRST = int(os.environ.get("MODEL_SEED", 0))
@@ -41,7 +43,12 @@ class Save:
     member: "Member"
     folder: object
     files: dict
+    loss: float
     listing: dict | None = None
+
+    @property
+    def is_rated(self):
+        return bool(self.files) and not math.isnan(self.loss)
 
     def outranks(self, other):
         mine, theirs = self.member, other.member
@@ -59,24 +66,27 @@ class Member:
     job: Job
     answers: Answers
     saves: list = field(default_factory=list)
-    in_flight: Save | None = None
+    in_flight: list = field(default_factory=list)
     held: list = field(default_factory=list)
     #: The other runs' jobs that had taken their place in the location before this one looked.
     came_after: set = field(default_factory=set)
     has_joined: bool = False
     is_acting: bool = False
+    #: Whether time has passed while its action stood still for another job's. It then renews nothing, as if frozen.
+    was_frozen: bool = False
 
 
 class World:
     def __init__(self, seed, base, scratch, fs):
         self.random, self.base, self.scratch, self.fs = random.Random(seed), base, scratch, fs
         self.shares_a_folder = self.random.random() < 0.6
-        self.time, self.trace = FakeTime(), []
+        self.keep = self.random.choice([Keep(), Keep(last=1, best="loss", mode="min"), Keep(last=3, every=4)])
+        self.time, self.trace = FakeTime(), [repr(self.keep)]
         self.time.on_sleep = self.let_others_renew
         self.members, self.alive = [], []
         #: The saves whose manifests have been written, and those of them that are still there.
         self.finished, self.present = [], []
-        self.seen_paths = {}
+        self.seen_paths, self.acting = {}, []
         self.reader = Job(base, scratch, fs=fs)
 
     def run(self):
@@ -87,6 +97,7 @@ class World:
             else:
                 self.act(self.random.choice(self.alive), self.random.choice([None] * 8 + PASSING + FAILING))
             self.check_newest()
+        self.check_best()
 
     def start(self):
         last = self.members[-1].job if self.members else None
@@ -99,9 +110,10 @@ class World:
             where = flyte_attempt(self.base, attempt, execution=run, recovers=last and last.locations)
             self.alive = [each for each in self.alive if each.job.origin.run == run]  # Recover follows the end.
         skew = self.random.uniform(-1e6, 1e6)
-        job = Job(where, self.scratch, run=run, attempt=attempt, grace=20, time=self.time, skew=skew, fs=self.fs)
+        shared = {"keep": self.keep, "grace": 20, "time": self.time, "fs": self.fs}
+        job = Job(where, self.scratch, run=run, attempt=attempt, skew=skew, **shared)
         job.locations.write_history(job.storage)
-        member = Member(job, Answers(job.store))
+        member = Member(job, Answers(job.store, self.keep))
         if not self.shares_a_folder:
             member.came_after = set(self.members)
         job.intercept = lambda name, arguments, call: self.observe(member, name, arguments, call)
@@ -125,48 +137,53 @@ class World:
             member.came_after = set() if is_late else {each for each in self.members if each.has_joined}
         plain, member.is_acting = member.job.intercept, True
         member.job.intercept = self.with_fault(plain, fault, at)
+        self.acting.append(member)
         try:
             action(member)
         except Killed:
             self.alive = [each for each in self.alive if each is not member]
         except DistributedError as error:
-            # A job that overstays its grace period may find its unfinished save removed.
-            assert fault in FAILING or (member.job.store.notice.stopping and "lost" in str(error)), error
+            # A job that overstays its grace period, or has seemed dead, may find its unfinished save removed.
+            is_given_up = member.job.store.notice.stopping or member.was_frozen
+            assert fault in FAILING or (is_given_up and "lost" in str(error)), error
             assert fault != "outage" or error.retryable
             self.restart(member)
         finally:
+            self.acting.pop()
             member.job.intercept, member.is_acting = plain, False
             member.has_joined = member.has_joined or member.job.store.notice.uri is not None
 
     def advance_save(self, member):
-        job, save = member.job, member.in_flight
-        if save is None:
+        """Up to three saves are in flight, and they are committed in any order, as during a stop."""
+        job = member.job
+        if not member.in_flight or (len(member.in_flight) < 3 and self.random.random() < 0.15):
             member.answers.forget()
             folder = job.store.begin(self.random.randrange(100))
             names = self.random.choice([[], ["state"], ["state"], ["state", "inner/shard[1]"]])
-            member.in_flight = Save(member, folder, {name: f"{name} {self.random.random()}" for name in names})
-            member.saves.append(member.in_flight)
-            if self.random.random() < 0.5:
-                self.advance_save(member)
-        elif save.listing is None:
+            files = {name: f"{name} {self.random.random()}" for name in names}
+            member.in_flight.append(Save(member, folder, files, self.random.choice([math.nan, 1, 2, 3, 4, 5])))
+            member.saves.append(member.in_flight[-1])
+        elif (save := self.random.choice(member.in_flight)).listing is None:
             save.listing = job.upload(save.folder, save.files)
-            if self.random.random() < 0.5:
-                self.advance_save(member)
         else:
-            member.in_flight = None
+            member.in_flight.remove(save)
             member.answers.forget()
-            job.store.commit(save.folder, save.listing, [each.folder.uri for each in member.held])
+            manifest = Manifest(save.listing, Labels({"loss": float(save.loss)}))
+            job.store.commit(save.folder, manifest, [each.folder.uri for each in member.held])
             assert save in self.finished
+            return
+        if self.random.random() < 0.5:
+            self.advance_save(member)
 
     def load(self, member):
         member.answers.forget()
         before = self.newest_for(member)
-        found = member.answers.to("call")
+        found = latest(member)
         loaded = self.save_of(found)
         assert loaded in [*before, *self.newest_for(member)], "it did not load the newest"
         if others := [each for each in self.alive if not each.is_acting]:
             self.act(self.random.choice(others), None)
-        assert member.answers.to("call") == found, "a slower rank got another answer"
+        assert latest(member) == found, "a slower rank got another answer"
         member.held = [loaded] if loaded and self.random.random() < 0.5 else []
         try:
             assert loaded is None or member.job.read(found) == loaded.files
@@ -183,9 +200,13 @@ class World:
         member.job.store.close()
 
     def restart(self, member):
-        member.in_flight, member.held, member.job.store.notice.saving = None, [], False
+        member.held = []
+        while member.in_flight:
+            member.job.store.abandon(member.in_flight.pop().folder)
 
     def let_others_renew(self):
+        for member in self.acting[:-1]:
+            member.was_frozen = True
         for member in self.alive:
             if not member.is_acting:
                 member.job.store.notice.renew()
@@ -253,7 +274,11 @@ class World:
         assert not any(save.outranks(own) for own in member.saves[-1:]), "it removed what outranks its own"
         self.present.remove(save)
         newer = [each for each in self.finished if each is not save and not save.outranks(each)]
-        assert len([each for each in newer if each.files or not save.files]) >= 2, "too few newer ones exist"
+        assert len([each for each in newer if each.files or not save.files]) >= self.keep.last, "too few newer exist"
+        assert not (self.keep.every and save.folder.step % self.keep.every == 0), "it removed a multiple of every"
+        if self.keep.best and save.is_rated:
+            rivals = [each for each in self.present if each.is_rated and each.loss <= save.loss]
+            assert any(each.loss < save.loss or not each.outranks(save) for each in rivals), "it removed the best"
 
     def newest(self):
         """Two runs that arrived at the same moment have no order, so there can be several."""
@@ -277,9 +302,23 @@ class World:
     def check_newest(self):
         roots = self.members[-1].job.locations.find_roots(self.reader.storage)
         found, _ = Catalog(self.reader.storage).newest((*roots.own, *roots.recovered))
+        found = found and found.folder
         assert self.save_of(found) in self.newest(), "the newest finished checkpoint is not the one that loads"
         if found:
             assert self.reader.read(found) == self.save_of(found).files
+
+    def check_best(self):
+        if losses := [save.loss for save in self.finished if self.keep.best and save.is_rated]:
+            roots = self.members[-1].job.locations.find_roots(self.reader.storage)
+            catalog = Catalog(self.reader.storage)
+            entries = catalog.complete(catalog.contents((*roots.own, *roots.recovered)).folders)
+            [best] = Question("best").choose(entries, self.keep)
+            assert self.save_of(best.folder).loss == min(losses)
+            assert self.reader.read(best.folder) == self.save_of(best.folder).files
+
+
+def latest(member):
+    return next((entry.folder for entry in member.answers.to(Question(), "call")), None)
 
 
 def run_sequences(seeds, base, tmp_path, fs):

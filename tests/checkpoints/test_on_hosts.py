@@ -1,5 +1,7 @@
 """Checkpoints of a registered task on two rig hosts, through outages of the store and across Flyte's attempts."""
 
+import os
+import random
 import time
 from pathlib import Path
 
@@ -8,6 +10,8 @@ import pytest
 from tests.checkpoints.jobs import Job
 
 SAVING = Path(__file__).with_name("tasks") / "saving.py"
+#: `make soak` sets more.
+HOST_KILLS = int(os.environ.get("SOAK_HOST_KILLS", 1))
 
 
 @pytest.fixture(params=["default storage", "checkpoint_dir"])
@@ -106,6 +110,26 @@ def test_a_retry_after_an_attempt_that_has_ended_waits_for_nothing(ending, regis
 
     assert retry.wait().outputs == {"o0": 23 if ending == "stopped" else 0}
     assert "still saving" not in retry.pods[0].output
+
+
+@pytest.mark.timeout(200 * (HOST_KILLS + 1))
+def test_a_host_that_is_killed_during_an_upload_costs_only_the_saves_in_flight(cluster):
+    generator, stored = random.Random(int(os.environ.get("SOAK_SEED", 0))), 0
+    job = cluster.job(SAVING, "saves_in_the_background", {"steps": 4 * HOST_KILLS + 3})
+    for _ in range(HOST_KILLS):
+        step, host = stored + generator.randint(2, 4), generator.randrange(2)
+        upload = cluster.store.hold(f"*-step-{step}-*/files/{generator.randrange(4)}")
+        job.start().pods[0].wait_for(rf"resumed at step {stored}\b")
+        upload.wait()
+        job.pods[0].wait_for(rf"saved step {step + 1}\b")
+        job.delete(host)
+        upload.lift()
+        verdict = job.wait()
+        assert verdict.phase == "retryable" and f"on {job.pod_names[host]} was lost" in verdict.message
+        job, stored = job.retry(), step - 1
+
+    job.start().pods[0].wait_for(rf"resumed at step {stored}\b")
+    assert job.wait().outputs == {"o0": 4 * HOST_KILLS + 3}
 
 
 def run(job, orders):

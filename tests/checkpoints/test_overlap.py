@@ -146,7 +146,7 @@ def test_a_superseded_attempt_leaves_the_checkpoint_that_its_successor_has_found
     old = attempt(0)
     old.save(5)
     retry = attempt(1)
-    found = retry.store.load()
+    found = retry.load()
     for step in (6, 7, 8) if attempt.is_numbered else (6,):  # Without numbers it cannot tell a retry from a reader.
         old.save(step)
     assert retry.read(found) == {"state": "5"}

@@ -48,7 +48,7 @@ def test_a_failing_store_is_explained_and_the_last_checkpoint_stays(blobstore, m
     count = counter(f"{blobstore.prefix}/run")
     assert count(size=1) == 1
     failure = blobstore.fail("*/files/3")
-    with pytest.raises(DistributedError, match=r"^rank 2 on .*Could not store the checkpoint at s3://"):
+    with pytest.raises(DistributedError, match=r"^rank 0 on .*On localhost-1: Could not store the checkpoint at s3://"):
         count(size=1)
     failure.lift()
     assert count(size=1) == 2

@@ -11,22 +11,19 @@ from flytekit import FlyteContextManager
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flytekitplugins.distributed import DistributedError
+from flytekitplugins.distributed import DistributedError, Keep
 from flytekitplugins.distributed.checkpoints import layout
-from flytekitplugins.distributed.checkpoints.layout import Folder
+from flytekitplugins.distributed.checkpoints.answers import Answers, Question
 from flytekitplugins.distributed.checkpoints.locations import Locations
-from flytekitplugins.distributed.checkpoints.service import Answers
 from flytekitplugins.distributed.checkpoints.storage import Storage
 from flytekitplugins.distributed.checkpoints.transfers import Downloads, Upload, confirm_visible
+from tests.checkpoints.jobs import steps_in
 
 #: Written by the first release. It must open in every later one.
 FORMAT_1 = Path(__file__).with_name("format-1")
 #: The same format with what later releases add beside it: a generation, an origin, a notice and a history.
 FORMAT_1_WITH_WRITERS = Path(__file__).with_name("format-1-with-writers")
-
-
-def steps_in(root):
-    return sorted(Folder.at(str(path.parent)).step for path in root.glob("*/manifest.json"))
+LATEST = Question()
 
 
 def failing(job, error, *, calls, times=float("inf"), seconds=float("inf")):
@@ -49,7 +46,7 @@ def test_format_1_opens_whole_and_is_continued(job, tmp_path):
     pointer.write_text(json.dumps({"format": 1, "root": str(old)}))
     later = job(Locations(str(tmp_path / "new"), earlier_pointers=(str(tmp_path / "never-ran.json"), str(pointer))))
     assert later.step() == 40
-    assert later.read(later.store.load()) == {"state.txt": "weights\n", "inner/1.txt": "shard\n"}
+    assert later.read(later.load()) == {"state.txt": "weights\n", "inner/1.txt": "shard\n"}
 
     same_folder = job(old)
     same_folder.save(7)
@@ -62,7 +59,7 @@ def test_the_documents_beside_a_checkpoint_keep_their_meaning(job, tmp_path, tim
     assert recovery.locations.find_roots(recovery.storage).recovered[1:] == ("s3://bucket/0", "s3://bucket/first")
 
     rerun = job(sample, run="another", inputs={"rate": "another hash"})
-    assert rerun.read(rerun.store.load()) == {"state.txt": "weights\n"}
+    assert rerun.read(rerun.load()) == {"state.txt": "weights\n"}
     assert time.now == 7.5
     assert "differed in rate" in rerun.warnings[0]
 
@@ -72,7 +69,8 @@ def test_the_two_last_saved_are_kept_whatever_their_steps_and_nothing_else_is_to
     assert writer.step() is None
     writer.save(900)
     (root / "notes.txt").touch()
-    writer.start_save(901)
+    writer.upload(unfinished := writer.store.begin(901), {"state": "901"})
+    writer.store.abandon(unfinished)
     assert writer.step() == job().step() == 900
 
     kept = [writer.save(step) for step in (1000, 5)]
@@ -99,7 +97,7 @@ def test_a_folder_that_cannot_be_listed_is_never_a_reason_to_remove(times, skipp
         commit()
     assert len(calls) > skipped or times == 1
     assert steps_in(root)[-2:] == [2, 3]
-    assert writer.read(job().store.load()) == {"state": "3"}
+    assert writer.read(job().load()) == {"state": "3"}
 
 
 DAMAGES = {
@@ -167,7 +165,7 @@ def test_names_are_literal_on_an_object_store(name, job, blobstore, s3):
     writer.store.close()
 
     assert {key.split("-")[2] for key in blobstore.list(writer.locations.root)} == {"2", "3"}
-    assert writer.read(writer.store.load()) == {"shard[0]": "s", "in/*": "t"}
+    assert writer.read(writer.load()) == {"shard[0]": "s", "in/*": "t"}
     assert [neighbour.step() for neighbour in neighbours] == [1, 1, 1]
 
 
@@ -186,8 +184,8 @@ def test_an_outage_of_minutes_is_waited_out(call, error, job):
     writer = job()
     failed = failing(writer, error, calls=[call], seconds=290)
     writer.save(1)
-    assert writer.storage.size(writer.store.load().manifest)
-    assert writer.read(writer.store.load()) == {"state": "1"}
+    assert writer.storage.size(writer.load().manifest)
+    assert writer.read(writer.load()) == {"state": "1"}
     assert failed
 
 
@@ -241,7 +239,8 @@ def test_permission_and_space_fail_at_once_and_for_good(error, job, time):
 
 def test_a_failed_save_is_removed_before_the_next_needs_its_space(job, root):
     writer = job()
-    writer.start_save(1)
+    writer.upload(failed := writer.store.begin(1), {"state": "1"})
+    writer.store.abandon(failed)
     writer.store.begin(2)
     assert not list(root.glob("*step-1*"))
 
@@ -282,10 +281,12 @@ JSON = st.recursive(
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.binary() | st.builds(lambda step, files: layout.encode(step=step, files=files), JSON, JSON))
+@given(
+    st.binary() | st.builds(layout.encode, step=JSON, files=JSON | st.just({}), metrics=JSON, tag=JSON, refers_to=JSON)
+)
 def test_any_bytes_are_a_manifest_or_a_value_error(data):
     try:
-        files = layout.decode_manifest("uri", data)
+        files = layout.decode_manifest("uri", data).files
     except ValueError:
         return
     assert all(name != ".." and isinstance(file["size"], int) for name, file in files.items())
@@ -295,31 +296,35 @@ def test_ranks_that_ask_at_different_times_get_one_answer(job):
     earlier, retry = job(), job(attempt=1)
     earlier.save(1)
     commit = earlier.start_save(2)
-    answers = Answers(retry.store)
-    assert answers.to("first call").step == 1
+    answers = Answers(retry.store, Keep())
+    assert answers.to(LATEST, "first call")[0].folder.step == 1
     commit()
-    assert answers.to("first call").step == answers.to("one rank's second call").step == 1
+    assert (
+        answers.to(LATEST, "first call")[0].folder.step
+        == answers.to(LATEST, "one rank's second call")[0].folder.step
+        == 1
+    )
     answers.forget()
-    assert answers.to("first call").step == 2
+    assert answers.to(LATEST, "first call")[0].folder.step == 2
 
 
 def test_a_failed_load_is_the_answer_for_all_ranks_and_the_next_call_tries_again(job):
     reader = job()
     reader.save(1)
-    answers = Answers(reader.store)
+    answers = Answers(reader.store, Keep())
     failing(reader, PermissionError(), calls=["cat_file"], times=1)
     for _ in range(2):
         with pytest.raises(DistributedError, match="PermissionError"):
-            answers.to("first call")
-    assert answers.to("second call").step == 1
+            answers.to(LATEST, "first call")
+    assert answers.to(LATEST, "second call")[0].folder.step == 1
 
 
 def test_a_job_can_poll_for_the_checkpoints_of_another_run(job):
-    trainer, answers = job(), Answers(job(run="evaluation").store)
-    assert answers.to("1") is None
+    trainer, answers = job(), Answers(job(run="evaluation").store, Keep())
+    assert answers.to(LATEST, "1") == []
     for step in (2, 3):
         trainer.save(step)
-        assert answers.to(str(step)).step == step
+        assert answers.to(LATEST, str(step))[0].folder.step == step
 
 
 @pytest.mark.parametrize("change", ["append", "rewrite", "create", "remove"])
@@ -342,13 +347,13 @@ def test_changed_bytes_are_never_handed_out(job):
     writer = job()
     (writer.save(1) / "files" / "state").write_text("9")
     with pytest.raises(DistributedError, match="has changed since it was saved"):
-        writer.read(writer.store.load())
+        writer.read(writer.load())
 
 
 def test_a_checkpoint_that_another_run_has_removed_says_so(job):
     trainer, reader = job(), job(run="evaluation")
     trainer.save(1)
-    found = reader.store.load()
+    found = reader.load()
     trainer.save(2)
     trainer.save(3)
     with pytest.raises(DistributedError, match="most likely by another run"):
@@ -363,7 +368,7 @@ def test_fifty_restarts_keep_one_copy_and_a_changed_copy_is_not_handed_out_again
     for restart in range(50):
         if restart % 2 == 0:
             writer.save(restart, {"state": "saved"})
-        path = Downloads(writer.storage, cache, restart).path(writer.store.load(), "call")
+        path = Downloads(writer.storage, cache, restart).path(writer.load(), "call")
         assert {file.name: file.read_text() for file in path.iterdir()} == {"state": "saved"}
         (path / ("state" if restart % 4 else "extra")).write_text("spoilt"[:5])
     assert [file for file in cache.rglob("state") if "copies" in file.parts] == [path / "state"]
@@ -372,7 +377,7 @@ def test_fifty_restarts_keep_one_copy_and_a_changed_copy_is_not_handed_out_again
 def test_one_call_shares_a_copy_and_the_next_gets_it_only_unchanged(job, tmp_path):
     writer = job()
     writer.save(1)
-    folder, downloads = writer.store.load(), Downloads(writer.storage, tmp_path / "cache", 0)
+    folder, downloads = writer.load(), Downloads(writer.storage, tmp_path / "cache", 0)
     first = downloads.path(folder, "1")
     assert downloads.path(folder, "2") == first
     (first / "state").write_text("9")

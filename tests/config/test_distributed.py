@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from flytekitplugins.distributed import Distributed, Kubernetes
+from flytekitplugins.distributed import Distributed, Keep, Kubernetes
 from flytekitplugins.distributed.config import grace_seconds, node_range
 
 
@@ -32,11 +32,28 @@ from flytekitplugins.distributed.config import grace_seconds, node_range
         ({"hang_timeout": 0}, "above zero"),
         ({"grace_period": float("nan")}, "finite"),
         ({"checkpoint_dir": ""}, "checkpoint_dir must be"),
+        ({"keep_checkpoints": 3}, r"must be a Keep, such as Keep\(last=3\), got 3"),
     ],
 )
 def test_a_bad_value_is_refused_when_the_config_is_built(fields, message):
     with pytest.raises(ValueError, match=message):
         Distributed(**fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"last": 0}, "last must be .* got 0"),
+        ({"every": True}, "every must be"),
+        ({"best": "loss"}, 'needs mode="min" or mode="max", got None'),
+        ({"best": "loss", "mode": "lowest"}, "got 'lowest'"),
+        ({"best": True, "mode": "min"}, "must be the name of a metric"),
+        ({"mode": "min"}, "Name the metric with best="),
+    ],
+)
+def test_a_bad_rule_for_keeping_checkpoints_is_refused(fields, message):
+    with pytest.raises(ValueError, match=message):
+        Keep(**fields)
 
 
 def test_the_config_is_frozen_hashable_and_keyword_only():

@@ -65,6 +65,8 @@ class BlobStore:
         self.prefix = f"s3://{self.bucket}"
         #: The URI of every finished upload, in order.
         self.uploads = []
+        #: The URI and the length of every answer to a GET.
+        self.downloads = []
         self._faults = []
         self._outages = []
         self._servers = []
@@ -128,6 +130,10 @@ class BlobStore:
         if environ["HTTP_HOST"].startswith(GATEWAY) and any(outage.refuses(uri + listed) for outage in self._outages):
             start_response("503 Service Unavailable", [("Content-Type", "application/xml")])
             return [] if environ["REQUEST_METHOD"] == "HEAD" else [_UNAVAILABLE]
+        if environ["REQUEST_METHOD"] == "GET":
+            body = b"".join(_moto()(environ, start_response))
+            self.downloads.append((uri, len(body)))
+            return [body]
         # A large file comes in parts, and exists only after the POST that completes them.
         finishing = "POST" if "uploadId=" in environ["QUERY_STRING"] else "PUT"
         if environ["REQUEST_METHOD"] != finishing or not uri.startswith(f"{self.prefix}/"):

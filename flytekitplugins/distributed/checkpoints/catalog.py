@@ -1,8 +1,8 @@
-"""Reading a checkpoint location: what is in it, which checkpoints count, and which is the newest. It never writes."""
+"""Reading a checkpoint location: what is in it, and which of its checkpoints count. It never writes."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ..diagnosis.faults import name_some
@@ -10,7 +10,7 @@ from ..errors import DistributedError
 from ..log import logger
 from . import layout
 from .folders import Listing, in_parallel
-from .layout import Folder, Origin, Writer
+from .layout import Folder, Labels, Manifest, Origin, Writer
 from .storage import Storage
 
 #: A search is repeated when another job has saved and removed checkpoints during it.
@@ -27,6 +27,21 @@ class State(Enum):
     DAMAGED = auto()
     #: It has no manifest: it is being stored, or its save or its removal was cut short.
     UNFINISHED = auto()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A checkpoint's folder and what a read has shown about it, in whichever process has read it."""
+
+    folder: Folder
+    state: State
+    labels: Labels = field(default_factory=Labels)
+    #: Of all its files, in bytes.
+    size: int = 0
+
+    @property
+    def counts(self) -> bool:
+        return self.state in (State.WHOLE, State.EMPTY)
 
 
 @dataclass(frozen=True)
@@ -53,37 +68,38 @@ class Catalog:
             [writer for root, names in listed for writer in layout.writers_among(root, names)],
         )
 
-    def newest(self, roots: Sequence[str]) -> tuple[Folder | None, list[Folder]]:
+    def newest(self, roots: Sequence[str]) -> tuple[Entry | None, list[Folder]]:
         """Returns the newest checkpoint that counts, and all the folders that were seen."""
         folders = self.contents(roots).folders
         for _ in range(_MOST_SEARCHES):
-            found, damaged, searched = None, [], folders
+            found, read, searched = None, [], folders
             for folder in searched:
-                if (state := self.state(folder)) in (State.WHOLE, State.EMPTY):
-                    found = folder
+                read.append(entry := self.entry(folder))
+                if entry.counts:
+                    found = entry
                     break
-                damaged += [folder.uri] if state is State.DAMAGED else []
-            if not searched or found == searched[0] or (folders := self.contents(roots).folders) == searched:
+            if (found and len(read) == 1) or not searched or (folders := self.contents(roots).folders) == searched:
                 break
-        if damaged and found is None:
-            raise DistributedError(
-                f"Every checkpoint is damaged, and training would start afresh: {name_some(damaged, 4)}. They have "
-                "been left as they are. Restore their files, or, to start afresh, remove those folders or set "
-                "another checkpoint_dir."
-            )
+        _refuse_if_only_damaged(read)
         return found, searched
 
-    def state(self, folder: Folder) -> State:
+    def complete(self, folders: Sequence[Folder]) -> list[Entry]:
+        """Returns those of the folders that count, in their order."""
+        _refuse_if_only_damaged(entries := in_parallel(self.entry, folders))
+        return [entry for entry in entries if entry.counts]
+
+    def entry(self, folder: Folder) -> Entry:
         try:
-            if (files := self.manifest(folder)) is None:
-                return State.UNFINISHED
+            if (manifest := self.manifest(folder)) is None:
+                return Entry(folder, State.UNFINISHED)
         except DamagedManifest as damage:
             return _damaged(folder, str(damage))
-        if absent := self.absent(folder, files):
+        if absent := self.absent(folder, manifest.files):
             return _damaged(folder, f"it lacks all or part of {name_some(absent)}")
-        return State.WHOLE if files else State.EMPTY
+        size = sum(file["size"] for file in manifest.files.values())
+        return Entry(folder, State.WHOLE if manifest.files else State.EMPTY, manifest.labels, size)
 
-    def manifest(self, folder: Folder) -> Listing | None:
+    def manifest(self, folder: Folder) -> Manifest | None:
         data = self._storage.read(folder.manifest)
         try:
             return None if data is None else layout.decode_manifest(folder.manifest, data)
@@ -105,6 +121,16 @@ class DamagedManifest(Exception):
     """A manifest could be read, but its content is not valid."""
 
 
-def _damaged(folder: Folder, why: str) -> State:
+def _damaged(folder: Folder, why: str) -> Entry:
     logger.warning("Setting aside the damaged checkpoint at %s: %s. It stays until you remove it.", folder.uri, why)
-    return State.DAMAGED
+    return Entry(folder, State.DAMAGED)
+
+
+def _refuse_if_only_damaged(entries: Sequence[Entry]) -> None:
+    damaged = [entry.folder.uri for entry in entries if entry.state is State.DAMAGED]
+    if damaged and not any(entry.counts for entry in entries):
+        raise DistributedError(
+            f"Every checkpoint is damaged, and training would start afresh: {name_some(damaged, 4)}. They have "
+            "been left as they are. Restore their files, or, to start afresh, remove those folders or set "
+            "another checkpoint_dir."
+        )

@@ -1,11 +1,14 @@
 """The names and documents in a checkpoint location. docs/checkpoints.md describes the format."""
 
 import json
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
+
+import msgspec
 
 from ..errors import DistributedError
 from .folders import Listing
@@ -13,6 +16,7 @@ from .folders import Listing
 FORMAT = 1
 #: A folder's number is its writer's generation followed by six digits that count the writer's saves.
 _SAVES_PER_GENERATION = 10**6
+_Tags = tuple[str | None, tuple[str, ...]]
 _FOLDER = re.compile(r"([0-9]{6,})-step-([0-9]+)-([0-9a-f]{8})")
 _NOTICE = re.compile(r"([0-9]{6,})-writer-([0-9a-f]{8})\.json")
 
@@ -29,6 +33,37 @@ class Origin:
 
     def is_superseded_by(self, other: "Origin | None") -> bool:
         return other is not None and other.run == self.run and other.attempt > self.attempt
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What the ranks say of a checkpoint when they save it. Its manifest holds them, and retention goes by them."""
+
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    #: The name that a trainer's callback has given it.
+    tag: str | None = None
+    #: The tags of the checkpoints that are kept for as long as this one is, such as the trainer's best.
+    refers_to: Sequence[str] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        metrics = {name: value if math.isfinite(value) else str(value) for name, value in self.metrics.items()}
+        return {"metrics": metrics, "tag": self.tag, "refers_to": list(self.refers_to)}
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> "Labels":
+        try:
+            metrics = {name: float(value) for name, value in document.get("metrics", {}).items()}
+            return cls(metrics, *msgspec.convert([document.get("tag"), document.get("refers_to", ())], _Tags))
+        except (AttributeError, OverflowError, TypeError, ValueError, msgspec.ValidationError) as error:
+            raise ValueError(f"its metrics or tags are not valid ({error})") from None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The document that makes a checkpoint count, in whichever process writes or reads it."""
+
+    files: Listing
+    labels: Labels = field(default_factory=Labels)
 
 
 @dataclass(frozen=True)
@@ -67,6 +102,10 @@ class Folder:
     @property
     def writer(self) -> Writer:
         return Writer(self.uri.rpartition("/")[0], self.number // _SAVES_PER_GENERATION, self.token)
+
+    @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
 
     @property
     def files(self) -> str:
@@ -111,6 +150,11 @@ def encode(**fields: Any) -> bytes:
 
 def decode(uri: str, data: bytes, **kinds: Any) -> dict[str, Any]:
     """Returns the fields named in ``kinds``, or raises ``ValueError`` unless each is there and is of its kind."""
+    document = _checked(uri, data, **kinds)
+    return {name: document[name] for name in kinds}
+
+
+def _checked(uri: str, data: bytes, **kinds: Any) -> dict[str, Any]:
     document = json.loads(data)
     if not isinstance(document, dict) or "format" not in document:
         raise ValueError(f"{uri} names no format")
@@ -121,17 +165,21 @@ def decode(uri: str, data: bytes, **kinds: Any) -> dict[str, Any]:
         )
     if wrong := [name for name, kind in kinds.items() if not isinstance(document.get(name, ...), kind)]:
         raise ValueError(f"{uri} has no valid {wrong[0]!r}")
-    return {name: document[name] for name in kinds}
+    return document
 
 
-def decode_manifest(uri: str, data: bytes) -> Listing:
-    files: Listing = decode(uri, data, step=int, files=dict)["files"]
-    for name, file in files.items():
+def encode_manifest(step: int, manifest: Manifest) -> bytes:
+    return encode(step=step, **manifest.labels.to_json(), files=manifest.files)
+
+
+def decode_manifest(uri: str, data: bytes) -> Manifest:
+    document = _checked(uri, data, step=int, files=dict)
+    for name, file in document["files"].items():
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise ValueError("it names a file outside its folder")
         if not (isinstance(file, dict) and isinstance(file.get("size"), int) and isinstance(file.get("sha256"), str)):
             raise ValueError(f"its manifest has no size or checksum for {name}")
-    return files
+    return Manifest(document["files"], Labels.from_json(document))
 
 
 def decode_origin(uri: str, data: bytes) -> Origin:

@@ -1,5 +1,6 @@
 """Where a job's checkpoints go, and how it finds those of the attempts and the execution before it."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,11 @@ from .folders import in_parallel
 from .storage import Storage
 
 _HISTORY = "earlier.json"
+
+
+def as_root(given: str) -> str:
+    """The form in which a path or a URI is used, whatever the working directory of the process that uses it."""
+    return given.rstrip("/") if "://" in given else os.path.abspath(os.path.expanduser(given))
 
 
 @dataclass(frozen=True)

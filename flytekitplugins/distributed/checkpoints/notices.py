@@ -53,8 +53,8 @@ class Notice:
             self._stop_by = self._storage.clock.now() + self._grace
 
     def go_on(self) -> None:
-        """The ranks are restarting, so whatever save or stop they were in is over."""
-        self.saving, self._stop_by = False, None
+        """The ranks are restarting, so whatever stop they were in is over."""
+        self._stop_by = None
 
     def post(self, uri: str) -> None:
         with self._lock:

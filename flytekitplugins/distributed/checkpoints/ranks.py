@@ -1,163 +1,195 @@
-"""A rank's side of saving and loading. Host 0's task process decides, and each host's first rank uploads."""
+"""A rank's side of saving and loading. Host 0's task process decides, and each host's task process uploads."""
 
 import operator
 import os
-import shutil
 import weakref
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path, PurePosixPath
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any, SupportsFloat
 
-from ..context import Checkpoint
-from ..diagnosis.faults import name_some
+from ..config import Keep
+from ..context import Checkpoint, Which, as_number
 from ..errors import DistributedError
 from ..log import logger
 from ..runtime import Worker
-from . import folders
+from .answers import Question
 from .catalog import Catalog
 from .failures import explained
-from .layout import Folder
+from .layout import Folder, Labels
 from .locations import Locations
 from .storage import Storage
-from .transfers import UNAWAITED_ADVICE, Downloads, Upload, confirm_visible
-
-_SAVING, _LOADED = "saving", "checkpoints"
+from .transfers import SAVING, Downloads, confirm_visible
 
 
-def remove_local_files(host_folder: Path) -> None:
-    """For a job that has failed. After a success its outputs may refer to a downloaded checkpoint."""
-    for name in (_SAVING, _LOADED):
-        shutil.rmtree(host_folder / name, ignore_errors=True)
+@dataclass(eq=False)
+class _Files:
+    """The way from a user's ``Checkpoint`` to its files, in a rank. The store keeps them while this object lives."""
+
+    checkpoints: "Checkpoints"
+    folder: Folder
+    #: The same on all ranks for the same call.
+    call: str
+
+    def download(self) -> Path:
+        return self.checkpoints.download(self.folder, self.call)
+
+    def export(self) -> str:
+        return self.checkpoints.export(self.folder)
 
 
 class Checkpoints:
-    """Implements ``save_checkpoint()`` and ``load_checkpoint()`` in one rank."""
+    """Implements the context's checkpoint calls in one rank."""
 
-    def __init__(self, storage: Storage, locations: Locations, worker: Worker) -> None:
-        self._storage, self._locations, self._client, self._place = storage, locations, worker.client, worker.place
-        self._saving = worker.folder / _SAVING
-        self._downloads = Downloads(storage, worker.folder / _LOADED, worker.place.restart_count)
+    def __init__(self, storage: Storage, locations: Locations, keep: Keep, worker: Worker) -> None:
+        self._storage, self._locations, self._keep = storage, locations, keep
+        self._worker, self._client, self._place = worker, worker.client, worker.place
+        self._downloads = Downloads(storage, worker.folder, worker.place.restart_count)
         self._pid = os.getpid()
-        #: Names this rank's last load in a way that all ranks share: the count of barriers before it, which every save
-        #: raises, and the count of loads since the last of those.
-        self._last_load = (0, 0)
-        #: The URIs of the ``Checkpoint`` objects that the user still has, by those objects' download functions.
-        self._held: weakref.WeakKeyDictionary[Callable[[], Path], str] = weakref.WeakKeyDictionary()
-        self._warned_of_no_files = False
+        #: How often this rank has asked each question since the barrier with that number. Every save has barriers, so
+        #: the two numbers name a call in a way that all ranks share.
+        self._asked: tuple[int, Counter[Question]] = (0, Counter())
+        self._held: weakref.WeakSet[_Files] = weakref.WeakSet()
 
     @contextmanager
-    def save(self, step: int) -> Iterator[Path]:
+    def save(
+        self,
+        step: int,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        background: bool = False,
+        *,
+        tag: str | None = None,
+        refers_to: Sequence[str] = (),
+    ) -> Iterator[Path]:
         if not hasattr(step, "__index__") or (step := operator.index(step)) < 0:
-            raise ValueError(f"save_checkpoint() takes the step as a whole number from 0, got {step!r}.")
+            raise ValueError(f"A checkpoint's step is a whole number from 0, got {step!r}.")
+        client, decides, background = self._client, self._place.rank == 0, bool(background)
+        labels = Labels(_checked(metrics) if decides else {}, tag, refers_to)
         # The hang clock runs until all ranks are here, so that it still catches one that never comes.
-        self._client.gather(f"called save_checkpoint({step})")
-        source = self._saving / f"{self._place.restart_count}-{self._client.barriers_passed}"
-        with self._client.busy(), self._client.together(), self._begun(step) as folder:
-            with explained(f"make a folder for the checkpoint in {self._saving}"):
-                source.mkdir(parents=True, exist_ok=True)
-            for left_by_a_failure in set(self._saving.iterdir()) - {source} if self._place.local_rank == 0 else ():
-                shutil.rmtree(left_by_a_failure, ignore_errors=True)
-            yield source
-            self._client.gather(f"written checkpoint {step}")
-            self._store_together(folder, source)
+        client.gather(f"called save_checkpoint({step})")
+        with client.busy(), client.together():
+            try:
+                # If this fails, no rank enters the user's block, where it might wait for the others in a collective.
+                number = client.request(action="begin", step=step, background=background) if decides else None
+                source = self._worker.folder / SAVING / str(client.broadcast(f"begun checkpoint {step}", number))
+                with explained(f"make a folder for the checkpoint in {source.parent}"):
+                    source.mkdir(parents=True, exist_ok=True)
+                yield source
+                held = client.gather(f"written checkpoint {step}", [each.folder.uri for each in self._held])
+            except Exception:
+                if decides:
+                    client.request(action="abandon")
+                raise
+            if decides:
+                uris = sorted(set().union(*held))
+                client.request(action="submit", labels=labels.to_json(), held=uris, background=background)
+            client.gather(f"handed over checkpoint {step}")
 
-    def load(self) -> Checkpoint | None:
-        barriers, count = self._last_load
-        self._last_load = (self._client.barriers_passed, count + 1 if barriers == self._client.barriers_passed else 1)
-        call = "{}-{}".format(*self._last_load)
-        if os.getpid() != self._pid:
-            return self._load_in_forked_process(f"{call}-{os.getpid()}")
-        with self._client.busy():
-            if (uri := self._client.request(action="load", call=call)) is None:
-                return None
-            folder = Folder.at(uri)
-            self._confirm_visible(folder, folder.manifest)
-        if self._place.rank == 0:
-            logger.info("Found the checkpoint of step %d at %s.", folder.step, folder.uri)
-        download = partial(self._download, folder, call)
-        self._held[download] = folder.uri
-        return Checkpoint(folder.step, folder.files, download)
+    def save_state(
+        self, step: int, state: Mapping[str, Any], metrics: Mapping[str, SupportsFloat] | None, background: bool
+    ) -> None:
+        from . import states  # It imports torch.
 
-    def _load_in_forked_process(self, call: str) -> Checkpoint | None:
-        """A DataLoader worker, for one, cannot hear the answers that its rank gets, so it reads the store itself."""
-        with explained(f"look for checkpoints in {self._locations.root}"):
-            roots = self._locations.find_roots(self._storage)
-            folder, _ = Catalog(self._storage).newest((*roots.own, *roots.recovered))
-        if folder is None:
-            return None
-        return Checkpoint(folder.step, folder.files, partial(self._downloads.path, folder, call))
+        states.save(state, self.save(step, metrics, background), self._worker)
 
-    def _confirm_visible(self, folder: Folder, uri: str) -> None:
-        host = self._place.current_host
-        confirm_visible(self._storage, folder, uri, host, lambda uri: self._client.request(action="sees", uri=uri))
+    def load(self, which: Which = "latest") -> Checkpoint | None:
+        return next(iter(self._find(self._question(which))), None)
 
-    def _download(self, folder: Folder, call: str) -> Path:
-        with self._client.busy():
+    def load_tagged(self, tag: str) -> Checkpoint | None:
+        return next(iter(self._find(Question("tag", tag))), None)
+
+    def load_all(self) -> list[Checkpoint]:
+        return self._find(Question("all"))
+
+    def load_state(self, state: Mapping[str, Any], which: Which) -> int | None:
+        from . import states
+
+        question = self._question(which)
+
+        def find() -> Folder | None:
+            return next((Folder.at(each.uri.rpartition("/")[0]) for each in self._find(question)), None)
+
+        return states.load(state, find, self._storage, self._worker)
+
+    def finish(self) -> None:
+        """Call it when the function has ended. It waits for the background saves, and raises their failure."""
+        self._client.request(action="finish")
+
+    def download(self, folder: Folder, call: str) -> Path:
+        with self._busy():
             return self._downloads.path(folder, call)
 
-    @contextmanager
-    def _begun(self, step: int) -> Iterator[Folder]:
-        """Begins before the ranks write, so that a later attempt knows of the save for all of its duration.
+    def export(self, folder: Folder) -> str:
+        if self._is_forked:
+            raise DistributedError("export() was called in a process that a rank has forked. Call it in the rank.")
+        with self._busy():
+            return str(self._client.request(action="export", uri=folder.uri))
 
-        If that fails, no rank enters the user's block, where it might wait for the others in a collective.
-        """
-        decides = self._place.rank == 0
-        try:
-            uri = self._client.request(action="begin", step=step) if decides else None
-            yield Folder.at(self._client.broadcast(f"begun checkpoint {step}", uri))
-        except Exception:
-            if decides:
-                self._client.request(action="abandon")
-            raise
+    @property
+    def _is_forked(self) -> bool:
+        """A DataLoader worker, for one, cannot hear the answers that its rank gets."""
+        return os.getpid() != self._pid
 
-    def _store_together(self, folder: Folder, source: Path) -> None:
-        client, step, upload = self._client, folder.step, None
-        if self._place.local_rank == 0:
-            self._confirm_visible(folder, folder.origin)
-            upload = Upload(source)
-        listings = dict(enumerate(client.gather(f"listed checkpoint {step}", upload.files if upload else {})))
-        owners = client.broadcast(f"planned checkpoint {step}", _owners(listings))
-        if upload:
-            upload.send(self._storage, folder, [name for name in upload.files if owners[name] == self._place.rank])
-        client.gather(f"uploaded checkpoint {step}")
-        if upload:
-            upload.check_unchanged()
-            shutil.rmtree(source, ignore_errors=True)
-        held = client.gather(f"checked checkpoint {step}", list(self._held.values()))
-        if self._place.rank == 0:
-            files = {name: listings[rank][name] for name, rank in owners.items()}
-            client.request(action="commit", uri=folder.uri, files=files, held=sorted(set().union(*held)))
-            client.announce_checkpoint(step, folder.files)
-            if not files and not self._warned_of_no_files:
-                self._warned_of_no_files = True
-                client.warn(
-                    f"The checkpoint of step {step} has no files. It counts as a marker of its step, so "
-                    f"load_checkpoint() will return it. {UNAWAITED_ADVICE}"
-                )
-        client.gather(f"stored checkpoint {step}")
+    def _busy(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._is_forked else self._client.busy()
+
+    def _question(self, which: Any) -> Question:
+        if hasattr(which, "__index__") and not isinstance(which, bool) and operator.index(which) >= 0:
+            return Question("step", operator.index(which))
+        if which not in ("latest", "best"):
+            raise ValueError(f'A checkpoint is chosen by "latest", "best" or its step, got {which!r:.80}.')
+        if which == "best" and not self._keep.best:
+            raise ValueError(
+                'The task does not say which checkpoint is the "best". Name a metric, as in '
+                'Distributed(keep_checkpoints=Keep(best="val_loss", mode="min")), and save it in metrics=.'
+            )
+        return Question(which)
+
+    def _find(self, question: Question) -> list[Checkpoint]:
+        if self._asked[0] != self._client.barriers_passed:
+            self._asked = (self._client.barriers_passed, Counter())
+        barriers, counts = self._asked
+        counts[question] += 1
+        call = f"{question.kind}-{barriers}-{counts[question]}"
+        if self._is_forked:
+            call, found = f"{call}-{os.getpid()}", self._read_the_store(question)
+        else:
+            found = self._ask(question, call)
+        if found and question.kind != "all" and self._place.rank == 0 and not self._is_forked:
+            logger.info("Found the checkpoint of step %d at %s.", found[0][0].step, found[0][0].uri)
+        checkpoints = []
+        for folder, labels in found:
+            self._held.add(files := _Files(self, folder, f"{call}-{folder.name}"))
+            checkpoints.append(Checkpoint(folder.step, folder.files, dict(labels.metrics), files))
+        return checkpoints
+
+    def _ask(self, question: Question, call: str) -> list[tuple[Folder, Labels]]:
+        def host_0_sees(uri: str) -> bool:
+            return bool(self._client.request(action="sees", uri=uri))
+
+        with self._client.busy():
+            answer = self._client.request(action="load", question=astuple(question), call=call)
+            found = [(Folder.at(uri), Labels.from_json(labels)) for uri, labels in answer]
+            for folder, _ in found[-1:]:
+                confirm_visible(self._storage, folder, folder.manifest, self._place.current_host, host_0_sees)
+        return found
+
+    def _read_the_store(self, question: Question) -> list[tuple[Folder, Labels]]:
+        with explained(f"look for checkpoints in {self._locations.root}"):
+            found, catalog = self._locations.find_roots(self._storage), Catalog(self._storage)
+            roots = (*found.own, *found.recovered)
+            if question.kind == "latest":
+                entries = [newest] if (newest := catalog.newest(roots)[0]) else []
+            else:
+                entries = catalog.complete(catalog.contents(roots).folders)
+        return [(each.folder, each.labels) for each in question.choose(entries, self._keep)]
 
 
-def _owners(listings: dict[int, folders.Listing]) -> dict[str, int]:
-    """Returns the rank that uploads each file, if the hosts' files together make a checkpoint."""
-    owners, conflicts = folders.unite(listings)
-    if conflicts:
-        name, rank = conflicts[0]
-        other = f"rank {owners[name]}" if name in owners else "another rank"
-        raise DistributedError(
-            f"The hosts of {other} and rank {rank} wrote different bytes under one name in a checkpoint: "
-            f"{name_some(sorted({name for name, _ in conflicts}))}. Put the rank in the file's name, or write it on "
-            "rank 0 alone."
-        )
-    if shards := _shards_without_metadata(owners):
-        raise DistributedError(
-            f"torch.distributed.checkpoint had not finished when the block ended, so the checkpoint does not count: "
-            f"there is no .metadata file beside {name_some(shards)}. {UNAWAITED_ADVICE}"
-        )
-    return owners
-
-
-def _shards_without_metadata(names: Collection[str]) -> list[str]:
-    """torch writes its metadata last, and can wait for its peers before that with no file changing."""
-    finished = {PurePosixPath(name).parent for name in names if name.endswith(".metadata")}
-    return [name for name in names if name.endswith(".distcp") and PurePosixPath(name).parent not in finished]
+def _checked(metrics: Mapping[str, SupportsFloat] | None) -> dict[str, float]:
+    if metrics is None:
+        return {}
+    if not (isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)):
+        raise TypeError(f'metrics maps names to numbers, as in {{"val_loss": 0.3}}, got {metrics!r:.80}.')
+    return {name: as_number("metrics", name, value) for name, value in metrics.items()}

@@ -6,8 +6,11 @@ import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
+
+from fsspec.callbacks import Callback
 
 from ..errors import DistributedError
 from ..limits import LIMITS
@@ -16,6 +19,10 @@ from .failures import Clock
 from .folders import in_parallel
 
 T = TypeVar("T")
+
+_PART_BYTES, _PARTS_AT_ONCE = 8 * 2**20, 4
+#: S3 takes 10,000 parts for one object.
+_MOST_PARTS = 9_000
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,11 @@ class Storage:
             return bytes(self._call(uri, lambda fs: fs.cat_file(uri)))
         return None
 
+    def modified(self, uri: str) -> datetime:
+        """For people to read. Nothing is decided by it."""
+        stamp: datetime = self._call(uri, lambda fs: fs.modified(uri))
+        return stamp
+
     def age(self, uri: str, newer: str) -> float:
         """How many seconds before ``newer`` a file was written, by an object store's own clock; 0 if unknown.
 
@@ -90,16 +102,32 @@ class Storage:
 
         self._call(uri, write_and_rename)
 
-    def upload(self, file: Path, uri: str) -> None:
+    def upload(self, file: Path, uri: str, on_progress: Callable[[], object] = lambda: None) -> None:
+        """An object store calls ``on_progress`` after each part of a large file. If that raises, the upload ends."""
+        options = {"callback": Callback(hooks={"progress": lambda *_, **__: on_progress()})}
+
         def put(fs: Any) -> None:
-            fs.put_file(str(file), uri)
+            fs.put_file(str(file), uri, **options, **(_parts_for_s3(file) if "s3" in fs.protocol else {}))
             if _is_folder(uri):
                 _flush(fs, uri)
 
         self._call(uri, put)
 
+    def copy(self, source: str, uri: str) -> None:
+        """Copies a file within one store, so that its bytes do not pass through this host."""
+        self._call(uri, lambda fs: fs.cp_file(source, uri))
+
+    def make_folder(self, uri: str) -> None:
+        if _is_folder(uri):  # An object store has none.
+            self._call(uri, lambda fs: fs.makedirs(uri, exist_ok=True))
+
+    def is_one_store(self, first: str, second: str) -> bool:
+        return bool(self._call(first, type) is self._call(second, type))
+
+    def read_part(self, uri: str, start: int, end: int) -> bytes:
+        return bytes(self._call(uri, lambda fs: fs.cat_file(uri, start=start, end=end)))
+
     def download(self, uri: str, file: Path) -> None:
-        file.parent.mkdir(parents=True, exist_ok=True)
         self._call(uri, lambda fs: fs.get_file(uri, str(file)))
 
     def remove(self, uri: str) -> None:
@@ -128,6 +156,11 @@ class Storage:
 
 def _is_folder(uri: str) -> bool:
     return "://" not in uri or uri.startswith("file://")
+
+
+def _parts_for_s3(file: Path) -> dict[str, int]:
+    """By its own defaults, s3fs holds up to 500 MiB of each file in memory."""
+    return {"chunksize": max(_PART_BYTES, file.stat().st_size // _MOST_PARTS), "max_concurrency": _PARTS_AT_ONCE}
 
 
 def _flush(fs: Any, uri: str) -> None:

@@ -5,15 +5,15 @@ from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
 from functools import cached_property
 
+from ..config import Keep
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..limits import LIMITS
 from ..log import logger
 from . import layout, retention
-from .catalog import Catalog, Contents, State
+from .catalog import Catalog, Contents, Entry, State
 from .failures import explained, is_lasting
-from .folders import Listing
-from .layout import Folder, Origin, Writer
+from .layout import Folder, Manifest, Origin, Writer
 from .locations import Locations, Roots
 from .notices import Notice, await_save
 from .storage import Storage
@@ -23,44 +23,60 @@ class Store:
     """Chooses, commits and removes a job's checkpoints, in host 0's task process. One thread at a time may call it."""
 
     def __init__(
-        self, locations: Locations, storage: Storage, origin: Origin, grace: float, warn: Callable[[str], None]
+        self,
+        locations: Locations,
+        storage: Storage,
+        origin: Origin,
+        keep: Keep,
+        grace: float,
+        warn: Callable[[str], None],
     ) -> None:
         self._locations, self._storage, self._origin, self._warn = locations, storage, origin, warn
-        self._catalog = Catalog(storage)
+        self._catalog, self._keep = Catalog(storage), keep
         self.notice = Notice(storage, origin, grace)
         self._writer = Writer(locations.root, 0, secrets.token_hex(4))
         self._saves = 0
-        #: The folders that this job has tried to commit and has not removed, newest first.
+        #: The folders that this job has tried to commit and may yet remove, newest first.
         self._own: list[Folder] = []
-        #: The folders that this job has begun and never tried to commit. They cannot have a manifest.
+        #: The folders that this job has begun and may still commit.
+        self._in_flight: list[Folder] = []
+        #: The folders that it has given up without trying to commit them. They cannot have a manifest.
         self._abandoned: list[Folder] = []
         #: Other jobs' folders that were there when this job began, newest first. It removes no others of theirs.
         self._inherited: list[Folder] = []
+        #: The same folders, including those that it will never remove.
+        self._found: set[Folder] = set()
         self._earlier: list[Writer] = []
         self._origins: dict[Writer, Origin] = {}
         self._is_superseded = False
 
-    def load(self) -> Folder | None:
+    def load(self) -> Entry | None:
         """This job's newest checkpoint if it has one, and otherwise the newest of any job."""
         with explained(f"look for checkpoints in {self._locations.root}"):
             for folder in self._own:
-                if self._catalog.state(folder) in (State.WHOLE, State.EMPTY):
-                    return folder
-            self._join(may_be_read_only=True)
-            while self._earlier:
-                await_save(self._storage, self._earlier[-1].notice, self.notice.uri)
-                self._earlier.pop()
+                if (entry := self._catalog.entry(folder)).counts:
+                    return entry
+            self._await_earlier_jobs()
             found, seen = self._catalog.newest((*self._roots.own, *self._roots.recovered))
             if not self._saves:
                 self._inherit(seen)
             if found and self._own:
                 self._warn(
                     f"This job's own checkpoints in {self._locations.root} are damaged, or another run with the same "
-                    f"checkpoint_dir has removed them. It resumes from {found.uri}, which another job saved."
+                    f"checkpoint_dir has removed them. It resumes from {found.folder.uri}, which another job "
+                    "saved."
                 )
-            if found:
-                self._compare_inputs(found)
             return found
+
+    def load_all(self) -> list[Entry]:
+        """All checkpoints that count, newest first. As in :meth:`load`, this job's own come before any other's."""
+        with explained(f"look for checkpoints in {self._locations.root}"):
+            self._await_earlier_jobs()
+            seen = self._catalog.contents((*self._roots.own, *self._roots.recovered)).folders
+            if not self._saves:
+                self._inherit(seen)
+            own = sorted({*self._own, *(each for each in seen if each.writer == self._writer)}, reverse=True)
+            return self._catalog.complete(list(dict.fromkeys([*own, *seen])))
 
     def sees(self, uri: str) -> bool:
         with explained(f"read {uri}"):
@@ -71,6 +87,21 @@ class Store:
             origin = self._origin_of(folder.writer, folder.origin)
         return origin is not None and origin.run == self._origin.run
 
+    def compare_inputs(self, folder: Folder) -> None:
+        """Warns if the checkpoint that the ranks are about to get comes from a run with other inputs."""
+        if folder.writer == self._writer:
+            return
+        with explained(f"read the checkpoint at {folder.uri}"):
+            theirs, ours = self._origin_of(folder.writer, folder.origin), self._origin
+        if theirs is None or theirs.run == ours.run:
+            return
+        if differing := [name for name, value in ours.inputs.items() if theirs.inputs.get(name, value) != value]:
+            self._warn(
+                f"Resuming from the checkpoint of step {folder.step} in {folder.writer.root}, which a run with other "
+                f"inputs saved: it differed in {name_some(sorted(differing))}. If this run is another experiment, "
+                "its result will be wrong: give each experiment its own checkpoint_dir, or leave checkpoint_dir out."
+            )
+
     def begin(self, step: int) -> Folder:
         """Makes the folder of a new checkpoint, which outranks this job's earlier ones whatever its step."""
         with explained(f"begin a checkpoint in {self._locations.root}"):
@@ -78,37 +109,55 @@ class Store:
             self._remove_abandoned()  # First, since they may be what has filled the disk.
             self._saves += 1
             folder = self._writer.folder(self._saves, step)
-            self._abandoned.append(folder)
-            self._storage.write(folder.origin, layout.encode(**asdict(self._origin)))
+            try:
+                self._storage.write(folder.origin, layout.encode(**asdict(self._origin)))
+            except Exception:
+                self._abandoned.append(folder)
+                raise
+            self._in_flight.append(folder)
             self.notice.saving = True
             return folder
 
-    def commit(self, folder: Folder, files: Listing, held: Collection[str] = ()) -> None:
+    def abandon(self, folder: Folder) -> None:
+        """Gives up a save, unless it has been committed. Its folder is removed when the next begins or the job ends."""
+        if folder in self._in_flight:
+            self._in_flight.remove(folder)
+            self._abandoned.append(folder)
+        self.notice.saving = bool(self._in_flight)
+
+    def commit(self, folder: Folder, manifest: Manifest, held: Collection[str] = ()) -> None:
         """Makes the checkpoint count, and then removes those that are no longer needed and not ``held``."""
         try:
             with explained(f"store the checkpoint at {folder.uri}"):
-                if absent := self._catalog.absent(folder, files):
+                if absent := self._catalog.absent(folder, manifest.files):
                     raise DistributedError(
                         f"The checkpoint at {folder.uri} lost {name_some(absent)} while it was being stored, so it "
                         "does not count. Something else removes files there, such as a clean-up job or a later job "
                         "with the same checkpoint_dir. Give each run a checkpoint_dir of its own.",
                         retryable=True,
                     )
-                self._abandoned.remove(folder)
-                self._own.insert(0, folder)
-                self._storage.write(folder.manifest, layout.encode(step=folder.step, files=files))
+                self._in_flight.remove(folder)
+                self._own = sorted([folder, *self._own], reverse=True)  # During a stop, the newest is committed first.
+                self._storage.write(folder.manifest, layout.encode_manifest(folder.step, manifest))
         finally:
-            self.notice.saving = False
+            self.abandon(folder)
         self._tidy(lambda storage: self._prune(storage, held))
 
     def close(self) -> None:
         """Ends the job's use of the store. Call it when the ranks have gone."""
         self._tidy(lambda _: self.notice.withdraw())
+        self._abandoned, self._in_flight = [*self._abandoned, *self._in_flight], []
         self._remove_abandoned()
 
     @cached_property
     def _roots(self) -> Roots:
         return self._locations.find_roots(self._storage)
+
+    def _await_earlier_jobs(self) -> None:
+        self._join(may_be_read_only=True)
+        while self._earlier:
+            await_save(self._storage, self._earlier[-1].notice, self.notice.uri)
+            self._earlier.pop()
 
     def _join(self, *, may_be_read_only: bool = False) -> None:
         """Takes a generation, which is this job's once its notice shows it to later jobs."""
@@ -133,6 +182,7 @@ class Store:
             for folder in folders
             if folder.writer.root in self._roots.own and folder.writer.generation < self._writer.generation
         ]
+        self._found = set(self._inherited)
 
     def _others(self, contents: Contents) -> dict[Writer, Origin | None]:
         """The jobs that have a notice or a folder among the contents."""
@@ -145,36 +195,24 @@ class Store:
             self._origins[writer] = origin
         return self._origins.get(writer)
 
-    def _compare_inputs(self, folder: Folder) -> None:
-        theirs, ours = self._origin_of(folder.writer, folder.origin), self._origin
-        if theirs is None or theirs.run == ours.run:
-            return
-        if differing := [name for name, value in ours.inputs.items() if theirs.inputs.get(name, value) != value]:
-            self._warn(
-                f"Resuming from the checkpoint of step {folder.step} in {folder.writer.root}, which a run with other "
-                f"inputs saved: it differed in {name_some(sorted(differing))}. If this run is another experiment, "
-                "its result will be wrong: give each experiment its own checkpoint_dir, or leave checkpoint_dir out."
-            )
-
     def _prune(self, storage: Storage, held: Collection[str]) -> None:
         catalog = Catalog(storage)
         self._look_for_other_jobs(storage, catalog)
         if self._is_superseded:
             return
         # Every state is read before anything is removed, so that a read that fails removes nothing.
-        states = {folder: catalog.state(folder) for folder in (*self._own, *self._inherited)}
-        in_flight = [
-            folder
-            for folder in self._inherited
-            if states[folder] is State.UNFINISHED and storage.read(folder.writer.notice) is not None
-        ]
-        needless = [each for each in retention.expendable(states.items()) if each.uri not in held]
+        entries = [catalog.entry(folder) for folder in (*self._own, *self._inherited)]
+        unfinished = (each.folder for each in entries[len(self._own) :] if each.state is State.UNFINISHED)
+        in_flight = [folder for folder in unfinished if storage.read(folder.writer.notice) is not None]
+        needless = [each for each in retention.expendable(entries, self._keep) if each.uri not in held]
+        if needless and (doubt := retention.doubt_about_best(entries, self._keep)):
+            self._warn(doubt)
         for folder in (each for each in needless if each not in in_flight):
             # The manifest goes first, so that a removal that is cut short leaves nothing that seems to count.
             storage.remove(folder.manifest)
             storage.remove_tree(folder.uri)
             self._forget(folder)
-        for folder in (each for each, state in states.items() if state is State.DAMAGED):
+        for folder in retention.settled(entries, self._keep):
             self._forget(folder)
 
     def _look_for_other_jobs(self, storage: Storage, catalog: Catalog) -> None:
@@ -183,7 +221,7 @@ class Store:
             self._is_superseded = self._is_superseded or storage.read(self._locations.next_pointer) is not None
             return
         contents = catalog.contents([self._locations.root])
-        new = [each for each in contents.folders if each.writer != self._writer and each not in self._inherited]
+        new = [each for each in contents.folders if each.writer != self._writer and each not in self._found]
         others = self._others(Contents(new, [each for each in contents.writers if each != self._writer]))
         self._is_superseded = self._is_superseded or any(map(self._origin.is_superseded_by, others.values()))
         if any((origin := others[folder.writer]) and origin.run != self._origin.run for folder in new):

@@ -1,8 +1,9 @@
-"""Moving a checkpoint's files between a host and the store. It runs in the ranks."""
+"""Moving a checkpoint's files between a host and the store. The task process uploads, and the ranks download."""
 
 import shutil
 import tempfile
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 
 from ..diagnosis.faults import name_some
@@ -14,16 +15,21 @@ from .failures import explained
 from .layout import Folder
 from .storage import Storage
 
+#: In a host's folder: the checkpoints that its ranks write, and those that they have downloaded. The newest of the
+#: former stays after its upload, under the name of its folder in the store.
+SAVING, LOADED = "saving", "checkpoints"
 UNAWAITED_ADVICE = "Finish writing before the block ends; wait there for the result of dcp.async_save()."
 
 
-def confirm_visible(storage: Storage, folder: Folder, uri: str, host: str, host_0_sees: Callable[[str], bool]) -> None:
+def confirm_visible(
+    storage: Storage, folder: Folder, uri: str, host: str, host_0_sees: Callable[[str], bool] = lambda uri: True
+) -> None:
     """Checks that this host sees ``uri``, a file of the folder that host 0 has written or read."""
     deadline = storage.clock.now() + LIMITS.visibility
     with explained(f"read the checkpoint at {folder.uri}"):
         while storage.size(uri) is None:
             if not host_0_sees(uri):
-                raise _removed(folder)
+                raise removed(folder)
             if storage.clock.now() >= deadline:
                 raise DistributedError(
                     f"The hosts have no common store for checkpoints: host 0 sees {folder.uri}, but {host} does not. "
@@ -33,10 +39,11 @@ def confirm_visible(storage: Storage, folder: Folder, uri: str, host: str, host_
 
 
 class Upload:
-    """The files that a host's ranks have written to ``source``, as its first rank found them at the block's end."""
+    """The files that a host's ranks have written to ``source``, as its task process found them at the block's end."""
 
     def __init__(self, source: Path) -> None:
         self._source = source
+        self._sent: set[str] = set()
         self._before = self._stamps()
         try:
             with explained(f"read the checkpoint's files in {source}"):
@@ -45,19 +52,28 @@ class Upload:
             self.check_unchanged()  # A file that has vanished explains the failure.
             raise
 
-    def send(self, storage: Storage, folder: Folder, names: Collection[str]) -> None:
+    def send(
+        self, storage: Storage, folder: Folder, names: Collection[str], on_progress: Callable[[], object] = lambda: None
+    ) -> None:
+        """If ``on_progress`` raises, the upload ends, and a later call sends the files that are left."""
+
+        def send_file(name: str) -> None:
+            on_progress()
+            storage.upload(self._source / name, f"{folder.files}/{name}", on_progress)
+            self._sent.add(name)
+
         try:
             with explained(f"store the checkpoint at {folder.uri}"):
-                folders.in_parallel(lambda name: storage.upload(self._source / name, f"{folder.files}/{name}"), names)
+                folders.in_parallel(send_file, [name for name in names if name not in self._sent])
         except DistributedError:
             self.check_unchanged()
             raise
 
     def check_unchanged(self) -> None:
-        if changed := sorted({name for name, _ in self._before.items() ^ self._stamps().items()}):
+        if differing := sorted({name for name, _ in self._before.items() ^ self._stamps().items()}):
             raise DistributedError(
                 f"Files changed or appeared while the checkpoint was being stored, so it does not count: "
-                f"{name_some(changed)}. {UNAWAITED_ADVICE}"
+                f"{name_some(differing)}. {UNAWAITED_ADVICE}"
             )
 
     def _stamps(self) -> dict[str, tuple[int, int] | None]:
@@ -80,9 +96,9 @@ class Downloads:
     bytes are still the saved ones. A copy lasts until the ranks restart and ask for another.
     """
 
-    def __init__(self, storage: Storage, cache: Path, restart: int) -> None:
-        self._storage, self._cache = storage, cache
-        self._copies, self._links = cache / "copies", cache / f"restart-{restart}"
+    def __init__(self, storage: Storage, host_folder: Path, restart: int) -> None:
+        self._storage, self._cache, self._saved = storage, host_folder / LOADED, host_folder / SAVING
+        self._copies, self._links = self._cache / "copies", self._cache / f"restart-{restart}"
 
     def path(self, folder: Folder, call: str) -> Path:
         link = self._links / call
@@ -95,9 +111,7 @@ class Downloads:
             return link.readlink()
 
     def _checked_copy(self, folder: Folder) -> Path:
-        if (files := Catalog(self._storage).manifest(folder)) is None:
-            raise _removed(folder)
-        prefix = f"{folder.uri.rpartition('/')[2]}."
+        files, prefix = files_of(self._storage, folder), f"{folder.name}."
         copies = list(self._copies.iterdir())
         intact = (each for each in copies if each.name.startswith(prefix) and _has_only(each, files))
         copy = next(intact, None)
@@ -107,28 +121,44 @@ class Downloads:
             shutil.rmtree(old, ignore_errors=True)
         if copy is None:
             copy = Path(tempfile.mkdtemp(prefix=prefix, dir=self._copies))
-            folders.in_parallel(lambda name: self._fetch(folder, name, copy, files), files)
+            folders.in_parallel(lambda name: fetch(self._storage, folder, name, files, copy, self._saved), files)
         return copy
 
-    def _fetch(self, folder: Folder, name: str, copy: Path, files: folders.Listing) -> None:
-        for _ in range(2):  # The first mismatch may be the transfer's fault.
-            try:
-                self._storage.download(f"{folder.files}/{name}", copy / name)
-            except FileNotFoundError:
-                raise _removed(folder) from None
-            if folders.describe(copy / name) == files[name]:
-                return
-        raise DistributedError(
-            f"{name} in the checkpoint at {folder.uri} has changed since it was saved. Remove that folder to resume "
-            "from the checkpoint before it."
-        )
+
+def files_of(storage: Storage, folder: Folder) -> folders.Listing:
+    if (manifest := Catalog(storage).manifest(folder)) is None:
+        raise removed(folder)
+    return manifest.files
+
+
+def fetch(storage: Storage, folder: Folder, name: str, files: folders.Listing, into: Path, saved: Path | None) -> None:
+    """Puts one of ``files`` into a local folder, and checks it. If this host has it in ``saved``, that copy is used."""
+    (into / name).parent.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):
+        if saved and folders.describe(shutil.copyfile(saved / folder.name / name, into / name)) == files[name]:
+            return
+    for _ in range(2):  # The first mismatch may be the transfer's fault.
+        try:
+            storage.download(f"{folder.files}/{name}", into / name)
+        except FileNotFoundError:
+            raise removed(folder) from None
+        if folders.describe(into / name) == files[name]:
+            return
+    raise changed(folder, name)
+
+
+def changed(folder: Folder, name: str) -> DistributedError:
+    return DistributedError(
+        f"{name} in the checkpoint at {folder.uri} has changed since it was saved. Remove that folder to resume "
+        "from the checkpoint before it."
+    )
 
 
 def _has_only(copy: Path, files: folders.Listing) -> bool:
     return folders.names_in(copy) == sorted(files) and folders.list_files(copy) == files
 
 
-def _removed(folder: Folder) -> DistributedError:
+def removed(folder: Folder) -> DistributedError:
     return DistributedError(
         f"The checkpoint at {folder.uri} was removed while this job was using it, most likely by another run that "
         "saves there. Try again, and give each run its own checkpoint_dir.",

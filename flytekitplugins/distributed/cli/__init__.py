@@ -2,6 +2,7 @@
 
 import rich_click as click
 
+from .checkpoint_list import checkpoints
 from .doctor import doctor
 from .info import info
 from .render import render
@@ -18,5 +19,6 @@ def main() -> None:
 main.add_command(info)
 main.add_command(doctor)
 main.add_command(run)
+main.add_command(checkpoints)
 main.add_command(render)
 main.add_command(shell)

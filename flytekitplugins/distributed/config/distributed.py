@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Literal, get_args
 
+from .keep import Keep
 from .on_kubernetes import Kubernetes
 from .on_sagemaker import SageMaker
 from .values import Duration, check_duration, check_int, is_int, seconds
@@ -35,7 +36,9 @@ class Distributed:
             third of this to connect again.
         hang_timeout: Fail when no rank has called ``report()`` for this long.
         grace_period: The time ranks have to save after a stop signal. By default it fits the target.
-        checkpoint_dir: A path or URI that all hosts reach. By default Flyte's checkpoint storage.
+        checkpoint_dir: A path or URI that all hosts reach. By default Flyte's checkpoint storage. ``{inputs.NAME}``
+            in it stands for that input's value, and ``{inputs}`` for a hash of all inputs.
+        keep_checkpoints: Which checkpoints are kept. By default the last two.
         log_ranks: The ranks whose output is shown. By default all.
     """
 
@@ -50,6 +53,7 @@ class Distributed:
     hang_timeout: Duration | None = None
     grace_period: Duration | None = None
     checkpoint_dir: str | os.PathLike[str] | None = None
+    keep_checkpoints: Keep = field(default_factory=Keep)
     log_ranks: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
@@ -78,6 +82,8 @@ class Distributed:
             if not isinstance(self.checkpoint_dir, str | os.PathLike) or not os.fspath(self.checkpoint_dir):
                 raise ValueError(f"checkpoint_dir must be a path or a URI, got {self.checkpoint_dir!r}.")
             object.__setattr__(self, "checkpoint_dir", os.fspath(self.checkpoint_dir))
+        if not isinstance(self.keep_checkpoints, Keep):
+            raise ValueError(f"keep_checkpoints must be a Keep, such as Keep(last=3), got {self.keep_checkpoints!r}.")
         self._check_shape()
         self._check_ranks()
 

@@ -14,8 +14,8 @@ from flytekit.core.context_manager import ExecutionState
 from flytekit.models.literals import LiteralMap
 
 from .. import clusters, signals
-from ..checkpoints.ranks import remove_local_files
 from ..checkpoints.service import CheckpointService
+from ..checkpoints.uploader import Uploader, remove_local_files
 from ..config import Distributed, Kubernetes, grace_seconds, node_range, seconds
 from ..diagnosis.faults import name_some
 from ..errors import ClusterError, DistributedError
@@ -23,7 +23,7 @@ from ..frameworks import FRAMEWORKS
 from ..placement import Placement
 from ..runtime import Deadline, JobResult, JobSpec, Plan, inside_rank, launch, make_plan, plan_in_process
 from . import internals
-from .checkpointing import locations_of, origin_of, prepare_for_recovery
+from .checkpointing import locations_of, new_output_folder, origin_of, prepare_for_recovery
 from .ending import ForBackend, ForCaller
 from .live_deck import live_deck
 from .local_outputs import restore_vanished
@@ -65,7 +65,7 @@ def _run_registered(task: Task, config: Distributed, ctx: FlyteContext, inputs: 
         ending = ForBackend(prefix, index, elastic=fewest != most, has_operator=placement.platform == "kubeflow")
         ending.arrive()
         if index <= 1:  # Host 1 too, because host 0 may never start.
-            prepare_for_recovery(config, ctx)
+            prepare_for_recovery(config, ctx, inputs)
         _check_peers_were_started(task, config, placement)
         return _run(task, config, ctx, inputs, placement, _plan(config, placement, simulate=False), ending)
     except DistributedError as error:
@@ -107,7 +107,8 @@ def _run(
         reference=Loaded(task) if planned.in_place else refer_to(task),
         state=FlyteState.of(ctx),
         inputs=pack(inputs),
-        locations=locations_of(config, ctx, registered=registered),
+        locations=locations_of(config, ctx, inputs, registered=registered),
+        keep=config.keep_checkpoints,
         output_rank=config.output_rank,
         resized=planned.resized,
         has_copies=has_copies,
@@ -115,7 +116,9 @@ def _run(
     )
     history = HistoryWithDecks(params.decks)
     origin = origin_of(ctx, inputs, registered=registered)
-    checkpoints = CheckpointService(work.locations, storage_of(ctx), origin, grace_seconds(config), history.warned)
+    storage, new_output = storage_of(ctx), partial(new_output_folder, ctx)
+    checkpoints = CheckpointService(config, work.locations, storage, origin, history, new_output)
+    uploader = Uploader(storage)
     job = JobSpec(
         config=config,
         plan=planned,
@@ -126,6 +129,7 @@ def _run(
         preload=() if planned.in_place else _preload(task, config),
         share_results=has_copies,
         service=checkpoints,
+        host_service=uploader,
         may_start=ending.may_start if isinstance(ending, ForBackend) else None,
         on_late_stop=cache(partial(Prefix.of(ctx).announce_result, grace_seconds(config))) if registered else None,
         deadline=_deadline(config) if registered else None,
@@ -135,7 +139,9 @@ def _run(
         def clean_up(result: JobResult) -> None:
             running.close()
             for member in planned.members:
-                (remove_local_files if result.verdict else restore_vanished)(job.folder / member.host)
+                remove_local_files(job.folder / member.host, has_failed=result.verdict is not None)
+                if not result.verdict:
+                    restore_vanished(job.folder / member.host)
 
         def on_stuck(result: JobResult) -> int:
             clean_up(result)  # The process ends without leaving this block.
@@ -144,6 +150,7 @@ def _run(
         if params.enable_deck and planned.leads:
             running.enter_context(live_deck(history, task.name))
         running.callback(checkpoints.close)
+        running.callback(uploader.close)
         if not planned.in_place:
             _warn_of_edits(history)
         if registered:

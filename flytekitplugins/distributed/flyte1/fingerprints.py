@@ -1,18 +1,15 @@
 """A short hash of a return value, by which ranks compare their values without converting or sending them."""
 
-import hashlib
 import os
-import sys
 from collections.abc import Mapping, Set
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-import cloudpickle
 from flytekit import FlyteDirectory, FlyteFile, StructuredDataset
 
 from ..checkpoints import folders
+from ..frameworks.content import content_hash, unique_hash
 
 
 def fingerprint(value: Any, *, paths_are_files: bool = False) -> str:
@@ -20,14 +17,10 @@ def fingerprint(value: Any, *, paths_are_files: bool = False) -> str:
 
     ``paths_are_files`` says that the declared type makes a plain path stand for the file or directory there.
     """
-    digest = hashlib.sha256()
     try:
-        pickler = _ContentPickler(SimpleNamespace(write=digest.update))
-        pickler.fast = True  # Otherwise the bytes depend on which equal parts are one object.
-        pickler.dump(_canonical(value, paths_are_files))
+        return content_hash(_canonical(value, paths_are_files))
     except Exception:
-        return f"unreadable-{os.urandom(8).hex()}"  # Not known to equal any other.
-    return digest.hexdigest()
+        return unique_hash()
 
 
 def _canonical(value: Any, paths_are_files: bool) -> Any:
@@ -52,13 +45,3 @@ def _content_at(path: str | os.PathLike[str]) -> Any:
     if os.path.isdir(path):
         return folders.list_files(Path(path))
     return folders.describe(Path(path)) if os.path.isfile(path) else str(path)
-
-
-class _ContentPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles a rank's output for comparing. A tensor is given by its bytes, without its device and its address."""
-
-    def reducer_override(self, value: object) -> Any:
-        if "torch.nn" not in sys.modules or not isinstance(value, (torch := sys.modules["torch"]).Tensor):
-            return super().reducer_override(value)
-        data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-        return str, (f"{value.dtype} {value.shape} {hashlib.sha256(data).hexdigest()}",)

@@ -16,9 +16,11 @@ from flytekit.core.tracker import extract_task_module
 from flytekit.models.task import K8sPod
 
 from ..config import Distributed
+from ..config.input_fields import fields_in
 from ..config.transport import CONFIG_VARIABLE, dump_config, load_config
 from ..targets import target_of
 from . import internals
+from .checkpointing import check_input_fields
 
 
 def _each_once(variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -53,6 +55,7 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
                 "has no ranks. Put the config on a @task, and call that task from the dynamic workflow."
             )
         super().__init__(task_config=task_config, task_function=task_function, **kwargs)
+        check_input_fields(self.name, task_config, self.interface.inputs)
         # Flyte puts the task's labels on the job, which Kueue reads, and the template's on the pods, which
         # autoscalers and meshes read. On one host those are one object, so here each gets both.
         self._declared_labels, self._declared_annotations = self.metadata.labels or {}, self.metadata.annotations or {}
@@ -137,10 +140,11 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         config = self.task_config
         if reason := target_of(config).map_refusal:
             raise ValueError(f"map_task cannot run {self.name}: {reason}")
-        if config.checkpoint_dir is not None:
+        if config.checkpoint_dir is not None and not set(fields_in(str(config.checkpoint_dir))) - mapper.bound_inputs:
             raise ValueError(
                 f"map_task cannot run {self.name} with checkpoint_dir={config.checkpoint_dir!r}: the elements would "
-                "resume from each other's checkpoints. Remove checkpoint_dir, and each gets its own from Flyte."
+                "resume from each other's checkpoints. Put {inputs} or a mapped input's {inputs.NAME} in it, or remove "
+                "checkpoint_dir, and each gets its own from Flyte."
             )
 
     def __setattr__(self, name: str, value: object) -> None:

@@ -24,7 +24,8 @@ from flytekit.utils.asyn import run_sync
 from ..checkpoints.failures import is_lasting
 from ..checkpoints.locations import Locations
 from ..checkpoints.ranks import Checkpoints
-from ..context import context_of
+from ..config import Keep
+from ..context import Runtime, context_of, running_as
 from ..errors import ClusterError, DistributedError
 from ..frameworks import portable
 from ..placement import Placement
@@ -45,14 +46,6 @@ def unpack(text: str) -> LiteralMap:
     return literals
 
 
-class _Runtime:
-    """Connects the user's context to the job and to the checkpoint store, in a rank."""
-
-    def __init__(self, worker: Worker, checkpoints: Checkpoints) -> None:
-        self.report, self.should_stop = worker.client.report, worker.client.should_stop
-        self.save_checkpoint, self.load_checkpoint = checkpoints.save, checkpoints.load
-
-
 @dataclass(frozen=True, kw_only=True)
 class TaskWork:
     """One call of a task, which the task process makes and each rank runs.
@@ -64,6 +57,7 @@ class TaskWork:
     state: FlyteState
     inputs: str
     locations: Locations
+    keep: Keep
     output_rank: int | str
     #: Whether this is a local run in another shape than the task's, which may lack ``output_rank``.
     resized: bool
@@ -79,11 +73,10 @@ class TaskWork:
     def _run(self, task: Task, worker: Worker) -> dict[str, str | None] | None:
         root = self._output_rank(worker.place)
         with self.state.entered(worker.folder) as (base, for_inputs):
-            runtime = _Runtime(worker, Checkpoints(storage_of(base), self.locations, worker))
-            with (
-                with_context(context_of(self.pretended or worker.place, runtime)) as ctx,
-                self._sending_decks(task, worker),
-            ):
+            checkpoints = Checkpoints(storage_of(base), self.locations, self.keep, worker)
+            runtime = Runtime(worker.client.report, worker.client.should_stop, checkpoints)
+            context = context_of(self.pretended or worker.place, runtime)
+            with running_as(context), with_context(context) as ctx, self._sending_decks(task, worker):
                 with _failing_retryably(self.state.mode):
                     inputs = self._convert_inputs(task, ctx, for_inputs)
                 directory = os.getcwd()
@@ -91,8 +84,16 @@ class TaskWork:
                     value = _call(task, inputs)
                 except IgnoreOutputs:
                     value = outputs.IGNORED
+                except SystemExit:
+                    if (
+                        worker.client.stopping
+                    ):  # An elastic job lets the stopped host go as soon as its ranks have ended.
+                        checkpoints.finish()
+                    raise
                 # A rank's value may be a folder that the host's other ranks are still writing.
                 worker.client.gather(RETURNED)
+                if worker.place.rank == 0:
+                    checkpoints.finish()
                 if worker.client.stopping:
                     return None
                 with self._for_outputs(ctx, worker, directory) as converting, _failing_retryably(self.state.mode):

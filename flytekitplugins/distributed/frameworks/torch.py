@@ -41,6 +41,8 @@ class Torch(Framework):
         is_used = "torch" in sys.modules or is_mentioned("torch", "init_process_group", "run_script")
         if not (is_used and find_spec("torch")):
             return ()
+        if is_mentioned("save_state", "load_state"):
+            return ("torch", "torch._dynamo", f"{__package__}.torch_state.sharded")
         # The first optimizer or DDP model imports torch._dynamo, which takes as long as torch itself.
         return ("torch", "torch._dynamo") if is_mentioned("optim", "DistributedDataParallel", "Trainer") else ("torch",)
 

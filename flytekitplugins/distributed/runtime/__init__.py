@@ -4,8 +4,9 @@
 All else runs in a task process, and ``coordinator`` only in host 0's. docs/architecture.md draws them.
 """
 
+from .background import on_daemon_thread
 from .job import RETURNED, Deadline, JobSpec, Worker
-from .job_service import Service
+from .job_service import Host, HostService, Service
 from .launcher import JobResult, launch
 from .plan import SHAPE_VARIABLE, Plan, make_plan, plan_in_process
 from .rank.stop_signal import inside_rank
@@ -15,6 +16,8 @@ __all__ = [
     "RETURNED",
     "SHAPE_VARIABLE",
     "Deadline",
+    "Host",
+    "HostService",
     "JobResult",
     "JobSpec",
     "Plan",
@@ -24,6 +27,7 @@ __all__ = [
     "inside_rank",
     "launch",
     "make_plan",
+    "on_daemon_thread",
     "plan_in_process",
     "run_script",
     "to_arguments",

@@ -13,7 +13,7 @@ from typing import Any
 from ..config import Distributed
 from ..diagnosis.verdict import Verdict
 from ..placement import Placement
-from .job_service import Service
+from .job_service import HostService, Service
 from .plan import Plan
 from .rank.client import RankClient
 
@@ -66,6 +66,8 @@ class JobSpec:
     share_results: bool = False
     #: Answers the ranks' requests. Only host 0's is used.
     service: Service | None = None
+    #: Answers the requests of host 0's service, for each of this process's members.
+    host_service: HostService | None = None
     #: Asked on host 0, on a thread, before the first ranks start. Its argument says whether every host has joined.
     #: After a no it is asked again when another host joins.
     may_start: Callable[[bool], bool] | None = None

@@ -194,6 +194,8 @@ class _ControlThread(threading.Thread):
                 await server.await_last_lines()
             if not outcome.is_agreed:
                 self.agents[0].close()  # This host leaves at once, so that the coordinator does not wait for it.
+            elif outcome.verdict:
+                await (server.drain(outcome.verdict.cause) if server else self.agents[0].drained.wait())
             self.outcome.set_result(outcome)
             self.agents[0].released.add_done_callback(lambda _: self.released.set())
             await self._closing.wait()

@@ -26,8 +26,8 @@ def pass_gate(folder, name):
         time.sleep(0.05)
 
 
-def save(step, ranks=range(4)):
-    with context().save_checkpoint(step) as folder:
+def save(step, ranks=range(4), background=False):
+    with context().save_checkpoint(step, background=background) as folder:
         if context().rank in ranks:
             (folder / str(context().rank)).write_text(str(step))
     print(f"saved step {step}")
@@ -59,6 +59,14 @@ def is_preempted(folder: str) -> int:
         time.sleep(0.05)
     save(23)
     return -1
+
+
+@task(task_config=CONFIG)
+def saves_in_the_background(steps: int) -> int:
+    print(f"resumed at step {(first := load())}")
+    for step in range(first + 1, steps + 1):
+        save(step, background=True)
+    return load()
 
 
 @task(task_config=CONFIG)

@@ -41,13 +41,16 @@ class Fault:
     #: "step", "save", or "timer": `delay` seconds after entering a save, which may be during its upload or commit.
     when: str
     delay: float
+    #: Whether the saves before the fault are uploaded in the background.
+    background: bool
 
 
 def draw(generator):
     when = generator.choice(["step", "save", "timer"])
     kinds = {"timer": [*SUDDEN], "save": [*SUDDEN, "raised ValueError", "exited with code 7"]}
     how = generator.choice(kinds.get(when, [*kinds["save"], "is the odd one out"]))
-    return Fault(generator.randrange(4), how, generator.randrange(5), when, generator.uniform(0, 0.02))
+    delay = generator.uniform(0, 0.04)
+    return Fault(generator.randrange(4), how, generator.randrange(5), when, delay, generator.random() < 0.5)
 
 
 def strike(fault):
@@ -84,7 +87,7 @@ def train(faults: list[Fault]) -> torch.Tensor:
         torch.distributed.all_reduce(gradient)
         weights -= 0.001 * gradient
         if step % SAVE_EVERY == 0:
-            with ctx.save_checkpoint(step) as folder:
+            with ctx.save_checkpoint(step, background=fault is None or fault.background) as folder:
                 torch.save((weights, generator.get_state()), folder / f"{ctx.rank}.pt")
                 if due:
                     strike(pending)

@@ -1,6 +1,6 @@
 """The rank assignment: the table of each rank's host, address and port that the coordinator sends to all ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ...clusters.network import is_loopback
 from ...placement import LOOPBACK
@@ -14,12 +14,20 @@ def assign(ranks: Sequence[tuple[Peer, int]]) -> Assignment:
     """``ranks`` has the member and the reserved port of each rank, in order."""
     peers = [peer for peer, _ in ranks]
     addresses = _addresses(peers)
-    folders = {_key(peer): peer.folder for peer in reversed(peers)}
+    folders = {_key(peer): peer.folder for peer in first_member_of_each_host(peers)}
     positions = {key: position for position, key in enumerate(addresses)}
     return Assignment(
         hosts=[(key[0], address, folders[key]) for key, address in addresses.items()],
         ranks=[(positions[_key(peer)], port) for peer, port in ranks],
     )
+
+
+def first_member_of_each_host(peers: Iterable[Peer]) -> list[Peer]:
+    """These members' folders are the ones that each host's ranks share."""
+    firsts: dict[_HostKey, Peer] = {}
+    for peer in peers:
+        firsts.setdefault(_key(peer), peer)
+    return list(firsts.values())
 
 
 def mpi_hosts(peers: Sequence[Peer]) -> tuple[MpiHost, ...]:

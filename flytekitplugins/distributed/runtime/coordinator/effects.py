@@ -1,9 +1,9 @@
 """What the coordinator asks of the server around it, which owns the sockets and the threads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..protocol.messages import Request, ToAgent
+from ..protocol.messages import Peer, Reply, Request, ToAgent
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,20 @@ class AskService:
     restart: int
     rank: int
     request: Request
+    #: By rank, the member that runs it.
+    peers: Mapping[int, Peer]
+
+
+@dataclass(frozen=True)
+class HostReplied:
+    """A host has answered a request of the job's service."""
+
+    reply: Reply
 
 
 @dataclass(frozen=True)
 class Stopping:
-    """The round has had its first stop signal."""
+    """The round, or the job after its verdict, has had its first stop signal."""
 
     #: Whether all ranks had returned, so that the job goes on to its result.
     is_late: bool
@@ -43,4 +52,4 @@ class Restarting:
     """The ranks have failed, and new ones are about to start."""
 
 
-Effect = Send | AskToStart | AskService | Stopping | Restarting
+Effect = Send | AskToStart | AskService | HostReplied | Stopping | Restarting

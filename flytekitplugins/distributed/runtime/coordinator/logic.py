@@ -14,7 +14,7 @@ from ..plan import Membership
 from ..protocol import messages as m
 from .admission import Admission
 from .assignment import mpi_hosts
-from .effects import AskService, AskToStart, Effect, Restarting, Send, Stopping
+from .effects import AskService, AskToStart, Effect, HostReplied, Restarting, Send, Stopping
 from .round import Round, RoundPhase
 
 
@@ -58,6 +58,9 @@ class Coordinator:
     def is_failing(self) -> bool:
         return self._round is not None and self._round.is_failing
 
+    def is_member(self, peer: m.Peer) -> bool:
+        return self._peers.get(peer.index) is peer
+
     def receive(self, index: int, message: m.ToCoordinator) -> list[Effect]:
         """``index`` is the member that has sent the message."""
         peer = self._peers.get(index)
@@ -66,9 +69,11 @@ class Coordinator:
                 self._have_sent_lines.add(index)
             case m.FromRank(event=m.Printed()) if peer:  # The deck shows a rank's last lines, also after the verdict.
                 self._hear_rank(peer, message)
-            case m.HostSignalled() if self._has_succeeded and not self._has_announced_stop:
+            case m.Reply():  # The service goes on with its uploads after a failure.
+                self._effects.append(HostReplied(message))
+            case m.HostSignalled() if self.is_finished and not self._has_announced_stop:
                 self._has_announced_stop = True
-                self._effects.append(Stopping(is_late=True))
+                self._effects.append(Stopping(is_late=self._has_succeeded))
             case _ if self.is_finished:
                 pass
             case m.Join():
@@ -176,7 +181,7 @@ class Coordinator:
         if self._round is None or message.restart != self._round.restart:
             return
         if isinstance(message.event, m.Request):
-            self._effects.append(AskService(message.restart, message.rank, message.event))
+            self._effects.append(AskService(message.restart, message.rank, message.event, self._round.peers))
         else:
             self._round.handle(peer, message.rank, message.event)
 
@@ -231,7 +236,7 @@ class Coordinator:
             self._observer.failed(failed.restart, verdict.cause.rank, verdict.text)
             logger.warning("%s\nRestart %d of %d.", verdict.text, self._restarts_spent, most)
         while self._leaving:
-            if self._peers.get((peer := self._leaving.pop()).index) is peer:
+            if self.is_member(peer := self._leaving.pop()):
                 del self._peers[peer.index]
                 self._send([peer.index], m.Dismissed())
         self._effects.append(Restarting())
@@ -254,7 +259,7 @@ class Coordinator:
         assert self._round
         if message.only is None:
             self._send(self._peers, message)
-        elif self._peers.get((peer := self._round.peers[message.only]).index) is peer:
+        elif self.is_member(peer := self._round.peers[message.only]):
             self._send([peer.index], message)
 
     def _send(self, to: Iterable[int], message: m.ToAgent) -> None:

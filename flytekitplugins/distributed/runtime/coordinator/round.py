@@ -90,8 +90,6 @@ class Round:
                 self._observer.printed(rank, event.lines)
             case m.Busy():
                 self._watchdog.set_busy(rank, event.is_busy, self._now)
-            case m.Checkpointed():
-                self._observer.checkpointed(event.step, event.uri)
             case m.Warned():
                 self._observer.warned(event.text)
             case m.Pages():

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-import traceback
 from collections.abc import Callable
 from functools import partial
 
+from ...config import grace_seconds
 from ...diagnosis.exceptions import capture, of_bug
 from ...diagnosis.faults import Fault, Kind
 from ...errors import DistributedError
@@ -13,10 +13,12 @@ from ...limits import LIMITS
 from ...monitor.observer import Observer, guarded
 from ..background import WatchedTasks, on_daemon_thread, tick
 from ..job import JobSpec
+from ..job_service import reply_to
 from ..protocol import handshake
 from ..protocol import messages as m
 from ..protocol.framing import Channel, Closed, Garbled, encode
-from .effects import AskService, AskToStart, Effect, Restarting, Send, Stopping
+from .effects import AskService, AskToStart, Effect, HostReplied, Restarting, Send, Stopping
+from .host_requests import HostRequests
 from .listener import Listener
 from .logic import Coordinator
 from .members import Members
@@ -36,7 +38,11 @@ class CoordinatorServer:
             asks_to_start=job.may_start is not None,
             shares_results=job.share_results,
         )
-        self._tasks = WatchedTasks(lambda error: self._apply(self._coordinator.abort(of_bug(error))))
+        self._tasks = WatchedTasks(self._crash)
+        #: Those that answer the requests of the ranks that are running.
+        self._answering = WatchedTasks(self._crash)
+        self._host_requests = HostRequests(self._send, self._coordinator.is_member)
+        self._grace, self._drain_ends = grace_seconds(job.plan.config), float("inf")
         self._members = Members(self._coordinator, job.plan.membership, job.plan.liveness)
         self._listener = Listener(job.plan, key, self._tasks, self._serve)
         self.port = self._listener.port
@@ -44,6 +50,19 @@ class CoordinatorServer:
 
     async def await_last_lines(self) -> None:
         await self._until(lambda: self._coordinator.has_all_lines, LIMITS.last_lines)
+
+    async def drain(self, cause: Fault) -> None:
+        """After a failure, keeps the hosts until the service has finished what the ranks had handed to it."""
+        self._answering.cancel()
+        # An outer launcher kills all ranks soon after one has died, and the verdict has to be stored before that.
+        has_no_time = self._job.plan.in_place and cause.kind in (Kind.KILLED, Kind.CLUSTER)
+        if self._job.service and not has_no_time:
+            # What hangs may be the very upload that would be waited for.
+            self._end_drain_within(self._grace if cause.kind is Kind.HUNG else LIMITS.checkpoint)
+            draining = self._tasks.start(self._job.service.drain(cause.headline))
+            while not draining.done() and time.monotonic() < self._drain_ends:
+                await asyncio.wait([draining], timeout=_TICK_SECONDS)
+        self._apply([Send(self._members.indices, m.Drained())])
 
     async def close(self, *, is_result_stored: bool = False) -> None:
         """Lets the members go. Until then they know that host 0 is still storing the result."""
@@ -53,7 +72,14 @@ class CoordinatorServer:
         await self._until(lambda: not members.indices, LIMITS.release)
         await self._until(lambda: not members.away, self._job.plan.liveness.reconnect_window)
         await self._listener.close()
+        self._answering.cancel()
         self._tasks.cancel()
+
+    def _end_drain_within(self, seconds: float) -> None:
+        self._drain_ends = min(self._drain_ends, time.monotonic() + seconds)
+
+    def _crash(self, error: BaseException) -> None:
+        self._apply(self._coordinator.abort(of_bug(error)))
 
     async def _until(self, condition: Callable[[], bool], limit: float) -> None:
         deadline = time.monotonic() + limit
@@ -79,8 +105,10 @@ class CoordinatorServer:
         deadline = self._job.deadline
         while True:
             self._apply(self._members.tick(await tick(_TICK_SECONDS)))
+            self._host_requests.give_up_on_the_lost()
             if deadline and time.monotonic() >= deadline.at:
                 self._apply(self._coordinator.reach_deadline(deadline.name))
+                self._end_drain_within(self._grace)
                 deadline = None
 
     def _apply(self, effects: list[Effect]) -> None:
@@ -92,10 +120,15 @@ class CoordinatorServer:
                 case AskToStart():
                     self._tasks.start(self._ask_to_start(effect))
                 case AskService():
-                    self._tasks.start(self._ask_service(effect))
+                    self._answering.start(self._ask_service(effect))
+                case HostReplied():
+                    self._host_requests.hear(effect.reply)
                 case Restarting() if service:
+                    self._drain_ends = float("inf")
+                    self._answering.cancel()
                     service.restarting()
                 case Stopping():
+                    self._end_drain_within(self._grace)
                     if service:
                         service.stopping()
                     if effect.is_late and self._job.on_late_stop:
@@ -122,11 +155,5 @@ class CoordinatorServer:
 
     async def _ask_service(self, asked: AskService) -> None:
         assert self._job.service
-        request = asked.request
-        try:
-            reply = m.Reply(request.id, await asyncio.wrap_future(self._job.service.request(request.body)))
-        except DistributedError as error:
-            reply = m.Reply(request.id, error=str(error), retryable=error.retryable)
-        except Exception:
-            reply = m.Reply(request.id, error=f"Host 0 failed to answer a request:\n{traceback.format_exc()}")
-        self._apply(self._coordinator.reply(asked, reply))
+        answer = self._job.service.answer(asked.request.body, lambda: self._host_requests.hosts(asked.peers.values()))
+        self._apply(self._coordinator.reply(asked, await reply_to(asked.request.id, answer)))

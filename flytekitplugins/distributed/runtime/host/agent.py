@@ -20,6 +20,7 @@ from ...log import logger
 from ...monitor.console import Console
 from ..background import WatchedTasks
 from ..job import JobSpec, Outcome, RankSetup
+from ..job_service import reply_to
 from ..plan import Member
 from ..protocol import messages as m
 from ..protocol.framing import Channel, Closed
@@ -73,6 +74,8 @@ class Agent:
         self._rank_of_host_0: int | None = None
         #: Done when host 0 has let this host go, or can no longer be heard.
         self.released: asyncio.Future[None] = asyncio.Future()
+        #: Set when host 0's service needs nothing more of this host, or can no longer be heard.
+        self.drained = asyncio.Event()
         self.is_result_stored = False
         self._directory, setup = RunDirectory.create(), _make_setup(job, member)
         try:
@@ -225,12 +228,23 @@ class Agent:
             await self._workers.serve(channel, greeting)
 
     def _deliver(self, message: m.ToAgent) -> None:
-        if isinstance(message, m.Released):
-            self.is_result_stored = message.is_result_stored
-            self._uplink.close()
-            self._lose_host_0("it left")  # If Finished is already in the inbox, that wins.
-        else:
-            self._inbox.put_nowait(message)
+        """Deals with the messages that may also come after the job's outcome, and queues the rest."""
+        match message:
+            case m.Request():
+                self._tasks.start(self._answer(message))
+            case m.Drained():
+                self.drained.set()
+            case m.Released():
+                self.is_result_stored = message.is_result_stored
+                self._uplink.close()
+                self._lose_host_0("it left")  # If Finished is already in the inbox, that wins.
+            case _:
+                self._inbox.put_nowait(message)
+
+    async def _answer(self, request: m.Request) -> None:
+        assert self._job.host_service
+        answer = self._job.host_service.answer(request.body, self._job.folder / self._member.host)
+        self._uplink.send(await reply_to(request.id, answer))
 
     @property
     def _host_0(self) -> str:
@@ -259,6 +273,7 @@ class Agent:
     def _give_up(self, fault: Fault) -> None:
         """Ends this host's part with a verdict of its own."""
         self._inbox.put_nowait(fault)
+        self.drained.set()
         if not self.released.done():
             self.released.set_result(None)
 

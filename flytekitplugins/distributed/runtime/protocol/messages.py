@@ -140,13 +140,6 @@ class Busy(Message):
     is_busy: bool
 
 
-class Checkpointed(Message):
-    """A checkpoint is stored for all ranks."""
-
-    step: int
-    uri: str
-
-
 class Warned(Message):
     """A warning for host 0's log and the deck."""
 
@@ -179,7 +172,7 @@ class LeftBarrier(Message):
 
 
 class Request(Message):
-    """A question for the job's service on host 0. The rank waits for the ``Reply`` with this id."""
+    """A rank's question for the job's service on host 0, or the service's for a host. ``Reply`` has the same id."""
 
     id: Count
     body: dict[str, Any]
@@ -224,7 +217,6 @@ RankEvent = (
     | Reported
     | Printed
     | Busy
-    | Checkpointed
     | Warned
     | Pages
     | AtBarrier
@@ -259,7 +251,7 @@ class PassedBarrier(Message):
 
 
 class Reply(Message):
-    """The service's answer to a ``Request``."""
+    """The answer to a ``Request``."""
 
     id: Count
     value: Any = None
@@ -333,7 +325,7 @@ class Goodbye(Message):
     """The host is leaving for good, so the coordinator need not wait for it to connect again."""
 
 
-ToCoordinator = Heartbeat | Join | FromRank | HostSignalled | HostFailed | LinesSent | Goodbye
+ToCoordinator = Heartbeat | Join | FromRank | HostSignalled | HostFailed | Reply | LinesSent | Goodbye
 
 
 # From the coordinator to an agent.
@@ -374,6 +366,10 @@ class Finished(Message):
     results: dict[int, Any]
 
 
+class Drained(Message):
+    """Follows a ``Finished`` that has a verdict: the job's service needs nothing more of the hosts."""
+
+
 class Released(Message):
     """Host 0 has done with the job, so the host may exit."""
 
@@ -381,7 +377,7 @@ class Released(Message):
     is_result_stored: bool
 
 
-ToAgent = Heartbeat | Waiting | Start | ToRanks | Dismissed | Finished | Released
+ToAgent = Heartbeat | Waiting | Start | ToRanks | Request | Dismissed | Finished | Drained | Released
 
 
 # Within a host, over Unix sockets.

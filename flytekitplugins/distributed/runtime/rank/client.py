@@ -83,9 +83,6 @@ class RankClient:
     def send_pages(self, html: dict[str, str]) -> None:
         self._send(m.Pages(html))
 
-    def announce_checkpoint(self, step: int, uri: str) -> None:
-        self._send(m.Checkpointed(step, uri))
-
     @contextmanager
     def busy(self) -> Iterator[None]:
         """Resets the hang clock, and in the block gives it the longer limit of a checkpoint."""

@@ -1,0 +1,229 @@
+"""The saves that a job has in flight: how many there may be, in which order they are uploaded, and their failures."""
+
+import asyncio
+import itertools
+import traceback
+from collections.abc import Awaitable, Collection, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ..errors import DistributedError
+from ..monitor.observer import Observer
+from ..runtime import Host
+from .assembly import assemble
+from .layout import Folder, Labels, Manifest
+from .store_threads import StoreThreads
+from .transfers import UNAWAITED_ADVICE, removed
+
+#: One is uploaded and one waits. This bounds what the hosts' disks hold.
+_MOST_IN_FLIGHT = 2
+#: The save that answers a stop signal must wait neither for those two nor for a third that was waiting for room.
+_MOST_DURING_A_STOP = 4
+
+
+@dataclass(eq=False)
+class _Save:
+    """One checkpoint on its way from the hosts' disks to the store, as host 0's task process follows it."""
+
+    number: int
+    step: int
+    hosts: Sequence[Host]
+    #: The store makes the folder while the ranks write.
+    begun: "Future[Folder]"
+    labels: Labels = field(default_factory=Labels)
+    #: Where its failure goes: to the ranks that wait for it, to their next call, or, once they have gone, to the log.
+    is_awaited: bool = False
+    has_ranks: bool = True
+
+    def ask_all(self, action: str, **arguments: Any) -> Awaitable[list[Any]]:
+        return asyncio.gather(*(host.ask(action=action, save=self.number, **arguments) for host in self.hosts))
+
+    async def tell_all(self, action: str, **arguments: Any) -> None:
+        """For an action that does not matter on a host that is lost."""
+        with suppress(DistributedError):
+            await self.ask_all(action, **arguments)
+
+
+class Saves:
+    """Takes each checkpoint from "written" to "committed", on the event loop of host 0's task process."""
+
+    def __init__(self, threads: StoreThreads, observer: Observer) -> None:
+        self._threads, self._store, self._observer = threads, threads.store, observer
+        self._numbers = itertools.count(1)
+        #: The save whose files the ranks are writing, and the last one that they have begun.
+        self._writing: _Save | None = None
+        self._newest: _Save | None = None
+        #: The saves that are written, oldest first, with the task that stores each.
+        self._in_flight: dict[_Save, asyncio.Task[DistributedError | None]] = {}
+        self._changed = asyncio.Event()
+        self._failure: DistributedError | None = None
+        self._held: Collection[str] = ()
+        #: The tags whose latest save has failed.
+        self._lost: set[str | None] = set()
+
+    @property
+    def steps_in_flight(self) -> list[int]:
+        return [save.step for save in self._in_flight]
+
+    async def begin(self, step: int, hosts: Sequence[Host], *, background: bool) -> int:
+        """Waits for room on the hosts' disks, and returns the number of the new save."""
+        self.abandon()  # A rank may have left the last block by an exception that is no error, such as SystemExit.
+        while len(self._in_flight) >= (_MOST_DURING_A_STOP if self._is_stopping else _MOST_IN_FLIGHT):
+            await self._changed.wait()
+        # During a stop this is the last chance to save, and the earlier failure has been logged.
+        if (failure := self.take_failure()) and not self._is_stopping:
+            raise failure
+        begun = self._threads.submit(partial(self._store.begin, step))
+        save = self._writing = self._newest = _Save(next(self._numbers), step, hosts, begun)
+        await save.tell_all("make room", spare=[each.number for each in self._in_flight])
+        if not background:
+            await _result(begun)  # A store that cannot be written fails the save before the ranks write anything.
+        return save.number
+
+    async def submit(self, labels: Labels, held: Collection[str], *, background: bool) -> None:
+        """All ranks have written their files. From here on the save does not depend on them."""
+        save, self._writing, self._held = self._writing, None, held
+        assert save
+        save.labels, save.is_awaited = labels, not background
+        self._lost.discard(labels.tag)
+        storing = self._in_flight[save] = asyncio.create_task(self._run(save))
+        self.reconsider()
+        if save.is_awaited and (failure := await asyncio.shield(storing)):
+            raise failure
+
+    def abandon(self) -> None:
+        """The ranks will not finish writing."""
+        if save := self._writing:
+            self._writing = None
+            self._give_up(save)
+
+    def lose_ranks(self) -> None:
+        """The ranks have failed. Their finished writes are still stored, but new ranks do not answer for them."""
+        self.abandon()
+        self._failure = None
+        for save in self._in_flight:
+            save.has_ranks = False
+
+    async def wait(self) -> None:
+        while self._in_flight:
+            await self._changed.wait()
+
+    def take_failure(self) -> DistributedError | None:
+        """The failure of a background save that no call has raised yet."""
+        failure, self._failure = self._failure, None
+        return failure
+
+    def reconsider(self) -> None:
+        """Wakes all that wait for room, for their turn or for the end. Call it when a stop begins or ends."""
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    @property
+    def _is_stopping(self) -> bool:
+        return self._store.notice.stopping
+
+    def _has_turn(self, save: _Save) -> bool:
+        """The oldest goes first, so that it frees its disk. During a stop there may be time for only the newest."""
+        saves = list(self._in_flight)
+        if self._is_stopping:
+            # The newest cannot be resumed from without those that it refers to.
+            saves = [each for each in saves if each is saves[-1] or each.labels.tag in saves[-1].labels.refers_to]
+        return save is saves[0]
+
+    async def _run(self, save: _Save) -> DistributedError | None:
+        folder = failure = None
+        try:
+            folder = await self._store_files(save)
+        except DistributedError as error:
+            failure = error
+        except Exception:
+            failure = DistributedError(f"A bug in flytekitplugins-distributed:\n{traceback.format_exc()}")
+        if failure:
+            self._lost.add(save.labels.tag)
+            self._give_up(save)
+            self._announce_failure(save, failure)
+        # After a restart in place, the ranks read the newest checkpoint from their own host's disk.
+        await save.tell_all("retire", keep_for=folder.uri if folder and save is self._newest else None)
+        del self._in_flight[save]
+        self.reconsider()
+        return failure
+
+    async def _store_files(self, save: _Save) -> Folder:
+        files, shares = assemble([host.name for host in save.hosts], await save.ask_all("list"))
+        folder = await _result(save.begun)
+        await self._confirm_visible(save, folder)
+        while not await self._upload_in_turn(save, folder, shares):
+            pass
+        await save.ask_all("check")
+        if lost := self._lost.intersection(save.labels.refers_to):
+            raise DistributedError(
+                f"The checkpoint with the trainer's best model, {lost.pop()}, could not be stored, and this one is of "
+                "no use without it. Another attempt resumes from the checkpoint before that.",
+                retryable=True,
+            )
+        await self._threads.run(lambda: self._store.commit(folder, Manifest(files, save.labels), self._held))
+        self._observer.checkpointed(save.step, folder.files)
+        if not files:
+            self._observer.warned(
+                "A checkpoint has no files. It counts as a marker of its step, so load_checkpoint() will return it. "
+                f"{UNAWAITED_ADVICE}"
+            )
+        return folder
+
+    async def _confirm_visible(self, save: _Save, folder: Folder) -> None:
+        asked = (host.ask(action="confirm", save=save.number, uri=folder.uri, host=host.name) for host in save.hosts)
+        try:
+            await asyncio.gather(*asked)
+        except DistributedError as error:
+            if error.retryable or await self._threads.run(partial(self._store.sees, folder.origin)):
+                raise
+            raise removed(folder) from None
+
+    async def _upload_in_turn(self, save: _Save, folder: Folder, shares: Sequence[list[str]]) -> bool:
+        """Returns whether all files are stored. It returns sooner if another save takes the turn."""
+        while not self._has_turn(save):
+            await self._changed.wait()
+
+        async def upload(host: Host, names: list[str]) -> Any:
+            try:
+                return await host.ask(action="upload", save=save.number, uri=folder.uri, names=names)
+            except DistributedError as error:
+                failures.append(DistributedError(f"On {host.name}: {error}", retryable=error.retryable))
+            finally:
+                self.reconsider()
+
+        failures: list[DistributedError] = []
+        uploads = [asyncio.create_task(upload(*each)) for each in zip(save.hosts, shares, strict=True)]
+        while self._has_turn(save) and not failures and not all(each.done() for each in uploads):
+            await self._changed.wait()
+        if not all(each.done() for each in uploads):
+            await save.tell_all("interrupt")
+        # Every host has ended its upload before the folder is given up, so that none leaves files behind.
+        are_stored = all(await asyncio.gather(*uploads))
+        if failures:
+            raise failures[0]
+        return are_stored
+
+    def _give_up(self, save: _Save) -> None:
+        def abandon() -> None:
+            # The store's thread takes its calls in order, so by now the folder has been made or has failed to be.
+            if save.begun.exception() is None:
+                self._store.abandon(save.begun.result())
+
+        self._threads.submit(abandon)
+
+    def _announce_failure(self, save: _Save, failure: DistributedError) -> None:
+        if save.is_awaited and save.has_ranks:
+            return
+        text = f"The checkpoint of step {save.step} was not stored. {failure}"
+        self._observer.warned(text)
+        if save.has_ranks and not self._failure:
+            self._failure = DistributedError(text, retryable=failure.retryable)
+
+
+async def _result(begun: "Future[Folder]") -> Folder:
+    """A request that is cancelled must not cancel the store's call, which others wait for too."""
+    return await asyncio.shield(asyncio.wrap_future(begun))

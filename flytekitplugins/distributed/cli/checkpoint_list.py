@@ -1,0 +1,69 @@
+"""``flyte-distributed checkpoints``: what a location holds. It only reads."""
+
+import json
+from typing import Any
+
+import rich_click as click
+
+from ..checkpoints.catalog import Catalog
+from ..checkpoints.failures import explained
+from ..checkpoints.locations import as_root
+from ..errors import DistributedError
+
+#: Somebody is waiting at a terminal.
+_PATIENCE_SECONDS = 10
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+
+
+@click.command()
+@click.argument("uri")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with sizes in bytes.")
+def checkpoints(uri: str, as_json: bool) -> None:
+    """List the complete checkpoints in URI, oldest first.
+
+    URI is a checkpoint_dir, or the folder above a checkpoint that a task's log or deck names.
+    """
+    root = as_root(uri)
+    try:
+        rows = _read(root)
+    except DistributedError as error:
+        raise click.ClickException(str(error)) from error
+    if as_json:
+        click.echo(json.dumps(rows))
+    else:
+        click.echo(_table(rows) if rows else f"There is no complete checkpoint in {root}.")
+
+
+def _read(root: str) -> list[dict[str, Any]]:
+    # flytekit's file systems have the endpoint and the credentials of its configuration. It is slow to import.
+    from flytekit import FlyteContextManager
+
+    from ..flyte1.state import storage_of
+
+    storage = storage_of(FlyteContextManager.current_context()).hurried(_PATIENCE_SECONDS)
+    with explained(f"list the checkpoints in {root}", checkpoints=False):
+        catalog = Catalog(storage)
+        return [
+            {
+                "step": entry.folder.step,
+                "size": entry.size,
+                "time": storage.modified(entry.folder.manifest).isoformat(timespec="seconds"),
+                "metrics": entry.labels.to_json()["metrics"],
+                "uri": entry.folder.files,
+            }
+            for entry in reversed(catalog.complete(catalog.contents([root]).folders))
+        ]
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    lines = [("Step", "Size", "Time", "Metrics", "Files")]
+    for row in rows:
+        metrics = " ".join(f"{ascii(name)[1:-1]}={float(value):.6g}" for name, value in row["metrics"].items())
+        lines.append((str(row["step"]), _size(row["size"]), row["time"], metrics or "-", row["uri"]))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return f"{count / 1024**power:.1f} {_UNITS[power]}" if power else f"{count} B"

@@ -1,0 +1,29 @@
+"""The fields ``{inputs}`` and ``{inputs.NAME}`` in ``checkpoint_dir``. Any other braces are part of the name."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from urllib.parse import quote
+
+_FIELD = re.compile(r"\{inputs(?:\.([^{}]*))?\}")
+#: A file system allows 255 bytes for a name, which may hold several fields.
+_LONGEST_PART = 100
+
+
+def fields_in(template: str) -> list[str | None]:
+    """The name of the input in each field, and ``None`` for ``{inputs}``."""
+    return [match[1] for match in _FIELD.finditer(template)]
+
+
+def fill(template: str, text_of: Callable[[str | None], str]) -> str:
+    return _FIELD.sub(lambda match: _as_path_part(text_of(match[1])), template)
+
+
+def _as_path_part(text: str) -> str:
+    """Different texts give different parts, and none of them can leave its folder or vanish from the path."""
+    part = quote(text, safe="", errors="surrogatepass").replace("~", "%7E")
+    if not part.strip("."):
+        return part.replace(".", "%2E") or "%"
+    if len(part) > _LONGEST_PART:
+        return f"{part[: _LONGEST_PART - 33]}+{hashlib.sha256(part.encode()).hexdigest()[:32]}"
+    return part

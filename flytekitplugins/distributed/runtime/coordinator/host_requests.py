@@ -1,0 +1,49 @@
+"""The requests that the job's service makes of the hosts' task processes, from sending each to its reply."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from ...errors import ClusterError, DistributedError
+from ..job_service import Host
+from ..protocol.messages import Peer, Reply, Request
+from .assignment import first_member_of_each_host
+from .effects import Send
+
+
+class HostRequests:
+    """Keeps the open requests, in host 0's task process. ``is_member`` says whether a peer is still in the job."""
+
+    def __init__(self, send: Callable[[Send], None], is_member: Callable[[Peer], bool]) -> None:
+        self._send, self._is_member = send, is_member
+        self._ids = itertools.count()
+        self._open: dict[int, tuple[Peer, asyncio.Future[Reply | None]]] = {}
+
+    def hosts(self, peers: Iterable[Peer]) -> list[Host]:
+        return [Host(peer.host, partial(self._ask, peer)) for peer in first_member_of_each_host(peers)]
+
+    def hear(self, reply: Reply) -> None:
+        if (found := self._open.get(reply.id)) and not found[1].done():
+            found[1].set_result(reply)
+
+    def give_up_on_the_lost(self) -> None:
+        for peer, reply in self._open.values():
+            if not (reply.done() or self._is_member(peer)):
+                reply.set_result(None)
+
+    async def _ask(self, peer: Peer, /, **body: Any) -> Any:
+        number, reply = next(self._ids), None
+        if self._is_member(peer):
+            self._open[number] = peer, asyncio.Future()
+            try:
+                self._send(Send([peer.index], Request(number, body)))
+                reply = await self._open[number][1]
+            finally:
+                del self._open[number]
+        if reply is None:
+            raise ClusterError(f"{peer.host} has left the job.", retryable=True)
+        if reply.error is not None:
+            raise DistributedError(reply.error, retryable=reply.retryable)
+        return reply.value
