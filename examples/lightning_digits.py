@@ -1,6 +1,8 @@
 """Lightning on two hosts. Its Trainer finds the ranks that are already running and starts none of its own.
 
 pyflyte run examples/lightning_digits.py train
+
+With the callback, a restart or a retry goes on from the last epoch, or from the step at which the job was stopped.
 """
 
 import lightning
@@ -9,7 +11,8 @@ from flytekit import current_context, task
 from sklearn.datasets import load_digits
 from torch.utils.data import DataLoader, TensorDataset
 
-from flytekitplugins.distributed import Distributed
+from flytekitplugins.distributed import Distributed, get_context
+from flytekitplugins.distributed.integrations import LightningCallback
 
 
 class Classifier(lightning.LightningModule):
@@ -20,31 +23,35 @@ class Classifier(lightning.LightningModule):
     def training_step(self, batch):
         images, labels = batch
         loss = torch.nn.functional.cross_entropy(self.layers(images), labels)
-        current_context().distributed_training_context.report(self.global_step, loss=loss.item())
+        self.log("loss", loss)
         return loss
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.01)
 
 
-@task(task_config=Distributed(nnodes=2))
+@task(task_config=Distributed(nnodes=2, max_restarts=1), retries=3)
 def train(epochs: int = 8) -> float:
     """Return the accuracy on images that were held out."""
-    ctx = current_context().distributed_training_context
+    ctx = get_context()
     digits = load_digits()
     images, labels = torch.tensor(digits.data / 16, dtype=torch.float32), torch.tensor(digits.target)
 
     torch.manual_seed(0)
-    model = Classifier()
+    model, callback = Classifier(), LightningCallback()
     trainer = lightning.Trainer(
         accelerator=ctx.device.type,
         strategy="ddp",
         num_nodes=ctx.nnodes,
         devices=ctx.local_world_size,
         max_epochs=epochs,
-        barebones=True,  # No progress bar, logs or checkpoints of Lightning's own.
+        callbacks=[callback],
+        default_root_dir=current_context().working_directory,
+        logger=False,
+        enable_progress_bar=False,
     )
-    trainer.fit(model, DataLoader(TensorDataset(images[:1536], labels[:1536]), batch_size=32, shuffle=True))
+    loader = DataLoader(TensorDataset(images[:1536], labels[:1536]), batch_size=32, shuffle=True)
+    trainer.fit(model, loader, ckpt_path=callback.resume_path)
 
     checksum = sum(weights.abs().sum().item() for weights in model.parameters())
     print(f"one of {trainer.world_size} replicas, weights {checksum:.4f}")

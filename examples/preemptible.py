@@ -8,10 +8,10 @@ Send the process SIGTERM while it trains, then run it again: it goes on from the
 import time
 
 import torch
-from flytekit import current_context, task
+from flytekit import task
 from torch import nn
 
-from flytekitplugins.distributed import Distributed
+from flytekitplugins.distributed import Distributed, get_context
 
 # checkpoint_dir is what carries checkpoints across reruns on a laptop. On a cluster, leave it out: Flyte's own
 # checkpoint storage carries them across `retries`.
@@ -20,18 +20,14 @@ CONFIG = Distributed(nnodes=2, nproc_per_node=2, max_restarts=2, hang_timeout=60
 
 @task(task_config=CONFIG, retries=3, interruptible=True)
 def train(steps: int = 2000) -> float:
-    ctx = current_context().distributed_training_context
+    ctx = get_context()
     ctx.init_process_group()
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(nn.Linear(8, 1).to(ctx.device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 
-    step = 0
-    if checkpoint := ctx.load_checkpoint():
-        state = torch.load(checkpoint.path / "state.pt", map_location=ctx.device)
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        step = checkpoint.step
+    state = {"model": model, "optimizer": optimizer}
+    step = ctx.load_state(state) or 0
     if ctx.is_main:
         print(f"starting at step {step}")
 
@@ -49,10 +45,9 @@ def train(steps: int = 2000) -> float:
 
         stopping = ctx.should_stop()
         if stopping or step % 100 == 0:
-            with ctx.save_checkpoint(step) as folder:
-                if ctx.is_main:
-                    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, folder / "state.pt")
-                    print(f"saving step {step}")
+            ctx.save_state(step, state, background=True)
+            if ctx.is_main:
+                print(f"saving step {step}")
         if stopping:
             break  # The attempt ends as retryable, whatever is returned.
     return model.module.weight.mean().item()

@@ -1,0 +1,173 @@
+"""The job as a trainer's callback uses it, in a rank: reports, checkpoints with a note on how to resume, and stops."""
+
+import json
+import os
+import shutil
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from numbers import Real
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from ..context import checkpoints_of, get_context
+from ..errors import DistributedError
+from ..log import logger
+
+_NOTE, _FORMAT = "callback.json", 1
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """The newest checkpoint: a local folder with its files, and what the callback noted when it saved them."""
+
+    folder: Path
+    note: dict[str, Any]
+
+
+class TrainerJob:
+    """One callback's link to the running job. ``callback`` is the name of the callback's class."""
+
+    def __init__(self, callback: str) -> None:
+        self._callback = callback
+        #: The metrics of the last validation, and the step whose weights they were measured on.
+        self._measured: dict[str, float] = {}
+        self._measured_step = -1
+        self._has_trained = False
+
+    @cached_property
+    def resumption(self) -> Resumption | None:
+        if (checkpoint := get_context().load_checkpoint()) is None:
+            return None
+        folder = checkpoint.path
+        note = json.loads((folder / _NOTE).read_text()) if (folder / _NOTE).exists() else {}
+        if note.get("callback") != self._callback:
+            raise DistributedError(
+                f"The newest checkpoint, of step {checkpoint.step} at {checkpoint.uri}, was not saved by "
+                f"{self._callback}, which cannot resume from it. Leave all saves of this task to the callback, and "
+                "give the task a checkpoint_dir that no other uses."
+            )
+        if note["format"] != _FORMAT:
+            raise DistributedError(
+                f"The checkpoint at {checkpoint.uri} has format {note['format']}, and this {self._callback} reads "
+                f"format {_FORMAT}. Upgrade flytekitplugins-distributed."
+            )
+        return Resumption(folder, note)
+
+    def begin(self, path: object, argument: str) -> Resumption | None:
+        """Returns what the trainer is resuming from, if ``path``, which it got as ``argument``, is the callback's."""
+        is_first, self._has_trained, self._measured_step = not self._has_trained, True, -1
+        if is_first and (resumption := self.resumption):
+            if isinstance(path, str | Path) and Path(path).is_relative_to(resumption.folder):
+                return resumption
+            self.warn(
+                f"This task has a checkpoint, but the trainer got {argument}={path!r} and does not resume from it. "
+                f"Pass {argument}=callback.resume_path."
+            )
+        return None
+
+    def report(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
+        get_context().report(step, **_numbers(metrics or {}))
+
+    def record_validation(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """A checkpoint gets these metrics only if it is saved at the same step."""
+        earlier = self._measured if step == self._measured_step else {}
+        self._measured, self._measured_step = {**earlier, **_numbers(metrics)}, step
+
+    @contextmanager
+    def save(
+        self, step: int, note: Mapping[str, Any], *, tag: str, best: Iterable[str], stopping: bool
+    ) -> Iterator[Path]:
+        """``best`` has the tags of the checkpoints with the trainer's best models, which the store then keeps."""
+        context = get_context()
+        metrics = self._measured if step == self._measured_step else None
+        refers_to = sorted(set(best) - {tag})
+        with checkpoints_of(context).save(step, metrics, not stopping, tag=tag, refers_to=refers_to) as folder:
+            yield folder
+            if context.is_main:
+                (folder / _NOTE).write_text(json.dumps({"format": _FORMAT, "callback": self._callback, **note}))
+
+    def download_best(self, tag: str) -> Path:
+        if checkpoint := checkpoints_of(get_context()).load_tagged(tag):
+            return checkpoint.path
+        raise DistributedError(
+            f"The checkpoint with the trainer's best model, {tag}, is damaged or has been removed from the store, so "
+            "the trainer would end with another model. Restore it, or set another checkpoint_dir to start afresh."
+        )
+
+    def should_stop(self) -> bool:
+        return get_context().should_stop()
+
+    def stop(self) -> NoReturn:
+        """Leaves the trainer. If it returned instead, the code after it would take its model for a finished one."""
+        raise SystemExit(128 + signal.SIGTERM)
+
+    def warn(self, text: str) -> None:
+        if get_context().is_main:
+            logger.warning("%s", text)
+
+
+class Overrides:
+    """Methods that are replaced on single objects, for as long as a trainer runs."""
+
+    def __init__(self) -> None:
+        self._replaced: list[tuple[object, str, Any]] = []
+
+    def replace(self, owner: object, name: str, method: Any) -> None:
+        if not hasattr(owner, name):
+            raise DistributedError(
+                f"The callback needs {type(owner).__name__}.{name}, which this version of "
+                f"{type(owner).__module__.partition('.')[0]} lacks. Install the version named in docs/trainers.md."
+            )
+        self._replaced.append((owner, name, vars(owner).get(name)))
+        setattr(owner, name, method)
+
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """``wrapper`` gets the method that it replaces as its first argument."""
+        self.replace(owner, name, partial(wrapper, getattr(owner, name, None)))
+
+    def undo(self) -> None:
+        while self._replaced:
+            owner, name, earlier = self._replaced.pop()
+            if earlier is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, earlier)
+
+
+def files_of(path: Path) -> list[Path]:
+    """The files in a folder and its subfolders, or the file itself, as paths relative to ``path``."""
+    return [file.relative_to(path) for file in [path, *sorted(path.rglob("*"))] if file.is_file()]
+
+
+def copy(source: Path, target: Path) -> None:
+    """Copies a file or a folder. A trainer can overwrite a file in place, so links would not do."""
+    for name in files_of(source):
+        place(source / name, target / name, link=False)
+
+
+def place(source: Path, target: Path, *, link: bool) -> None:
+    """Puts a file's bytes at ``target`` in one piece, since hosts that share a disk may do so at the same time."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = target.with_name(f".{target.name}.{get_context().rank}.partial")
+    unfinished.unlink(missing_ok=True)
+    try:
+        (os.link if link else shutil.copyfile)(source, unfinished)
+    except OSError:  # A link cannot cross file systems, and some have none. Any other failure happens again here.
+        shutil.copyfile(source, unfinished)
+    unfinished.replace(target)
+    unfinished.unlink(missing_ok=True)  # A rename between two links to one file leaves both.
+
+
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Trainers also log texts and arrays. The names "step" and "self" would clash with the arguments of report()."""
+    return {
+        name: float(value)
+        for name, value in metrics.items()
+        if name not in ("step", "self")
+        and (isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1))
+    }
