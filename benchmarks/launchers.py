@@ -6,9 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
@@ -36,6 +36,10 @@ class Job:
     hosts: int = 1
     max_restarts: int = 0
     deck: bool = False
+    #: The file in ``jobs/`` with the task, and the script for torchrun.
+    files: tuple[str, str] = ("tasks.py", "workloads.py")
+    checkpoint_dir: str | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def processes(self) -> int:
@@ -122,19 +126,19 @@ def _command(job: Job, folder: Path) -> list[str | Path]:
     if job.launcher is Launcher.TORCHRUN:
         flags = [f"--nproc-per-node={job.ranks}", f"--max-restarts={job.max_restarts}"]
         meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        return [BIN / "torchrun", *flags, *meeting, "workloads.py", job.workload, folder, _size(job)]
+        return [BIN / "torchrun", *flags, *meeting, job.files[1], job.workload, folder, _size(job)]
     inputs: list[str | Path] = ["--workload", job.workload, "--folder", folder, "--size", _size(job)]
-    return [BIN / "pyflyte", "run", "tasks.py", "work", *inputs]
+    return [BIN / "pyflyte", "run", job.files[0], "work", *inputs]
 
 
 def _environment(job: Job) -> dict[str, str]:
     # The ranks of Elastic cannot import the task's file unless its folder is on PYTHONPATH.
-    env = {"PYTHONPATH": str(JOBS), "OMP_NUM_THREADS": "1"}
-    config: dict[str, float] = {"nnodes": 1, "nproc_per_node": job.ranks, "max_restarts": job.max_restarts}
+    env = {"PYTHONPATH": str(JOBS), "OMP_NUM_THREADS": "1", **job.variables}
+    config: dict[str, object] = {"nnodes": 1, "nproc_per_node": job.ranks, "max_restarts": job.max_restarts}
     plugin = None
     if job.launcher is Launcher.OURS:
         plugin = "distributed"
-        config |= {"nnodes": job.hosts, "nproc_per_node": job.ranks // job.hosts}
+        config |= {"nnodes": job.hosts, "nproc_per_node": job.ranks // job.hosts, "checkpoint_dir": job.checkpoint_dir}
         env["FLYTE_DISTRIBUTED_LOCAL"] = f"{job.hosts}x{job.ranks // job.hosts}"
     elif job.launcher in (Launcher.ELASTIC, Launcher.QUICK_ELASTIC):
         plugin = "kfpytorch"

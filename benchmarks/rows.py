@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import psutil
 
+from . import checkpoint_rows
 from .launchers import TIMEOUT, Call, Job, Launcher, Runner, script
 from .table import Comparison, Result, amount, compared, ratio
 
@@ -114,6 +115,10 @@ ROWS: dict[str, Callable[[Runner, int], Findings]] = {
     "hosts": hosts,
     "lines": partial(_volume, "lines", "log lines"),
     "reports": partial(_volume, "reports", "reports"),
+    "pause": checkpoint_rows.pause,
+    "fetched": checkpoint_rows.fetched,
+    "useful": checkpoint_rows.useful_steps,
+    "uploading": checkpoint_rows.memory_while_uploading,
 }
 
 
