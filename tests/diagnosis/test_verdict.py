@@ -27,6 +27,13 @@ def test_ranks_that_failed_because_of_it_take_one_line():
     assert verdict.text == "rank 3 on host-1 KILLED\nAlso failed, after it or because of it: ranks 0-2, 4-511."
 
 
+def test_ranks_that_leave_after_a_stop_signal_are_not_said_to_have_failed():
+    stop = replace(faults.of_stop(), rank=0, host="a", time=0)
+    leavers = [replace(capture(SystemExit(143)), rank=1, host="a"), replace(faults.of_exit(-15), rank=2, host="b")]
+    assert decide([stop, *leavers]).text == stop.headline
+    assert "because of it: rank 3." in decide([stop, *leavers, replace(capture(OSError()), rank=3, host="b")]).text
+
+
 def test_the_text_fits_flytes_limit_and_keeps_both_ends():
     verdict = decide([replace(capture(ValueError("start" + "\U0001f600\udcff" * 10**6 + "end")), rank=0, host="a")])
     assert len(verdict.text.encode()) < 40 * 1024

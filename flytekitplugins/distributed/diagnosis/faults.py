@@ -52,6 +52,7 @@ class Fault:
         return f"{self.who} {self.summary}".lstrip()
 
 
+EXITED = "exited with code"
 _CRASH = "a crash in native code"
 _HINTS = {
     "SIGKILL": "most often the kernel's answer to running out of memory; raise the limit or use a smaller batch",
@@ -85,7 +86,7 @@ def of_exit(code: int, trace: str = "", last_lines: str = "") -> Fault:
 
 
 def left(code: object) -> str:
-    return f"exited with code {code} before it had a result (return from the function or raise an exception instead)"
+    return f"{EXITED} {code} before it had a result (return from the function or raise an exception instead)"
 
 
 def of_stop() -> Fault:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..errors import ClusterError, DistributedError, HangError, RankError
 from . import exceptions, stacks
-from .faults import Fault, Kind, name_ranks
+from .faults import EXITED, Fault, Kind, name_ranks
 
 #: Bytes for a traceback, and again for the stacks. Flyte cuts the middle out of messages over 100 KiB.
 _MOST_DETAIL = 16_000
@@ -49,6 +49,8 @@ def decide(faults: Sequence[Fault], rank_stacks: str = "") -> Verdict:
     """Blame the earliest fault of the most telling kind."""
     cause = min(faults, key=lambda fault: (fault.kind, fault.time))
     parts = [cause.headline, _shorten(cause.detail), _shorten(rank_stacks)]
+    if cause.kind is Kind.STOPPED:
+        faults = [fault for fault in faults if not _answers_a_stop(fault)]
     followers = {fault.rank for fault in faults if fault.rank is not None and fault.rank != cause.rank}
     if followers:
         parts.append(f"Also failed, after it or because of it: {name_ranks(followers)}.")
@@ -76,6 +78,11 @@ def decide_with_stacks(faults: Sequence[Fault], by_rank: Mapping[int, str], host
         summary = f"did not take part in a collective, where {cause.headline}"
         blamed = Fault(kind=Kind.HUNG, summary=summary, rank=odd, host=hosts[odd], retryable=True)
     return decide([blamed, *(fault for fault in faults if fault.kind is Kind.COLLECTIVE)], stacks.format_groups(groups))
+
+
+def _answers_a_stop(fault: Fault) -> bool:
+    """A rank that dies of the stop signal or raises SystemExit, as the trainers' callbacks do, has not failed."""
+    return fault.kind is Kind.STOPPED or (fault.kind is Kind.RAISED and fault.summary.startswith(EXITED))
 
 
 def _shorten(text: str) -> str:

@@ -85,9 +85,8 @@ class TaskWork:
                 except IgnoreOutputs:
                     value = outputs.IGNORED
                 except SystemExit:
-                    if (
-                        worker.client.stopping
-                    ):  # An elastic job lets the stopped host go as soon as its ranks have ended.
+                    # An elastic job lets the stopped host go as soon as its ranks have ended.
+                    if worker.client.stopping:
                         checkpoints.finish()
                     raise
                 # A rank's value may be a folder that the host's other ranks are still writing.
