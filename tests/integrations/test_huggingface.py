@@ -1,4 +1,6 @@
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ from tests.integrations.mishaps import befall, run_through
 
 pytestmark = pytest.mark.slow
 
+#: What a run stored that was stopped at step 10. It stands for users' checkpoints, so it is never made again.
+FORMAT_1 = Path(__file__).with_name("huggingface-format-1")
 #: By the step of each evaluation. The best is early, so that only a disk that is gone has its folder.
 ERRORS = {3: 2.0, 6: 1.0, 9: 3.0, 12: 4.0, 15: 5.0}
 
@@ -92,3 +96,8 @@ def test_a_crash_and_stops_in_training_and_in_validation_change_no_bit_of_the_la
     assert run_through(trainer_task(tmp_path / "b"), attempts) == undisturbed
     found = set(re.findall(r"Found the checkpoint of step (\d+)", capsys.readouterr().err))
     assert found >= {"3", "10", "12", "15"}
+
+
+def test_format_1_resumes_and_brings_back_the_best_model(tmp_path, capsys):
+    trainer_task(shutil.copytree(FORMAT_1, tmp_path / "checkpoints"))(mishaps={})
+    assert re.findall(r"Found the checkpoint of step (\d+)", capsys.readouterr().err)[0] == "10"

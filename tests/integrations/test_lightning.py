@@ -1,4 +1,6 @@
 import re
+import shutil
+from pathlib import Path
 
 import lightning
 import pytest
@@ -14,6 +16,8 @@ from tests.integrations.mishaps import befall, run_through
 
 pytestmark = pytest.mark.slow
 
+#: What a run stored that was stopped at step 10. It stands for users' checkpoints, so it is never made again.
+FORMAT_1 = Path(__file__).with_name("lightning-format-1")
 #: By epoch, each of four steps. The best is early, so that only a disk that is gone has its file.
 LOSSES = [2.0, 1.0, 3.0, 4.0, 5.0]
 
@@ -78,3 +82,8 @@ def test_a_crash_and_stops_in_training_and_in_validation_change_no_bit_of_the_la
     assert run_through(trainer_task(tmp_path / "b"), attempts) == undisturbed
     found = set(re.findall(r"Found the checkpoint of step (\d+)", capsys.readouterr().err))
     assert found >= {"4", "10", "12", "20"}
+
+
+def test_format_1_resumes_and_brings_back_the_best_model(tmp_path, capsys):
+    trainer_task(shutil.copytree(FORMAT_1, tmp_path / "checkpoints"))(mishaps={})
+    assert re.findall(r"Found the checkpoint of step (\d+)", capsys.readouterr().err)[0] == "10"
