@@ -4,7 +4,7 @@ import io
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 BYTES_PER_SECOND = 16 * 2**20
@@ -21,6 +21,7 @@ class SlowStore:
                 pass
 
         self._moto, self._link = DomainDispatcherApplication(create_backend_app), threading.Lock()
+        self._posting = threading.Lock()
         self.server = make_server("127.0.0.1", 0, self._handle, threaded=True, request_handler=QuietHandler)
         #: The bytes of all answers to a GET.
         self.fetched = 0
@@ -39,7 +40,10 @@ class SlowStore:
     def _handle(self, environ: dict[str, Any], start_response: Callable[..., Any]) -> list[bytes]:
         sent = environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
         self._carry(len(sent))
-        body = b"".join(self._moto({**environ, "wsgi.input": io.BytesIO(sent)}, start_response))
+        # moto can take longer to join the parts of an upload than the client waits. The client's repeated request
+        # must then wait for the first, or each would join them again, with gigabytes of memory.
+        with self._posting if environ["REQUEST_METHOD"] == "POST" else nullcontext():
+            body = b"".join(self._moto({**environ, "wsgi.input": io.BytesIO(sent)}, start_response))
         self._carry(len(body), is_fetched=environ["REQUEST_METHOD"] == "GET")
         return [body]
 
