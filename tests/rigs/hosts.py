@@ -35,7 +35,9 @@ _PIDFD_GETFD = 438
 
 _NETWORK_SETUP = f"""
 ip link set lo up
-ip link add bridge0 type bridge
+# A bridge with no hardware address of its own takes its lowest port's. A new host could then change it, and the other
+# hosts would not reach the gateway until they had forgotten the old one.
+ip link add bridge0 address 02:00:00:00:00:00 type bridge
 ip address add {GATEWAY}/24 dev bridge0
 ip link set bridge0 up
 for name in hosts nsswitch.conf resolv.conf; do

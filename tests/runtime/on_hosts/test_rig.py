@@ -33,6 +33,12 @@ def test_a_cut_link_drops_traffic(network):
             after.connect((two.address, 4000))
 
 
+def test_the_gateway_keeps_its_hardware_address_when_a_host_comes(network):
+    before = network.run(["ip", "-brief", "link", "show", "bridge0"]).split()[2]
+    network.add("one")
+    assert network.run(["ip", "-brief", "link", "show", "bridge0"]).split()[2] == before
+
+
 def test_what_a_command_leaves_behind_is_seen(network):
     host = network.add("one")
     process = host.start(["sh", "-c", "setsid sleep 1000 & echo up; wait"])
