@@ -80,7 +80,7 @@ class Runtime:
     """The running job, as a rank's context needs it."""
 
     report: Callable[[float | None, Mapping[str, float]], None]
-    should_stop: Callable[[], bool]
+    should_stop: Callable[[bool], bool]
     checkpoints: CheckpointCalls
 
 
@@ -206,9 +206,13 @@ class DistributedTrainingContext:
             shown = numbers if at is None else {"step": at, **numbers}
             logger.info("rank %s: %s", self.rank, " ".join(f"{name}={value:.10g}" for name, value in shown.items()))
 
-    def should_stop(self) -> bool:
-        """Whether to save and return. Call it on every rank once a step: it turns true at the same call on all."""
-        return self._job("should_stop").should_stop()
+    def should_stop(self, sync: bool = True) -> bool:
+        """Whether to save and return. Call it on every rank once a step: it turns true at the same call on all.
+
+        Ranks that work independently may never reach that call. With ``sync=False`` it is true as soon as this rank
+        has heard of a stop signal, and the call is not counted.
+        """
+        return self._job("should_stop").should_stop(sync)
 
     def save_checkpoint(
         self, step: int, *, metrics: Mapping[str, SupportsFloat] | None = None, background: bool = False

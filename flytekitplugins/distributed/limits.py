@@ -34,8 +34,15 @@ class TimeLimits:
     stacks: float = 3
     #: For a checkpoint, if ``hang_timeout`` is set and is shorter, and for the uploads that a failure leaves in flight.
     checkpoint: float = 3600
-    #: With neither progress nor output, before the stacks are logged.
+    #: With neither progress nor output, before the stacks are logged, if nothing tells how long that may take.
     quiet: float = 600
+    #: The least for the same if the job has been making steps, or if some ranks wait for others.
+    least_quiet: float = 45
+    #: For a rank to stay in one collective or at one barrier, before the coordinator looks for a deadlock.
+    standstill: float = 5
+    #: Between two comparisons of the ranks' arrivals at their collectives: at first, and in a job that has run long.
+    first_survey: float = 2
+    survey: float = 30
 
     # On one host.
     #: For a rank's reports and lines to be sent as one batch.
@@ -52,6 +59,10 @@ class TimeLimits:
     exit_handlers: float = 120
     #: The same once SIGTERM has come.
     exit_after_signal: float = 3
+    #: The same after a failure, and for the other ranks' handlers for SIGTERM.
+    exit_after_failure: float = 10
+    #: For a rank to say that it needs that time.
+    abort: float = 1
     #: For killed processes to go. One that waits in a GPU driver does not die at once.
     kill: float = 10
     #: For a supervisor or a launcher to kill its descendants and exit.
@@ -88,6 +99,10 @@ class TimeLimits:
     notice_silence: float = 10
     #: For the job's notice to be withdrawn, once the ranks have gone.
     store_closing: float = 3
+    #: For finding the checkpoint that the next attempt would resume from, after a failure.
+    outlook: float = 3
+    #: The same for a process that is itself a rank, which its launcher is about to kill.
+    hurried_outlook: float = 0.3
 
     # SageMaker.
     #: For any call of the connector. Flyte waits 10 s, and then keeps nothing of the answer.

@@ -68,7 +68,7 @@ def test_it_keeps_its_arguments_and_attributes():
 
 @pytest.mark.parametrize(("module", "name"), [("this", "Error"), ("os", "system"), ("builtins", "SystemExit")])
 def test_only_an_imported_exception_class_is_rebuilt_and_the_rest_stay_retryable(module, name, capsys):
-    error = travelled(FlyteRecoverableException("echo hello"), module=module, name=name)
+    error = travelled(FlyteRecoverableException("echo hello"), classes=[[module, name], ["builtins", "Exception"]])
     assert type(error) is RankError and error.retryable
     assert str(error).startswith("rank 3 on b raised FlyteRecoverableException")
     assert capsys.readouterr().out == ""

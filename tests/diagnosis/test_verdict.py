@@ -6,20 +6,21 @@ from hypothesis import strategies as st
 
 from flytekitplugins.distributed.diagnosis import faults, stacks
 from flytekitplugins.distributed.diagnosis.exceptions import capture
+from flytekitplugins.distributed.diagnosis.exits import of_exit
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
-from flytekitplugins.distributed.diagnosis.verdict import decide, decide_with_stacks
+from flytekitplugins.distributed.diagnosis.verdict import decide
 
 
-def fault(kind, rank, time=0):
-    return Fault(kind=kind, summary=kind.name, rank=rank, host=f"host-{rank // 2}", time=time)
+def fault(kind, rank):
+    return Fault(kind=kind, summary=kind.name, rank=rank, host=f"host-{rank // 2}")
 
 
-def test_the_most_telling_kind_wins_in_any_order_and_then_the_earliest():
+def test_the_most_telling_kind_wins_in_any_order_and_then_the_first_to_arrive():
     order = [Kind.CLUSTER, Kind.KILLED, Kind.RAISED, Kind.HUNG, Kind.COLLECTIVE]
     for best in range(len(order)):
-        some = [fault(kind, rank, time=-rank) for rank, kind in enumerate(order)][best:]
+        some = [fault(kind, rank) for rank, kind in enumerate(order)][best:]
         assert {decide(shuffled).cause.rank for shuffled in itertools.permutations(some)} == {best}
-    assert decide([fault(Kind.RAISED, 0, time=2), fault(Kind.RAISED, 3, time=1)]).cause.rank == 3
+    assert decide([fault(Kind.RAISED, 3), fault(Kind.RAISED, 0)]).cause.rank == 3
 
 
 def test_ranks_that_failed_because_of_it_take_one_line():
@@ -28,8 +29,8 @@ def test_ranks_that_failed_because_of_it_take_one_line():
 
 
 def test_ranks_that_leave_after_a_stop_signal_are_not_said_to_have_failed():
-    stop = replace(faults.of_stop(), rank=0, host="a", time=0)
-    leavers = [replace(capture(SystemExit(143)), rank=1, host="a"), replace(faults.of_exit(-15), rank=2, host="b")]
+    stop = replace(faults.of_stop(), rank=0, host="a")
+    leavers = [replace(capture(SystemExit(143)), rank=1, host="a"), replace(of_exit(-15), rank=2, host="b")]
     assert decide([stop, *leavers]).text == stop.headline
     assert "because of it: rank 3." in decide([stop, *leavers, replace(capture(OSError()), rank=3, host="b")]).text
 
@@ -40,17 +41,10 @@ def test_the_text_fits_flytes_limit_and_keeps_both_ends():
     assert verdict.text.startswith("rank 0 on a raised ValueError: start") and verdict.text.endswith("end")
 
 
-def test_of_two_ranks_the_one_that_is_not_in_a_collective_is_the_odd_one():
-    hang = Fault(kind=Kind.HUNG, summary="no progress")
-    verdict = decide_with_stacks([hang], {0: "in all_reduce", 1: "in load_batch"}, ["a", "b"])
-    assert verdict.text.splitlines()[:2] == ["rank 1 on b is the odd one out: no progress", "Stack of rank 1:"]
-    assert "stuck where all ranks are" in decide_with_stacks([hang], {0: "x", 1: "x"}, ["a", "b"]).text
-
-
 def test_signals_are_named_with_a_hint():
-    assert "/dev/shm" in faults.of_exit(-7).summary
-    assert (faults.of_exit(-9).exit_code, faults.of_exit(0).exit_code, faults.of_exit(3).exit_code) == (137, 1, 3)
-    assert faults.of_exit(-15).retryable
+    assert "/dev/shm" in of_exit(-7).summary
+    assert (of_exit(-9).exit_code, of_exit(0).exit_code, of_exit(3).exit_code) == (137, 1, 3)
+    assert of_exit(-15).retryable
 
 
 @settings(derandomize=True)

@@ -11,6 +11,7 @@ from ..log import logger
 from ..monitor.observer import Observer, guarded
 from ..runtime import Host, Service, on_daemon_thread
 from .answers import Answers, Question
+from .catalog import Catalog
 from .exports import export
 from .layout import Folder, Labels, Origin
 from .locations import Locations
@@ -40,6 +41,8 @@ class CheckpointService(Service):
         self._answers, self._saves = Answers(self._store, keep), Saves(self._threads, observer)
         #: The copy of each checkpoint that has been exported, by its URI.
         self._exports: dict[str, asyncio.Task[str]] = {}
+        self._locations = locations
+        self._is_kept_for_next_attempt = config.checkpoint_dir is not None or locations.pointer is not None
         self._is_closed = False
 
     async def answer(self, request: Mapping[str, Any], hosts: Callable[[], Sequence[Host]]) -> Any:
@@ -84,10 +87,32 @@ class CheckpointService(Service):
             logger.warning("%s\nThe checkpoint of step %d is still being stored.", cause, steps[-1])
         await self._saves.wait()
 
+    async def outlook(self, limit: float) -> str:
+        try:
+            # Not on the store's thread, which may be held by the very outage that has ended the job.
+            newest = self._store.newest or await asyncio.wait_for(on_daemon_thread(partial(self._search, limit)), limit)
+        except Exception as error:
+            why = str(error) or "the store did not answer in time"
+            return f"It is not known which checkpoint another attempt would resume from: {why:.300}"
+        if newest is None:
+            return "No checkpoint is stored, so another attempt would start from the beginning."
+        if not self._is_kept_for_next_attempt:
+            return (
+                f"The newest checkpoint is that of step {newest.step}, at {newest.uri}. Without checkpoint_dir, "
+                "another run would start from the beginning."
+            )
+        return f"Another attempt would resume from the checkpoint of step {newest.step}."
+
     def close(self) -> None:
         """Call it when the job has ended. The next attempt then has nothing to wait for."""
         self._is_closed = True
         self._threads.close()
+
+    def _search(self, limit: float) -> Folder | None:
+        storage = self._storage.hurried(limit / 2)
+        roots = self._locations.find_roots(storage)
+        found, _ = Catalog(storage).newest((*roots.own, *roots.recovered))
+        return found.folder if found else None
 
     async def _export(self, folder: Folder) -> str:
         def is_wanted() -> bool:

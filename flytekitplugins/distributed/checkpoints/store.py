@@ -49,6 +49,8 @@ class Store:
         self._earlier: list[Writer] = []
         self._origins: dict[Writer, Origin] = {}
         self._is_superseded = False
+        #: The newest checkpoint that this job has loaded or committed. Any thread may read it.
+        self.newest: Folder | None = None
 
     def load(self) -> Entry | None:
         """This job's newest checkpoint if it has one, and otherwise the newest of any job."""
@@ -66,6 +68,7 @@ class Store:
                     f"checkpoint_dir has removed them. It resumes from {found.folder.uri}, which another job "
                     "saved."
                 )
+            self.newest = found.folder if found else None
             return found
 
     def load_all(self) -> list[Entry]:
@@ -139,6 +142,7 @@ class Store:
                 self._in_flight.remove(folder)
                 self._own = sorted([folder, *self._own], reverse=True)  # During a stop, the newest is committed first.
                 self._storage.write(folder.manifest, layout.encode_manifest(folder.step, manifest))
+                self.newest = max(folder, self.newest) if self.newest and self.newest in self._own else folder
         finally:
             self.abandon(folder)
         self._tidy(lambda storage: self._prune(storage, held))

@@ -1,12 +1,12 @@
 """One thing that went wrong, as the process that saw it tells it."""
 
-import re
 import signal
-import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
+
+from ..frameworks.known_errors import Blame, KnownError
 
 
 class Kind(IntEnum):
@@ -22,8 +22,11 @@ class Kind(IntEnum):
     LAUNCHER = 4
     #: torchrun ended the ranks to admit a host.
     RETIRED = 5
-    HUNG = 6
-    COLLECTIVE = 7
+    #: The ranks are known to disagree about their collectives.
+    DEADLOCK = 6
+    HUNG = 7
+    #: A collective timed out or lost its connection, which shows that some other rank was absent.
+    COLLECTIVE = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,10 +39,13 @@ class Fault:
     rank: int | None = None
     host: str | None = None
     detail: str = ""
+    advice: str = ""
+    #: Whether Flyte's next attempt may succeed.
     retryable: bool = False
+    #: False if not even one of ``max_restarts`` is worth spending.
+    restartable: bool = True
     exit_code: int = 1
     exception: Mapping[str, Any] | None = None
-    time: float = field(default_factory=time.time)
 
     @property
     def who(self) -> str:
@@ -53,36 +59,17 @@ class Fault:
 
 
 EXITED = "exited with code"
-_CRASH = "a crash in native code"
-_HINTS = {
-    "SIGKILL": "most often the kernel's answer to running out of memory; raise the limit or use a smaller batch",
-    "SIGSEGV": _CRASH,
-    "SIGILL": "native code built for another processor",
-    "SIGFPE": _CRASH,
-    "SIGABRT": "native code gave up",
-    "SIGBUS": "often a full /dev/shm; raise shared_memory or use fewer DataLoader workers",
-}
-#: It aborts the ranks that were waiting, which are not the cause. It also meets a rank's own CUDA errors, which are.
-_WATCHDOG = re.compile(r"ProcessGroupNCCL.*watchdog|watchdog.*collective|ncclCommWatchdog", re.IGNORECASE)
+#: Bytes for a traceback, and again for the stacks. Flyte cuts the middle out of messages over 100 KiB.
+_MOST_DETAIL = 16_000
 
 
-def of_exit(code: int, trace: str = "", last_lines: str = "") -> Fault:
-    """A rank's process ended with no result. A negative ``code`` is a signal; ``trace`` is faulthandler's."""
-    if code >= 0:
-        return Fault(kind=Kind.KILLED, summary=left(code), exit_code=code or 1)
-    try:
-        name = signal.Signals(-code).name
-    except ValueError:
-        name = f"signal {-code}"
-    if name == "SIGTERM":
-        return of_stop()
-    if name == "SIGABRT":
-        trace = f"Its last lines:\n{last_lines}\n{trace}" if last_lines else trace
-        if _WATCHDOG.search(last_lines) and "CUDA error" not in last_lines:
-            summary = "was aborted by NCCL's watchdog, after a collective failed or timed out"
-            return Fault(kind=Kind.COLLECTIVE, summary=summary, detail=trace.strip(), retryable=True, exit_code=134)
-    hint = f" ({_HINTS[name]})" if name in _HINTS else ""
-    return Fault(kind=Kind.KILLED, summary=f"was killed by {name}{hint}", detail=trace.strip(), exit_code=128 - code)
+def as_known(fault: Fault, known: KnownError | None) -> Fault:
+    """Adds what a framework knows of the error behind a rank's fault."""
+    if known is None:
+        return fault
+    kind = {Blame.OWN: fault.kind, Blame.PEER: Kind.COLLECTIVE, Blame.MISMATCH: Kind.DEADLOCK}[known.blame]
+    retryable = fault.retryable or known.retryable or known.blame is Blame.PEER
+    return replace(fault, kind=kind, advice=known.advice, retryable=retryable)
 
 
 def left(code: object) -> str:
@@ -126,3 +113,13 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def name_some(names: list[str], most: int = 16) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def shorten(text: str, most: int = _MOST_DETAIL) -> str:
+    """Leaves out the middle of a long text. A traceback has its cause at one end and its message at the other."""
+    encoded = text.encode(errors="backslashreplace")
+    if len(encoded) <= most:
+        return text
+    head = most * 3 // 4
+    start, end = encoded[:head].decode(errors="ignore"), encoded[head - most :].decode(errors="ignore")
+    return f"{start}\n[... {len(encoded) - most} bytes left out ...]\n{end}"

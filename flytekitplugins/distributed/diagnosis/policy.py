@@ -17,7 +17,7 @@ class Recovery(Enum):
 
 def recovery(cause: Fault, *, restarts_left: int, is_stopping: bool, has_enough_hosts: bool) -> Recovery:
     """``is_stopping`` is whether a host that the job cannot do without has had a stop signal."""
-    if is_stopping or cause.kind is Kind.INTERNAL:
+    if is_stopping or cause.kind is Kind.INTERNAL or not cause.restartable:
         return Recovery.FINISH
     if cause.kind is Kind.RETIRED:
         return Recovery.REGROUP

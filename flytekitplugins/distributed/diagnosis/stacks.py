@@ -3,17 +3,43 @@
 import os
 import re
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from .faults import name_ranks
+from ..frameworks.collectives import CollectiveRecord
+from .faults import Fault, name_ranks
 
 #: File, line and function.
 Frame = tuple[str, int, str]
 
+#: The name of the barrier that every rank comes to when the user's function has returned.
+RETURNED = "returned from the function"
+
 _MOST_FRAMES = 60
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
-_MACHINERY = ("<string>", "<frozen ", "runpy.py", f"{os.sep}asyncio{os.sep}")
+_MACHINERY = ("<string>", "<frozen ", "runpy.py", "contextlib.py", f"{os.sep}asyncio{os.sep}")
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    """Where one rank is, as the coordinator has heard it."""
+
+    stack: str = ""
+    record: CollectiveRecord | None = None
+    #: The name of the plugin's barrier at which it waits. The name completes "rank 3 has ...".
+    barrier: str | None = None
+    #: The exception whose `except` or `finally` block it is in.
+    handling: Fault | None = None
+
+    @property
+    def text(self) -> str:
+        lines = [self.stack] if self.stack and self.barrier != RETURNED else []
+        if self.handling:
+            lines.append(f"  while cleaning up after it {self.handling.summary}")
+        if self.barrier:
+            lines.append(f"  has {self.barrier}, and waits for the other ranks")
+        return "\n".join(lines)
 
 
 def users_part(frames: Sequence[Frame]) -> list[Frame]:
@@ -28,8 +54,15 @@ def users_part(frames: Sequence[Frame]) -> list[Frame]:
     return list(frames[-_MOST_FRAMES:])
 
 
-def format_frames(frames: Sequence[Frame]) -> str:
-    return "".join(traceback.format_list([traceback.FrameSummary(*frame) for frame in frames])).rstrip()
+def format_stack(frames: Sequence[Frame]) -> str:
+    """Without this package's frames, unless there are no others. The user's own are the outermost of a deep stack."""
+    first = next((index for index, frame in enumerate(frames) if frame[0].startswith(_PACKAGE)), 0)
+    called = frames[first:]
+    kept = [each for each in called if not each[0].startswith(_PACKAGE) and not any(x in each[0] for x in _MACHINERY)]
+    lines = traceback.format_list([traceback.FrameSummary(*frame) for frame in kept or called])
+    if len(lines) > _MOST_FRAMES:
+        lines[_MOST_FRAMES // 3 : -_MOST_FRAMES * 2 // 3] = [f"  [... {len(lines) - _MOST_FRAMES} frames ...]\n"]
+    return "".join(lines).rstrip()
 
 
 def parse_faulthandler(dump: str) -> list[Frame]:
@@ -39,18 +72,20 @@ def parse_faulthandler(dump: str) -> list[Frame]:
     return [(file, int(line), function) for file, line, function in reversed(found)]
 
 
-def group(stacks: Mapping[int, str], world_size: int) -> list[tuple[list[int], str]]:
+def group(ranks: Mapping[int, Whereabouts], shown: Iterable[int]) -> list[tuple[list[int], str]]:
     """Ranks with equal stacks together, the odd one first. Ranks that gave no stack are the oddest."""
     groups: dict[str, list[int]] = {}
-    for rank in range(world_size):
-        groups.setdefault(stacks.get(rank, ""), []).append(rank)
+    for rank in shown:
+        groups.setdefault(ranks.get(rank, Whereabouts()).text, []).append(rank)
 
-    def oddness(item: tuple[str, list[int]]) -> tuple[bool, int, bool]:
+    def oddness(item: tuple[str, list[int]]) -> tuple[bool, int, bool, bool]:
         # Between groups of one size, ranks that wait for their peers are the victims.
-        stack, ranks = item
-        return bool(stack), len(ranks), bool(re.search(r"[/\\]distributed[/\\]|all_?reduce|barrier", stack, re.I))
+        text, members = item
+        first = ranks.get(members[0], Whereabouts())
+        is_in_collective = re.search(r"[/\\]distributed[/\\]|all_?reduce|barrier|backward", first.stack, re.I)
+        return bool(text), len(members), bool(is_in_collective and not first.barrier), bool(first.barrier)
 
-    return [(ranks, stack) for stack, ranks in sorted(groups.items(), key=oddness)]
+    return [(members, text) for text, members in sorted(groups.items(), key=oddness)]
 
 
 def format_groups(groups: Sequence[tuple[list[int], str]]) -> str:

@@ -1,18 +1,17 @@
 """From all the faults of an attempt to its one cause."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import ClusterError, DistributedError, HangError, RankError
-from . import exceptions, stacks
-from .faults import EXITED, Fault, Kind, name_ranks
+from . import exception_records
+from .faults import EXITED, Fault, Kind, name_ranks, shorten
 
-#: Bytes for a traceback, and again for the stacks. Flyte cuts the middle out of messages over 100 KiB.
-_MOST_DETAIL = 16_000
 _ERRORS = {
     Kind.INTERNAL: DistributedError,
     Kind.STOPPED: DistributedError,
     Kind.CLUSTER: ClusterError,
+    Kind.DEADLOCK: HangError,
     Kind.HUNG: HangError,
 }
 
@@ -26,6 +25,16 @@ class Verdict:
     text: str
     #: What the blamed rank printed last.
     last_lines: Sequence[str] = ()
+    #: Where another attempt would resume. It is also the last line of ``text``.
+    outlook: str = ""
+
+    @property
+    def brief(self) -> str:
+        """For a reader who gets the traceback with the exception."""
+        return "\n".join(filter(None, [self.cause.headline, self.cause.advice, self.outlook]))
+
+    def with_outlook(self, outlook: str) -> "Verdict":
+        return replace(self, text=f"{self.text}\n{outlook}", outlook=outlook) if outlook else self
 
     @property
     def text_with_last_lines(self) -> str:
@@ -37,18 +46,28 @@ class Verdict:
 
     def to_exception(self) -> Exception:
         """The rank's own exception if it can be rebuilt here, else one of the plugin's."""
-        error = exceptions.rebuild(self.cause.exception) if self.cause.exception else None
+        error = exception_records.rebuild(self.cause.exception) if self.cause.exception else None
         if error is None:
             return _ERRORS.get(self.cause.kind, RankError)(self.text, retryable=self.cause.retryable)
         if error.args == (str(error),):  # Only a plain message is changed: code may read other arguments.
-            error.args = (f"{self.cause.who}: {error}",)
+            error.args = (type(error.args[0])(f"{self.cause.who}: {error}"),)
+        return self.annotate(error)
+
+    def annotate(self, error: Exception) -> Exception:
+        """Adds notes to the blamed rank's exception, with what its message does not say."""
+        assert self.cause.exception
+        who, name = self.cause.who, self.cause.exception["classes"][0][1].rpartition(".")[2]
+        is_told = str(error).startswith(who) and type(error).__name__ == name
+        notes = ["" if is_told else f"{name} was raised by {who}.", self.cause.advice]
+        if any(notes):  # add_note() does the same from Python 3.11 on.
+            vars(error)["__notes__"] = [*vars(error).get("__notes__", ()), *filter(None, notes)]
         return error
 
 
-def decide(faults: Sequence[Fault], rank_stacks: str = "") -> Verdict:
-    """Blame the earliest fault of the most telling kind."""
-    cause = min(faults, key=lambda fault: (fault.kind, fault.time))
-    parts = [cause.headline, _shorten(cause.detail), _shorten(rank_stacks)]
+def decide(faults: Sequence[Fault], rank_stacks: str = "", *, cause: Fault | None = None) -> Verdict:
+    """Blames the first fault of the most telling kind. They are in the order of arrival, as hosts' clocks differ."""
+    cause = cause or min(faults, key=lambda fault: fault.kind)
+    parts = [cause.headline, cause.advice, shorten(cause.detail), shorten(rank_stacks)]
     if cause.kind is Kind.STOPPED:
         faults = [fault for fault in faults if not _answers_a_stop(fault)]
     followers = {fault.rank for fault in faults if fault.rank is not None and fault.rank != cause.rank}
@@ -62,33 +81,6 @@ def decide(faults: Sequence[Fault], rank_stacks: str = "") -> Verdict:
     return Verdict(replace(cause, detail=""), text)
 
 
-def decide_with_stacks(faults: Sequence[Fault], by_rank: Mapping[int, str], hosts: Sequence[str]) -> Verdict:
-    """For a hang, or a collective's error with no other cause: blame the rank that is somewhere else."""
-    cause = min(faults, key=lambda fault: (fault.kind, fault.time))
-    failed = {fault.rank for fault in faults}
-    groups = [(ranks, stack) for ranks, stack in stacks.group(by_rank, len(hosts)) if not failed.issuperset(ranks)]
-    groups = [([rank for rank in ranks if rank not in failed], stack) for ranks, stack in groups]
-    if not groups or cause.kind < Kind.HUNG:
-        return decide(faults)
-    odd = groups[0][0][0]
-    if cause.kind is Kind.HUNG:
-        where = "is the odd one out" if len(groups) > 1 else "is stuck where all ranks are"
-        blamed = replace(cause, rank=odd, host=hosts[odd], summary=f"{where}: {cause.summary}")
-    else:
-        summary = f"did not take part in a collective, where {cause.headline}"
-        blamed = Fault(kind=Kind.HUNG, summary=summary, rank=odd, host=hosts[odd], retryable=True)
-    return decide([blamed, *(fault for fault in faults if fault.kind is Kind.COLLECTIVE)], stacks.format_groups(groups))
-
-
 def _answers_a_stop(fault: Fault) -> bool:
     """A rank that dies of the stop signal or raises SystemExit, as the trainers' callbacks do, has not failed."""
     return fault.kind is Kind.STOPPED or (fault.kind is Kind.RAISED and fault.summary.startswith(EXITED))
-
-
-def _shorten(text: str) -> str:
-    encoded = text.encode(errors="backslashreplace")
-    if len(encoded) <= _MOST_DETAIL:
-        return text
-    head = _MOST_DETAIL * 3 // 4
-    start, end = encoded[:head].decode(errors="ignore"), encoded[head - _MOST_DETAIL :].decode(errors="ignore")
-    return f"{start}\n[... {len(encoded) - _MOST_DETAIL} bytes left out ...]\n{end}"

@@ -50,12 +50,12 @@ class ForCaller:
             return _literals(result)
         own = result.own_error
         if isinstance(own, Exception) and verdict.cause.rank == rank and verdict.cause.exception:
-            logger.error("%s", verdict.cause.headline)
-            raise own
+            logger.error("%s", verdict.brief)
+            raise verdict.annotate(own)
         error = verdict.to_exception()
         if verdict.cause.exception and str(error) != verdict.text:
             # The rebuilt exception shows its traceback itself, but not the exceptions that led to it.
-            logger.error("%s", verdict.text if verdict.cause.exception["chained"] else verdict.cause.headline)
+            logger.error("%s", verdict.text if verdict.cause.exception["chained"] else verdict.brief)
         raise error
 
     def conclude(self, result: JobResult) -> int:

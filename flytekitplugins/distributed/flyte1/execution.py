@@ -114,7 +114,7 @@ def _run(
         has_copies=has_copies,
         pretended=placement if placement.platform == "testing" else None,
     )
-    history = HistoryWithDecks(params.decks)
+    history = HistoryWithDecks(params.decks, is_shown=params.enable_deck)
     origin = origin_of(ctx, inputs, registered=registered)
     storage, new_output = storage_of(ctx), partial(new_output_folder, ctx)
     checkpoints = CheckpointService(config, work.locations, storage, origin, history, new_output)

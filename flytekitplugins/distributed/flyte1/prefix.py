@@ -111,7 +111,7 @@ class Prefix:
             origin=execution_pb2.ExecutionError.USER,
             worker=cause.host or "",
         )
-        error.timestamp.FromNanoseconds(int(cause.time * 1e9))
+        error.timestamp.GetCurrentTime()
         self.storage.write(f"{self.uri}/{ERROR_FILE_NAME}", errors_pb2.ErrorDocument(error=error).SerializeToString())
 
 

@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 from ..config.distributed import FrameworkName
 from .framework import Framework
+from .known_errors import KnownError
 
 FRAMEWORKS: dict[str, type[Framework]] = {
     name: import_module(f".{name}", __name__).FRAMEWORK for name in get_args(FrameworkName)
@@ -13,9 +14,10 @@ FRAMEWORKS: dict[str, type[Framework]] = {
 # A task may use another framework beside the one that its config names, so the functions below ask all of them.
 
 
-def is_peer_error(class_names: set[str], text: str) -> bool:
-    """Whether an exception with these base classes and this text only shows that another rank has failed."""
-    return any(each.is_peer_error(class_names, text) for each in FRAMEWORKS.values())
+def recognise(class_names: set[str], text: str) -> KnownError | None:
+    """Looks up an exception by the names of its base classes and its text."""
+    known = (error for each in FRAMEWORKS.values() for error in each.known_errors)
+    return next((error for error in known if error.matches(class_names, text)), None)
 
 
 def is_safe_to_fork() -> bool:

@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 from ..clusters.accelerators import visible_gpus
 from ..errors import DistributedError
 from ..placement import Placement
+from .collectives import Recorder
+from .known_errors import KnownError
 
 
 def missing(package: str, extra: str) -> DistributedError:
@@ -32,6 +34,7 @@ class Framework:
     needs_mpirun: ClassVar[bool] = False
     #: The beginnings of the names of the variables that the preloaded modules read once, as they load.
     read_at_import: ClassVar[tuple[str, ...]] = ()
+    known_errors: ClassVar[tuple[KnownError, ...]] = ()
 
     def __init__(self, place: Placement, addresses: Sequence[tuple[str, int]], *, in_place: bool) -> None:
         self.place = place
@@ -66,18 +69,22 @@ class Framework:
         return False
 
     @staticmethod
-    def is_peer_error(class_names: set[str], text: str) -> bool:
-        return False
-
-    @staticmethod
     def portable(value: Any) -> Any:
         return value
+
+    @staticmethod
+    def recorder(rank: int, world_size: int) -> Recorder:
+        """The reader of a rank's collectives."""
+        return Recorder()
 
     def start(self, reserved: socket.socket) -> None:
         """Runs before the task's module is imported. ``reserved`` is bound to this rank's port and may be taken."""
 
     def finish(self) -> None:
         """Runs after the job has succeeded."""
+
+    def abandon(self) -> None:
+        """Runs after the job has failed, when the other ranks may have gone."""
 
     def _bypass_proxy(self) -> None:
         # gRPC sends even loopback traffic to a proxy, and then waits for ever.

@@ -1,11 +1,11 @@
 """JAX: each rank calls ``jax.distributed.initialize`` before the task's module is imported."""
 
-import re
 import socket
 
 from ..errors import DistributedError
 from ..placement import host_port
 from .framework import Framework
+from .known_errors import Blame, KnownError
 
 
 class Jax(Framework):
@@ -13,10 +13,7 @@ class Jax(Framework):
 
     requires = ("jax", "jax")
     one_rank_per_host = True
-
-    @staticmethod
-    def is_peer_error(class_names: set[str], text: str) -> bool:
-        return "RuntimeError" in class_names and bool(re.search("coordination service", text, re.IGNORECASE))
+    known_errors = (KnownError("coordination service", Blame.PEER),)
 
     def start(self, reserved: socket.socket) -> None:
         bind_address = host_port(*reserved.getsockname()[:2])

@@ -1,5 +1,8 @@
 """mpi4py, for which mpirun starts and connects the ranks."""
 
+import sys
+
+from .known_errors import Blame, KnownError
 from .torch import Torch
 
 
@@ -8,10 +11,14 @@ class Mpi(Torch):
 
     requires = ("mpi4py", "mpi")
     needs_mpirun = True
+    known_errors = (KnownError("MPI_ERR_PROC", Blame.PEER),)
 
-    @staticmethod
-    def is_peer_error(class_names: set[str], text: str) -> bool:
-        return "RuntimeError" in class_names and "MPI_ERR_PROC" in text
+    def abandon(self) -> None:
+        super().abandon()
+        if "mpi4py.MPI" in sys.modules:
+            from mpi4py.run import set_abort_status
+
+            set_abort_status(1)  # Otherwise the exit calls MPI_Finalize, which waits for all ranks.
 
 
 FRAMEWORK = Mpi

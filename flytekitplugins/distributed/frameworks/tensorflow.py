@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import socket
 import sys
 from collections.abc import Sequence
@@ -11,10 +10,7 @@ from importlib.util import find_spec
 from ..errors import DistributedError
 from ..placement import host_port
 from .framework import Framework
-
-_PEER_TEXT = re.compile(
-    r"NCCL (error|communicator was aborted)|collective ops? is aborted|coordination service", re.IGNORECASE
-)
+from .known_errors import Blame, KnownError
 
 
 def tf_config(addresses: Sequence[tuple[str, int]], rank: int | None) -> str:
@@ -27,10 +23,10 @@ class TensorFlow(Framework):
 
     requires = ("tensorflow", "tensorflow")
     one_rank_per_host = True
-
-    @staticmethod
-    def is_peer_error(class_names: set[str], text: str) -> bool:
-        return bool(class_names & {"OpError", "RuntimeError"} and _PEER_TEXT.search(text))
+    known_errors = (
+        KnownError("collective ops? is aborted|coordination service", Blame.PEER, classes=("OpError", "RuntimeError")),
+        KnownError("NCCL.*(remote process exit|communicator was aborted)", Blame.PEER, classes=("OpError",)),
+    )
 
     def start(self, reserved: socket.socket) -> None:
         reserved.close()

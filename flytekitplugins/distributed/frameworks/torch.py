@@ -1,7 +1,6 @@
-"""PyTorch: the store for its process group, its devices, and the errors by which its ranks notice a failed peer."""
+"""PyTorch: the store for its process group, its devices, and the end of its process groups."""
 
 import os
-import re
 import socket
 import sys
 from collections.abc import Callable, Mapping
@@ -12,16 +11,13 @@ from typing import TYPE_CHECKING, Any, cast
 from ..clusters.accelerators import visible_gpus
 from ..log import logger
 from . import torch_values
+from .collectives import Recorder
 from .framework import Framework, missing
+from .torch_errors import KNOWN_ERRORS
+from .torch_recorder import FlightRecorder
 
 if TYPE_CHECKING:
     import torch
-
-_PEER_CLASSES = {"DistError", "DistBackendError", "DistNetworkError", "DistStoreError"}
-_PEER_TEXT = re.compile(
-    r"gloo.*(connection|timed out|timeout|read error|writev|socket|broken pipe)|NCCL (error|communicator was aborted)",
-    re.IGNORECASE | re.DOTALL,
-)
 
 
 def has_process_group() -> bool:
@@ -33,8 +29,10 @@ class Torch(Framework):
     """Gives rank 0 a store that is already listening. Every framework's ranks get torchrun's variables."""
 
     read_at_import = ("TORCH", "PYTORCH", "ATEN_", "C10_")
+    known_errors = KNOWN_ERRORS
     _store: object = None
     _found_group = False
+    _group_keeper: "_GroupKeeper | None" = None
 
     @staticmethod
     def preload(is_mentioned: Callable[..., bool]) -> tuple[str, ...]:
@@ -61,16 +59,16 @@ class Torch(Framework):
         return has_process_group()
 
     @staticmethod
-    def is_peer_error(class_names: set[str], text: str) -> bool:
-        # torch.distributed.checkpoint wraps a collective's error in a CheckpointException.
-        may_have_text = class_names & {"RuntimeError", "CheckpointException"}
-        return bool(class_names & _PEER_CLASSES or (may_have_text and _PEER_TEXT.search(text)))
-
-    @staticmethod
     def portable(value: Any) -> Any:
         return torch_values.portable(value)
 
+    @staticmethod
+    def recorder(rank: int, world_size: int) -> Recorder:
+        return FlightRecorder(rank, world_size)
+
     def start(self, reserved: socket.socket) -> None:
+        if sys.modules.get("torch"):
+            self._group_keeper = _GroupKeeper()
         self._found_group = has_process_group()
         if self.place.world_size != 1 and not _may_have_accelerator():
             # Without it accelerate lets every CPU rank train alone, silently.
@@ -96,9 +94,36 @@ class Torch(Framework):
         if has_process_group() and not self._found_group:
             _torch().distributed.destroy_process_group()
         self._store = None
+        if self._group_keeper:
+            self._group_keeper.close()
+
+    def abandon(self) -> None:
+        if self._group_keeper:
+            self._group_keeper.close()
 
 
 FRAMEWORK = Torch
+
+
+class _GroupKeeper:
+    """Refers to the process group of every DDP model that a rank makes, until the rank's work is over.
+
+    After ``destroy_process_group()`` a model has the last reference to its group, and frees it with Python's lock held.
+    gloo then waits for its threads, and one that has just finished a collective may be waiting for that lock.
+    """
+
+    def __init__(self) -> None:
+        self._groups: set[object] = set()
+        self._ddp = _torch().nn.parallel.DistributedDataParallel
+        self._hook = _torch().nn.modules.module.register_module_module_registration_hook(self._keep)
+
+    def close(self) -> None:
+        self._hook.remove()
+        self._groups.clear()
+
+    def _keep(self, parent: object, name: str, child: object) -> None:
+        if isinstance(parent, self._ddp):
+            self._groups.add(getattr(parent, "process_group", None))
 
 
 def device(local_rank: int) -> "torch.device":

@@ -34,6 +34,7 @@ _PLAIN_BAR_SECONDS = 10
 _PLAIN_STATUS_SECONDS = 30
 _LATEST_LINES = 20
 _LATEST_LENGTH = 500
+_RECENT_LINES = 100
 
 
 @dataclass
@@ -99,9 +100,9 @@ class Console(logging.Handler):
         return {rank: [line[:_LATEST_LENGTH] for line in lines] for rank, lines in latest.items()}
 
     def recent(self, rank: int) -> str:
-        """The last lines of a rank's standard error."""
+        """The last lines of a rank's standard error, without the C++ backtraces that follow torch's errors."""
         with self._latest_lock:
-            return "\n".join(line[:_LATEST_LENGTH] for line in self._recent.get(rank, ()))
+            return "\n".join(self._recent.get(rank, ()))
 
     def caught_up(self) -> Future[None]:
         """Done once the console has read what is in the ranks' pipes now."""
@@ -178,7 +179,8 @@ class Console(logging.Handler):
             latest = self._latest.setdefault(pipe.member, {}).setdefault(pipe.rank, deque(maxlen=_LATEST_LINES))
             latest.extend(lines[-_LATEST_LINES:])
             if pipe.stream == "stderr":
-                self._recent.setdefault(pipe.rank, deque(maxlen=_LATEST_LINES)).extend(lines[-_LATEST_LINES:])
+                recent = self._recent.setdefault(pipe.rank, deque(maxlen=_RECENT_LINES))
+                recent.extend(line[:_LATEST_LENGTH] for line in lines if not line.startswith("frame #"))
         if self._shown_ranks is not None and pipe.rank not in self._shown_ranks:
             return
         bar, now = pipe.lines.bar, time.monotonic()

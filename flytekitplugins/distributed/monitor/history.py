@@ -10,7 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from ..frameworks.collectives import Arrivals
 from ..log import logger
+from .lateness import Lateness
 from .observer import Observer, Progress
 from .series import Curve, Series
 
@@ -104,6 +106,8 @@ class Snapshot:
     ranks: Mapping[int, RankRecord]
     #: The lowest rank that reports, whose step and pace stand for the job's.
     leader: RankRecord
+    #: By rank, the share of a step in which it does not wait for a slower rank. It is empty until that is known.
+    busy_shares: Mapping[int, float]
     metrics: Mapping[str, Curve]
     #: Whether more than ``MAX_METRICS`` names were reported.
     metrics_dropped: bool
@@ -116,9 +120,12 @@ class Snapshot:
 
 
 class History(Observer):
-    """The job's record, in host 0's task process. Any thread may take a snapshot. ``version`` counts the events."""
+    """The job's record, in host 0's task process. Any thread may take a snapshot. ``version`` counts the events.
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    To find stragglers, each rank has to pause for some milliseconds now and then. So only a deck asks for that.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic, *, finds_stragglers: bool = False) -> None:
         self.version = 0
         self._lock = threading.Lock()
         self._clock = clock
@@ -130,6 +137,8 @@ class History(Observer):
         self._hosts: tuple[str, ...] = ()
         self._ranks: dict[int, RankRecord] = {}
         self._leader: int | None = None
+        self._finds_stragglers = finds_stragglers
+        self._lateness: Lateness | None = None
         self._series: dict[str, Series] = {}
         self._metrics_dropped = False
         self._failures: deque[Failure] = deque(maxlen=MAX_FAILURES)
@@ -152,6 +161,7 @@ class History(Observer):
                     series.restart()
             self._state, self._restart = "running", restart
             self._hosts = tuple(_one_line(host, _LINE_LENGTH) for host in hosts)
+            self._lateness = Lateness(hosts, self._clock()) if self._finds_stragglers and len(hosts) > 1 else None
 
     def progressed(self, rank: int, progress: Progress) -> None:
         samples = [(step, metrics) for step, metrics in progress.samples if abs(step) <= _LARGEST_STEP]
@@ -170,6 +180,17 @@ class History(Observer):
             for at, metrics in samples:
                 for name, value in metrics.items():
                     self._record(name, rank, at, value)
+
+    def read_clock(self, rank: int, clock: float) -> None:
+        if self._lateness and self._state == "running":
+            self._lateness.read_clock(rank, clock, self._clock())
+
+    def wants_arrivals(self) -> bool:
+        return self._lateness is not None and self._leader is not None and self._lateness.begin_survey(self._clock())
+
+    def arrived(self, rank: int, arrivals: Arrivals) -> None:
+        if self._lateness:
+            self._lateness.add_answer(rank, arrivals, self._leading().pace.per_step or 0)
 
     def printed(self, rank: int, lines: Sequence[str]) -> None:
         # A progress bar redraws itself after a carriage return; only its last state was meant to be seen.
@@ -218,6 +239,7 @@ class History(Observer):
                 hosts=self._hosts,
                 ranks=dict(self._ranks),
                 leader=self._leading(),
+                busy_shares=self._lateness.busy_shares if self._lateness else {},
                 metrics={name: series.curve() for name, series in self._series.items()},
                 metrics_dropped=self._metrics_dropped,
                 failures=tuple(self._failures),

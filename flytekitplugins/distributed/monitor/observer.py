@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from ..frameworks.collectives import Arrivals
 from ..log import logger
 
 
@@ -31,6 +32,16 @@ class Observer:
 
     def progressed(self, rank: int, progress: Progress) -> None:
         """A rank has called ``report()``."""
+
+    def read_clock(self, rank: int, clock: float) -> None:
+        """A rank whose collectives are moving has just sent the time by its host's clock."""
+
+    def wants_arrivals(self) -> bool:
+        """Asked often while the ranks run. After a yes, each of them is asked when it entered its collectives."""
+        return False
+
+    def arrived(self, rank: int, arrivals: Arrivals) -> None:
+        """A rank has answered that question."""
 
     def printed(self, rank: int, lines: Sequence[str]) -> None:
         """The latest few of the lines that a rank has written since the last call."""

@@ -8,7 +8,7 @@ from .charts import curve_chart, rank_chart
 from .history import MAX_METRICS, WORK_METRIC, Failure, History, Snapshot
 from .series import Curve
 from .status import count, duration, figure, rate, step_number
-from .stragglers import FACTOR, StepTimes, step_times
+from .stragglers import StepTimes, step_times
 from .style import STYLE
 
 #: Up to this many ranks each get a row and their lines unfolded; with more, only those that stand out do.
@@ -94,15 +94,15 @@ def _step_times(job: Snapshot, times: StepTimes) -> str:
     many = len(times.seconds) > _FEW
     rows = "".join(_time_row(job, times, rank) for rank in (times.stragglers[:_FEW] if many else times.seconds))
     found = f'<b class="warn">{count(len(times.stragglers), "straggler")}</b>' if times.stragglers else "No straggler"
-    source = (
-        f"Each rank's own work, as it reported in <code>{WORK_METRIC}</code>."
-        if times.own_work
-        else "Time between reports. It includes waiting, and a collective makes all ranks wait for the slowest: "
-        f"report <code>{WORK_METRIC}</code> to see which one that is."
-    )
+    source = {
+        "work": f"Each rank's own work, as it reported in <code>{WORK_METRIC}</code>.",
+        "waits": "The job's step, less the time for which each rank waits for the last one in a collective.",
+        "reports": "Time between reports. It includes waiting, and a collective makes all ranks wait for the slowest: "
+        f"report <code>{WORK_METRIC}</code> to see which one that is.",
+    }[times.source]
     return (
         f"<h2>Step time per rank</h2>{rank_chart(times) if many else ''}<table>{rows}</table>"
-        f"{_note(f'{found} above {FACTOR} times the median of {duration(times.median)}. {source}')}"
+        f"{_note(f'{found} above {times.factor} times the median of {duration(times.median)}. {source}')}"
     )
 
 

@@ -4,8 +4,9 @@
 All else runs in a task process, and ``coordinator`` only in host 0's. docs/architecture.md draws them.
 """
 
+from ..diagnosis.stacks import RETURNED
 from .background import on_daemon_thread
-from .job import RETURNED, Deadline, JobSpec, Worker
+from .job import Deadline, JobSpec, Worker
 from .job_service import Host, HostService, Service
 from .launcher import JobResult, launch
 from .plan import SHAPE_VARIABLE, Plan, make_plan, plan_in_process

@@ -17,9 +17,6 @@ from .job_service import HostService, Service
 from .plan import Plan
 from .rank.client import RankClient
 
-#: The name of the barrier that every rank comes to when the user's function has returned.
-RETURNED = "returned from the function"
-
 
 @dataclass(frozen=True)
 class Worker:

@@ -42,6 +42,10 @@ class Service(ABC):
     async def drain(self, cause: str) -> None:
         """The job has failed. Its hosts stay until this returns, or until a stop signal's grace period is over."""
 
+    @abstractmethod
+    async def outlook(self, limit: float) -> str:
+        """Says within ``limit`` seconds where another attempt would resume. Without host 0, a host asks its own."""
+
 
 class HostService(ABC):
     """Does one host's part of the service's work, on the event loop of that host's task process."""

@@ -6,10 +6,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from .. import signals
+from ..diagnosis.faults import Kind
 from ..frameworks import FRAMEWORKS
 from ..limits import LIMITS
 from ..log import logger
@@ -194,8 +196,8 @@ class _ControlThread(threading.Thread):
                 await server.await_last_lines()
             if not outcome.is_agreed:
                 self.agents[0].close()  # This host leaves at once, so that the coordinator does not wait for it.
-            elif outcome.verdict:
-                await (server.drain(outcome.verdict.cause) if server else self.agents[0].drained.wait())
+            if verdict := outcome.verdict:
+                outcome = replace(outcome, verdict=verdict.with_outlook(await self._drain(outcome, server)))
             self.outcome.set_result(outcome)
             self.agents[0].released.add_done_callback(lambda _: self.released.set())
             await self._closing.wait()
@@ -204,6 +206,18 @@ class _ControlThread(threading.Thread):
                 await server.close(is_result_stored=self._is_result_stored)
             for agent in self.agents:
                 agent.close()
+
+    async def _drain(self, failed: Outcome, server: CoordinatorServer | None) -> str:
+        """Waits for the uploads that a failure has left in flight. Returns where another attempt would resume."""
+        assert failed.verdict
+        if failed.is_agreed and server:
+            return await server.drain(failed.verdict.cause)
+        if failed.is_agreed:
+            await self.agents[0].drained.wait()
+            return self.agents[0].outlook
+        if not self._job.service or failed.verdict.cause.kind is Kind.STOPPED:  # The job may go on without this host.
+            return ""
+        return await self._job.service.outlook(LIMITS.hurried_outlook if self._job.plan.in_place else LIMITS.outlook)
 
     async def _run_agents(self, ports: tuple[int, ...]) -> Outcome:
         running = [asyncio.create_task(agent.run(ports)) for agent in self.agents]

@@ -1,16 +1,15 @@
 """Running an existing training script. The task process prepares its arguments, and each rank runs it."""
 
-import gc
-import io
 import json
 import os
 import runpy
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from .rank.stdio import flush_open_files
 from .rank.stop_signal import end_on_sigterm
 
 
@@ -54,23 +53,13 @@ def _as_program(argv: list[str], folder: Path) -> Iterator[None]:
     sys.path.insert(0, str(folder))
     try:
         yield
-        _flush_open_files()
+        flush_open_files()  # A script counts on its exit for that, but its task may read the files at once.
     except SystemExit as exit_:
-        _flush_open_files()
+        flush_open_files()
         if exit_.code:
             raise
     finally:
         sys.argv[:], sys.path[:] = before
-
-
-def _flush_open_files() -> None:
-    """A script counts on its exit to write out the files that it leaves open, but its task may read them at once."""
-    for each in gc.get_objects():
-        if issubclass(type(each), io.IOBase):
-            with suppress(Exception):
-                each.flush()
-    # As at Python's exit, a collection while the files are alive makes a later one close each wrapper before its file.
-    gc.collect()
 
 
 def to_arguments(hyperparameters: Mapping[str, object]) -> list[str]:

@@ -91,8 +91,8 @@ class Stage:
     def retire(self, rank):
         self.say(rank, m.Retired())
 
-    def report(self, rank):
-        self.say(rank, m.Reported(Progress(1, None, [(1, {"loss": 0.5})])))
+    def report(self, rank, step_seconds=None):
+        self.say(rank, m.Reported(Progress(1, step_seconds, [(1, {"loss": 0.5})])))
 
     def print(self, rank, *lines):
         self.say(rank, m.Printed(list(lines)))
@@ -105,6 +105,12 @@ class Stage:
 
     def send_stack(self, rank, text, handling=None):
         self.say(rank, m.Stack(text, handling))
+
+    def stand_still(self, rank, record, *, is_at_barrier=False):
+        self.say(rank, m.Standstill(record, is_at_barrier))
+
+    def pulse(self, rank):
+        self.say(rank, m.Pulse(0))
 
     @property
     def restart_count(self):

@@ -119,14 +119,3 @@ def test_the_hang_clock_ends_when_all_ranks_have_returned():
     stage.returns(0, 1, 2)
     stage.wait(100).done(0, 1, 2)
     assert stage.verdict is None
-
-
-@pytest.mark.parametrize("hang_timeout", [None, 10])
-def test_a_quiet_job_with_no_hang_clock_running_logs_its_stacks_once_and_goes_on(hang_timeout, capsys):
-    stage = Stage(hang_timeout=hang_timeout).start()
-    stage.wait(590).print(0, "alive")
-    assert stage.wait(590).requests_for_stack(0) == 0
-    stage.wait(11).send_stack(0, "in load_data")
-    assert stage.wait(1300).requests_for_stack(0) == 1 and not stage.has_ended
-    log = capsys.readouterr().err
-    assert log.count("No progress and no output for 10 minutes") == 1 and "in load_data" in log

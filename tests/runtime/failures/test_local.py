@@ -15,7 +15,6 @@ from flytekit import current_context, task
 from flytekit.exceptions.user import FlyteRecoverableException
 
 from flytekitplugins.distributed import Distributed, HangError, RankError
-from flytekitplugins.distributed.flyte1.ending import ForCaller
 from flytekitplugins.distributed.limits import LIMITS
 from tests.rigs.processes import wait_until
 from tests.runtime.failures.cases import FAULTY, RANK_FAILURES, await_ranks_gone
@@ -28,18 +27,6 @@ TYPES = {
     "unpicklable": faulty.Unpicklable,
     "hang": HangError,
 }
-
-
-@pytest.fixture
-def verdicts(monkeypatch):
-    seen, finish = [], ForCaller.finish
-
-    def spy(self, result, rank):
-        seen.append(result.verdict)
-        return finish(self, result, rank)
-
-    monkeypatch.setattr(ForCaller, "finish", spy)
-    return seen
 
 
 @pytest.mark.parametrize("how", RANK_FAILURES)
@@ -86,10 +73,7 @@ def aborts(last_words: str) -> None:
     os.abort()
 
 
-def test_a_rank_that_nccls_watchdog_aborts_was_waiting_for_the_cause():
-    with pytest.raises(HangError, match=r"^rank 1 on localhost did not take part.*NCCL's watchdog") as raised:
-        aborts(last_words="[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)")
-    assert raised.value.retryable
+def test_an_abort_shows_the_ranks_last_lines():
     with pytest.raises(RankError, match=r"(?s)^rank 0 on localhost was killed by SIGABRT.*double free"):
         aborts(last_words="free(): double free detected")
 

@@ -1,26 +1,17 @@
-"""The faults, the stop signal and the stacks from which a failed round's one cause is found."""
+"""The faults and the stop signal from which a failed round's one cause is found."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from ...diagnosis.faults import Fault, Kind
-from ...diagnosis.verdict import Verdict, decide, decide_with_stacks
+from ...diagnosis.hangs import decide_with_stacks
+from ...diagnosis.stacks import Whereabouts
+from ...diagnosis.verdict import Verdict, decide
 from ...limits import LIMITS
 
 _LAST_LINES = 10
 _LAST_LINE_LENGTH = 300
-
-
-class StackCollection:
-    """The ranks' answers to one request for their stacks, in the coordinator."""
-
-    def __init__(self, world_size: int, now: float) -> None:
-        self._world_size, self._due = world_size, now + LIMITS.stacks
-        self.by_rank: dict[int, str] = {}
-
-    def is_over(self, now: float) -> bool:
-        return len(self.by_rank) == self._world_size or now >= self._due
 
 
 class Evidence:
@@ -35,18 +26,20 @@ class Evidence:
         self.failed_ranks: set[int] = set()
         #: The stop signal, unless it came after a fault that explains it.
         self.stop: Fault | None = None
+        #: A hang or a deadlock that the coordinator has found. The rank that it names is still running.
+        self.alarm: Fault | None = None
         #: Whether a host has been lost or has failed to start in time. No fault that comes later can outrank that.
         self.has_lost_host = False
         self._due = float("inf")
         self._last_lines: defaultdict[int, deque[str]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
 
     def __bool__(self) -> bool:
-        return bool(self.faults or self.stop)
+        return bool(self.faults or self.stop or self.alarm)
 
     @property
     def has_only_peer_errors(self) -> bool:
         """Whether no fault so far can be a cause. It is true with no faults as well."""
-        return all(fault.kind is Kind.COLLECTIVE for fault in self.faults)
+        return not self.alarm and all(fault.kind is Kind.COLLECTIVE for fault in self.faults)
 
     def add_lines(self, rank: int, lines: Sequence[str]) -> None:
         self._last_lines[rank].extend(line[:_LAST_LINE_LENGTH] for line in lines)
@@ -63,6 +56,9 @@ class Evidence:
             settle = LIMITS.settle_after_collective if fault.kind is Kind.COLLECTIVE else LIMITS.settle
             self._due = min(self._due, now + settle)
 
+    def raise_alarm(self, alarm: Fault, now: float) -> None:
+        self.alarm, self._due = alarm, min(self._due, now + LIMITS.settle)
+
     def add_stop(self, stop: Fault) -> bool:
         """Returns whether the stop counts. A platform often signals a job's hosts because the job has failed."""
         if self.stop or not self.has_only_peer_errors:
@@ -73,13 +69,14 @@ class Evidence:
     def is_due(self, now: float) -> bool:
         return now >= self._due
 
-    def verdict(self, hosts: Sequence[str], get_stacks: Callable[[], dict[int, str] | None]) -> Verdict | None:
+    def verdict(
+        self, hosts: Sequence[str], get_stacks: Callable[[], Mapping[int, Whereabouts] | None]
+    ) -> Verdict | None:
         """``None`` while the stacks are awaited. They are needed when no fault points to a rank or a host."""
-        has_cause = self.stop or min(fault.kind for fault in self.faults) < Kind.HUNG
-        if has_cause or len(self.failed_ranks) == len(hosts):
+        if self.stop or not hosts or any(fault.kind < Kind.DEADLOCK for fault in self.faults):
             verdict = decide([*self.faults, *filter(None, [self.stop])])
         elif (stacks := get_stacks()) is not None:
-            verdict = decide_with_stacks(self.faults, stacks, hosts)
+            verdict = decide_with_stacks(self.faults, self.alarm, stacks, hosts)
         else:
             return None
         if verdict.cause.rank is None or verdict.cause.kind is Kind.STOPPED:

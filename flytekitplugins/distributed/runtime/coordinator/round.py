@@ -6,18 +6,22 @@ from enum import Enum, auto
 from typing import Any
 
 from ...config import Distributed, grace_seconds, seconds
-from ...diagnosis import stacks
+from ...diagnosis import hangs
 from ...diagnosis.faults import Fault, Kind, name_ranks, of_join_timeout, of_stop
-from ...limits import LIMITS
+from ...diagnosis.stacks import RETURNED, Whereabouts
 from ...log import logger
 from ...monitor.observer import Observer
-from ..job import RETURNED, Outcome
+from ..job import Outcome
 from ..protocol import messages as m
 from .assignment import assign
 from .barrier import Barrier, Mismatch
-from .evidence import Evidence, StackCollection
+from .evidence import Evidence
 from .stop_agreement import StopAgreement
 from .watchdog import Watchdog
+from .whereabouts import StackCollection, Standstills
+
+#: A rank that has sent its result is as good as at this barrier, which it may never have been to if it runs a script.
+_DONE = m.AtBarrier(0, RETURNED, None, 0, False)
 
 
 class RoundPhase(Enum):
@@ -61,7 +65,9 @@ class Round:
         self._watchdog = Watchdog(None if config.hang_timeout is None else seconds(config.hang_timeout), now)
         self._stop_agreement: StopAgreement | None = None
         self._stacks: StackCollection | None = None
-        self._has_logged_quiet = False
+        self._standstills = Standstills(self._barrier_of)
+        #: What the ranks that have failed in a collective had recorded.
+        self._last_records: dict[int, Whereabouts] = {}
 
     @property
     def is_failing(self) -> bool:
@@ -82,12 +88,20 @@ class Round:
             case m.Retired():
                 self.fail(Fault(kind=Kind.RETIRED, summary="made way for a new host", rank=rank, host=peer.host))
             case m.Reported():
-                self._watchdog.saw_progress(self._now)
+                self._watchdog.saw_progress(event.progress, self._now)
                 self._observer.progressed(rank, event.progress)
             case m.Printed():
                 self._watchdog.saw_life(self._now)
                 self._evidence.add_lines(rank, event.lines)
                 self._observer.printed(rank, event.lines)
+            case m.Pulse():
+                self._watchdog.saw_life(self._now)
+                self._standstills.remove(rank)
+                self._observer.read_clock(rank, event.clock)
+            case m.Standstill():
+                self._standstills.add(rank, event, self._now)
+            case m.Arrived():
+                self._observer.arrived(rank, event.arrivals)
             case m.Busy():
                 self._watchdog.set_busy(rank, event.is_busy, self._now)
             case m.Warned():
@@ -113,6 +127,8 @@ class Round:
                     self.stop(peer, rank)
                 elif event.fault.kind in (Kind.KILLED, Kind.RAISED) and peer not in self.signalled:
                     self._overrule_stop(peer.index)
+                if event.record:
+                    self._last_records[rank] = Whereabouts(record=event.record)
                 self.fail(replace(event.fault, rank=rank, host=peer.host))
 
     def fail(self, fault: Fault) -> None:
@@ -152,8 +168,16 @@ class Round:
         stuck = len(self._barrier.waiting) if evidence.failed_ranks else 0
         all_heard = 0 < world_size <= len(evidence.failed_ranks) + len(self._results) + stuck
         is_due = not is_paused and (evidence.is_due(self._now) or now >= self._grace_ends)
+        if is_due and self.phase is RoundPhase.STOPPING and now >= self._grace_ends and evidence.stop:
+            evidence.stop = replace(evidence.stop, advice=self._describe_cut_off())
         verdict = evidence.verdict(self._hosts, self._collect_stacks) if all_heard or is_due else None
         return Outcome(verdict) if verdict else None
+
+    def _describe_cut_off(self) -> str:
+        ended = self._evidence.failed_ranks | self._results.keys()
+        late = [rank for rank in range(len(self._hosts)) if rank not in ended and self._barrier_name(rank) != RETURNED]
+        grace = f"grace_period ({grace_seconds(self._config):g} s)"
+        return f"The {grace} ended before {name_ranks(late)} had returned." if late else f"The {grace} ended."
 
     def _overrule_stop(self, index: int) -> None:
         """A member that has been away since before the stop did not fail because of it, and may be its reason."""
@@ -179,7 +203,7 @@ class Round:
             return
         self.phase, self.peers = RoundPhase.RUNNING, {rank: self.peers[rank] for rank in ranks}
         self._hosts, self._barrier = [peer.host for peer in self.peers.values()], Barrier(world_size)
-        self._watchdog.saw_life(self._now)
+        self._watchdog.begin(self._now)
         self._send(m.ToRanks(assign([(self.peers[rank], self._ready[rank].port) for rank in ranks])))
         self._observer.started(self.restart, self._hosts)
 
@@ -211,28 +235,42 @@ class Round:
                 world_size = max((ready.world_size for ready in self._ready.values()), default=0)
                 late = name_ranks(set(range(world_size)) - self._ready.keys()) if world_size else "The ranks"
                 self.fail(of_join_timeout(f"{late} did not start", limit))
-        elif hang := self._watchdog.hang(self._now):
-            self.fail(hang)
-        elif self._has_logged_quiet or not self._watchdog.is_quiet(self._now):
+        elif alarm := self._standstills.deadlock(self._hosts, self._now) or self._watchdog.hang(self._now):
+            self._evidence.raise_alarm(alarm, self._now)
             self._stacks = None
+        elif not self._watchdog.is_quiet(self._now, are_ranks_waiting=self._are_ranks_waiting):
+            self._stacks = None
+            if self._observer.wants_arrivals():
+                self._send(m.ToRanks(m.SendArrivals()))
         elif (by_rank := self._collect_stacks()) is not None:
-            self._has_logged_quiet = True
-            shown = stacks.format_groups(stacks.group(by_rank, len(self._hosts)))
-            logger.warning("No progress and no output for %g minutes. The job goes on.\n%s", LIMITS.quiet / 60, shown)
+            self._watchdog.logged_silence()
+            shown = hangs.describe(by_rank, range(len(self._hosts)), len(self._hosts))
+            silence = self._watchdog.silence(self._now)
+            logger.warning("No progress and no output for %.0f s. The job goes on.\n%s", silence, shown)
 
-    def _collect_stacks(self) -> dict[int, str] | None:
+    @property
+    def _are_ranks_waiting(self) -> bool:
+        # Once all have returned, they wait only for the plugin to store their outputs.
+        return self.phase is RoundPhase.RUNNING and bool(self._standstills or self._barrier.waiting or self._results)
+
+    def _barrier_of(self, rank: int) -> m.AtBarrier | None:
+        return _DONE if rank in self._results else self._barrier.waiting.get(rank)
+
+    def _barrier_name(self, rank: int) -> str | None:
+        return barrier.name if (barrier := self._barrier_of(rank)) else None
+
+    def _collect_stacks(self) -> dict[int, Whereabouts] | None:
         """Asks for the stacks at its first call, and returns them once all have come or their time is up."""
         if self._stacks is None:
             self._stacks = StackCollection(len(self._hosts), self._now)
             self._send(m.ToRanks(m.SendStack()))
-        return self._stacks.by_rank if self._stacks.is_over(self._now) else None
+        is_over = self._stacks.is_over(self._now, self._evidence.failed_ranks)
+        return self._stacks.by_rank | self._last_records if is_over else None
 
     def _add_stack(self, peer: m.Peer, rank: int, stack: m.Stack) -> None:
         if self._stacks is None:
             return
-        self._stacks.by_rank[rank] = stack.text
-        if stack.handling:
-            self._stacks.by_rank[rank] += f"\n  while cleaning up after it {stack.handling.summary}"
-            if self._evidence.faults and self._evidence.has_only_peer_errors:
-                # The rank has closed its sockets in a `finally` block, which broke its peers, and is still in there.
-                self.fail(replace(stack.handling, rank=rank, host=peer.host))
+        self._stacks.by_rank[rank] = Whereabouts(stack.text, stack.record, self._barrier_name(rank), stack.handling)
+        if stack.handling and self._evidence.faults and self._evidence.has_only_peer_errors:
+            # The rank has closed its sockets in a `finally` block, which broke its peers, and is still in there.
+            self.fail(replace(stack.handling, rank=rank, host=peer.host))

@@ -51,8 +51,11 @@ class CoordinatorServer:
     async def await_last_lines(self) -> None:
         await self._until(lambda: self._coordinator.has_all_lines, LIMITS.last_lines)
 
-    async def drain(self, cause: Fault) -> None:
-        """After a failure, keeps the hosts until the service has finished what the ranks had handed to it."""
+    async def drain(self, cause: Fault) -> str:
+        """After a failure, keeps the hosts until the service has finished what the ranks had handed to it.
+
+        Returns where another attempt would resume, which the hosts are told as well.
+        """
         self._answering.cancel()
         # An outer launcher kills all ranks soon after one has died, and the verdict has to be stored before that.
         has_no_time = self._job.plan.in_place and cause.kind in (Kind.KILLED, Kind.CLUSTER)
@@ -62,7 +65,10 @@ class CoordinatorServer:
             draining = self._tasks.start(self._job.service.drain(cause.headline))
             while not draining.done() and time.monotonic() < self._drain_ends:
                 await asyncio.wait([draining], timeout=_TICK_SECONDS)
-        self._apply([Send(self._members.indices, m.Drained())])
+        limit = LIMITS.hurried_outlook if has_no_time else LIMITS.outlook
+        outlook = await self._job.service.outlook(limit) if self._job.service else ""
+        self._apply([Send(self._members.indices, m.Drained(outlook))])
+        return outlook
 
     async def close(self, *, is_result_stored: bool = False) -> None:
         """Lets the members go. Until then they know that host 0 is still storing the result."""

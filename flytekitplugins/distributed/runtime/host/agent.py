@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 
 from ... import clusters
 from ...config import seconds
@@ -76,6 +77,7 @@ class Agent:
         self.released: asyncio.Future[None] = asyncio.Future()
         #: Set when host 0's service needs nothing more of this host, or can no longer be heard.
         self.drained = asyncio.Event()
+        self.outlook = ""
         self.is_result_stored = False
         self._directory, setup = RunDirectory.create(), _make_setup(job, member)
         try:
@@ -101,7 +103,7 @@ class Agent:
             keeping_house.cancel()
             if self._server:
                 self._server.close()
-            await self._end_round(succeeded=outcome is not None and outcome.verdict is None)
+            await self._end_round(outcome is not None and outcome.verdict is None, is_cancelled=outcome is None)
             await self.starter.close()
         return outcome
 
@@ -184,16 +186,16 @@ class Agent:
         )
         await self.starter.start(order)
 
-    async def _end_round(self, succeeded: bool) -> None:
+    async def _end_round(self, succeeded: bool, *, is_cancelled: bool = False) -> None:
         if self._workers:
-            ending = self._workers.end(self._time_to_exit() if succeeded else None)
+            ending = self._workers.end(succeeded, None if is_cancelled else partial(self._time_to_exit, succeeded))
             await asyncio.gather(ending, self.starter.end_round(succeeded))
 
-    async def _time_to_exit(self) -> None:
-        """Lasts while successful ranks may finish exiting. After SIGTERM, the result has to be stored in time."""
+    async def _time_to_exit(self, succeeded: bool) -> None:
+        """Lasts while the ranks may finish exiting. After SIGTERM, the result or the error has to be stored in time."""
         with suppress(asyncio.TimeoutError):
             limit = None if self._job.work_ends_at_exit else LIMITS.exit_handlers
-            await asyncio.wait_for(self._was_signalled.wait(), limit)
+            await asyncio.wait_for(self._was_signalled.wait(), limit if succeeded else LIMITS.exit_after_failure)
             await asyncio.sleep(LIMITS.exit_after_signal)
 
     async def _keep_house(self) -> None:
@@ -233,6 +235,7 @@ class Agent:
             case m.Request():
                 self._tasks.start(self._answer(message))
             case m.Drained():
+                self.outlook = message.outlook
                 self.drained.set()
             case m.Released():
                 self.is_result_stored = message.is_result_stored

@@ -61,7 +61,8 @@ class Supervisor:
 
     def _watch(self) -> None:
         self._agent.send(m.Forked({rank: pid for pid, rank in self._running.items()}))
-        while self._running:
+        # mpirun and torchrun would answer this process's exit by killing the other ranks before they have cleaned up.
+        while self._running or self._has_failed_rank:
             if self._agent.connection in wait([self._agent.connection, self._signals]):
                 self._agent.receive(m.Kill)
                 return

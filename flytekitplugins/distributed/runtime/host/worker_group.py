@@ -1,13 +1,16 @@
 """One round's processes on one host, as its agent sees them: supervisors and ranks, each on its own connection."""
 
 import asyncio
+import math
 import os
 import signal
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from ...diagnosis.faults import Fault, Kind, name_ranks, of_exit
-from ...diagnosis.stacks import format_frames, parse_faulthandler, users_part
+from ...diagnosis.exits import of_exit
+from ...diagnosis.faults import Fault, Kind, name_ranks
+from ...diagnosis.stacks import format_stack, parse_faulthandler
 from ...limits import LIMITS
 from ...log import logger
 from ...monitor.console import Console
@@ -41,6 +44,8 @@ class WorkerGroup:
         #: By rank, the processes that are running.
         self._pids: dict[int, int] = {}
         self._without_stack: set[int] = set()
+        #: The ranks that have asked for time to exit after a failure.
+        self._cleaning_up: set[int] = set()
         self._is_ending = False
 
     @property
@@ -60,7 +65,10 @@ class WorkerGroup:
         for body in self._briefing:
             channel.send_bytes(body)
         while True:
-            event = await channel.receive(m.RankEvent)
+            event = await channel.receive(m.RankEvent | m.CleaningUp)
+            if isinstance(event, m.CleaningUp):
+                self._cleaning_up.add(rank)
+                continue
             if isinstance(event, m.Stack):
                 self._without_stack.discard(rank)
             elif isinstance(event, m.Failed):
@@ -80,22 +88,23 @@ class WorkerGroup:
         for rank, lines in self._console.take_latest(self._member).items():
             self._send(m.FromRank(self.restart, rank, m.Printed(lines)))
 
-    async def end(self, time_to_exit: Awaitable[object] | None) -> None:
-        """Returns once every process has gone. After a success, the ranks may exit until ``time_to_exit`` is over."""
+    async def end(self, succeeded: bool, time_to_exit: Callable[[], Awaitable[object]] | None) -> None:
+        """Returns once every process has gone. The ranks may exit by themselves while ``time_to_exit()`` lasts."""
         self._is_ending = True
-        if time_to_exit:
-            self.pass_on(m.ToRanks(m.Exit()))
-            waits = [asyncio.ensure_future(each) for each in (time_to_exit, self._await_supervisors(None))]
+        if time_to_exit and (succeeded or self._pids):  # A task process that is itself a rank has no id here.
+            self.pass_on(m.ToRanks(m.Exit() if succeeded else m.Abort()))
+            waits = [asyncio.ensure_future(each) for each in (time_to_exit(), self._await_exits(succeeded))]
             try:
                 await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 for each in waits:
                     each.cancel()
-            if self._pids:
+            if busy := self._pids.keys() if succeeded else self._cleaning_up & self._pids.keys():
+                advice = " Wait for such work before the function returns." if succeeded else ""
                 logger.warning(
-                    "Ending %s, still busy with threads or exit handlers after the job's end. Wait for such work "
-                    "before the function returns.",
-                    name_ranks(self._pids),
+                    "Ending %s, still busy with threads or exit handlers after the job's end.%s",
+                    name_ranks(busy),
+                    advice,
                 )
         for supervisor in self._supervisors:
             supervisor.send(m.Kill())
@@ -105,7 +114,15 @@ class WorkerGroup:
         for channel in self._ranks.values():
             channel.close()
 
-    async def _await_supervisors(self, seconds: float | None) -> None:
+    async def _await_exits(self, succeeded: bool) -> None:
+        """After a failure, a rank that is frozen or held in native code cannot ask for time, and soon gets no more."""
+        answers_due = time.monotonic() + (math.inf if succeeded else LIMITS.abort)
+        while awaited := self._pids.keys() & (self._pids if succeeded else self._ranks):
+            if time.monotonic() >= answers_due and self._cleaning_up.isdisjoint(awaited):
+                return
+            await asyncio.sleep(0.002)
+
+    async def _await_supervisors(self, seconds: float) -> None:
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(asyncio.gather(*(gone.wait() for gone in self._supervisors.values())), seconds)
 
@@ -160,7 +177,7 @@ class WorkerGroup:
                 os.kill(self._pids[rank], STACK_SIGNAL)
         await asyncio.sleep(LIMITS.stacks / 6)
         for rank in self._without_stack:
-            self._report(rank, m.Stack(format_frames(users_part(parse_faulthandler(self._read_trace(rank))))))
+            self._report(rank, m.Stack(format_stack(parse_faulthandler(self._read_trace(rank)))))
 
     def _read_trace(self, rank: int) -> str:
         try:

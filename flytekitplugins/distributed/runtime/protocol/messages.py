@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from ...diagnosis.faults import Fault
 from ...diagnosis.verdict import Verdict
+from ...frameworks.collectives import Arrivals, CollectiveRecord
 from ...monitor.observer import Progress
 
 Count = Annotated[int, Meta(ge=0)]
@@ -194,6 +195,28 @@ class Stack(Message):
     text: str
     #: The exception whose `except` or `finally` block the rank is in.
     handling: Fault | None = None
+    record: CollectiveRecord | None = None
+
+
+class Pulse(Message):
+    """The rank's collectives have moved on since its last ``Pulse`` or ``Standstill``."""
+
+    #: The time of sending, by the clock that stamps the collectives.
+    clock: float
+
+
+class Standstill(Message):
+    """The rank has had the same open collectives, or has been at one barrier, for some seconds."""
+
+    record: CollectiveRecord
+    #: Whether it is the user's function that waits at the barrier, and not one of its other threads.
+    is_at_barrier: bool
+
+
+class Arrived(Message):
+    """The answer to ``SendArrivals``."""
+
+    arrivals: Arrivals
 
 
 class Done(Message):
@@ -206,6 +229,8 @@ class Failed(Message):
     """The rank has raised an exception, or its process has ended."""
 
     fault: Fault
+    #: Only after a collective's error.
+    record: CollectiveRecord | None = None
 
 
 class Retired(Message):
@@ -225,13 +250,16 @@ RankEvent = (
     | Signalled
     | StopCalls
     | Stack
+    | Pulse
+    | Standstill
+    | Arrived
     | Done
     | Failed
     | Retired
 )
 
 
-# From the coordinator to a rank. Exit comes from the agent.
+# From the coordinator to a rank. Exit and Abort come from the agent.
 
 
 class Assignment(Message):
@@ -270,14 +298,22 @@ class StopAt(Message):
 
 
 class SendStack(Message):
-    """Asks for the rank's Python stack."""
+    """Asks for the rank's Python stack and its record of collectives."""
+
+
+class SendArrivals(Message):
+    """Asks when the rank entered its recent collectives."""
+
+
+class Abort(Message):
+    """The round has failed. The rank exits at once, or says ``CleaningUp``."""
 
 
 class Exit(Message):
     """The job has succeeded, so the rank may exit."""
 
 
-RankOrder = Assignment | PassedBarrier | Reply | Stop | StopAt | SendStack | Exit
+RankOrder = Assignment | PassedBarrier | Reply | Stop | StopAt | SendStack | SendArrivals | Abort | Exit
 
 
 # From an agent to the coordinator.
@@ -369,6 +405,9 @@ class Finished(Message):
 class Drained(Message):
     """Follows a ``Finished`` that has a verdict: the job's service needs nothing more of the hosts."""
 
+    #: Where another attempt would resume.
+    outlook: str
+
 
 class Released(Message):
     """Host 0 has done with the job, so the host may exit."""
@@ -427,6 +466,10 @@ class RankConnected(Message):
 
     restart: Count
     rank: Count
+
+
+class CleaningUp(Message):
+    """A rank's answer to ``Abort``, for the agent alone: it has handlers to run before it exits."""
 
 
 #: A supervisor says Retired for all its ranks at once.

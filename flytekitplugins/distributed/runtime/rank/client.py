@@ -16,12 +16,15 @@ from typing import Any
 
 from ...diagnosis.exceptions import capture, of_bug
 from ...diagnosis.faults import Fault
-from ...diagnosis.stacks import format_frames, users_part
+from ...diagnosis.stacks import RETURNED, format_stack
 from ...errors import DistributedError, PeerError
+from ...frameworks.collectives import Recorder
 from ...limits import LIMITS
 from ..protocol import messages as m
 from ..protocol.framing import BlockingChannel, Closed
+from .motion import Motion
 from .reports import Reports
+from .stop_signal import has_users_handler
 
 
 class Ended(BaseException):
@@ -31,8 +34,8 @@ class Ended(BaseException):
 class RankClient:
     """What a rank's work can ask of the job, in the rank's process. Its thread listens while the user's code runs."""
 
-    def __init__(self, channel: BlockingChannel) -> None:
-        self._channel = channel
+    def __init__(self, channel: BlockingChannel, recorder: Recorder) -> None:
+        self._channel, self._recorder, self._motion = channel, recorder, Motion(recorder)
         self._sending = threading.RLock()
         #: The answers for the thread that does the work. ``None`` means that the job has ended.
         self._answers: queue.SimpleQueue[m.Assignment | m.PassedBarrier | m.Exit | None] = queue.SimpleQueue()
@@ -50,6 +53,8 @@ class RankClient:
 
         #: How many barriers this rank has been through. Between two barriers it is the same on all ranks.
         self.barriers_passed = 0
+        #: What the thread that does the work has sent, for as long as it waits for the other ranks.
+        self._waiting_with: m.RankEvent | None = None
         self.stopping = False
         self._stop_calls = 0
         self._stop_at = 0
@@ -67,7 +72,9 @@ class RankClient:
             self._send()
             time.sleep(0.001)  # If this is also the task process, its agent needs the lock to pass the report on.
 
-    def should_stop(self) -> bool:
+    def should_stop(self, sync: bool) -> bool:
+        if not sync:
+            return self.stopping
         # The count rises before the flag is read, and the listener sets the flag before it reads the count. So every
         # call that returned False is in the count, and the agreed call, one past the highest count, is still to come.
         self._stop_calls += 1
@@ -158,8 +165,15 @@ class RankClient:
 
     def _ask(self, event: m.RankEvent) -> m.RankOrder:
         """The wait has no limit here, because the coordinator ends the job if it must."""
-        self._send(event)
-        if (answer := self._answers.get()) is None:
+        is_worker = threading.current_thread() is self._worker
+        try:
+            with self._sending:  # No Standstill may tell of this barrier before the coordinator has heard of it.
+                self._waiting_with = event if is_worker else self._waiting_with
+                self._send(event)
+            answer = self._answers.get()
+        finally:
+            self._waiting_with = None if is_worker else self._waiting_with
+        if answer is None:
             self._answers.put(None)
             raise Ended
         return answer
@@ -183,7 +197,8 @@ class RankClient:
         try:
             while True:
                 ready = wait([connection, self._signals], LIMITS.batch)
-                self._send()
+                with self._sending:
+                    self._send(self._motion.news(self._waiting_with))
                 if connection in ready:
                     self._obey(self._channel.receive(m.RankOrder))
         except Closed:
@@ -201,10 +216,11 @@ class RankClient:
             case m.Stop():
                 self.stopping = True
                 self._send(m.StopCalls(self._stop_calls))
-                # The user's own handler for SIGTERM runs on every rank, whichever process had the signal.
-                if not self._was_signalled and self._worker is threading.main_thread() and self._worker.ident:
-                    self._was_signalled = True
-                    signal.pthread_kill(self._worker.ident, signal.SIGTERM)
+                self._signal_worker()  # The user's own handler runs on every rank, whichever process had the signal.
+            case m.Abort():
+                self._abort()
+            case m.SendArrivals():
+                self._send(m.Arrived(self._recorder.arrivals()))
             case m.StopAt():
                 self._stop_at = order.call
                 self._stop_agreed.set()
@@ -213,10 +229,28 @@ class RankClient:
                     replies.put(order)
             case m.SendStack():
                 frames = traceback.extract_stack(sys._current_frames()[self._worker.ident or 0])
-                stack = users_part([(frame.filename, frame.lineno or 0, frame.name) for frame in frames])
-                self._send(m.Stack(format_frames(stack), self._exception_being_handled()))
+                stack = format_stack([(frame.filename, frame.lineno or 0, frame.name) for frame in frames])
+                self._send(m.Stack(stack, self._exception_being_handled(), self._recorder.read()))
             case _:
                 self._answers.put(order)
+
+    def _signal_worker(self) -> None:
+        if not self._was_signalled and self._worker is threading.main_thread() and self._worker.ident:
+            self._was_signalled = True
+            signal.pthread_kill(self._worker.ident, signal.SIGTERM)
+
+    def _abort(self) -> None:
+        """As under torchrun, a rank that is still in the function is ended at once unless it handles SIGTERM."""
+        sent = self._waiting_with
+        has_left = isinstance(sent, m.Done | m.Failed) or (isinstance(sent, m.AtBarrier) and sent.name == RETURNED)
+        if not has_left and (self._was_signalled or not has_users_handler()):
+            os._exit(128 + signal.SIGTERM)
+        with self._sending:
+            self._channel.send(m.CleaningUp())
+        if not has_left:
+            self.stopping = True
+            self._signal_worker()
+        raise Closed("the round has failed")
 
     def _exception_being_handled(self) -> Fault | None:
         error: Any = sys._current_exceptions().get(self._worker.ident or 0)

@@ -6,6 +6,7 @@ import importlib
 import os
 import pickle
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -14,7 +15,8 @@ from typing import Any
 
 from ... import frameworks
 from ...clusters import network
-from ...diagnosis.exceptions import capture
+from ...diagnosis.exceptions import capture, of_breakpoint
+from ...diagnosis.faults import Fault, Kind
 from ...frameworks.framework import Framework
 from ..job import RankSetup, Work, Worker
 from ..protocol.framing import BlockingChannel, Closed
@@ -32,7 +34,7 @@ _ports_used: set[int] = set()
 
 
 def run_forked(directory: RunDirectory, number: int, world_size: int, restart: int) -> None:
-    """Runs in a process that a supervisor has forked. After a success it returns, and the interpreter exits."""
+    """Runs in a process that a supervisor has forked. However the job ends, the interpreter then exits as usual."""
     try:
         channel = _connect(directory, number, restart)
         setup, work = pickle.loads(channel.receive_bytes()), channel.receive_bytes()
@@ -42,23 +44,21 @@ def run_forked(directory: RunDirectory, number: int, world_size: int, restart: i
     environment.imitate_task_process(setup)
     trace = os.open(directory.trace(number), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
     faulthandler.enable(trace)
-    faulthandler.register(STACK_SIGNAL, trace)
+    faulthandler.register(STACK_SIGNAL, trace, all_threads=False)  # Reading a thread that is running can crash.
     rank, pid = Rank(channel, setup, number, world_size, restart), os.getpid()
-
-    def report() -> None:
-        if rank.report():
-            os._exit(1)  # The job has failed, and does not wait for this rank's threads.
 
     # Python runs this after the threads and exit handlers of the user's code, which may still need the process group.
     @atexit.register
     def leave() -> None:
         if os.getpid() == pid:
-            if setup.work_ends_at_exit:
-                report()
+            if reports_at_exit:
+                rank.report()
             rank.close()
 
-    if not (rank.work(lambda: pickle.loads(work)) and setup.work_ends_at_exit):
-        report()
+    reports_at_exit = False
+    reports_at_exit = rank.work(lambda: pickle.loads(work)) and setup.work_ends_at_exit
+    if not reports_at_exit and rank.report():
+        sys.exit(1)
 
 
 def run_in_place(
@@ -87,7 +87,8 @@ class Rank:
     """One rank's part in one round, in the rank's process. Its three methods are called once each, in order."""
 
     def __init__(self, channel: BlockingChannel, setup: RankSetup, number: int, world_size: int, restart: int) -> None:
-        self._client, self._setup = RankClient(channel), setup
+        self._recorder = frameworks.FRAMEWORKS[setup.framework].recorder(number, world_size)
+        self._client, self._setup = RankClient(channel, self._recorder), setup
         self._number, self._world_size, self._restart = number, world_size, restart
         self._framework: Framework | None = None
         self._result: Any = None
@@ -119,8 +120,10 @@ class Rank:
             except (Ended, Exception) as error:  # The result may be too large to send.
                 self._error = error
         if self._error is not None and not isinstance(self._error, Ended):
+            fault = self._describe(self._error)
+            record = self._recorder.read(has_failed=True) if fault.kind is Kind.COLLECTIVE else None
             with suppress(Ended):
-                self._client.finish(Failed(capture(self._error)))
+                self._client.finish(Failed(fault, record))
         self._has_succeeded = self._error is None
         return self._error
 
@@ -133,6 +136,16 @@ class Rank:
         with self._cleanup:
             if self._framework and may_leave and not is_still_needed:
                 self._framework.finish()
+            elif self._framework and not may_leave:
+                self._framework.abandon()
+        if self._error and not self._setup.in_place:
+            # The error's frames hold some of them, and Python's exit may drop what those have buffered.
+            stdio.flush_open_files()
+
+    def _describe(self, error: BaseException) -> Fault:
+        has_terminal = self._setup.in_place and self._world_size == 1
+        fault = capture(error)
+        return of_breakpoint(fault) if type(error).__name__ == "BdbQuit" and not has_terminal else fault
 
     def _join(self) -> Worker:
         """Waits for the other ranks, and connects the framework to them."""

@@ -1,6 +1,8 @@
-"""A rank's standard output and error, which go through pipes to the console in its host's task process."""
+"""A rank's standard output and error, which go through pipes to its host's console, and its other open files."""
 
 import ctypes
+import gc
+import io
 import os
 import socket
 import sys
@@ -32,3 +34,12 @@ def flush_output() -> None:
         with suppress(Exception):
             stream.flush()  # type: ignore[union-attr]
     ctypes.CDLL(None).fflush(None)
+
+
+def flush_open_files() -> None:
+    for each in gc.get_objects():
+        if issubclass(type(each), io.IOBase):
+            with suppress(Exception):
+                each.flush()
+    # As at Python's exit, a collection while the files are alive makes a later one close each wrapper before its file.
+    gc.collect()

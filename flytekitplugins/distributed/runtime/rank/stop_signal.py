@@ -40,6 +40,11 @@ def surviving_sigterm(wakeup_fd: int) -> Iterator[None]:
         _depth -= 1
 
 
+def has_users_handler() -> bool:
+    handler = signal.getsignal(signal.SIGTERM)
+    return callable(handler) and handler is not _keep_going
+
+
 def end_on_sigterm() -> None:
     """For work that cannot ask ``should_stop()``. Unless it sets a handler itself, there is no save to wait for."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -78,7 +78,8 @@ class MpirunStarter(Starter):
     async def end_round(self, succeeded: bool) -> None:
         if self._mpirun:
             # With its ranks gone it ends by itself, and then it removes its shared memory.
-            await self._mpirun.end(LIMITS.exit_handlers + LIMITS.mpirun_exit if succeeded else LIMITS.mpirun_abort)
+            after_failure = LIMITS.exit_after_failure + LIMITS.mpirun_abort
+            await self._mpirun.end(LIMITS.exit_handlers + LIMITS.mpirun_exit if succeeded else after_failure)
 
     async def close(self) -> None:
         if self._sshd:

@@ -1,0 +1,125 @@
+"""Compares the ranks' records of their collectives: who waits for whom, and whether that wait can ever end."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..frameworks.collectives import Collective, CollectiveRecord, GroupRecord
+from .faults import Fault, Kind, name_ranks
+from .stacks import RETURNED, Whereabouts
+
+_UNEVEN = (
+    "Every rank must call the same collectives. Most often the ranks have different numbers of batches: give them "
+    "equally many, or use torch's Join."
+)
+_OUT_OF_STEP = (
+    "Every rank must call the same collectives in the same order, with tensors of one size. Look for one that is "
+    "called under a condition, such as `if ctx.is_main`, or that some ranks skip."
+)
+_MOST_WAITS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A collective that is open on some rank, and where each member of its group stands with it."""
+
+    #: The group's name, and its record on one of the waiting ranks.
+    name: str
+    group: GroupRecord
+    #: By rank, for the ranks on which it is open.
+    calls: Mapping[int, Collective]
+    entered: Sequence[int]
+    absent: Sequence[int]
+    #: The members that have no record, or whose record does not go back far enough.
+    unknown: Sequence[int]
+
+    @property
+    def call(self) -> Collective:
+        return self.calls[min(self.calls)]
+
+    def describe(self) -> str:
+        return f"collective {self.call.number} of {self.group.title}, {_describe(self.call)}"
+
+
+def find_waits(ranks: Mapping[int, Whereabouts], world_size: int) -> list[Wait]:
+    """Each rank's oldest open collective in each group, with the lowest number first."""
+    records = {rank: each.record for rank, each in ranks.items() if each.record}
+    calls: defaultdict[tuple[int, str], dict[int, Collective]] = defaultdict(dict)
+    for rank, record in records.items():
+        for name, group in record.groups.items():
+            if call := next((each for each in group.collectives if each.is_open), None):
+                calls[call.number, name][rank] = call
+    waits = []
+    for (number, name), by_rank in sorted(calls.items()):
+        group = records[min(by_rank)].groups[name]
+        standing: dict[bool | None, list[int]] = {True: [], False: [], None: []}
+        for member in range(world_size) if group.members is None else group.members:
+            standing[_has_entered(records.get(member), name, number)].append(member)
+        waits.append(Wait(name, group, by_rank, standing[True], standing[False], standing[None]))
+    return waits
+
+
+def prove(ranks: Mapping[int, Whereabouts], hosts: Sequence[str], *, has_failed: bool = False) -> Fault | None:
+    """A deadlock that no amount of waiting would end. A rank that is only late to a collective is never one.
+
+    Once the job ``has_failed``, all records are of one moment, and there is no healthy job to end by mistake.
+    """
+    waits = find_waits(ranks, len(hosts))
+    found = [_mismatch(wait, ranks, has_failed) for wait in waits] + [_deserted(wait, ranks) for wait in waits]
+    for rank, summary, advice in filter(None, found):
+        return Fault(kind=Kind.DEADLOCK, summary=summary, rank=rank, host=hosts[rank], advice=advice)
+    return None
+
+
+def format_waits(waits: Sequence[Wait]) -> str:
+    lines = []
+    for wait in waits[:_MOST_WAITS_SHOWN]:
+        parts = {"entered by": wait.entered, "not by": wait.absent, "no record of": wait.unknown}
+        who = "; ".join(f"{words} {name_ranks(ranks)}" for words, ranks in parts.items() if ranks)
+        lines.append(f"Unfinished: {wait.describe()}: {who}.")
+    return "\n".join(lines)
+
+
+def _has_entered(record: CollectiveRecord | None, name: str, number: int) -> bool | None:
+    if record and name in record.groups:
+        return record.groups[name].last_number >= number
+    return False if record and record.is_complete else None
+
+
+def _mismatch(wait: Wait, ranks: Mapping[int, Whereabouts], has_failed: bool) -> tuple[int, str, str] | None:
+    """Members have entered different collectives at one number. The smallest party is blamed."""
+    parties: defaultdict[str, dict[int, Collective]] = defaultdict(dict)
+    for rank in wait.entered:
+        record = ranks[rank].record
+        assert record
+        calls = record.groups[wait.name].collectives
+        # Any other rank's record may be of an earlier group with the same name.
+        if has_failed or ranks[rank].barrier == RETURNED or any(each.is_open for each in calls):
+            for call in calls:
+                if call.number == wait.call.number and call.signature:
+                    parties[call.signature][rank] = call
+    if len(parties) < 2:
+        return None
+    odd, *_, usual = sorted(parties.values(), key=lambda party: (len(party), -min(party)))
+    summary = (
+        f"entered {_describe(odd[min(odd)])} as collective {wait.call.number} of {wait.group.title}, but "
+        f"{name_ranks(usual)} entered {_describe(usual[min(usual)])}"
+    )
+    return min(odd), summary, _OUT_OF_STEP
+
+
+def _deserted(wait: Wait, ranks: Mapping[int, Whereabouts]) -> tuple[int, str, str] | None:
+    """A member has gone to a barrier that it cannot leave without the ranks that wait for it in the collective."""
+    gone = [rank for rank in wait.absent if ranks[rank].barrier]
+    waiting = [rank for rank, call in wait.calls.items() if not (call.is_in_background or ranks[rank].barrier)]
+    if not (gone and waiting):
+        return None
+    barrier = ranks[gone[0]].barrier
+    if len(gone) > len(wait.entered):  # Most ranks agree that there is no such collective.
+        return min(waiting), f"waits in {wait.describe()}, but {name_ranks(gone)} have {barrier}", _UNEVEN
+    verb = "waits" if len(waiting) == 1 else "wait"
+    return gone[0], f"has {barrier}, but {name_ranks(waiting)} {verb} for it in {wait.describe()}", _UNEVEN
+
+
+def _describe(call: Collective) -> str:
+    return " ".join(filter(None, [call.operation, call.size and f"of {call.size}", call.line and f"at {call.line}"]))

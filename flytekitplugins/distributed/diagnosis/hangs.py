@@ -1,0 +1,76 @@
+"""Finds the rank to blame when no fault points to one: in a deadlock, in a hang, or after a collective's error."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from . import deadlocks, stacks
+from .deadlocks import Wait
+from .faults import Fault, Kind
+from .stacks import Whereabouts
+from .verdict import Verdict, decide
+
+
+def decide_with_stacks(
+    faults: Sequence[Fault], alarm: Fault | None, ranks: Mapping[int, Whereabouts], hosts: Sequence[str]
+) -> Verdict:
+    """``alarm`` is a hang or a deadlock that the coordinator has found. ``ranks`` lacks those that gave no answer."""
+    cause = min([*faults, *filter(None, [alarm])], key=lambda fault: fault.kind)
+    if cause.kind < Kind.DEADLOCK:
+        return decide(faults)
+    failed = {fault.rank: fault for fault in faults if fault.rank is not None}
+    running = [rank for rank in range(len(hosts)) if rank not in failed]
+    waits = deadlocks.find_waits(ranks, len(hosts))
+    blamed = deadlocks.prove(ranks, hosts, has_failed=True) or cause
+    if blamed.kind is Kind.DEADLOCK:
+        blamed = _exception_behind(ranks, hosts) or blamed
+    elif suspects := _suspects(waits, running) or (set(running) if cause is alarm else None):
+        blamed = _blame_one(suspects, cause, failed, ranks, running, hosts)
+    shown = describe(ranks, running, len(hosts), first=blamed.rank)
+    return decide(faults, shown, cause=blamed)
+
+
+def describe(ranks: Mapping[int, Whereabouts], shown: Sequence[int], world_size: int, first: int | None = None) -> str:
+    """The unfinished collectives, and the stacks of the ranks in ``shown``."""
+    groups = sorted(stacks.group(ranks, shown), key=lambda group: first not in group[0])
+    parts = deadlocks.format_waits(deadlocks.find_waits(ranks, world_size)), stacks.format_groups(groups)
+    return "\n".join(filter(None, parts))
+
+
+def _exception_behind(ranks: Mapping[int, Whereabouts], hosts: Sequence[str]) -> Fault | None:
+    """A rank that has raised may have gone into a collective of its `finally` block, which the others have not."""
+    raised = {
+        rank: each.handling for rank, each in ranks.items() if each.handling and each.handling.kind is Kind.RAISED
+    }
+    if not raised or len(raised) == len(hosts):  # All ranks may well train inside an `except` block.
+        return None
+    return replace(raised[rank := min(raised)], rank=rank, host=hosts[rank])
+
+
+def _suspects(waits: Sequence[Wait], running: Sequence[int]) -> set[int]:
+    """The ranks that others wait for and that wait for no one, or else the nearest to that which can be told."""
+    alive = set(running)
+    silent = {rank for wait in waits for rank in wait.unknown if rank in alive}
+    absent = silent.union(*(wait.absent for wait in waits))
+    held_up = {rank for wait in waits if wait.absent or wait.unknown for rank in wait.calls}
+    in_no_collective = alive.difference(*(wait.calls for wait in waits))
+    return absent - held_up or in_no_collective or absent
+
+
+def _blame_one(
+    suspects: set[int],
+    cause: Fault,
+    failed: Mapping[int, Fault],
+    ranks: Mapping[int, Whereabouts],
+    running: Sequence[int],
+    hosts: Sequence[str],
+) -> Fault:
+    groups = stacks.group(ranks, running)
+    odd = next((rank for members, _ in groups for rank in members if rank in suspects), None)
+    if odd is None:  # The others wait for a rank whose own call, such as one to a store, has timed out.
+        return failed[min(suspects)]
+    if cause.kind is Kind.HUNG:
+        is_odd = len(groups) > 1 or len(suspects) < len(running)
+        summary = f"{'is the odd one out' if is_odd else 'is stuck where all ranks are'}: {cause.summary}"
+    else:
+        summary = f"did not take part in a collective, where {cause.headline}"
+    return Fault(kind=Kind.HUNG, summary=summary, rank=odd, host=hosts[odd], retryable=True)

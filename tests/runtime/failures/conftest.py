@@ -1,0 +1,16 @@
+import pytest
+
+from flytekitplugins.distributed.flyte1.ending import ForCaller
+
+
+@pytest.fixture
+def verdicts(monkeypatch):
+    """Those of the local runs that the test makes."""
+    seen, finish = [], ForCaller.finish
+
+    def spy(self, result, rank):
+        seen.append(result.verdict)
+        return finish(self, result, rank)
+
+    monkeypatch.setattr(ForCaller, "finish", spy)
+    return seen

@@ -1,0 +1,160 @@
+"""Jobs whose ranks disagree about their collectives, and healthy ones that only look as if they did."""
+
+import os
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+from flytekit import task
+
+from flytekitplugins.distributed import Distributed, get_context
+from flytekitplugins.distributed.limits import LIMITS
+
+
+def join(standstill):
+    """With a ``standstill``, the rank tells of one after so many seconds, in place of the usual five."""
+    LIMITS.standstill = standstill or LIMITS.standstill
+    ctx = get_context()
+    ctx.init_process_group()
+    return ctx
+
+
+def go_astray(how, group):
+    """Called in place of one all_reduce of 8 numbers. Returns whether the rank goes on training."""
+    match how:
+        case "returns":
+            return False
+        case "destroys its group and returns":
+            dist.destroy_process_group()
+            return False
+        case "saves":
+            with get_context().save_checkpoint(1):
+                pass
+        case "broadcasts":
+            dist.broadcast(torch.ones(8), get_context().rank, group=group)
+        case "enters a barrier":
+            dist.barrier(group=group)
+        case "reduces more":
+            dist.all_reduce(torch.ones(800), group=group)
+        case "reduces once more":
+            for _ in range(2):
+                dist.all_reduce(torch.ones(8), group=group)
+        case "raises before a barrier":
+            try:
+                raise ValueError("bad batch")
+            finally:
+                dist.barrier(group=group)
+        case "sleeps":
+            time.sleep(3600)
+    return True
+
+
+def train(how, rank, at, group=None):
+    ctx = get_context()
+    for step in range(at + 2):
+        ctx.report(step)
+        if (ctx.rank, step) != (rank, at):
+            dist.all_reduce(torch.ones(8), group=group)
+        elif not go_astray(how, group):
+            return
+
+
+@task(task_config=Distributed(nproc_per_node=2))
+def two(how: str, rank: int, standstill: float = 0.0) -> None:
+    join(standstill)
+    train(how, rank, 3)
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=2))
+def four(how: str, rank: int, subgroup: bool = False) -> None:
+    ctx = join(0.5)
+    group = dist.new_group([1, 2, 3]) if subgroup else None
+    while subgroup and ctx.rank == 0:  # The rest of the job is alive and well.
+        ctx.report()
+        print("still here")
+        time.sleep(0.1)
+    train(how, rank, 3, group)
+
+
+@task(task_config=Distributed(nproc_per_node=2))
+def has_uneven_batches() -> None:
+    ctx = join(0.5)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(3 + ctx.rank):
+        model(torch.ones(2, 4)).sum().backward()
+        optimizer.step()
+
+
+@task(task_config=Distributed(nproc_per_node=2))
+def destroys_its_group_under_a_model() -> None:
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    for _ in range(3):
+        model(torch.ones(2, 4)).sum().backward()
+    dist.all_reduce(torch.ones(1))
+    dist.destroy_process_group()
+
+
+def pass_around_a_ring(ctx):
+    sending = dist.isend(torch.ones(2), (ctx.rank + 1) % 4)
+    dist.recv(torch.ones(2), (ctx.rank - 1) % 4)
+    sending.wait()
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=2))
+def is_healthy(pattern: str, pauses: list[list[float]], standstill: float = 0.0) -> int:
+    """Each of ``pauses`` is a rank, a step below 4 and the seconds for which that rank sleeps before that step."""
+    ctx = join(standstill)
+
+    def pause(step):
+        time.sleep(sum(seconds for rank, at, seconds in pauses if (rank, at) == (ctx.rank, step)))
+        ctx.report(step)
+
+    if pattern == "join":
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        with model.join():
+            for step in range(4 + ctx.rank if ctx.rank else 1):
+                pause(step)
+                model(torch.ones(2, 4)).sum().backward()
+        return 1
+    if pattern == "a thread outlasts the function":
+        reducing = threading.Thread(target=lambda: [(pause(step), dist.barrier()) for step in range(4)])
+        reducing.start()
+        if ctx.rank not in {rank for rank, _, _ in pauses}:
+            reducing.join()
+        return 1
+    if pattern == "a world per host":
+        dist.destroy_process_group()
+        store = dist.FileStore(f"{os.environ['STORES']}/{ctx.node_rank}", 2)
+        dist.init_process_group("gloo", store=store, rank=ctx.local_rank, world_size=2)
+    pairs = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])] if pattern == "subgroups" else []
+    for step in range(4):
+        pause(step)
+        match pattern:
+            case "subgroups":  # The two pairs do different things, and one may have returned long before the other.
+                pair = pairs[ctx.rank // 2]
+                dist.all_reduce(torch.ones(8), group=pair) if ctx.rank < 2 else dist.barrier(group=pair)
+            case "a world per host":
+                dist.all_reduce(torch.ones(8)) if ctx.rank < 2 else dist.barrier()
+            case "point to point":
+                pass_around_a_ring(ctx)
+                dist.all_reduce(torch.ones(8))
+            case "rooted":  # A rank can finish these before the others have entered them.
+                dist.gather(torch.ones(2), [torch.ones(2) for _ in range(4)] if ctx.rank == 0 else None)
+                dist.broadcast(torch.ones(8), step)
+            case "uneven":
+                dist.all_to_all_single(torch.ones(10), torch.ones(4 * ctx.rank + 4), [1, 2, 3, 4], [ctx.rank + 1] * 4)
+            case "saving":
+                reducing = dist.all_reduce(torch.ones(8), async_op=True)
+                with ctx.save_checkpoint(step):
+                    pass
+                reducing.wait()
+    return 1
+
+
+HEALTHY = [
+    *("join", "subgroups", "point to point", "rooted", "uneven", "saving"),
+    *("a thread outlasts the function", "a world per host"),
+]
