@@ -18,7 +18,7 @@ class RankError(DistributedError):
 
 
 class HangError(DistributedError):
-    """No rank reported progress within ``hang_timeout``."""
+    """The ranks are in a deadlock, one did not come to a collective, or none reported within ``hang_timeout``."""
 
 
 class PeerError(DistributedError):

@@ -1,6 +1,7 @@
 """A rank's life: it gets its assignment, does the work, and reports how that went before any of its sockets close."""
 
 import atexit
+import ctypes
 import faulthandler
 import importlib
 import os
@@ -77,6 +78,13 @@ def run_in_place(
         rank.close()
 
 
+def _skip_native_destructors() -> None:
+    """Ends the process as soon as Python has shut down. torch's destructors are slow, and may wait for a lost peer."""
+    stdio.flush_output()
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)  # The handler that is registered last runs first.
+
+
 def _connect(directory: RunDirectory, number: int, restart: int) -> BlockingChannel:
     channel = BlockingChannel.connect(directory.agent)
     channel.send(RankConnected(restart, number))
@@ -141,6 +149,7 @@ class Rank:
         if self._error and not self._setup.in_place:
             # The error's frames hold some of them, and Python's exit may drop what those have buffered.
             stdio.flush_open_files()
+            _skip_native_destructors()
 
     def _describe(self, error: BaseException) -> Fault:
         has_terminal = self._setup.in_place and self._world_size == 1
