@@ -47,6 +47,7 @@ def test_the_libraries_still_say_what_the_table_knows(library):
     [
         ({"RuntimeError"}, "[enforce fail at gloo/transport/tcp/device.cc:84] Unable to find address for: eth9"),
         ({"RuntimeError"}, "the request to the data service timed out"),
+        ({"RuntimeError"}, "could not read shard 7: socket timeout"),
         ({"ValueError"}, "gloo: Connection closed by peer"),
     ],
 )

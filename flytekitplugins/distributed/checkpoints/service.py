@@ -95,11 +95,11 @@ class CheckpointService(Service):
             why = str(error) or "the store did not answer in time"
             return f"It is not known which checkpoint another attempt would resume from: {why:.300}"
         if newest is None:
-            return "No checkpoint is stored, so another attempt would start from the beginning."
+            return "Another attempt would find no checkpoint of save_checkpoint() or save_state() to resume from."
         if not self._is_kept_for_next_attempt:
             return (
                 f"The newest checkpoint is that of step {newest.step}, at {newest.uri}. Without checkpoint_dir, "
-                "another run would start from the beginning."
+                "another run would not find it."
             )
         return f"Another attempt would resume from the checkpoint of step {newest.step}."
 

@@ -111,10 +111,14 @@ def _mismatch(wait: Wait, ranks: Mapping[int, Whereabouts], has_failed: bool) ->
 def _deserted(wait: Wait, ranks: Mapping[int, Whereabouts]) -> tuple[int, str, str] | None:
     """A member has gone to a barrier that it cannot leave without the ranks that wait for it in the collective."""
     gone = [rank for rank in wait.absent if ranks[rank].barrier]
-    waiting = [rank for rank, call in wait.calls.items() if not (call.is_in_background or ranks[rank].barrier)]
+    barrier = ranks[gone[0]].barrier if gone else None
+    waiting = [
+        rank
+        for rank, call in wait.calls.items()
+        if not ranks[rank].barrier and (call.is_awaited or (call.holds_device and barrier == RETURNED))
+    ]
     if not (gone and waiting):
         return None
-    barrier = ranks[gone[0]].barrier
     if len(gone) > len(wait.entered):  # Most ranks agree that there is no such collective.
         return min(waiting), f"waits in {wait.describe()}, but {name_ranks(gone)} have {barrier}", _UNEVEN
     verb = "waits" if len(waiting) == 1 else "wait"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from . import deadlocks, stacks
 from .deadlocks import Wait
 from .faults import Fault, Kind
-from .stacks import Whereabouts
+from .stacks import RETURNED, Whereabouts
 from .verdict import Verdict, decide
 
 
@@ -22,7 +22,7 @@ def decide_with_stacks(
     waits = deadlocks.find_waits(ranks, len(hosts))
     blamed = deadlocks.prove(ranks, hosts, has_failed=True) or cause
     if blamed.kind is Kind.DEADLOCK:
-        blamed = _exception_behind(ranks, hosts) or blamed
+        blamed = _exception_behind(blamed, ranks, running, hosts) or blamed
     elif suspects := _suspects(waits, running) or (set(running) if cause is alarm else None):
         blamed = _blame_one(suspects, cause, failed, ranks, running, hosts)
     shown = describe(ranks, running, len(hosts), first=blamed.rank)
@@ -32,18 +32,24 @@ def decide_with_stacks(
 def describe(ranks: Mapping[int, Whereabouts], shown: Sequence[int], world_size: int, first: int | None = None) -> str:
     """The unfinished collectives, and the stacks of the ranks in ``shown``."""
     groups = sorted(stacks.group(ranks, shown), key=lambda group: first not in group[0])
-    parts = deadlocks.format_waits(deadlocks.find_waits(ranks, world_size)), stacks.format_groups(groups)
+    # A failed rank's last collective may have finished well, before whatever it failed in.
+    alive, waits = set(shown), deadlocks.find_waits(ranks, world_size)
+    waits = [wait for wait in waits if wait.absent or wait.unknown or not alive.isdisjoint(wait.calls)]
+    parts = deadlocks.format_waits(waits), stacks.format_groups(groups)
     return "\n".join(filter(None, parts))
 
 
-def _exception_behind(ranks: Mapping[int, Whereabouts], hosts: Sequence[str]) -> Fault | None:
+def _exception_behind(
+    deadlock: Fault, ranks: Mapping[int, Whereabouts], running: Sequence[int], hosts: Sequence[str]
+) -> Fault | None:
     """A rank that has raised may have gone into a collective of its `finally` block, which the others have not."""
-    raised = {
-        rank: each.handling for rank, each in ranks.items() if each.handling and each.handling.kind is Kind.RAISED
-    }
-    if not raised or len(raised) == len(hosts):  # All ranks may well train inside an `except` block.
+    working = {rank: ranks[rank].handling for rank in running if rank in ranks and ranks[rank].barrier != RETURNED}
+    raised = {rank: fault for rank, fault in working.items() if fault and fault.kind is Kind.RAISED}
+    if len(raised) in (0, len(working)):  # All ranks may well train inside an `except` block.
         return None
-    return replace(raised[rank := min(raised)], rank=rank, host=hosts[rank])
+    rank = min(raised)
+    advice = f"{raised[rank].advice}\nWhile it was handling that, {deadlock.headline}".lstrip()
+    return replace(raised[rank], rank=rank, host=hosts[rank], advice=advice)
 
 
 def _suspects(waits: Sequence[Wait], running: Sequence[int]) -> set[int]:

@@ -22,8 +22,10 @@ class Collective:
     line: str = ""
     #: Whether it has yet to finish.
     is_open: bool = False
-    #: Whether it was called by a thread that the user's code has started, which may outlast the function.
-    is_in_background: bool = False
+    #: Whether the user's function is seen to wait for it. It may also have left it running, or to another thread.
+    is_awaited: bool = False
+    #: Whether the function has queued it on a GPU. The rank cannot exit without it, wherever the function is now.
+    holds_device: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""PyTorch: the store for its process group, its devices, and the end of its process groups."""
+"""PyTorch: the store for its process group, and its devices."""
 
 import os
 import socket
@@ -13,6 +13,7 @@ from ..log import logger
 from . import torch_values
 from .collectives import Recorder
 from .framework import Framework, missing
+from .torch_ddp import keep_groups_beyond_models
 from .torch_errors import KNOWN_ERRORS
 from .torch_recorder import FlightRecorder
 
@@ -32,7 +33,7 @@ class Torch(Framework):
     known_errors = KNOWN_ERRORS
     _store: object = None
     _found_group = False
-    _group_keeper: "_GroupKeeper | None" = None
+    _restore_ddp: Callable[[], None] | None = None
 
     @staticmethod
     def preload(is_mentioned: Callable[..., bool]) -> tuple[str, ...]:
@@ -68,7 +69,7 @@ class Torch(Framework):
 
     def start(self, reserved: socket.socket) -> None:
         if sys.modules.get("torch"):
-            self._group_keeper = _GroupKeeper()
+            self._restore_ddp = keep_groups_beyond_models(_torch().nn.parallel.DistributedDataParallel)
         self._found_group = has_process_group()
         if self.place.world_size != 1 and not _may_have_accelerator():
             # Without it accelerate lets every CPU rank train alone, silently.
@@ -94,36 +95,15 @@ class Torch(Framework):
         if has_process_group() and not self._found_group:
             _torch().distributed.destroy_process_group()
         self._store = None
-        if self._group_keeper:
-            self._group_keeper.close()
+        if self._restore_ddp:
+            self._restore_ddp()
 
     def abandon(self) -> None:
-        if self._group_keeper:
-            self._group_keeper.close()
+        if self._restore_ddp:
+            self._restore_ddp()
 
 
 FRAMEWORK = Torch
-
-
-class _GroupKeeper:
-    """Refers to the process group of every DDP model that a rank makes, until the rank's work is over.
-
-    After ``destroy_process_group()`` a model has the last reference to its group, and frees it with Python's lock held.
-    gloo then waits for its threads, and one that has just finished a collective may be waiting for that lock.
-    """
-
-    def __init__(self) -> None:
-        self._groups: set[object] = set()
-        self._ddp = _torch().nn.parallel.DistributedDataParallel
-        self._hook = _torch().nn.modules.module.register_module_module_registration_hook(self._keep)
-
-    def close(self) -> None:
-        self._hook.remove()
-        self._groups.clear()
-
-    def _keep(self, parent: object, name: str, child: object) -> None:
-        if isinstance(parent, self._ddp):
-            self._groups.add(getattr(parent, "process_group", None))
 
 
 def device(local_rank: int) -> "torch.device":

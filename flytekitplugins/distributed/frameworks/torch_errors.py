@@ -70,7 +70,8 @@ KNOWN_ERRORS: tuple[KnownError, ...] = (
     ),
     # The store, through which ranks find each other and NCCL passes its id. Older releases raise a plain RuntimeError.
     KnownError(
-        r"wait timeout after|Socket Timeout|seconds waiting for clients|failed to (recv|send), \w+ 0 bytes",
+        r"wait timeout after|(^|got error: )Socket Timeout|seconds waiting for clients"
+        r"|failed to (recv|send), \w+ 0 bytes",
         Blame.PEER,
         classes=_WRAPPED,
     ),

@@ -4,6 +4,7 @@ From torch 2.8 on there is one recorder for gloo and one for NCCL. With an older
 there is no record, and hangs are explained by stacks alone.
 """
 
+import linecache
 import math
 import pickle
 import re
@@ -19,6 +20,8 @@ from typing import Any
 from .collectives import Arrivals, Collective, CollectiveRecord, GroupRecord, Recorder
 
 _Entry = Mapping[str, Any]
+#: File and line. Lists of these are innermost first.
+_Frame = tuple[str, int]
 
 _BACKENDS = ("gloo", "nccl")
 #: How many collectives are passed on from before the oldest open one, and from that one on.
@@ -57,12 +60,14 @@ class FlightRecorder(Recorder):
             has_compiler = "_inductor" in vars(sys.modules["torch"])
             dumps = [_entries(backend, with_frames=has_compiler) for backend in _BACKENDS]
             last = max((entries[-1] for entries in dumps if entries), key=_entered_at, default=None)
+            found = dict(pair for each in zip(_BACKENDS, dumps, strict=True) for pair in _by_group(*each))
             groups = {
                 name: self._group_record(entries, last if has_failed else None)
-                for backend, dumped in zip(_BACKENDS, dumps, strict=True)
-                for name, entries in _by_group(backend, dumped)
+                for name, entries in found.items()
+                if not _has_been_replaced(entries[-1]["process_group"][0])
             }
-            return CollectiveRecord(groups, all(entries[0]["record_id"] == 0 for entries in dumps if entries))
+            has_forgotten = any(entries[0]["record_id"] > 0 for entries in dumps if entries)
+            return CollectiveRecord(groups, is_complete=not has_forgotten and len(groups) == len(found))
         return None
 
     def arrivals(self) -> Arrivals:
@@ -101,31 +106,33 @@ class FlightRecorder(Recorder):
         )
 
     def _collective(self, entry: _Entry, is_open: bool) -> Collective:
-        operation = entry["profiling_name"].partition(":")[2].split(" ")[0]
+        backend, _, operation = entry["profiling_name"].split(" ")[0].partition(":")
         count = sum(map(math.prod, entry["input_sizes"]))
         size = f"{count:,} x {entry['input_dtypes'][0]}" if entry["input_dtypes"] else ""
         family = found[0] if (found := _FAMILY.search(operation.replace("_", ""))) else operation.lstrip("_")
-        is_in_background = self._is_in_background(entry)
-        frames = [(each["filename"], each["line"]) for each in entry.get("frames", ())]
-        if not (frames or entry["retired"] or is_in_background):  # The line at which the rank waits is the next best.
-            walked = traceback.walk_stack(sys._current_frames()[self._worker.ident or 0])
-            frames = [(frame.f_code.co_filename, line) for frame, line in walked]
+        is_workers = is_open and not self._is_in_background(entry)
+        called = [(each["filename"], each["line"]) for each in entry["frames"]] if "frames" in entry else None
+        now = self._workers_frames() if is_workers and not entry["retired"] else []
         return Collective(
             number=entry["collective_seq_id"],
             operation=operation,
             size=size,
             signature="" if "coalesced" in operation else f"{family} {size if family in _OF_ONE_SIZE else ''}",
-            line=_users_line(frames),
+            line=_users_line(called or now),  # The line at which the rank waits is the next best.
             is_open=is_open,
-            is_in_background=is_in_background,
+            is_awaited=is_workers and (entry["retired"] or _is_waiting(called, now)),
+            holds_device=is_workers and backend == "nccl",
         )
+
+    def _workers_frames(self) -> list[_Frame]:
+        walked = traceback.walk_stack(sys._current_frames()[self._worker.ident or 0])
+        return [(frame.f_code.co_filename, line) for frame, line in walked]
 
     def _is_in_background(self, entry: _Entry) -> bool:
         """On a GPU, DDP's collectives come from autograd's native thread, for which the worker waits."""
         threads = [each for each in threading.enumerate() if not isinstance(each, threading._DummyThread)]
-        others = {str(each.ident) for each in threads if each is not self._worker}
         if "thread_id" in entry:
-            return entry["thread_id"] in others
+            return entry["thread_id"] in {str(each.ident) for each in threads if each is not self._worker}
         frames = entry.get("frames")  # Older releases do not record the thread.
         return frames is None or any(each["filename"].endswith("/threading.py") for each in frames)
 
@@ -161,15 +168,35 @@ def _by_group(backend: str, entries: Sequence[_Entry]) -> Iterator[tuple[str, li
     yield from {f"{backend}:{name}": list(numbered.values()) for (name, _), numbered in groups.items()}.items()
 
 
+def _group_named(name: str) -> Any:
+    """``None`` for a group that has been destroyed, or that was made without ``new_group()``."""
+    names = sys.modules["torch.distributed"].distributed_c10d._world.pg_names
+    return next((group for group, its_name in list(names.items()) if its_name == name), None)
+
+
 def _members(name: str) -> list[int]:
-    """Empty for a group that has been destroyed, or that was made without ``new_group()``."""
-    world = sys.modules["torch.distributed"].distributed_c10d._world
-    group = next((group for group, its_name in list(world.pg_names.items()) if its_name == name), None)
-    return sorted(world.pg_group_ranks.get(group, ()))
+    group = _group_named(name)
+    return [] if group is None else sorted(sys.modules["torch.distributed"].get_process_group_ranks(group))
 
 
-def _users_line(frames: Sequence[tuple[str, int]]) -> str:
-    """``frames`` are innermost first. If the user's code is itself an installed package, torch's caller is given."""
+def _has_been_replaced(name: str) -> bool:
+    """Whether the group that now has this name is still unused, so that the entries are of a destroyed one."""
+    with suppress(RuntimeError):  # A backend need not count its calls.
+        return (group := _group_named(name)) is not None and group._get_sequence_number_for_group() == 0
+    return False
+
+
+def _is_waiting(called: Sequence[_Frame] | None, now: Sequence[_Frame]) -> bool:
+    """Whether a thread is in ``wait()``, or still in the call. ``called`` is ``None`` if no frames were read."""
+    if re.search(r"\.wait\(\)", linecache.getline(*now[0])):
+        return True
+    if called is None:
+        return "/torch/distributed/" in now[0][0] or "/torch/autograd/" in now[0][0]
+    return not called or _users_line(called) == _users_line(now)  # Autograd's own thread has no frames.
+
+
+def _users_line(frames: Sequence[_Frame]) -> str:
+    """If the user's code is itself an installed package, torch's caller is given."""
     users = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
     users += [frame for frame in frames if "/torch/" not in frame[0]]
     return "{}:{}".format(*users[0]) if users else ""

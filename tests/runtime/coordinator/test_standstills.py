@@ -6,12 +6,14 @@ import pytest
 
 from flytekitplugins.distributed.diagnosis.faults import Kind
 from flytekitplugins.distributed.frameworks.collectives import Collective, CollectiveRecord, GroupRecord
+from flytekitplugins.distributed.runtime import RETURNED
 from flytekitplugins.distributed.runtime.protocol import messages as m
 from tests.runtime.coordinator.staging import Stage
 
 
 def record(*operations, is_open=False, group="default", members=None, is_complete=True, **last):
     """The last of the operations may be open."""
+    last = {"is_awaited": is_open, **last}
     calls = [Collective(number=n, operation=each, signature=each) for n, each in enumerate(operations[:-1], start=1)]
     calls.append(
         Collective(number=len(operations), operation=operations[-1], signature=operations[-1], is_open=is_open, **last)
@@ -51,7 +53,7 @@ def test_the_smaller_party_of_a_mismatch_is_found_from_the_answers_of_all_ranks(
         pytest.param(WAITING, record("sum", "sum"), id="it has done its part"),
         pytest.param(WAITING, WAITING, id="it has left its part running"),
         pytest.param(record("sum", is_open=True, group="pair", members=[0, 2]), BEHIND, id="it is no member"),
-        pytest.param(record("sum", "sum", is_open=True, is_in_background=True), BEHIND, id="a thread may still come"),
+        pytest.param(record("sum", "sum", is_open=True, is_awaited=False), BEHIND, id="nothing waits for it"),
         pytest.param(WAITING, record("sum", group="other", is_complete=False), id="its record is too short"),
     ],
 )
@@ -61,6 +63,15 @@ def test_a_rank_may_return_while_others_wait_for_a_slow_third(waiting, returned)
     stage.stand_still(1, returned, is_at_barrier=True)
     stage.stand_still(0, waiting)
     assert not stage.wait(3600).has_ended
+
+
+@pytest.mark.parametrize(("barrier", "fails"), [(RETURNED, True), ("called save_checkpoint(1)", False)])
+def test_a_collective_that_is_queued_on_a_gpu_need_not_be_awaited_against_a_rank_that_has_returned(barrier, fails):
+    stage = Stage().start()
+    stage.enter_barrier(1, barrier)
+    stage.stand_still(1, BEHIND, is_at_barrier=True)
+    stage.stand_still(0, record("sum", "sum", is_open=True, is_awaited=False, holds_device=True))
+    assert stage.wait(30).has_ended is fails
 
 
 def test_a_barrier_that_a_rank_has_passed_since_or_that_one_of_its_threads_waits_at_proves_nothing():

@@ -42,6 +42,7 @@ def test_a_rank_that_has_returned_while_another_waits_fails_the_job_with_no_sett
         ("destroys its group and returns", "has returned from the function, but rank.* for it in collective 4 "),
         ("saves", rf"has called save_checkpoint\(1\), but ranks 0-1, 3 wait for it in {FOURTH}"),
         ("reduces once more", "waits in collective 6 .*, but ranks 0-1, 3 have returned from the function"),
+        ("waits late for one more", "waits in collective 6 "),
         ("broadcasts", f"entered broadcast of 8 x Float {HERE} as collective 4 .*, but ranks 0-1, 3 entered all_red"),
         ("enters a barrier", f"entered barrier {HERE} as collective 4 "),
         ("reduces more", "entered all_reduce of 800 x Float.* but rank.* entered all_reduce of 8 x Float"),
@@ -70,6 +71,15 @@ def test_an_exception_is_the_cause_of_the_deadlock_in_its_finally_block():
         deadlocking.two(how="raises before a barrier", rank=0, standstill=0.5)
 
 
+def test_an_exception_that_all_ranks_have_handled_is_not_the_cause():
+    assert headline(deadlocking.trains_in_an_except_block)[0].startswith("rank 0 on localhost has returned")
+
+
+def test_the_record_of_a_destroyed_group_is_not_taken_for_its_successors(tmp_path):
+    with pytest.raises(HangError, match=r"^rank 0 on localhost is the odd one out"):
+        deadlocking.hangs_in_its_second_group(store=f"file://{tmp_path}/store")
+
+
 @pytest.mark.slow
 def test_a_script_that_has_ended_while_another_rank_waits_fails_the_job(tmp_path):
     source = """
@@ -93,6 +103,11 @@ def test_a_slow_rank_is_no_deadlock(pattern, tmp_path, monkeypatch):
 def test_a_model_that_outlives_destroy_process_group_does_not_hang_its_rank():
     for _ in range(12):  # Without a reference to the group, two runs in five hang.
         deadlocking.destroys_its_group_under_a_model()
+
+
+@pytest.mark.slow
+def test_a_models_group_is_not_kept_beyond_the_model(tmp_path):
+    deadlocking.makes_a_group_per_fold(store=f"file://{tmp_path}/store")
 
 
 @task(task_config=Distributed(nproc_per_node=2))

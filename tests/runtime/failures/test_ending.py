@@ -12,6 +12,7 @@ from flytekit import task
 
 from flytekitplugins.distributed import Distributed, DistributedError, get_context
 from flytekitplugins.distributed.limits import LIMITS
+from flytekitplugins.distributed.runtime.host.starters import InterpreterStarter
 from tests.rigs.processes import wait_until
 
 kept = []
@@ -51,11 +52,12 @@ def restarts_with_things_open(folder: str) -> None:
     leave_things_open(folder)
 
 
-@pytest.mark.parametrize("restarts", [False, True])
-def test_a_failed_rank_exits_as_python_does_and_its_peers_get_notice(restarts, tmp_path, monkeypatch):
+@pytest.mark.parametrize("job", ["fails", "restarts", pytest.param("has no fork server", marks=pytest.mark.slow)])
+def test_a_failed_rank_exits_as_python_does_and_its_peers_get_notice(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(InterpreterStarter, "is_needed", lambda env: job == "has no fork server")
     monkeypatch.setattr(LIMITS, "abort", 10)
-    monkeypatch.setattr(LIMITS, "settle", 1)
-    if restarts:
+    monkeypatch.setattr(LIMITS, "settle", 2)
+    if job == "restarts":
         restarts_with_things_open(folder=str(tmp_path))
     else:
         with pytest.raises(ValueError, match="bad batch"):
@@ -143,7 +145,10 @@ def resumes_from(step):
 @pytest.mark.parametrize(
     ("acts", "outlook"),
     [
-        (["is stopped"], "No checkpoint is stored, so another attempt would start from the beginning."),
+        (
+            ["is stopped"],
+            "Another attempt would find no checkpoint of save_checkpoint() or save_state() to resume from.",
+        ),
         (["saves", "is stopped", "saves"], resumes_from(3)),
         (["saves", "is stopped", "saves", "exits"], resumes_from(3)),
     ],

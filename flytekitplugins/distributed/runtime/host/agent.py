@@ -188,8 +188,9 @@ class Agent:
 
     async def _end_round(self, succeeded: bool, *, is_cancelled: bool = False) -> None:
         if self._workers:
-            ending = self._workers.end(succeeded, None if is_cancelled else partial(self._time_to_exit, succeeded))
-            await asyncio.gather(ending, self.starter.end_round(succeeded))
+            time_to_exit = None if is_cancelled else partial(self._time_to_exit, succeeded)
+            ending = asyncio.ensure_future(self._workers.end(succeeded, time_to_exit))
+            await asyncio.gather(ending, self.starter.end_round(succeeded, ending))
 
     async def _time_to_exit(self, succeeded: bool) -> None:
         """Lasts while the ranks may finish exiting. After SIGTERM, the result or the error has to be stored in time."""

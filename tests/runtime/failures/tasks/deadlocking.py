@@ -1,8 +1,10 @@
 """Jobs whose ranks disagree about their collectives, and healthy ones that only look as if they did."""
 
+import gc
 import os
 import threading
 import time
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -40,6 +42,12 @@ def go_astray(how, group):
         case "reduces once more":
             for _ in range(2):
                 dist.all_reduce(torch.ones(8), group=group)
+        case "waits late for one more":
+            dist.all_reduce(torch.ones(8), group=group)
+            dist.all_reduce(torch.ones(8), group=group)
+            reducing = dist.all_reduce(torch.ones(8), group=group, async_op=True)
+            time.sleep(2)
+            reducing.wait()
         case "raises before a barrier":
             try:
                 raise ValueError("bad batch")
@@ -97,6 +105,37 @@ def destroys_its_group_under_a_model() -> None:
     dist.destroy_process_group()
 
 
+@task(task_config=Distributed(nproc_per_node=2))
+def makes_a_group_per_fold(store: str) -> None:
+    ctx = get_context()
+    for _ in range(3):
+        time.sleep(0.3 + 0.3 * ctx.rank)
+        dist.init_process_group("gloo", store, timedelta(seconds=20), ctx.world_size, ctx.rank)
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))(torch.ones(2, 4)).sum().backward()
+        gc.collect()
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+@task(task_config=Distributed(nproc_per_node=2))
+def trains_in_an_except_block() -> None:
+    join(0.5)
+    try:
+        raise FileNotFoundError("no cache")
+    except FileNotFoundError:
+        train("returns", 0, 3)
+
+
+@task(task_config=Distributed(nproc_per_node=2, hang_timeout=2))
+def hangs_in_its_second_group(store: str) -> None:
+    ctx = join(0.5)
+    dist.all_reduce(torch.ones(8))
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store, rank=ctx.rank, world_size=2)
+    ctx.report()
+    dist.broadcast(torch.ones(8), 0) if ctx.rank else time.sleep(3600)
+
+
 def pass_around_a_ring(ctx):
     sending = dist.isend(torch.ones(2), (ctx.rank + 1) % 4)
     dist.recv(torch.ones(2), (ctx.rank - 1) % 4)
@@ -124,6 +163,14 @@ def is_healthy(pattern: str, pauses: list[list[float]], standstill: float = 0.0)
         reducing.start()
         if ctx.rank not in {rank for rank, _, _ in pauses}:
             reducing.join()
+        return 1
+    if pattern == "a flag is polled":  # Rank 0 sets it after a save, and the others listen for it all along.
+        listening = ctx.rank and dist.broadcast(torch.ones(1), 0, async_op=True)
+        for step in range(4):
+            pause(step)
+            with ctx.save_checkpoint(step):
+                pass
+        listening.wait() if listening else dist.broadcast(torch.ones(1), 0)
         return 1
     if pattern == "a world per host":
         dist.destroy_process_group()
@@ -156,5 +203,5 @@ def is_healthy(pattern: str, pauses: list[list[float]], standstill: float = 0.0)
 
 HEALTHY = [
     *("join", "subgroups", "point to point", "rooted", "uneven", "saving"),
-    *("a thread outlasts the function", "a world per host"),
+    *("a thread outlasts the function", "a world per host", "a flag is polled"),
 ]

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -100,7 +100,7 @@ class ForkServerStarter(Starter):
         request = Fork(arguments, command("supervisor", *arguments), dict(self.host.env))
         self._forking = self.host.tasks.start(self._fork(request))
 
-    async def end_round(self, succeeded: bool) -> None:
+    async def end_round(self, succeeded: bool, ranks_gone: Awaitable[None]) -> None:
         if self._forking:
             self._forking.cancel()
 

@@ -1,7 +1,7 @@
 """Ranks from a fresh interpreter, where the fork server cannot be used."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 
 from ...protocol.messages import Start
 from ..commands import command, wrapper
@@ -23,7 +23,7 @@ class InterpreterStarter(Starter):
         arguments = wrapper(self.host.env) + command("supervisor", *self.host.supervisor_arguments(order))
         self._program = await GuardedProgram.start(self.host, "launcher", arguments, self.host.env)
 
-    async def end_round(self, succeeded: bool) -> None:
+    async def end_round(self, succeeded: bool, ranks_gone: Awaitable[None]) -> None:
         if self._program:
             # neuron_parallel_compile does its real work after the ranks have gone, and that can take hours.
-            await self._program.end(None if succeeded else 0)
+            await self._program.end(None if succeeded else 0, after=ranks_gone)

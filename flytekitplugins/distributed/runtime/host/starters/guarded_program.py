@@ -3,7 +3,7 @@
 import asyncio
 import subprocess
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 
 from ....diagnosis.faults import Fault, Kind
@@ -43,9 +43,11 @@ class GuardedProgram:
     def last_lines(self) -> str:
         return "\n".join(self._last_lines)
 
-    async def end(self, patience: float | None = 0) -> None:
-        """Gives the program ``patience`` seconds to end, and then has the guard kill it."""
+    async def end(self, patience: float | None = 0, *, after: Awaitable[None] | None = None) -> None:
+        """Gives the program until ``after`` and ``patience`` seconds more to end, and then has the guard kill it."""
         self._is_ending = True
+        if after:
+            await after
         await asyncio.wait([self._watching], timeout=patience)
         assert self._process.stdin
         if not self._process.stdin.is_closing():

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Awaitable
 from pathlib import Path
 
 from ....clusters.network import interface_of
@@ -75,11 +76,11 @@ class MpirunStarter(Starter):
         env = {**defaults, **self.host.env}
         self._mpirun = await GuardedProgram.start(self.host, "mpirun", wrapper(env) + arguments[:-1], env)
 
-    async def end_round(self, succeeded: bool) -> None:
+    async def end_round(self, succeeded: bool, ranks_gone: Awaitable[None]) -> None:
         if self._mpirun:
             # With its ranks gone it ends by itself, and then it removes its shared memory.
-            after_failure = LIMITS.exit_after_failure + LIMITS.mpirun_abort
-            await self._mpirun.end(LIMITS.exit_handlers + LIMITS.mpirun_exit if succeeded else after_failure)
+            patience = LIMITS.exit_handlers + LIMITS.mpirun_exit if succeeded else LIMITS.mpirun_abort
+            await self._mpirun.end(patience, after=ranks_gone)
 
     async def close(self) -> None:
         if self._sshd:

@@ -2,7 +2,7 @@
 
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from ....diagnosis.faults import Fault
@@ -61,8 +61,8 @@ class Starter(ABC):
     async def start(self, order: Start) -> None:
         """Starts one round's supervisors, which then connect to the agent."""
 
-    async def end_round(self, succeeded: bool) -> None:
-        """Called while the agent ends the round's supervisors."""
+    async def end_round(self, succeeded: bool, ranks_gone: Awaitable[None]) -> None:
+        """Called while the agent ends the round's supervisors. ``ranks_gone`` lasts until it has."""
         return
 
     async def close(self) -> None:
