@@ -55,11 +55,11 @@ def users_part(frames: Sequence[Frame]) -> list[Frame]:
 
 
 def format_stack(frames: Sequence[Frame]) -> str:
-    """Without this package's frames, unless there are no others. The user's own are the outermost of a deep stack."""
+    """Without this package's frames, or if there are no others with its last. A deep stack keeps both its ends."""
     first = next((index for index, frame in enumerate(frames) if frame[0].startswith(_PACKAGE)), 0)
     called = frames[first:]
     kept = [each for each in called if not each[0].startswith(_PACKAGE) and not any(x in each[0] for x in _MACHINERY)]
-    lines = traceback.format_list([traceback.FrameSummary(*frame) for frame in kept or called])
+    lines = traceback.format_list([traceback.FrameSummary(*frame) for frame in kept or called[-1:]])
     if len(lines) > _MOST_FRAMES:
         lines[_MOST_FRAMES // 3 : -_MOST_FRAMES * 2 // 3] = [f"  [... {len(lines) - _MOST_FRAMES} frames ...]\n"]
     return "".join(lines).rstrip()

@@ -6,6 +6,7 @@ is Python's own, torch releases the lock first.
 """
 
 import functools
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,11 @@ def keep_groups_beyond_models(ddp: Any) -> Callable[[], None]:
     def initialise(model: Any, *arguments: Any, **options: Any) -> None:
         original(model, *arguments, **options)
         for owner in filter(None, (getattr(model, name, None) for name in ("reducer", "logger"))):
-            weakref.finalize(owner, id, model.process_group).atexit = False
+            weakref.finalize(owner, _let_go, model.process_group).atexit = False
 
     ddp.__init__ = initialise
     return functools.partial(setattr, ddp, "__init__", original)
+
+
+def _let_go(group: object) -> None:
+    time.sleep(0.01)  # torch 2.4 keeps the lock even then, so gloo's threads get a turn with it first.

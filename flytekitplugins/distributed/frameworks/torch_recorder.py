@@ -1,7 +1,7 @@
 """Reads torch's flight recorder, which keeps a rank's last 2,000 collectives. Its reader is private to torch.
 
-From torch 2.8 on there is one recorder for gloo and one for NCCL. With an older torch, or one whose reader has changed,
-there is no record, and hangs are explained by stacks alone.
+From torch 2.8 on there is one recorder for gloo and one for NCCL. If they are off, or torch is older or has changed
+its reader, there is no record, and hangs are explained by stacks alone.
 """
 
 import linecache
