@@ -1,5 +1,8 @@
+import builtins
+import enum
 import json
 import subprocess
+import sys
 from dataclasses import asdict
 
 import msgspec
@@ -10,6 +13,8 @@ from flytekitplugins.distributed import DistributedError, RankError
 from flytekitplugins.distributed.diagnosis.exceptions import capture
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
 from flytekitplugins.distributed.diagnosis.verdict import decide
+from flytekitplugins.distributed.runtime.protocol.framing import decode, encode
+from flytekitplugins.distributed.runtime.protocol.messages import Failed
 
 
 class Picky(Exception):
@@ -72,6 +77,22 @@ def test_only_an_imported_exception_class_is_rebuilt_and_the_rest_stay_retryable
     assert type(error) is RankError and error.retryable
     assert str(error).startswith("rank 3 on b raised FlyteRecoverableException")
     assert capsys.readouterr().out == ""
+
+
+def test_arguments_of_any_class_fit_in_a_message():
+    error = ValueError(enum.IntEnum("Level", "LOW").LOW, type("Name", (str,), {})("loss"))
+    assert decode(encode(Failed(captured(error))), Failed).fault.exception["args"] == [1, "loss"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 has no groups")
+def test_a_group_is_retried_or_put_down_to_a_peer_only_if_all_its_members_would_be():
+    def of_group(*members):
+        fault = captured(builtins.ExceptionGroup("workers", [builtins.ExceptionGroup("inner", members)]))
+        return fault.kind, fault.retryable
+
+    assert of_group(FlyteRecoverableException("later"), FlyteRecoverableException("soon")) == (Kind.RAISED, True)
+    assert of_group(GLOO, GLOO) == (Kind.COLLECTIVE, True)
+    assert of_group(GLOO, ValueError()) == of_group(FlyteRecoverableException(""), ValueError()) == (Kind.RAISED, False)
 
 
 def test_an_exception_that_cannot_be_shown_still_names_its_rank():

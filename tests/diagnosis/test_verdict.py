@@ -48,6 +48,18 @@ def test_signals_are_named_with_a_hint():
 
 
 @settings(derandomize=True)
+@given(st.text(), st.text("ab ]:", min_size=1).map(lambda text: f"x{text}"), st.lists(st.text("ab #:")))
+def test_the_last_reason_for_an_abort_is_found_whatever_is_printed_around_it(before, reason, after):
+    fault = of_exit(-6, "", "\n".join([before, "  what():  an earlier one", f"  what():  [Rank 3] {reason}", *after]))
+    assert (fault.kind, fault.summary) == (Kind.KILLED, f"was killed by SIGABRT: {reason}")
+
+
+def test_a_deep_stack_keeps_the_users_frames_at_its_outer_end():
+    text = stacks.format_stack([("train.py", 1, "train"), *[("module.py", n, "forward") for n in range(200)]])
+    assert text.startswith('  File "train.py"') and "141 frames" in text and text.endswith("line 199, in forward")
+
+
+@settings(derandomize=True)
 @given(st.lists(st.tuples(st.text("ab/. é", min_size=1), st.integers(0, 10**6), st.text("fg_<>", min_size=1))))
 def test_faulthandlers_dump_gives_the_main_threads_frames(frames):
     main = "".join(f'  File "{file}", line {line} in {name}\n' for file, line, name in reversed(frames))

@@ -78,6 +78,7 @@ def test_a_killed_or_frozen_pod_is_named_and_removed(pod, signal, backend):
     result = execution.finish()
     [error] = result.errors
     assert error.startswith(f"rank {pod} on {execution.pod(pod, attempt=0)} was lost with its host")
+    assert "Another attempt would resume from the checkpoint of step 3." in error
     assert result.outputs == {"o0": 3}
     execution.await_no_running_pod()
 

@@ -17,6 +17,7 @@ RANK_FAILURES = {
     "segfault": ("fails", "was killed by SIGSEGV", "in misbehave", False),
     "sys.exit": ("fails", "exited with code 0 before it had a result", "sys.exit(0)", False),
     "os._exit": ("fails", "exited with code 0 before it had a result", "return from the function", False),
+    "early return": ("fails", "has returned from the function, but ranks 0-2 wait", "not by rank 3", False),
     "hang": ("hangs", "is the odd one out", "Stack of ranks 0-2:", True),
 }
 

@@ -25,6 +25,7 @@ TYPES = {
     "late": ValueError,
     "recoverable subclass": faulty.Flaky,
     "unpicklable": faulty.Unpicklable,
+    "early return": HangError,
     "hang": HangError,
 }
 

@@ -47,6 +47,7 @@ def test_sigterm_to_one_host_saves_on_all_and_a_later_attempt_resumes(host, clus
     assert message.startswith(f"rank {2 * host} on {job.pod_names[host]} was stopped by SIGTERM")
     (step,) = {int((tmp_path / f"stopped-{rank}").read_text()) for rank in range(4)}
     assert len(list(tmp_path.glob("handled-*"))) == 4
+    assert message.endswith(f"Another attempt would resume from the checkpoint of step {step}.")
 
     # The very next attempt, or the one after an attempt that never ran.
     later = job.retry() if host == 0 else job.retry().retry()

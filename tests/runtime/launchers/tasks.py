@@ -62,6 +62,16 @@ def fail_on_rank_1() -> None:
 
 
 @task(task_config=CONFIG)
+def return_early_on_rank_1() -> None:
+    import torch
+
+    ctx = current_context().distributed_training_context
+    ctx.init_process_group()
+    if ctx.rank == 0:
+        torch.distributed.barrier()
+
+
+@task(task_config=CONFIG)
 def save() -> FlyteFile:
     path = Path(current_context().working_directory, f"{record_place().rank}.txt")
     path.write_text(f"from {socket.gethostname()}")

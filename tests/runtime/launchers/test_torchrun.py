@@ -18,6 +18,13 @@ def test_torchrun_on_two_hosts(network, launch, weight):
     ]
 
 
+def test_a_deadlock_is_found_among_processes_that_are_already_ranks(network, launch):
+    torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=first", "--no-python"]
+    job = network.add("first").start([*torchrun, *launch.pyflyte("return_early_on_rank_1")], env=launch.env("1x2"))
+    assert job.wait() != 0
+    assert "rank 1 on first has returned from the function, but rank 0 waits for it in collective 1" in job.output
+
+
 def test_the_context_under_kfpytorchs_elastic(network, launch, weight):
     require_module("flytekitplugins.kfpytorch")
     network.add("first").run([sys.executable, Path(__file__).with_name("under_elastic.py")], env=launch.env("1x2"))

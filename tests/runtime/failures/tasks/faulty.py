@@ -82,7 +82,7 @@ def fail(how, rank, folder):
     ctx.report()
     if ctx.rank == rank:
         misbehave(how)
-    if how != "late":
+    if how != "late" and (how, ctx.rank) != ("early return", rank):
         torch.distributed.all_reduce(torch.ones(1))
     return 1
 
