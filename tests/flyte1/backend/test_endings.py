@@ -110,7 +110,11 @@ def test_an_elastic_job_that_loses_host_0_says_so(backend):
 
 def test_the_deadline_stops_the_job_with_a_save(backend):
     result = backend.start("has_a_deadline").finish()
-    assert result.errors == ["The job reached its active_deadline of 45 s, and was stopped."]
+    [error] = result.errors
+    assert error.splitlines() == [
+        "The job reached its active_deadline of 45 s, and was stopped.",
+        f"Another attempt would resume from the checkpoint of step {result.outputs['o0']}.",
+    ]
     assert result.outputs["o0"] > 0
 
 
