@@ -7,6 +7,7 @@ import sys
 import time
 import traceback
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from flytekit.exceptions.user import FlyteRecoverableException
 
 from flytekitplugins.distributed import Distributed, HangError, RankError, get_context
 from flytekitplugins.distributed.limits import LIMITS
+from tests.rigs.processes import wait_until
 from tests.runtime.failures.gpu_errors import ERRORS
 
 FOUR = Distributed(nnodes=2, nproc_per_node=2)
@@ -30,12 +32,14 @@ def wait_in_a_collective():
 
 
 @task(task_config=FOUR)
-def fails_on_a_gpu(name: str) -> None:
+def fails_on_a_gpu(name: str, folder: str) -> None:
     error, rank = ERRORS[name], get_context().rank
+    Path(folder, str(rank)).touch()
     while rank == 1 and not error.is_own:
         time.sleep(1)  # This rank is the one that has not come.
     if rank != 3:
         wait_in_a_collective()
+    wait_until(lambda: len(os.listdir(folder)) == 4, "the other ranks to be where their stacks will show them")
     if error.how == "abort":
         sys.stderr.write(error.text)
         os.abort()
@@ -44,10 +48,10 @@ def fails_on_a_gpu(name: str) -> None:
 
 
 @pytest.mark.parametrize("name", [name for name, error in ERRORS.items() if error.is_own])
-def test_a_ranks_own_error_is_its_own_whatever_its_class(name, verdicts):
+def test_a_ranks_own_error_is_its_own_whatever_its_class(name, tmp_path, verdicts):
     error = ERRORS[name]
     with pytest.raises(Exception) as raised:
-        fails_on_a_gpu(name=name)
+        fails_on_a_gpu(name=name, folder=str(tmp_path))
 
     [verdict] = verdicts
     assert (verdict.cause.rank, verdict.cause.retryable) == (3, error.retryable)
@@ -57,9 +61,9 @@ def test_a_ranks_own_error_is_its_own_whatever_its_class(name, verdicts):
         assert type(raised.value).__name__ == error.how and "in fails_on_a_gpu" in verdict.text
 
 
-def test_the_reason_of_an_abort_is_in_the_headline_whatever_follows_it():
+def test_the_reason_of_an_abort_is_in_the_headline_whatever_follows_it(tmp_path):
     with pytest.raises(RankError) as raised:
-        fails_on_a_gpu(name="the watchdog meets an assert")
+        fails_on_a_gpu(name="the watchdog meets an assert", folder=str(tmp_path))
     assert str(raised.value).splitlines()[0] == (
         "rank 3 on localhost-1 was killed by SIGABRT: Process group watchdog thread terminated with exception: "
         "CUDA error: device-side assert triggered"
@@ -67,10 +71,10 @@ def test_the_reason_of_an_abort_is_in_the_headline_whatever_follows_it():
 
 
 @pytest.mark.parametrize("name", [name for name, error in ERRORS.items() if not error.is_own])
-def test_a_timeout_or_a_closed_connection_moves_the_blame_to_the_absent_rank(name, monkeypatch):
-    monkeypatch.setattr(LIMITS, "settle_after_collective", 0.2)
+def test_a_timeout_or_a_closed_connection_moves_the_blame_to_the_absent_rank(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(LIMITS, "settle_after_collective", 0.5)
     with pytest.raises(HangError, match=r"^rank 1 on localhost did not take part.*, where rank 3") as raised:
-        fails_on_a_gpu(name=name)
+        fails_on_a_gpu(name=name, folder=str(tmp_path))
     assert raised.value.retryable
 
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 from flytekit import task
 
-from flytekitplugins.distributed import Distributed, HangError, get_context
+from flytekitplugins.distributed import Distributed, HangError
 from flytekitplugins.distributed.limits import LIMITS
+from flytekitplugins.distributed.runtime.coordinator.watchdog import Watchdog
 from tests.rigs.commands import run, write
 from tests.runtime.failures.tasks import deadlocking
 
@@ -112,16 +113,19 @@ def test_a_models_group_is_not_kept_beyond_the_model(tmp_path):
 
 @task(task_config=Distributed(nproc_per_node=2))
 def is_held_in_native_code() -> int:
-    if get_context().rank == 1:
-        ctypes.PyDLL(None).system(b"sleep 6")
+    ctx = deadlocking.join(0)
+    print("a last sign of life")
+    if ctx.rank == 1:
+        ctypes.PyDLL(None).system(b"sleep 8")
     return 1
 
 
 def test_stacks_are_logged_when_ranks_wait_for_one_that_shows_no_life(monkeypatch, capsys):
     monkeypatch.setattr(LIMITS, "least_quiet", 1)
+    monkeypatch.setattr(Watchdog, "saw_life", lambda self, now: self.begin(now))  # A slow start lengthens no limit.
     assert is_held_in_native_code() == 1
     _, held, returned = capsys.readouterr().err.split("Stack of ")
-    assert held.startswith("rank 1:") and 'system(b"sleep 6")' in held
+    assert held.startswith("rank 1:") and 'system(b"sleep 8")' in held
     assert returned.startswith("rank 0:\n  has returned from the function")
 
 

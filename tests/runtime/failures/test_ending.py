@@ -100,7 +100,8 @@ def test_the_verdict_does_not_wait_for_ranks_that_cannot_use_the_time(peer, tmp_
     ("peer", "rank"), [("a handler that only sets a flag", 0), ("its own endless exit handler", 1)]
 )
 def test_cleaning_up_has_a_limit(peer, rank, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(LIMITS, "exit_after_failure", 3)
+    monkeypatch.setattr(LIMITS, "exit_after_failure", 5)
+    monkeypatch.setattr(LIMITS, "abort", 4)
     with pytest.raises(ValueError, match="bad batch"):
         fails_beside(folder=str(tmp_path), peer=peer)
     assert f"Ending rank {rank}, still busy" in capsys.readouterr().err
