@@ -115,11 +115,11 @@ def name_some(names: list[str], most: int = 16) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def shorten(text: str, most: int = _MOST_DETAIL) -> str:
+def shorten(text: str) -> str:
     """Leaves out the middle of a long text. A traceback has its cause at one end and its message at the other."""
     encoded = text.encode(errors="backslashreplace")
-    if len(encoded) <= most:
+    if len(encoded) <= _MOST_DETAIL:
         return text
-    head = most * 3 // 4
-    start, end = encoded[:head].decode(errors="ignore"), encoded[head - most :].decode(errors="ignore")
-    return f"{start}\n[... {len(encoded) - most} bytes left out ...]\n{end}"
+    head = _MOST_DETAIL * 3 // 4
+    start, end = encoded[:head].decode(errors="ignore"), encoded[head - _MOST_DETAIL :].decode(errors="ignore")
+    return f"{start}\n[... {len(encoded) - _MOST_DETAIL} bytes left out ...]\n{end}"

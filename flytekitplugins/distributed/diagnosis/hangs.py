@@ -15,8 +15,6 @@ def decide_with_stacks(
 ) -> Verdict:
     """``alarm`` is a hang or a deadlock that the coordinator has found. ``ranks`` lacks those that gave no answer."""
     cause = min([*faults, *filter(None, [alarm])], key=lambda fault: fault.kind)
-    if cause.kind < Kind.DEADLOCK:
-        return decide(faults)
     failed = {fault.rank: fault for fault in faults if fault.rank is not None}
     running = [rank for rank in range(len(hosts)) if rank not in failed]
     waits = deadlocks.find_waits(ranks, len(hosts))
