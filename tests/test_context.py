@@ -104,6 +104,17 @@ def test_the_decorator_injects_the_context_for_its_task_alone(two_hosts):
         with_distributed_context(hosts_seen)
 
 
+def test_the_decorator_fills_empty_variables_for_its_task_alone(monkeypatch):
+    for name, value in {"PMI_RANK": "0", "PMI_SIZE": "1", "RANK": "", "MASTER_ADDR": ""}.items():
+        monkeypatch.setenv(name, value)
+
+    def read():
+        return os.environ["RANK"], os.environ["MASTER_ADDR"]
+
+    assert with_distributed_context(read)() == ("0", "127.0.0.1")
+    assert read() == ("", "")
+
+
 @task(task_config=Distributed(nnodes=4, nproc_per_node=2))
 @with_distributed_context
 def under_test() -> tuple[int, int]:

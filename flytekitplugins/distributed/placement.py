@@ -32,12 +32,16 @@ class Placement:
     needs_broadcast: bool = False
     #: ``nnodes`` was read from a ``WORLD_SIZE``, which may count processes; ``clusters.fit`` settles it.
     nnodes_may_count_ranks: bool = False
+    #: The role is "host", but torch's variables also number this process as a rank; ``choose_role`` settles it.
+    may_be_rank: bool = False
     restart_count: int = 0
     #: The same on every process of the job and different between jobs, where the platform gives one.
     job_id: str | None = None
     instance_type: str | None = None
     #: The variables and files that decided, one line each.
     evidence: tuple[str, ...] = ()
+    #: What the user should be told, such as signs of a launcher that detection does not understand.
+    warnings: tuple[str, ...] = ()
 
 
 def host_port(host: str, port: int) -> str:

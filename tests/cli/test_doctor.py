@@ -7,6 +7,7 @@ import pytest
 
 from flytekitplugins.distributed.cli import checks
 from flytekitplugins.distributed.clusters import local
+from tests.rigs.commands import run, without_torch
 from tests.rigs.components import require_module
 from tests.rigs.mpirun import mpirun
 
@@ -85,6 +86,11 @@ def test_a_port_that_is_taken(hosts):
         job = hosts[0].start(PATIENT, env=pod(0))
         assert job.wait() == 1
     assert "Cannot listen on port 23456" in report(job.output)["join"][1]
+
+
+def test_a_launcher_that_is_not_understood_is_a_warning(tmp_path):
+    output = run(*PATIENT, env={**without_torch(tmp_path), "PMIX_RANK": "1"})
+    assert re.search(r"warn detection .*PMIX_RANK=1", output)
 
 
 def test_an_environment_that_cannot_be_read(hosts):

@@ -36,6 +36,13 @@ def test_it_says_why_a_batch_script_is_local():
     assert "srun has started no peers" in output
 
 
+def test_it_warns_of_a_launcher_that_it_does_not_understand():
+    env = {"FLUX_TASK_RANK": "1", "FLUX_JOB_SIZE": "2"}
+    [warning] = json.loads(info("--json", env=env).stdout)["warnings"]
+    assert "FLUX_TASK_RANK=1, FLUX_JOB_SIZE=2" in warning
+    assert f"Warning    {warning}" in info(env=env).stdout
+
+
 def test_json_has_null_for_what_only_a_task_can_learn():
     facts = json.loads(info("--json", env={"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"}).stdout)
     expected = {"platform": "mpi", "role": "rank", "rank": 3, "world_size": 4, "hosts": [], "master_addr": None}

@@ -2,16 +2,18 @@
 
 import contextlib
 import json
+import re
 import shlex
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flytekitplugins.distributed.clusters import amlk8s, detect, fit, without_launcher
+from flytekitplugins.distributed.clusters import amlk8s, choose_role, detect, fit, without_launcher
 from flytekitplugins.distributed.errors import ClusterError
 
 
@@ -38,6 +40,7 @@ TORCHRUN = (
 STEP = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NODELIST=n[1-2] SLURM_NODEID=1 SLURMD_NODENAME=n2"
 PER_NODE = f"{STEP} SLURM_STEP_TASKS_PER_NODE=1(x2) SLURM_PROCID=1 SLURM_LOCALID=0"
 PER_RANK = f"{STEP} SLURM_STEP_TASKS_PER_NODE=2(x2) SLURM_PROCID=3 SLURM_LOCALID=1"
+HOOK = "PYTORCH_VERSION=2.3 SLURM_NTASKS=2 RANK=1 LOCAL_RANK=0 WORLD_SIZE=2 MASTER_ADDR=n1 MASTER_PORT=61007"
 ELASTIC = "PET_NNODES=3:3 PET_RDZV_BACKEND= PET_RDZV_ENDPOINT=job-worker-0:23456"
 MASTER = "RANK=1 MASTER_ADDR=job-master-0 MASTER_PORT=23456"
 WITH_PS = {"ps": ["192.0.2.4:2222"], "worker": ["192.0.2.4:2223", "192.0.2.5:2222", "192.0.2.6:2222"]}
@@ -46,6 +49,7 @@ BATCH = "AWS_BATCH_JOB_NUM_NODES=3 AWS_BATCH_JOB_MAIN_NODE_INDEX=1"
 BATCH_MAIN = "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS=192.0.2.9"
 AZURE_HOSTS = tuple(f"192.0.2.{n}" for n in (17, 18, 21, 22, 23, 24, 25))
 PHILLY = "PHILLY_CONTAINER_IP=192.0.2.7 PHILLY_CONTAINER_PORT_RANGE_START=40000"
+SKYPILOT = "SKYPILOT_NODE_RANK=1 'SKYPILOT_NODE_IPS=192.0.2.4\n192.0.2.5' SKYPILOT_NUM_NODES=2"
 
 # The expected values are written as field=value, with lists joined by commas.
 SAMPLES = {
@@ -83,6 +87,9 @@ SAMPLES = {
     "srun with PMI": (f"{PER_RANK} PMI_RANK=3 PMI_SIZE=4", "platform=slurm local_rank=1 master_addr=n1"),
     "srun with a wrapper's exports": (f"{PER_RANK} RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 MASTER_ADDR=n1", "platform=slurm"),
     "srun per node": (PER_NODE, "platform=slurm role=host hosts=n1,n2 node_rank=1 world_size=2 master_addr=n1"),
+    "srun per node under enroot's hook": (f"{PER_NODE} {HOOK}", "platform=slurm role=host nnodes=2 master_port=61007"),
+    "enroot's hook, taken at its word": (f"{PER_NODE} {HOOK} FLYTE_DISTRIBUTED_PLATFORM=env", "role=rank rank=1"),
+    "another launcher under srun per node": (f"{PER_NODE} {HOOK} RANK=2 WORLD_SIZE=4", "platform=env role=rank rank=2"),
     "srun per rank, in a job named interactive": (
         f"{PER_RANK} SLURM_JOB_NAME=interactive",
         "platform=slurm role=rank rank=3 world_size=4 local_rank=1 local_world_size=2 current_host=n2",
@@ -126,6 +133,17 @@ SAMPLES = {
         spec("TF_CONFIG", {"worker": ["b:1", "b:2"], "chief": ["[::1]:3"], "evaluator": ["c:1"]}, "worker", 1),
         "rank=2 world_size=3 local_rank=1 local_world_size=2 node_rank=1 hosts=::1,b master_addr=::1",
     ),
+    **{
+        f"TF_CONFIG, the groups that do not train are {group!r}": (
+            spec("TF_CONFIG", {"ps": group, "evaluator": group, "worker": ["a:1", "b:1"]}, "worker", 1),
+            "platform=tf_config rank=1 hosts=a,b",
+        )
+        for group in ({}, None, [], "", {"3": "c:1"})
+    },
+    "TF_CONFIG, groups keyed by index": (
+        spec("TF_CONFIG", {"chief": {}, "master": None, "worker": {"1": "b:1", "0": "a:1"}}, "worker", 1),
+        "rank=1 hosts=a,b master_addr=a",
+    ),
     "Vertex AI": (
         f"{spec('CLUSTER_SPEC', POOLS, 'workerpool1', 1)} {spec('TF_CONFIG', WITH_PS, 'worker', 1)}",
         "platform=vertex role=host hosts=p0-0,p1-0,p1-1 node_rank=2 master_addr=p0-0 master_port=2222",
@@ -142,6 +160,12 @@ SAMPLES = {
         "hosts=b,a,c node_rank=1 current_host=a",
     ),
     "Azure, no peers": ("AZ_BATCH_MASTER_NODE=192.0.2.4:6000", "role=local master_addr=192.0.2.4"),
+    "Azure ML, TensorFlow": (
+        f"AZ_BATCH_MASTER_NODE=192.0.2.9:6000 {spec('TF_CONFIG', WITH_PS, 'worker', 1)}",
+        "platform=tf_config role=rank rank=1 world_size=3 master_addr=192.0.2.4",
+    ),
+    "Azure, an empty TF_CONFIG": ("AZ_BATCH_MASTER_NODE=a:6000 TF_CONFIG={}", "platform=azureml role=local"),
+    "Azure, srun": (f"AZ_BATCH_MASTER_NODE=a:6000 {PER_NODE}", "platform=slurm role=host"),
     "Azure ML, several nodes": (
         f"AZ_BATCH_MASTER_NODE=192.0.2.4:6000 {ompi(3, 4, 1, 2)}",
         "platform=azureml role=rank master_addr=192.0.2.4 master_port=55551 needs_broadcast=False",
@@ -158,6 +182,15 @@ SAMPLES = {
     ),
     "Philly, another rank": (f"{PHILLY} {ompi(1, 2, 1, 2)}", "master_addr=None needs_broadcast=True"),
     "AMLK8S, one node": (f"AMLK8S_NUM_WORKER=1 {ompi(1, 2, 1, 2)}", "platform=amlk8s master_addr=127.0.0.1"),
+    "jsrun": (
+        "LSB_JOBID=7 'LSB_MCPU_HOSTS=batch2 1 h22n07 42 h22n08 42' JSM_NAMESPACE_RANK=7 JSM_NAMESPACE_SIZE=12 "
+        "JSM_NAMESPACE_LOCAL_RANK=1 JSM_NAMESPACE_LOCAL_SIZE=6",
+        "platform=lsf role=rank rank=7 world_size=12 local_rank=1 local_world_size=6 master_addr=h22n07",
+    ),
+    "blaunch": ("'LSB_MCPU_HOSTS=a 1 b 1' LSF_PM_TASKID=2", "platform=lsf role=host hosts=a,b node_rank=1"),
+    "SkyPilot": (SKYPILOT, "platform=skypilot role=host nnodes=2 node_rank=1 master_addr=192.0.2.4"),
+    "torchrun under SkyPilot": (f"{SKYPILOT} {TORCHRUN}", "platform=torchrun"),
+    "mpirun in PBS": (f"PBS_JOBID=7 PBS_NODENUM=1 PBS_TASKNUM=2 {ompi(1, 2, 0, 1)}", "platform=mpi"),
     "an override": (f"{PER_RANK} {TORCHRUN} FLYTE_DISTRIBUTED_PLATFORM=Slurm", "platform=slurm rank=3"),
 }
 
@@ -165,8 +198,10 @@ LOOKALIKES = {
     "nothing": "",
     "ssh to an allocated node": "SLURM_JOB_ID=7",
     "a batch script": "SLURM_NNODES=2 SLURM_NODEID=0 SLURM_JOB_NODELIST=n[1-2] SLURM_PROCID=0 SLURM_NTASKS=8",
-    "salloc's step": f"{PER_RANK} SLURM_STEP_ID=4294967290",
+    "salloc's step": f"{PER_RANK} SLURM_STEP_ID=4294967290 SLURM_PROCID=0",
     "a pty shell": "SLURM_STEP_NODELIST=node[19,20] SLURM_STEP_NUM_TASKS=8 SLURM_PROCID=0 SLURM_PTY_PORT=4",
+    "a pty shell under enroot's hook": f"{PER_NODE} {HOOK} SLURM_PROCID=0 RANK=0 SLURM_PTY_PORT=4",
+    "a default of some script": "LOCAL_RANK=-1 RANK=0 WORLD_SIZE=1",
     "MPI's configuration": "OMPI_MCA_btl=tcp OMPI_ALLOW_RUN_AS_ROOT=1 I_MPI_ROOT=/opt PMIX_RANK=0 PMI_RANK=0",
     "array jobs": "JOB_COMPLETION_INDEX=3 AWS_BATCH_JOB_ID=a:3 KUBERNETES_SERVICE_HOST=192.0.2.1",
     "an empty TF_CONFIG": "TF_CONFIG={}",
@@ -192,6 +227,8 @@ REFUSED = {
     """TF_CONFIG='{"sparseCluster":{"worker":{},"ps":[]},"task":{"type":"chief","index":0}}'""": 'no "cluster"',
     spec("TF_CONFIG", {"chief": [""], "ps": [""]}, "chief", 0): "TF_CONFIG holds '' where an address",
     spec("TF_CONFIG", WITH_PS, "worker", 3): "worker 3, which its cluster does not list",
+    spec("TF_CONFIG", {"worker": {"1": "b:1"}}, "worker", 1): 'every "worker", from index 0 on',
+    spec("TF_CONFIG", {"worker": "a:1"}, "worker", 0): 'does not list the address of every "worker"',
     "TF_CONFIG={oops": "TF_CONFIG is not valid JSON.*{oops",
     spec("CLUSTER_SPEC", POOLS, "workerpool2", 0): "only worker pools 0 and 1 train",
     f"{BATCH} AWS_BATCH_JOB_NODE_INDEX=2": "PRIVATE_IPV4_ADDRESS is not set",
@@ -216,6 +253,51 @@ def test_a_lookalike_is_local(name):
     found = detect(parse(LOOKALIKES[name]))
     assert (found.platform, found.role, found.world_size) == ("local", "local", 1)
     assert (found.hosts, found.master_addr) == (("localhost",), "127.0.0.1")
+    assert bool(found.warnings) == (name == "array jobs")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "PMIX_RANK=1",
+        "PMI_RANK=3",
+        "FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2",
+        "ALPS_APP_PE=1",
+        "_CONDOR_PROCNO=0 _CONDOR_NPROCS=2",
+        "HOROVOD_RANK=0 HOROVOD_SIZE=4",
+        "RANK=0 WORLD_SIZE=2",
+        "JOB_COMPLETION_INDEX=1",
+        "PALS_RANKID=1",
+        "PBS_JOBID=7 PBS_NODENUM=0 PBS_TASKNUM=00000002",
+        "LSF_PM_TASKID=2",
+        "JSM_NAMESPACE_RANK=0 JSM_NAMESPACE_SIZE=2",
+        "SKYPILOT_NODE_RANK=1",
+    ],
+)
+@pytest.mark.parametrize("around", ["", "SLURM_JOB_ID=7", "LSB_JOBID=7", "AZ_BATCH_MASTER_NODE=a:6000"])
+def test_signs_of_a_launcher_that_is_not_understood_give_a_warning(line, around):
+    found = detect(parse(f"{around} {line}"))
+    [warning] = found.warnings
+    assert found.role == "local"
+    assert all(part in warning for part in [*line.split(), "FLYTE_DISTRIBUTED_PLATFORM=local"])
+    assert detect(parse(f"{around} {line} FLYTE_DISTRIBUTED_PLATFORM=local")).warnings == ()
+
+
+@pytest.mark.parametrize("blank", ["", " "])
+def test_an_empty_variable_counts_as_unset(blank):
+    samples = [parse(line) for line, _ in SAMPLES.values()]
+    sources = "".join(path.read_text() for path in Path(amlk8s.__file__).parent.glob("*.py"))
+    blanks = dict.fromkeys(set(re.findall(r'"([A-Z_][A-Z0-9_]+)"', sources)).union(*samples), blank)
+    assert {"PBS_NODEFILE", "SM_HOSTS", "LSB_DJOB_RANKFILE"} < blanks.keys()
+    for env in [{}, *samples]:
+        assert detect({**blanks, **env}) == detect(env)
+
+
+@pytest.mark.parametrize(("fewest", "most", "role"), [(2, 2, "host"), (1, 4, "host"), (1, 1, "rank")])
+def test_under_enroots_hook_a_task_for_other_hosts_keeps_a_rank_per_task(fewest, most, role):
+    found = choose_role(detect(parse(f"{PER_NODE} {HOOK}")), fewest, most)
+    assert (found.role, found.rank, found.world_size, found.master_addr) == (role, 1, 2, "n1")
+    assert choose_role(detect(parse(PER_NODE)), fewest, most).role == "host"
 
 
 @pytest.mark.parametrize("line", REFUSED, ids=REFUSED.values())

@@ -77,6 +77,7 @@ def _give_up(report: _Report, limit: int) -> None:
 def _examine(placement: Placement, timeout: int, report: _Report) -> None:
     report.host = placement.current_host + (f" rank {placement.rank}" if placement.role == "rank" else "")
     report.add([Finding("ok", "detection", f"{placement.platform}, with the role {placement.role}")])
+    report.add(Finding("warn", "detection", warning) for warning in placement.warnings)
     report.add(checks.interfaces(placement, os.environ, [name for _, name in socket.if_nameindex()]))
 
     def conclude(findings: Iterable[Finding]) -> int:

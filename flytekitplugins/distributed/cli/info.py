@@ -20,7 +20,7 @@ _ROLES = {
 _FIELDS = (
     *("platform", "role", "current_host", "hosts", "node_rank", "nnodes", "rank", "world_size", "local_rank"),
     *("local_world_size", "master_addr", "master_port", "network_interface_name", "instance_type", "job_id"),
-    *("restart_count", "evidence"),
+    *("restart_count", "evidence", "warnings"),
 )
 _MOST_HOSTS_SHOWN = 8
 
@@ -69,6 +69,7 @@ def _table(found: Placement, facts: dict[str, Any]) -> str:
         "Devices": [f'{len(facts["gpus"])} GPU(s); nproc_per_node="auto" is {facts["auto_nproc_per_node"]}'],
         "Ranks get": [f"{name}={value}" for name, value in facts["added_variables"].items()],
         "Because": found.evidence or ["no launcher's or platform's variables are set"],
+        "Warning": found.warnings,
     }
     return "\n".join(
         f"{'' if index else label:<11}{line}"

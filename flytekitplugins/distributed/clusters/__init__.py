@@ -2,9 +2,19 @@
 
 from . import accelerators, network, sagemaker_job
 from .broadcast import complete
-from .detection import detect
+from .detection import choose_role, detect
 from .inheritance import without_launcher
 from .kubeflow import fit
 from .shapes import local
 
-__all__ = ["accelerators", "complete", "detect", "fit", "local", "network", "sagemaker_job", "without_launcher"]
+__all__ = [
+    "accelerators",
+    "choose_role",
+    "complete",
+    "detect",
+    "fit",
+    "local",
+    "network",
+    "sagemaker_job",
+    "without_launcher",
+]

@@ -12,13 +12,17 @@ from . import (
     aws_batch,
     azureml,
     kubeflow,
+    lsf,
     mpi_launchers,
+    pbs,
     philly,
     sagemaker_job,
     shapes,
+    skypilot,
     slurm,
     tf_config,
     torchrun,
+    unknown_launchers,
     vertex,
 )
 from .variables import Env, excerpt, quoted, text
@@ -32,12 +36,29 @@ def detect(env: Env | None = None) -> Placement:
     if name := text(env, OVERRIDE):
         found = _only(name.lower(), env)
         return replace(found, evidence=quoted(env, OVERRIDE) + found.evidence)
+    env = slurm.without_hook_in_shell(env)
+    alone = None
     for platform in ORDER.values():
-        if placement := platform(env):
-            return placement
-    if text(env, "SLURM_JOB_ID"):
-        return shapes.local(*quoted(env, "SLURM_JOB_ID"), "this is a Slurm job, but srun has started no peers")
-    return shapes.local()
+        found = platform(env)
+        if found and found.role != "local":
+            return found
+        # A platform that has started no peers may still hold a launcher that has.
+        if found and (found.warnings or not alone):
+            alone = found
+    if not alone and text(env, "SLURM_JOB_ID"):
+        alone = shapes.local(*quoted(env, "SLURM_JOB_ID"), "this is a Slurm job, but srun has started no peers")
+    alone = alone or shapes.local()
+    return replace(alone, warnings=alone.warnings or unknown_launchers.warnings(env))
+
+
+def choose_role(placement: Placement, fewest_hosts: int, most_hosts: int) -> Placement:
+    """Settle the role of a Slurm task that is alone on its node and also has torch's ``RANK`` and ``LOCAL_RANK``.
+
+    It is a host, unless the task asks for another number of hosts. Then it is the rank that those variables describe.
+    """
+    if placement.may_be_rank and not fewest_hosts <= (placement.nnodes or 1) <= most_hosts:
+        return replace(placement, role="rank")
+    return placement
 
 
 def _only(name: str, env: Env) -> Placement:
@@ -77,7 +98,7 @@ def _with_hosts(ranks: Placement, site: Placement | None) -> Placement:
 
 
 def _same_process(ranks: Placement, site: Placement | None) -> bool:
-    """Whether the variables only repeat what srun says, as its PMI plugin's and a wrapper script's do."""
+    """Whether the variables only repeat what srun says, as those of its PMI plugin or of enroot's hook do."""
     if not site or site.platform != "slurm":
         return False
     return (site.rank, site.world_size) == (ranks.rank, ranks.world_size)
@@ -102,7 +123,10 @@ def _plain(env: Env) -> Placement | None:
     if not (ranks := torchrun.detect_plain(env)):
         return None
     site = _site(env)
-    return site if site and site.role == "rank" and _same_process(ranks, site) else _with_hosts(ranks, site)
+    # Whoever asks for "env" by name wants a rank for each task, also where there is one task per node.
+    if site and _same_process(ranks, site) and (site.role == "rank" or not text(env, OVERRIDE)):
+        return replace(site, may_be_rank=site.role == "host")
+    return _with_hosts(ranks, site)
 
 
 ORDER: dict[str, Callable[[Env], Placement | None]] = {
@@ -121,4 +145,8 @@ ORDER: dict[str, Callable[[Env], Placement | None]] = {
     "kubeflow": kubeflow.detect,
     "tf_config": tf_config.detect,
     "aws_batch": aws_batch.detect,
+    # Scripts for these three often set torch's variables themselves, and then those decide.
+    "pbs": pbs.detect,
+    "lsf": lsf.detect,
+    "skypilot": skypilot.detect,
 }

@@ -15,6 +15,8 @@ _LAUNCHER = re.compile(
             r"OMPI_MCA_(ess.*|pmix|num_procs|initial_wdir|orte_(ess_.*|.*_uri|launch|num_nodes|app_num|.*_session_dir))",
             r"PMI_.*|PMIX_(?!MCA_|INSTALL_PREFIX).*|PRTE_LAUNCHED|MPI_LOCAL(RANKID|NRANKS)|MV2_COMM_WORLD_.*",
             r"SLURM_(PROCID|LOCALID|NODEID|GTIDS|NTASKS|NPROCS|NTASKS_PER_NODE|STEPID|STEP_(?!GPUS).*)",
+            r"PALS_(RANKID|NODEID|LOCAL_RANKID|LOCAL_SIZE|APID|APINFO)|PBS_(NODENUM|VNODENUM|TASKNUM)",
+            r"JSM_NAMESPACE_.*|LSF_PM_TASKID|SKYPILOT_NODE_RANK",
             OVERRIDE,
         )
     )

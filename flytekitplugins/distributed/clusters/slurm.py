@@ -14,6 +14,8 @@ from .variables import Env, number, position, quoted, text
 #: Slurm numbers the batch, extern and interactive steps above this.
 _LAST_ORDINARY_STEP = 4294967280
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"}
+#: What enroot's hook sets in a container whose image has PYTORCH_VERSION, and the variable that it copies.
+_HOOK_COPIES = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_NTASKS"}
 
 
 def detect(env: Env) -> Placement | None:
@@ -61,6 +63,14 @@ def detect(env: Env) -> Placement | None:
     return shapes.with_master(found, env, master, job_id=f"{job}.{step}" if job else None)
 
 
+def without_hook_in_shell(env: Env) -> Env:
+    """Drop the rank that enroot's PyTorch hook gives to ``srun --pty bash``, since that shell has no peers."""
+    copied = all(text(env, name) and text(env, name) == text(env, source) for name, source in _HOOK_COPIES.items())
+    if copied and text(env, "PYTORCH_VERSION") and not text(env, "TORCHELASTIC_RUN_ID") and _in_pty_shell(env):
+        return {name: value for name, value in env.items() if name not in _HOOK_COPIES}
+    return env
+
+
 def _tasks_per_node(env: Env, nnodes: int) -> list[int]:
     value = text(env, "SLURM_STEP_TASKS_PER_NODE")
     counts = expand_counts(value, "SLURM_STEP_TASKS_PER_NODE") if value else []
@@ -74,8 +84,8 @@ def _tasks_per_node(env: Env, nnodes: int) -> list[int]:
 
 def _world(env: Env, counts: list[int]) -> tuple[int, int] | None:
     # SLURM_NTASKS comes last because it may be the allocation's.
-    total = {"SLURM_STEP_NUM_TASKS": str(sum(counts))} if counts else {}
-    env = {**total, **env}
+    if counts and not text(env, "SLURM_STEP_NUM_TASKS"):
+        env = {**env, "SLURM_STEP_NUM_TASKS": str(sum(counts))}
     return position(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS") or position(env, "SLURM_PROCID", "SLURM_NTASKS")
 
 
@@ -96,7 +106,9 @@ def _in_rank_order(env: Env, hosts: list[str]) -> list[str] | None:
     if path and not requested:
         with suppress(OSError):
             # A line may end in a comment, and "name*4" stands for four tasks.
-            requested = re.sub(r"#.*|\*[0-9]+", "", Path(path).read_text(encoding="utf-8", errors="replace")).strip()
+            requested = re.sub(
+                r"#.*|\*[0-9]+", "", Path(path).read_text(encoding="utf-8-sig", errors="replace")
+            ).strip()
     ordered = dict.fromkeys(expand_hosts(requested, "SLURM_HOSTFILE") if requested else ())
     members = set(hosts)
     return [name for name in ordered if name in members] if members <= ordered.keys() else None

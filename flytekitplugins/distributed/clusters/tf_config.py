@@ -30,21 +30,31 @@ def read_spec(env: Env, name: str, training_types: Sequence[str]) -> Spec | None
     if not cluster and "sparseCluster" not in value:
         return None
     fix = f"Correct it, or set FLYTE_DISTRIBUTED_PLATFORM=local. It is {excerpt(env[name])}."
-    if not isinstance(cluster, dict) or not all(isinstance(entries, list) for entries in cluster.values()):
+    if not isinstance(cluster, dict):
         raise ClusterError(f'{name} has no "cluster" that lists the address of every process. {fix}')
     if not isinstance(task, dict) or not isinstance(task_type := task.get("type"), str):
         raise ClusterError(f'{name} has no "task" with the "type" and "index" of this process. {fix}')
-    members = {
-        (kind, str(index)): endpoint(entry, name)
-        for kind in training_types
-        for index, entry in enumerate(cluster.get(kind, ()))
-    }
+    members: dict[tuple[str, str], tuple[str, int | None]] = {}
+    for kind in training_types:
+        if (entries := _in_order(cluster.get(kind))) is None:
+            raise ClusterError(f'{name} does not list the address of every "{kind}", from index 0 on. {fix}')
+        members |= {(kind, str(index)): endpoint(entry, name) for index, entry in enumerate(entries)}
     me = (task_type, str(task.get("index", 0)))
     if not members:
         raise ClusterError(f"{name} lists no process of the types {', '.join(training_types)}. {fix}")
     if task_type in training_types and me not in members:
         raise ClusterError(f"{name} says that this is {task_type} {me[1]}, which its cluster does not list. {fix}")
     return Spec(list(members.values()), list(members).index(me) if me in members else None, task_type)
+
+
+def _in_order(group: object) -> list[object] | None:
+    """A group's addresses. TensorFlow takes a list, or an object whose keys are the indexes: {"0": "a:2222"}."""
+    if not group:
+        return []
+    if isinstance(group, dict):
+        keys = [str(index) for index in range(len(group))]
+        return [group[key] for key in keys] if set(keys) == set(group) else None
+    return group if isinstance(group, list) else None
 
 
 def detect(env: Env) -> Placement | None:

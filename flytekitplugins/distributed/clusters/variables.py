@@ -70,7 +70,7 @@ def endpoint(value: object, source: str) -> tuple[str, int | None]:
 
 def quoted(env: Env, *names: str) -> tuple[str, ...]:
     """Evidence lines for those of ``names`` that are set."""
-    return tuple(f"{name}={_shorten(value)}" for name in names if (value := text(env, name)))
+    return tuple(f"{name}={_shorten(' '.join(value.split()))}" for name in names if (value := text(env, name)))
 
 
 def excerpt(value: object) -> str:

@@ -11,6 +11,7 @@ from flytekit import FlyteContextManager
 from flytekit.core.base_task import Task
 
 from .. import clusters
+from ..clusters.variables import text
 from ..context import DISTRIBUTED_TRAINING_CONTEXT_KEY, context_of
 from .state import params_of, with_context
 
@@ -53,7 +54,8 @@ def _detected() -> Iterator[None]:
             "MASTER_ADDR": placement.master_addr,
             "MASTER_PORT": placement.master_port,
         }
-        exported = {name: str(value) for name, value in values.items() if value is not None and name not in os.environ}
+        exported = {name: str(value) for name, value in values.items() if not (value is None or text(os.environ, name))}
+    blanks = {name: os.environ[name] for name in exported if name in os.environ}
     os.environ.update(exported)
     try:
         with with_context(context_of(placement)):
@@ -61,3 +63,4 @@ def _detected() -> Iterator[None]:
     finally:
         for name in exported:
             os.environ.pop(name, None)
+        os.environ.update(blanks)

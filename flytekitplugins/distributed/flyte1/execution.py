@@ -75,6 +75,7 @@ def _run_registered(task: Task, config: Distributed, ctx: FlyteContext, inputs: 
 def _plan(config: Distributed, placement: Placement, *, simulate: bool) -> Plan:
     if placement.platform == "testing":
         return plan_in_process(config, clusters.local())
+    placement = clusters.choose_role(placement, *node_range(config))
     if placement.role == "rank" and placement.rank is not None:
         placement = clusters.complete(placement)
     return make_plan(config, placement, os.environ, simulate=simulate)

@@ -5,6 +5,7 @@ import signal
 import sys
 
 import psutil
+import pytest
 from flyteidl.core.errors_pb2 import ErrorDocument
 
 from tests.rigs.processes import wait_until
@@ -69,6 +70,45 @@ def test_arguments_variables_and_ids_arrive_exactly(aws, attempt):
     assert {name: env.get(name) for name in expected} == expected
     assert json.loads(env["SM_TRAINING_ENV"])["job_name"] == job.name
     assert (job.hosts[1].opt_ml / "input/data/train-set/part-0").read_bytes() == b"pixels"
+
+
+SHOW_REGION = """
+import os, botocore.session
+print("region", botocore.session.get_session().create_client("sqs").meta.region_name, os.environ["SM_MASTER_ADDR"])
+"""
+
+
+@pytest.mark.parametrize("own", [None, "", "ap-south-1"])
+def test_the_first_process_and_the_task_get_the_jobs_region_unless_the_user_chose_one(attempt, monkeypatch, own):
+    from werkzeug.serving import WSGIRequestHandler
+
+    made = attempt("single", command=[sys.executable, "-c", SHOW_REGION])
+    made.template.custom["region"] = "eu-west-1"
+    job = made.create().job
+    signatures, send = [], WSGIRequestHandler.run_wsgi
+
+    def note_signature(handler):
+        if handler.path.endswith("payload.json") and handler.command == "GET":
+            signatures.append(handler.headers["Authorization"])
+        send(handler)
+
+    monkeypatch.setattr(WSGIRequestHandler, "run_wsgi", note_signature)
+    assert job.run(env={"AWS_DEFAULT_REGION": own, "SM_MASTER_ADDR": ""}).wait() == [0]
+    region = own or "eu-west-1"
+    assert [f"/{region}/s3/" in signature for signature in signatures] == [True]
+    assert job.containers[0].output == f"region {region} algo-1\n"
+
+
+def test_a_volume_that_cannot_be_written_gives_a_warning(attempt):
+    def forbid_on_second_host(host):
+        # The tests run as root, whom only a read-only mount stops. Each host has its own mounts.
+        if host.name == "algo-2":
+            host.run(["sh", "-ec", "mount --rbind /tmp /tmp; mount -o remount,bind,ro /tmp"])
+
+    env = dict.fromkeys(("TMPDIR", "TEMP", "TMP"))
+    job = attempt(command=["true"]).create().job.run(env=env, prepare=forbid_on_second_host)
+    assert job.wait() == [0, 0]
+    assert ["cannot write to /tmp" in container.output for container in job.containers] == [False, True]
 
 
 STOPPABLE = """

@@ -45,8 +45,8 @@ async def serve(
         with suppress(OSError):
             os.makedirs("/run/sshd", exist_ok=True)  # Its privilege separation needs it, and no init has made it.
     # A session starts with an empty environment, in which mpirun could not find its daemon.
-    inherited = {"PATH": f"{programs}:{host.env.get('PATH', os.defpath)}"}
-    inherited |= {name: host.env[name] for name in ("LD_LIBRARY_PATH", "OPAL_PREFIX", "TMPDIR") if name in host.env}
+    inherited = {"PATH": f"{programs}:{host.env.get('PATH') or os.defpath}"}
+    inherited |= {name: host.env[name] for name in ("LD_LIBRARY_PATH", "OPAL_PREFIX", "TMPDIR") if host.env.get(name)}
     with bind([0], loopback=False, purpose="sshd") as reserved:
         port = reserved.getsockname()[1]
         settings = {

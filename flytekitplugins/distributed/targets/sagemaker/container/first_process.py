@@ -1,6 +1,7 @@
 """The first process of a job's container: it prepares the host, runs the task's command and reports its failure."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .... import clusters
+from ....clusters.variables import text
 from ....errors import DistributedError
 from ..error_document import TaskError, read_error
 from ..payload import Payload, from_arguments, release_uri
@@ -20,6 +22,8 @@ from .toolkit_variables import toolkit_variables
 #: How long a host whose task process died waits for another host to store the cause, in seconds.
 _CAUSE_PATIENCE = 30
 _POLL_SECONDS = 1
+#: SageMaker mounts the job's volume here. The rest of the image, such as /var/tmp, lies on a small system disk.
+_VOLUME = "/tmp"
 
 
 class _Init:
@@ -71,12 +75,15 @@ def run_container() -> None:
 
 
 def _run(init: _Init, arguments: Sequence[str]) -> tuple[int, str]:
+    os.environ.update(_with_defaults(os.environ, _region(os.environ)))  # Before the first client is made.
     storage = S3Objects(PATIENT)
     payload = _fetch(storage, from_arguments(arguments))
     env = {**os.environ, **payload.environment}
     place = clusters.sagemaker_job.from_file(env)
+    env = _with_defaults(env, {**_region(os.environ), **toolkit_variables(place, env)})
     # Without FLYTE_FAIL_ON_ERROR a failed task exits 0, and SageMaker calls the job Completed.
-    env = {"PYTHONUNBUFFERED": "1", **toolkit_variables(place, env), **env, "FLYTE_FAIL_ON_ERROR": "true"}
+    env = {"PYTHONUNBUFFERED": "1", **env, "FLYTE_FAIL_ON_ERROR": "true"}
+    _warn_of_unwritable_volume(env)
     earlier_error = _stored_error(storage, payload)
     if payload.shell_wait:
         _wait_for_shell(init, storage, release_uri(arguments), payload.shell_wait, env)
@@ -96,6 +103,29 @@ def _run(init: _Init, arguments: Sequence[str]) -> tuple[int, str]:
     ending = f"exited with code {code}" if code > 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
     cause = error.message if error else f"The task's process on {place.current_host} {ending} and stored no error."
     return code if code > 0 else 128 - code, cause
+
+
+def _with_defaults(env: Mapping[str, str], defaults: Mapping[str, str]) -> dict[str, str]:
+    """The user's own value wins, unless it is empty."""
+    return {**env, **{name: value for name, value in defaults.items() if not text(env, name)}}
+
+
+def _region(env: Mapping[str, str]) -> dict[str, str]:
+    """SageMaker names the job's region in AWS_REGION and in the job's ARN, and botocore reads neither."""
+    in_arn = re.match(r"arn:[^:]+:sagemaker:([^:]+):", text(env, "TRAINING_JOB_ARN") or "")
+    region = text(env, "AWS_DEFAULT_REGION", "AWS_REGION") or (in_arn and in_arn[1])
+    return {"AWS_DEFAULT_REGION": region} if region else {}
+
+
+def _warn_of_unwritable_volume(env: Mapping[str, str]) -> None:
+    """Python's tempfile, which flytekit uses, passes in silence over a folder that it cannot write."""
+    folders = [*filter(None, (text(env, name) for name in ("TMPDIR", "TEMP", "TMP"))), _VOLUME]
+    if not any(os.access(folder, os.W_OK | os.X_OK) for folder in folders):
+        _say(
+            f"Warning: user {os.geteuid()} cannot write to {' or '.join(folders)}, so downloads and temporary files go "
+            "to the instance's small system disk and not to the job's volume. Run the image as root, or set TMPDIR to "
+            "a folder on the volume that this user can write."
+        )
 
 
 def _fetch(storage: S3Objects, uri: str) -> Payload:
@@ -120,7 +150,7 @@ def _stored_error(storage: S3Objects, payload: Payload) -> TaskError | None:
 
 def _wait_for_shell(init: _Init, storage: S3Objects, marker: str, seconds: float, env: Mapping[str, str]) -> None:
     """Every host waits, offered for a shell or not, so the wait is over before any host's join_timeout starts."""
-    file, job = _release_file(env), env.get("TRAINING_JOB_NAME", "JOB")
+    file, job = _release_file(env), text(env, "TRAINING_JOB_NAME") or "JOB"
 
     def released() -> bool:
         with suppress(*AWS_ERRORS):
@@ -143,5 +173,5 @@ def _release_file(env: Mapping[str, str]) -> Path:
     return base_dir(env) / "output" / "release"
 
 
-def _say(text: str) -> None:
-    print(f"flyte-distributed: {text}", file=sys.stderr, flush=True)
+def _say(line: str) -> None:
+    print(f"flyte-distributed: {line}", file=sys.stderr, flush=True)
