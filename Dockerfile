@@ -19,7 +19,9 @@ ARG PIP_INDEX_URL
 
 # The large packages come first, so that a change to the plugin does not install them again.
 ARG PYTHON_PACKAGES="torch==2.13.0 scikit-learn"
-ENV PATH=/opt/venv/bin:${PATH}
+# GKE mounts the NVIDIA driver's programs and libraries in /usr/local/nvidia.
+ENV PATH=/opt/venv/bin:${PATH}:/usr/local/nvidia/bin:/usr/local/cuda/bin
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:${LD_LIBRARY_PATH}}
 RUN python3 -m venv --system-site-packages /opt/venv && pip install --no-cache-dir ${PYTHON_PACKAGES}
 
 COPY setup.py pyproject.toml README.md LICENSE /tmp/plugin/

@@ -15,7 +15,6 @@ from flytekitplugins.distributed import (
     DistributedTrainingContext,
     with_distributed_context,
 )
-from flytekitplugins.distributed.frameworks.torch import choose_backend
 from flytekitplugins.distributed.testing import setup_envars_for_testing
 
 
@@ -67,22 +66,17 @@ def test_outside_a_task_report_logs_and_the_rest_say_where_they_work(capsys):
 
 
 @pytest.mark.parametrize("value", ["0.5", None, torch.ones(2)])
-def test_report_refuses_what_is_not_a_number(value):
-    with pytest.raises(TypeError, match="got loss="):
-        DistributedTrainingContext.local_execute().report(loss=value)
+def test_report_warns_once_of_what_is_not_a_number_and_keeps_the_rest(value, capsys):
+    ctx = DistributedTrainingContext.local_execute()
+    for step in range(3):
+        ctx.report(step, grad_norm=value, loss=0.25)
+    log = capsys.readouterr().err
+    assert (log.count("leaves out grad_norm"), log.count("loss=0.25")) == (1, 3)
 
 
 def test_a_group_cannot_start_from_what_the_environment_does_not_tell():
     with pytest.raises(ClusterError, match="does not tell init_method"):
         DistributedTrainingContext("a", [], platform="mpi", rank=0, world_size=2).init_process_group()
-
-
-@pytest.mark.parametrize(
-    ("gpus", "ranks", "env", "backend"),
-    [(0, 1, {}, "gloo"), (4, 4, {}, "nccl"), (1, 4, {}, "gloo"), (1, 4, {"SLURM_GPUS_PER_TASK": "1"}, "nccl")],
-)
-def test_nccl_needs_a_gpu_for_each_rank(gpus, ranks, env, backend):
-    assert choose_backend(gpus, ranks, env) == backend
 
 
 @task

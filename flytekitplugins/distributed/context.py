@@ -11,6 +11,7 @@ from . import clusters
 from .clusters import sagemaker_job
 from .errors import ClusterError, DistributedError
 from .frameworks import torch as pytorch
+from .frameworks.devices import GpuShare
 from .log import logger
 from .placement import DEFAULT_PORT, Placement, host_port
 
@@ -81,6 +82,7 @@ class Runtime:
 
     report: Callable[[float | None, Mapping[str, float]], None]
     should_stop: Callable[[bool], bool]
+    warn: Callable[[str], None]
     checkpoints: CheckpointCalls
 
 
@@ -108,6 +110,9 @@ class DistributedTrainingContext:
     master_port: int = DEFAULT_PORT
     platform: str | None = None
     _runtime: Runtime | None = field(default=None, repr=False, compare=False)
+    _gpus: GpuShare | None = field(default=None, repr=False, compare=False)
+    #: The names that ``report()`` has warned of.
+    _not_numbers: set[str] = field(default_factory=set, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.platform is not None:
@@ -175,10 +180,10 @@ class DistributedTrainingContext:
     @property
     def device(self) -> "torch.device":
         """This rank's GPU, or the CPU."""
-        return pytorch.device(self.local_rank or 0)
+        return pytorch.device(self._gpu_share())
 
     def init_process_group(self, backend: str | None = None, **kwargs: Any) -> None:
-        """Start torch's default process group, with NCCL on GPUs and gloo otherwise, and select :attr:`device`.
+        """Start torch's default group, with NCCL for GPU tensors and gloo for others, and select :attr:`device`.
 
         Does nothing if the group exists. ``kwargs`` go to ``torch.distributed.init_process_group``.
         """
@@ -194,12 +199,15 @@ class DistributedTrainingContext:
         # AWS's torchrun driver pins only NCCL, and gloo would offer its peers 127.0.0.1.
         place = replace(clusters.local(), network_interface_name=self.network_interface_name)
         os.environ.update(clusters.network.defaults(place, os.environ))
-        pytorch.init_process_group(backend, self.local_rank or 0, self.local_world_size or 1, arguments)
+        pytorch.init_process_group(backend, self._gpu_share(), arguments)
 
-    def report(self, step: SupportsFloat | None = None, **metrics: SupportsFloat) -> None:
-        """Mark progress and record numbers for the deck. It waits for no one, and any ranks may call it."""
-        numbers = {name: as_number("report()", name, value) for name, value in metrics.items()}
-        at = None if step is None else as_number("report()", "step", step)
+    def report(self, /, step: SupportsFloat | None = None, **metrics: object) -> None:
+        """Mark progress and record numbers for the deck. It waits for no one, and any ranks may call it.
+
+        A value that is no number, such as ``None`` or a string, is left out with one warning.
+        """
+        numbers = {name: read for name, value in metrics.items() if (read := self._number(name, value)) is not None}
+        at = None if step is None else self._number("step", step)
         if self._runtime is not None:
             self._runtime.report(at, numbers)
         else:
@@ -254,11 +262,23 @@ class DistributedTrainingContext:
         """On every rank: restore in place what :meth:`save_state` saved, and return its step, or ``None``."""
         return self._job("load_state").checkpoints.load_state(state, which)
 
+    def _number(self, name: str, value: object) -> float | None:
+        try:
+            return as_number("report()", name, value)
+        except TypeError:
+            if name not in self._not_numbers:
+                self._not_numbers.add(name)
+                warn(f"report() takes numbers and one-element tensors, and leaves out {name}: {type(value).__name__}.")
+            return None
+
+    def _gpu_share(self) -> GpuShare:
+        return self._gpus or pytorch.share_outside_a_job(self.local_rank or 0, self.local_world_size or 1)
+
     def _job(self, method: str) -> Runtime:
         if self._runtime is None:
             raise DistributedError(
-                f"{method}() works only in a rank of a task with task_config=Distributed(...), on the context from "
-                "get_context() or current_context().distributed_training_context."
+                f"{method}() works only in a rank of a task with task_config=Distributed(...) or of `flyte-distributed "
+                "run`, on the context from get_context() or current_context().distributed_training_context."
             )
         return self._runtime
 
@@ -279,6 +299,7 @@ if TYPE_CHECKING:
 
 
 _running: DistributedTrainingContext | None = None
+_when_asked: Callable[[], None] | None = None
 
 
 def get_context() -> "RankContext":
@@ -286,8 +307,11 @@ def get_context() -> "RankContext":
     if _running is None:
         raise DistributedError(
             "get_context() works only in a rank: in the function of a task with task_config=Distributed(...), or in a "
-            "script that it runs with run_script(). Elsewhere, DistributedTrainingContext.detect() finds the place."
+            "script under run_script() or `flyte-distributed run`. Elsewhere, DistributedTrainingContext.detect() "
+            "finds the place."
         )
+    if _when_asked:
+        _when_asked()
     return cast("RankContext", _running)
 
 
@@ -302,14 +326,27 @@ def running_as(context: DistributedTrainingContext) -> Iterator[None]:
         _running = before
 
 
+def run_as(context: DistributedTrainingContext, when_asked: Callable[[], None]) -> None:
+    """Like :func:`running_as`, for the rest of the process's life. :func:`get_context` also calls ``when_asked``."""
+    global _running, _when_asked
+    _running, _when_asked = context, when_asked
+
+
+def warn(text: str) -> None:
+    """Shows a warning in the log, and in a rank also in the deck."""
+    (_running._runtime.warn if _running and _running._runtime else logger.warning)(text)
+
+
 def checkpoints_of(context: DistributedTrainingContext) -> CheckpointCalls:
     return context._job("save_checkpoint").checkpoints
 
 
-def context_of(placement: Placement, runtime: Runtime | None = None) -> DistributedTrainingContext:
+def context_of(
+    placement: Placement, runtime: Runtime | None = None, gpus: GpuShare | None = None
+) -> DistributedTrainingContext:
     names = [each.name for each in fields(DistributedTrainingContext) if each.compare]
     values = {name: getattr(placement, name) for name in names}
-    return DistributedTrainingContext(**{**values, "hosts": list(placement.hosts)}, _runtime=runtime)
+    return DistributedTrainingContext(**{**values, "hosts": list(placement.hosts)}, _runtime=runtime, _gpus=gpus)
 
 
 def as_number(taker: str, name: str, value: Any) -> float:
@@ -318,5 +355,5 @@ def as_number(taker: str, name: str, value: Any) -> float:
     try:
         # float() of a tensor that requires a gradient warns, and that of a string parses it.
         return float(value.item()) if hasattr(value, "item") else float(value.__float__())
-    except (AttributeError, TypeError, ValueError, RuntimeError):
+    except (AttributeError, TypeError, ValueError, OverflowError, RuntimeError):
         raise TypeError(f"{taker} takes numbers and one-element tensors, got {name}={value!r:.80}.") from None

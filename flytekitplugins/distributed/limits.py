@@ -22,6 +22,10 @@ class TimeLimits:
     last_lines: float = 1
     #: For the other hosts to hear that they may exit.
     release: float = 5
+    #: For host 0 to answer at a loopback address, which it can only if it runs on the same machine.
+    loopback_join: float = 15
+    #: For a host that has been offered a number to come back with it, before another host is offered the same.
+    offer: float = 30
     #: For further hosts to join an elastic job that has its fewest.
     last_call: int = 10
 
@@ -69,6 +73,8 @@ class TimeLimits:
     clean_up: float = 15
     #: For a process that is itself a rank to come back from the user's function, once the job has failed.
     stuck: float = 2
+    #: For a framework to load and to say which GPUs it can use.
+    gpu_check: float = 120
     #: For mpirun, ssh-keygen or sshd to start, and for ssh to connect.
     program: float = 60
     #: For mpirun to exit after its ranks have succeeded.

@@ -1,4 +1,4 @@
-"""The one place that sets a task process's handler for SIGTERM. A rank's is in ``runtime/rank/stop_signal.py``.
+"""The one place that sets a task process's signal handlers. A rank's are in ``runtime/rank/stop_signal.py``.
 
 Python lets only the main thread set a handler, so on any other thread these functions change nothing.
 """
@@ -7,11 +7,14 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 Handler = Callable[[int, FrameType | None], object]
+
+#: Schedulers warn with these, as Slurm does before a time limit, and users give them meanings of their own.
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 _is_pending = False
 _listener: Callable[[], None] | None = None
@@ -69,6 +72,29 @@ def forwarding_sigterm(listener: Callable[[], None]) -> Iterator[None]:
     finally:
         if is_main_thread():
             _listener = None
+
+
+@contextmanager
+def listening_for(numbers: Iterable[int], listener: Callable[[int], None]) -> Iterator[None]:
+    """In the block these signals call ``listener``, and then the user's own handler if there is one.
+
+    A signal that is ignored, as SIGHUP is under ``nohup``, stays so.
+    """
+    found = {number: signal.getsignal(number) for number in numbers if is_main_thread()}
+    before = {number: handler for number, handler in found.items() if handler not in (None, signal.SIG_IGN)}
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        listener(number)
+        if callable(users := before[number]) and users is not signal.default_int_handler:
+            users(number, frame)
+
+    for number in before:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def take_pending(within: float = 0) -> bool:

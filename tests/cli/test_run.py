@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.rigs.commands import run, without_torch, write
+from tests.rigs.commands import run, write
 
 SCRIPT = """
     import os, sys, time
@@ -62,7 +62,7 @@ def test_a_scripts_children_are_waited_for_however_long_they_take(tmp_path):
     """
     command = "from flytekitplugins.distributed import cli, limits; limits.LIMITS.exit_handlers = 0; cli.main()"
     script = write(tmp_path / "forks.py", source)
-    run(sys.executable, "-c", command, "run", script, cwd=tmp_path, env=without_torch(tmp_path))
+    run(sys.executable, "-c", command, "run", script, cwd=tmp_path)
     assert (tmp_path / "finished").exists()
 
 
@@ -116,6 +116,10 @@ def test_in_a_sagemaker_job_it_reads_the_variables_and_writes_the_failure_file(s
         (["absent.py"], "There is no script at"),
         (["--nproc-per-node", "0", __file__], "nproc_per_node must be"),
         (["--nnodes", "2", "--node-rank", "2", "--master-addr", "a", __file__], "--node-rank from 0 to N-1"),
+        (["--nnodes=2", "--rdzv-endpoint=a:b", __file__], "--rdzv-endpoint must be HOST"),
+        (["--log-ranks=all", __file__], "--log-ranks takes numbers"),
+        (["--no-python", "absent"], "--no-python takes a program"),
+        (["--virtual-local-rank", __file__], "--virtual-local-rank is not supported"),
     ],
 )
 def test_bad_input_is_one_clear_line(arguments, message):

@@ -4,10 +4,19 @@ import os
 
 import pytest
 
-from flytekitplugins.distributed.clusters.accelerators import auto_nproc, visible_gpus
+from flytekitplugins.distributed.clusters import accelerators
 from flytekitplugins.distributed.errors import ClusterError
+from flytekitplugins.distributed.frameworks import devices
 
 FOUR_GPUS = "".join(f"GPU {n}: NVIDIA A10G (UUID: GPU-{n}f)\n" for n in range(4))
+
+
+def visible_gpus(env):
+    return list(devices.find("torch", env).entries)
+
+
+def auto_nproc(env):
+    return devices.auto_ranks(devices.find("torch", env), env)
 
 
 @pytest.fixture
@@ -43,6 +52,20 @@ def test_cuda_visible_devices_is_read_as_cuda_reads_it(with_tool, value, expecte
 def test_without_the_tool_the_variables_are_believed(tmp_path):
     assert visible_gpus({"PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "4,5"}) == ["4", "5"]
     assert auto_nproc({"PATH": str(tmp_path), "SM_NUM_GPUS": "8"}) == 8
+
+
+@pytest.mark.parametrize("name", ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"])
+def test_amds_variables_count_and_are_the_ones_that_divide_the_gpus(tmp_path, name):
+    env = {"PATH": str(tmp_path), name: "2,3"}
+    assert auto_nproc(env) == 2
+    assert devices.find("torch", env).part(1, 1).as_variables() == {name: "3"}
+    assert visible_gpus(env | {name: ""}) == []
+
+
+def test_the_tool_is_found_where_gke_puts_it(with_tool, monkeypatch):
+    assert "/usr/local/nvidia/bin" in accelerators._TOOL_FOLDERS
+    monkeypatch.setattr(accelerators, "_TOOL_FOLDERS", [with_tool("nvidia-smi", FOUR_GPUS)["PATH"]])
+    assert auto_nproc({"PATH": "/nowhere"}) == 4
 
 
 def test_a_tool_without_a_driver_means_no_gpus(with_tool):

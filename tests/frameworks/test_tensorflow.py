@@ -8,15 +8,16 @@ from unittest import mock
 import pytest
 
 from flytekitplugins.distributed.frameworks import tensorflow
+from flytekitplugins.distributed.frameworks.devices import GpuShare
 from flytekitplugins.distributed.placement import Placement
 
 ADDRESSES = [("192.0.2.1", 4001), ("192.0.2.1", 4002), ("2001:db8::2", 4001), ("2001:db8::2", 4002)]
 
 
-def wired(env, *, in_place=False):
+def wired(env, *, in_place=False, gpus=None):
     place = Placement(platform="local", role="rank", current_host="b", rank=3, local_rank=1, local_world_size=2)
     with mock.patch.dict(os.environ, env, clear=True), socket.socket() as reserved:
-        tensorflow.TensorFlow(place, ADDRESSES, in_place=in_place).start(reserved)
+        tensorflow.TensorFlow(place, ADDRESSES, gpus or GpuShare(), in_place=in_place).start(reserved)
         return dict(os.environ)
 
 
@@ -45,8 +46,6 @@ def test_peers_are_added_to_the_users_proxy_exceptions():
     assert {env[name] for name in ("no_proxy", "NO_PROXY", "no_grpc_proxy")} == {".example.com,192.0.2.1,2001:db8::2"}
 
 
-def test_ranks_on_one_host_divide_its_gpus(monkeypatch):
-    monkeypatch.setattr(
-        "flytekitplugins.distributed.frameworks.framework.visible_gpus", lambda env: ["4", "5", "6", "7"]
-    )
-    assert wired({})["CUDA_VISIBLE_DEVICES"] == "6,7"
+@pytest.mark.parametrize(("share", "seen"), [(GpuShare(4, 1, 2), "6,7"), (GpuShare(4, 0, 1), "4,5,6,7")])
+def test_gpus_are_divided_only_among_the_ranks_that_see_the_same_ones(share, seen):
+    assert wired({"PATH": "", "CUDA_VISIBLE_DEVICES": "4,5,6,7"}, gpus=share)["CUDA_VISIBLE_DEVICES"] == seen

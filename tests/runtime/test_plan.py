@@ -10,20 +10,19 @@ HOST = Placement(platform="slurm", role="host", current_host="b", nnodes=2, node
 RANK = replace(HOST, platform="mpi", role="rank", rank=2, world_size=4)
 
 
-def simulate(monkeypatch, gpus, **fields):
-    monkeypatch.setattr(planning, "visible_gpus", lambda env: gpus)
-    monkeypatch.setattr(planning, "auto_nproc", lambda env: len(gpus) or 1)
-    planned = planning.make_plan(Distributed(**fields), clusters.local(), {}, simulate=True)
+def simulate(gpus, **fields):
+    env = {"PATH": "", "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    planned = planning.make_plan(Distributed(**fields), clusters.local(), env, simulate=True)
     return [(member.ranks, member.env.get("CUDA_VISIBLE_DEVICES")) for member in planned.members], planned.notices
 
 
-def test_gpus_are_divided_among_simulated_hosts(monkeypatch):
-    assert simulate(monkeypatch, ["4", "5", "6", "7"], nnodes=2) == ([(2, "4,5"), (2, "6,7")], ())
-    assert simulate(monkeypatch, ["0", "1", "2", "3"], nnodes=2, framework="jax") == ([(1, "0,1"), (1, "2,3")], ())
+def test_gpus_are_divided_among_simulated_hosts():
+    assert simulate(["4", "5", "6", "7"], nnodes=2) == ([(2, "4,5"), (2, "6,7")], ())
+    assert simulate(["0", "1", "2", "3"], nnodes=2, framework="jax") == ([(1, "0,1"), (1, "2,3")], ())
 
 
-def test_with_more_ranks_than_gpus_it_says_so_and_hides_them(monkeypatch):
-    members, (notice,) = simulate(monkeypatch, ["0"], nnodes=2, nproc_per_node=2)
+def test_with_more_ranks_than_gpus_it_says_so_and_hides_them():
+    members, (notice,) = simulate(["0"], nnodes=2, nproc_per_node=2)
     assert members == [(2, ""), (2, "")]
     assert "4 ranks are more than the 1 GPU(s)" in notice and "gloo" in notice
 
@@ -61,3 +60,29 @@ def test_a_mismatch_gives_both_values(placement, fields, message):
 @pytest.mark.parametrize("fields", [{"nnodes": 3}, {"nnodes": 1, "nproc_per_node": 4}])
 def test_a_rank_takes_its_launchers_shape(fields):
     assert len(planning.make_plan(Distributed(**fields), RANK, {}, simulate=True).membership.names) == 4
+
+
+def warnings(placement, gpus="", **fields):
+    env = {"PATH": "", "CUDA_VISIBLE_DEVICES": gpus}
+    return planning.make_plan(Distributed(**fields), placement, env, simulate=True).warnings
+
+
+def test_a_launcher_that_starts_too_few_for_auto_is_pointed_out():
+    lone = replace(RANK, node_rank=0, nnodes=1, rank=0, world_size=1)
+    assert warnings(lone, nnodes=2) == ("The task has nnodes=2, but mpi started 1 rank(s) in all.",)
+    assert "started 1 rank(s) on b, which has 8 GPUs" in warnings(lone, "0,1,2,3,4,5,6,7")[0]
+    assert "started 2 rank(s) on b, which has 3 GPUs" in warnings(replace(RANK, local_world_size=2), "0,1,2")[0]
+
+
+def test_a_size_that_was_asked_for_or_that_fits_is_not():
+    lone = replace(RANK, node_rank=0, nnodes=1, rank=0, world_size=1)
+    assert warnings(lone, "0,1", nproc_per_node=1) == warnings(lone, "0,1", framework="jax") == ()
+    assert warnings(replace(RANK, local_world_size=2), "0,1", nnodes=2) == ()
+
+
+@pytest.mark.parametrize("address", ["localhost", "127.0.0.1", "127.0.1.1", "::1", "0.0.0.0"])
+@pytest.mark.parametrize("placement", [HOST, RANK])
+def test_a_loopback_master_is_refused_at_once_on_a_host_that_is_known_to_be_another(placement, address):
+    known = replace(placement, hosts=("a", "b"), master_addr=address)
+    with pytest.raises(ClusterError, match=f"MASTER_ADDR is {address} on b.* host 0 is a"):
+        planning.make_plan(Distributed(nnodes=2), known, {}, simulate=True)

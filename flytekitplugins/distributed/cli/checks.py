@@ -107,11 +107,11 @@ class Examination:
     def _all_reduce(self, worker: Worker) -> Finding:
         import torch
 
-        rank, ranks, local_rank = worker.place.rank or 0, worker.place.world_size or 1, worker.place.local_rank or 0
+        rank, ranks = worker.place.rank or 0, worker.place.world_size or 1
         worker.client.report(None, {})
         limit = {"timeout": timedelta(seconds=self.timeout)}
-        init_process_group(None, local_rank, worker.place.local_world_size or 1, limit)
-        total = torch.tensor([rank + 1], device=device(local_rank))
+        init_process_group(None, worker.gpus, limit)
+        total = torch.tensor([rank + 1], device=device(worker.gpus))
         torch.distributed.all_reduce(total)
         if (got := total.item()) != (expected := ranks * (ranks + 1) // 2):
             raise ArithmeticError(f"the sum is {got}, not {expected}")

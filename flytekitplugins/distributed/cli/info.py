@@ -10,6 +10,7 @@ import rich_click as click
 
 from .. import clusters
 from ..errors import ClusterError
+from ..frameworks import devices
 from ..placement import Placement, host_port
 
 _ROLES = {
@@ -28,7 +29,7 @@ _MOST_HOSTS_SHOWN = 8
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON. What is not known is null.")
 def info(as_json: bool) -> None:
-    """Say which cluster this process is in, and why. Only variables and files are read."""
+    """Say which cluster this process is in, and why. No other host is asked."""
     try:
         placement = clusters.detect()
         facts = _facts(placement)
@@ -39,11 +40,11 @@ def info(as_json: bool) -> None:
 
 
 def _facts(placement: Placement) -> dict[str, Any]:
-    found = asdict(placement)
+    found, gpus = asdict(placement), devices.find("torch", os.environ)
     return {
         **{name: found[name] for name in _FIELDS},
-        "gpus": clusters.accelerators.visible_gpus(os.environ),
-        "auto_nproc_per_node": clusters.accelerators.auto_nproc(os.environ),
+        "gpus": gpus.entries,
+        "auto_nproc_per_node": devices.auto_ranks(gpus, os.environ),
         "added_variables": clusters.network.defaults(placement, os.environ),
     }
 

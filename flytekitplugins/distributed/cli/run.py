@@ -1,60 +1,61 @@
 """``flyte-distributed run``: a script on real ranks, with the plugin's diagnosis and without Flyte."""
 
 import os
+import re
+import secrets
+import shutil
+import signal
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal
 
+import psutil
 import rich_click as click
+from click import get_current_context
+from click.core import ParameterSource
 
-from .. import clusters, signals
+from .. import signals
 from ..clusters.variables import json_object
-from ..config import Distributed, SageMaker, node_range
+from ..config import Distributed, SageMaker, node_range, seconds
+from ..diagnosis.faults import Kind
 from ..errors import DistributedError
-from ..frameworks import FRAMEWORKS
+from ..frameworks import devices
 from ..log import logger
 from ..monitor.history import History
-from ..placement import DEFAULT_PORT, Placement
-from ..runtime import SHAPE_VARIABLE, JobResult, JobSpec, ScriptWork, launch, make_plan, to_arguments
+from ..placement import Placement
+from ..runtime import SHAPE_VARIABLE, JobResult, JobSpec, Plan, enrol, launch, make_plan, to_arguments
+from ..script_work import ScriptWork, plain_storage
 from ..targets.sagemaker.container.failure import base_dir, write_failure
 from ..targets.sagemaker.container.hyperparameters import decode
+from .run_options import spell_out, warn_of_those_without_effect, with_options
+from .run_placement import find_placement
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def _option(name: str, **settings: Any) -> Callable[[F], F]:
-    """Declares an option with hyphens and with underscores, since torchrun takes both spellings."""
-    return click.option(*dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"]), **settings)
+Options = Mapping[str, Any]
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
-@_option("nnodes", help="Hosts, or MIN:MAX. By default the cluster's. Without a cluster they are simulated here.")
-@_option("nproc-per-node", help='Ranks per host, or "auto" (the default): GPUs, else Neuron cores, else 1.')
-@_option("node-rank", type=click.IntRange(0), help="This host's number, on hosts that you start by hand.")
-@_option("master-addr", help="Host 0's address, on hosts that you start by hand.")
-@_option("master-port", type=click.IntRange(1, 65535), help=f"A free port on host 0. By default {DEFAULT_PORT}.")
-@_option("max-restarts", type=click.IntRange(0), default=0, help="Restarts of all ranks after a failure.")
-@_option("framework", type=click.Choice(list(FRAMEWORKS)), default="torch")
-@_option("join-timeout", type=float, default=900, help="Seconds to wait for the other hosts.")
-@click.option("--standalone", is_flag=True, help="Ignore any cluster and run here.")
-@click.option("-m", "--module", is_flag=True, help="SCRIPT is the name of a module, as for python -m.")
+@click.command(context_settings={"allow_interspersed_args": False, "token_normalize_func": spell_out})
+@with_options
 @click.argument("script", required=False)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(script: str | None, arguments: tuple[str, ...], **options: Any) -> None:
-    """Run SCRIPT on every rank, and exit with the code of the rank that failed first.
+    """Run SCRIPT on every rank, and exit with the code of the rank that failed first. It takes torchrun's options.
 
     In a SageMaker job, the script, its hyperparameters and the ranks per host come from SM_ENTRY_SCRIPT, SM_HPS and
     SM_DISTRIBUTED_CONFIG unless they are given.
     """
     signals.exit_on_sigterm()
     try:
-        with tempfile.TemporaryDirectory(prefix="distributed-") as folder:
-            job = _job(script, arguments, options, Path(folder))
+        with tempfile.TemporaryDirectory(prefix="distributed-") as folder, ExitStack() as running:
+            history = History()
+            job = _job((script, *arguments) if script else _sagemaker_argv(), options, Path(folder))
+            job = _with_checkpoints(job, history, running)
             signals.defer_sigterm()  # This process has to live until it has reported the result.
-            result = launch(job, History(), _tell)
+            result = launch(job, history, _tell)
             code = _tell(result)
             result.close()
     except (DistributedError, ValueError) as error:
@@ -64,68 +65,139 @@ def run(script: str | None, arguments: tuple[str, ...], **options: Any) -> None:
     sys.exit(code)
 
 
-def _job(script: str | None, arguments: tuple[str, ...], options: dict[str, Any], folder: Path) -> JobSpec:
-    placement, env = _placement(options), dict(os.environ)
-    ranks = options["nproc_per_node"]
-    if script is None:
-        if not (entry := env.get("SM_ENTRY_SCRIPT")):
-            raise ValueError("There is no script to run. Give its path, or set SM_ENTRY_SCRIPT in a SageMaker job.")
-        script = entry if os.path.exists(entry) else os.path.join(env.get("SM_SOURCE_DIR", ""), entry)
-        arguments = tuple(to_arguments(decode(env.get("SM_HPS") or "{}")))
-    if ranks is None:
-        ranks = str(json_object(env, "SM_DISTRIBUTED_CONFIG").get("process_count_per_node") or "auto")
-    if not options["module"] and not os.path.exists(script):
-        raise ValueError(f"There is no script at {os.path.abspath(script)}. For a module, use -m.")
-    config = Distributed(
-        nnodes=options["nnodes"] or (placement.role == "host" and placement.nnodes) or 1,
-        nproc_per_node=int(ranks) if ranks.isdecimal() else ranks,
+def _sagemaker_argv() -> tuple[str, ...]:
+    if not (entry := os.environ.get("SM_ENTRY_SCRIPT")):
+        raise ValueError("There is no script to run. Give its path, or set SM_ENTRY_SCRIPT in a SageMaker job.")
+    script = entry if os.path.exists(entry) else os.path.join(os.environ.get("SM_SOURCE_DIR", ""), entry)
+    return script, *to_arguments(decode(os.environ.get("SM_HPS") or "{}"))
+
+
+def _job(argv: tuple[str, ...], options: Options, folder: Path) -> JobSpec:
+    work, config, name = _work(argv, options), _config(options), os.path.basename(argv[0])
+    warn_of_those_without_effect(options)
+    source = get_current_context().get_parameter_source
+    typed = [each for each in options if source(each) is ParameterSource.COMMANDLINE]
+    # Hosts that are still to be numbered have to know the job's key before they have a plan.
+    identity = f"rendezvous {options['rdzv_id']}" if options["rdzv_backend"] == "c10d" else ""
+    ask_host_0 = partial(enrol, name=name, identity=identity, patience=seconds(config.join_timeout))
+    plan = _plan(config, find_placement(options, typed, ask_host_0), options)
+    return JobSpec(
+        config=replace(plan.config, log_ranks=_shown_ranks(options, plan)),
+        plan=plan,
+        work=work,
+        work_ends_at_exit=True,
+        name=name,
+        identity=identity if plan.placement.platform == "command line" else "",
+        folder=folder,
+        stop_signals=(signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
+        log_folder=(lambda host: Path(options["log_dir"]).absolute()) if options["log_dir"] else None,
+        # The framework is not among them, since a script may set its variables before it imports it.
+        preload=(ScriptWork.__module__,),
+    )
+
+
+def _work(argv: tuple[str, ...], options: Options) -> ScriptWork:
+    kind: Literal["script", "module", "program"] = "module" if options["module"] else "script"
+    if options["virtual_local_rank"]:
+        raise ValueError("--virtual-local-rank is not supported. Choose the GPU with LOCAL_RANK or the context.")
+    if options["no_python"] and not options["run_path"]:
+        if options["module"] or not shutil.which(argv[0]):
+            raise ValueError(f"--no-python takes a program on PATH or an executable file, and no -m, got {argv[0]}.")
+        kind = "program"
+    elif kind == "script" and not os.path.exists(argv[0]):
+        raise ValueError(f"There is no script at {os.path.abspath(argv[0])}. For a module, use -m.")
+    elif python := os.environ.get("PYTHON_EXEC"):
+        argv, kind = (python, "-u", *(["-m"] if options["module"] else []), *argv), "program"
+    variables = {"ROLE_NAME": options["role"], "TORCHELASTIC_RUN_ID": options["rdzv_id"]}
+    given = {name: value for name, value in variables.items() if value}
+    return ScriptWork(argv=argv, kind=kind, variables=given, checkpoint_root=None)
+
+
+def _config(options: Options) -> Distributed:
+    conf = dict(re.findall(r"(\w+)\s*=\s*([^,;]*)", options["rdzv_conf"] or ""))
+    waits = [options["join_timeout"], conf.get("join_timeout"), conf.get("timeout"), 900]
+    return Distributed(
+        nnodes=options["nnodes"] or 1,
+        nproc_per_node=_ranks_per_host(options),
         framework=options["framework"],
         max_restarts=options["max_restarts"],
-        join_timeout=options["join_timeout"],
-        grace_period=SageMaker._default_grace if placement.platform == "sagemaker" else None,
+        join_timeout=float(next(each for each in waits if each is not None)),
+        hang_timeout=options["hang_timeout"],
+        grace_period=options["shutdown_timeout"] if options["grace_period"] is None else options["grace_period"],
+        checkpoint_dir=options["checkpoint_dir"] or None,
     )
-    if placement.role == "local" and config.nproc_per_node != "auto":
+
+
+def _ranks_per_host(options: Options) -> Any:
+    ranks = options["nproc_per_node"]
+    ranks = ranks or str(json_object(os.environ, "SM_DISTRIBUTED_CONFIG").get("process_count_per_node") or "auto")
+    if ranks == "cpu":
+        process = psutil.Process()
+        return len(process.cpu_affinity() or []) if hasattr(process, "cpu_affinity") else os.cpu_count()
+    if ranks == "gpu" and not devices.find(options["framework"], os.environ):
+        raise ValueError("--nproc-per-node is gpu, but this host shows no GPU. See `flyte-distributed doctor`.")
+    return "auto" if ranks == "gpu" else int(ranks) if ranks.isdecimal() else ranks
+
+
+def _plan(config: Distributed, placement: Placement, options: Options) -> Plan:
+    if not options["nnodes"] and placement.role == "host":
+        config = replace(config, nnodes=placement.nnodes or 1)
+    if config.grace_period is None and placement.platform == "sagemaker":
+        config = replace(config, grace_period=SageMaker._default_grace)
+    env = dict(os.environ)
+    # With this shape in the variable the user asks for one rank in this very process, to debug it.
+    is_debugged = env.get(SHAPE_VARIABLE, "").strip() == "1x1"
+    if config.nproc_per_node != "auto" and not is_debugged:
         # What is asked for on a command line is not a task's shape for a cluster, so it does not shrink.
         env[SHAPE_VARIABLE] = f"{node_range(config)[0]}x{config.nproc_per_node}"
-    planned = make_plan(config, placement, env, simulate=env.get(SHAPE_VARIABLE) != "1x1")
-    return JobSpec(
-        config=config,
-        plan=planned,
-        work=ScriptWork(script, arguments, is_module=options["module"]),
-        work_ends_at_exit=True,
-        name=os.path.basename(script),
-        folder=folder,
-        preload=FRAMEWORKS[config.framework].preload(lambda *words: "run_script" in words),
-    )
+    return make_plan(config, placement, env, simulate=is_debugged or env.get(SHAPE_VARIABLE) != "1x1")
 
 
-def _placement(options: dict[str, Any]) -> Placement:
-    by_hand = options["node_rank"] is not None or options["master_addr"] is not None
-    if options["standalone"] or (by_hand and options["nnodes"] in (None, "1") and not options["node_rank"]):
-        return clusters.local()
-    if not by_hand:
-        placement = clusters.detect()
-        placement = replace(placement, master_port=options["master_port"] or placement.master_port)
-        return clusters.complete(placement) if placement.role == "rank" else placement
-    nnodes, node_rank = options["nnodes"] or "", options["node_rank"] or 0
-    if not nnodes.isdecimal() or node_rank >= int(nnodes) or options["master_addr"] is None:
-        raise ValueError(
-            "Hosts that you start by hand each need --nnodes N, --node-rank from 0 to N-1 and --master-addr, got "
-            f"{nnodes or None}, {node_rank} and {options['master_addr']}."
-        )
-    return Placement(
-        platform="command line",
-        role="host",
-        current_host=f"{os.uname().nodename} (host {node_rank})",
-        node_rank=node_rank,
-        nnodes=int(nnodes),
-        master_addr=options["master_addr"],
-        master_port=options["master_port"] or DEFAULT_PORT,
+def _shown_ranks(options: Options, plan: Plan) -> list[int] | None:
+    if options["log_ranks"] is not None or not options["local_ranks_filter"]:
+        return None if options["log_ranks"] is None else _read_ranks("--log-ranks", options["log_ranks"])
+    local, per_host = _read_ranks("--local-ranks-filter", options["local_ranks_filter"]), plan.members[0].ranks
+    return [rank for rank in range(len(plan.membership.names) * per_host) if rank % per_host in local]
+
+
+def _read_ranks(option: str, text: str) -> list[int]:
+    if not re.fullmatch(r"\s*([0-9]{1,9}\s*(,\s*|$))*", text):
+        raise ValueError(f"{option} takes numbers with commas between them, such as 0,8, got {text!r}.")
+    return [int(each) for each in re.findall(r"[0-9]+", text)]
+
+
+def _with_checkpoints(job: JobSpec, history: History, running: ExitStack) -> JobSpec:
+    if job.config.checkpoint_dir is None:
+        return job
+    from ..checkpoints.layout import Origin
+    from ..checkpoints.locations import Locations, as_root
+    from ..checkpoints.service import CheckpointService
+    from ..checkpoints.uploader import Uploader
+
+    assert isinstance(job.work, ScriptWork)
+    root, storage, origin = as_root(os.fspath(job.config.checkpoint_dir)), plain_storage(), Origin(secrets.token_hex(8))
+    service = CheckpointService(
+        job.config, Locations(root), storage, origin, history, lambda: f"{root}/exported/{secrets.token_hex(8)}"
     )
+    uploader = Uploader(storage)
+    running.callback(service.close)
+    running.callback(uploader.close)
+    return replace(job, work=replace(job.work, checkpoint_root=root), service=service, host_service=uploader)
 
 
 def _tell(result: JobResult) -> int:
-    return _fail(result.verdict.text, result.verdict.cause.exit_code) if result.verdict else 0
+    if not result.verdict:
+        return 0
+    text, cause = result.verdict.text, result.verdict.cause
+    if not result.stop_signal:
+        return _fail(text, cause.exit_code)
+    if (
+        cause.kind is Kind.STOPPED
+        or "KeyboardInterrupt" in cause.summary
+        or cause.exit_code == 128 + result.stop_signal
+    ):
+        text = "Interrupted. All ranks have been ended."
+    return _fail(text, 128 + result.stop_signal)
 
 
 def _fail(text: str, code: int) -> int:

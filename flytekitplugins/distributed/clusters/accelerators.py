@@ -1,39 +1,93 @@
 """Count this host's accelerators without starting CUDA or the Neuron runtime, which would not survive a fork."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
+from dataclasses import dataclass, replace
 
 from ..errors import ClusterError
 from .variables import Env, excerpt, number, text
 
+_CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+#: Where GKE and WSL put nvidia-smi, which an image's PATH may not have.
+_TOOL_FOLDERS = ("/usr/local/nvidia/bin", "/usr/lib/wsl/lib")
+#: The files of NVIDIA's, AMD's and WSL's drivers.
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
-def auto_nproc(env: Env) -> int:
-    """Ranks per host for ``nproc_per_node="auto"``. Never the CPUs, of which a container sees more than it may use."""
-    return len(visible_gpus(env)) or neuron_cores(env) or 1
+
+@dataclass(frozen=True)
+class Gpus:
+    """The GPUs that a process sees."""
+
+    #: The values for ``variable`` that select each one.
+    entries: tuple[str, ...] = ()
+    #: What tells each one from the host's others. Slurm can show every task a GPU of its own as number 0.
+    ids: tuple[str, ...] = ()
+    variable: str = _CUDA
+    #: Where they were found, for a message.
+    source: str = "This host"
+
+    @classmethod
+    def numbered(cls, count: int) -> "Gpus":
+        return cls(numbers := tuple(map(str, range(count))), numbers)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def part(self, first: int, count: int) -> "Gpus":
+        return replace(self, entries=self.entries[first : first + count], ids=self.ids[first : first + count])
+
+    def as_variables(self) -> dict[str, str]:
+        """What a process needs in order to see these and no others."""
+        return {self.variable: ",".join(self.entries)}
 
 
-def visible_gpus(env: Env) -> list[str]:
-    """The GPUs that CUDA will see, as entries for ``CUDA_VISIBLE_DEVICES``."""
+def find_gpus(env: Env) -> Gpus | None:
+    """The GPUs that CUDA or ROCm will see, or ``None`` if no tool and no variable tells."""
     listing = _output(env, "nvidia-smi", "--list-gpus")
-    present = None if listing is None else [str(n) for n in range(len(re.findall(r"^GPU ", listing, re.MULTILINE)))]
-    if "CUDA_VISIBLE_DEVICES" not in env:
-        return [str(index) for index in range(number(env, "SM_NUM_GPUS") or 0)] if present is None else present
+    if listing is not None:
+        lines = re.findall(r"^GPU .*", listing, re.MULTILINE)
+        uuids = {str(index): line.partition("UUID: ")[2].rstrip(")") or line for index, line in enumerate(lines)}
+        entries = _selected(env[_CUDA], len(lines)) if _CUDA in env else tuple(uuids)
+        return Gpus(entries, tuple(uuids.get(entry, entry) for entry in entries), source="nvidia-smi's list")
+    if name := next((each for each in (_HIP, _CUDA, _ROCR) if each in env), None):
+        entries = _selected(env[name], None)
+        # ROCm applies its own variable first, and the other two count within what that leaves.
+        scope = f"task {env.get('SLURM_PROCID')}" if are_bound_to_the_task(env) else env.get(_ROCR, "")
+        return Gpus(entries, tuple(f"{scope}/{entry}" for entry in entries), name, f"{name}={env[name]}")
+    count = number(env, "SM_NUM_GPUS")
+    return None if count is None else Gpus.numbered(count)
+
+
+def has_gpu_driver() -> bool:
+    return any(map(os.path.exists, _DRIVER_FILES))
+
+
+def are_bound_to_the_task(env: Env) -> bool:
+    """Whether Slurm shows this task only the GPUs that are its own. From 23.11 on it says so in the TRES variables."""
+    is_in_tres = any("gpu" in env.get(name, "") for name in ("SLURM_TRES_PER_TASK", "SLURM_TRES_BIND"))
+    binding = text(env, "SLURM_GPU_BIND", "SLURM_TRES_BIND") or ""
+    return not binding.endswith("none") and bool(is_in_tres or text(env, "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"))
+
+
+def _selected(value: str, present: int | None) -> tuple[str, ...]:
+    """Reads a list of visible devices as CUDA does. An empty one selects none."""
     visible: list[str] = []
-    for entry in map(str.strip, env["CUDA_VISIBLE_DEVICES"].split(",")):
+    for entry in map(str.strip, value.split(",")):
         if re.fullmatch(r"[0-9]{1,9}", entry):
             entry = str(int(entry))
-            valid = present is None or entry in present
+            valid = present is None or int(entry) < present
         else:
             valid = entry.startswith(("GPU-", "MIG-"))
         # CUDA stops at the first entry that names no device, such as -1, and sees nothing if one is repeated.
         if not valid:
             break
         if entry in visible:
-            return []
+            return ()
         visible.append(entry)
-    return visible
+    return tuple(visible)
 
 
 def neuron_cores(env: Env) -> int:
@@ -58,7 +112,7 @@ def neuron_cores(env: Env) -> int:
 
 def _output(env: Env, program: str, *arguments: str) -> str | None:
     """What a vendor's tool prints: ``None`` if it is not installed, and nothing if it finds no driver or device."""
-    path = shutil.which(program, path=env.get("PATH"))
+    path = shutil.which(program, path=os.pathsep.join([env.get("PATH", os.defpath), *_TOOL_FOLDERS]))
     if not path:
         return None
     try:

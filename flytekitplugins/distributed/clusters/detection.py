@@ -34,8 +34,8 @@ def detect(env: Env | None = None) -> Placement:
     """Find out where this process runs, from variables and files alone."""
     env = os.environ if env is None else env
     if name := text(env, OVERRIDE):
-        found = _only(name.lower(), env)
-        return replace(found, evidence=quoted(env, OVERRIDE) + found.evidence)
+        named = _only(name.lower(), env)
+        return replace(named, evidence=quoted(env, OVERRIDE) + named.evidence)
     env = slurm.without_hook_in_shell(env)
     alone = None
     for platform in ORDER.values():

@@ -8,6 +8,7 @@ from ..errors import ClusterError
 from ..placement import LOOPBACK, Placement
 from .variables import Env, text
 
+INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 _RDMA_TYPES = {"ml.p4d.24xlarge", "ml.p4de.24xlarge", "ml.trn1.32xlarge", "ml.p6e-gb200.36xlarge"}
 # The types for which AWS's own drivers set the provider. On newer ones libfabric chooses EFA by itself.
 _EFA_TYPES = _RDMA_TYPES | {
@@ -20,18 +21,23 @@ _EFA_TYPES = _RDMA_TYPES | {
 
 
 def defaults(placement: Placement, env: Env) -> dict[str, str]:
-    """Variables to add for the ranks. One that ``env`` has is never among them."""
+    """Variables to add for the ranks. One that ``env`` has is never among them, unless it is an empty interface."""
     wanted: dict[str, str] = {}
     # gloo raises on an interface that does not exist, and SageMaker's local mode names one.
     if (interface := placement.network_interface_name) and interface in (name for _, name in socket.if_nameindex()):
-        wanted.update(NCCL_SOCKET_IFNAME=interface, GLOO_SOCKET_IFNAME=interface)
+        wanted.update(dict.fromkeys(INTERFACE_VARIABLES, interface))
     if placement.instance_type in _EFA_TYPES:
         wanted["FI_PROVIDER"] = "efa"
     if placement.instance_type in _RDMA_TYPES:
         wanted["FI_EFA_USE_DEVICE_RDMA"] = "1"
     if (text(env, "FLYTE_DISTRIBUTED_LEGACY_EFA") or "").lower() in ("1", "true"):
         wanted.update(NCCL_PROTO="simple", RDMAV_FORK_SAFE="1")
-    return {name: value for name, value in wanted.items() if name not in env}
+    return {name: value for name, value in wanted.items() if not is_set(env, name)}
+
+
+def is_set(env: Env, name: str) -> bool:
+    """A job's template leaves an interface empty when it has no value for it, and gloo or NCCL would then guess."""
+    return bool(text(env, name)) if name in INTERFACE_VARIABLES else name in env
 
 
 def addresses() -> dict[str, str]:

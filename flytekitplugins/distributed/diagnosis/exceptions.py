@@ -1,5 +1,6 @@
 """From an exception in a rank to the fault that it shows."""
 
+import re
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
@@ -47,6 +48,14 @@ def of_breakpoint(fault: Fault) -> Fault:
         exception=None,
         restartable=False,
     )
+
+
+def of_shrunk_run(fault: Fault, shrinking: str) -> Fault:
+    """Code that has the task's size as constants refuses a smaller local run, and does so again after a restart."""
+    if not (shrinking and re.search(r"world.size|num_nodes|`devices=", fault.summary, re.IGNORECASE)):
+        return fault
+    advice = f"{shrinking} Or take the sizes from the context's nnodes and local_world_size."
+    return replace(fault, advice=advice, restartable=False)
 
 
 def of_bug(error: BaseException) -> Fault:

@@ -99,6 +99,14 @@ def of_join_timeout(what: str, seconds: float) -> Fault:
     return Fault(kind=Kind.CLUSTER, summary=summary, retryable=True)
 
 
+def of_loopback_master(what: str) -> Fault:
+    return Fault(
+        kind=Kind.CLUSTER,
+        summary=f"{what}. That address means this machine, and this is not host 0.",
+        advice="Set MASTER_ADDR or --master-addr to the address of host 0. If host 0 does run here, start it first.",
+    )
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """``rank 3`` or ``ranks 0-2, 5``."""
     runs: list[list[int]] = []

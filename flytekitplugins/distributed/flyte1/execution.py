@@ -74,7 +74,7 @@ def _run_registered(task: Task, config: Distributed, ctx: FlyteContext, inputs: 
 
 def _plan(config: Distributed, placement: Placement, *, simulate: bool) -> Plan:
     if placement.platform == "testing":
-        return plan_in_process(config, clusters.local())
+        return plan_in_process(config, clusters.local(), os.environ)
     placement = clusters.choose_role(placement, *node_range(config))
     if placement.role == "rank" and placement.rank is not None:
         placement = clusters.complete(placement)
@@ -127,6 +127,7 @@ def _run(
         name=task.name,
         identity=internals.output_prefix(params) if registered else "",
         folder=Path(ctx.file_access.get_random_local_directory()),
+        wants_gpus=registered and _asks_for_gpus(task, placement),
         preload=() if planned.in_place else _preload(task, config),
         share_results=has_copies,
         service=checkpoints,
@@ -163,6 +164,12 @@ def _run(
             _warn_of_edits(history)
         clean_up(result)
     return ending.finish(result, planned.placement.rank)
+
+
+def _asks_for_gpus(task: Task, placement: Placement) -> bool:
+    if placement.platform == "sagemaker":
+        return os.environ.get("SM_NUM_GPUS", "0") not in ("", "0")
+    return any(str(each.gpu or 0) != "0" for each in (task.resources.requests, task.resources.limits))
 
 
 def _deadline(config: Distributed) -> Deadline | None:

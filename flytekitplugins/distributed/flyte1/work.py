@@ -25,9 +25,10 @@ from ..checkpoints.failures import is_lasting
 from ..checkpoints.locations import Locations
 from ..checkpoints.ranks import Checkpoints
 from ..config import Keep
-from ..context import Runtime, context_of, running_as
+from ..context import running_as
 from ..errors import ClusterError, DistributedError
 from ..frameworks import portable
+from ..frameworks.torch import loading_onto_own_gpu
 from ..placement import Placement
 from ..runtime import RETURNED, Worker
 from . import internals, outputs
@@ -74,10 +75,9 @@ class TaskWork:
         root = self._output_rank(worker.place)
         with self.state.entered(worker.folder) as (base, for_inputs):
             checkpoints = Checkpoints(storage_of(base), self.locations, self.keep, worker)
-            runtime = Runtime(worker.client.report, worker.client.should_stop, checkpoints)
-            context = context_of(self.pretended or worker.place, runtime)
+            context = worker.context(checkpoints, self.pretended)
             with running_as(context), with_context(context) as ctx, self._sending_decks(task, worker):
-                with _failing_retryably(self.state.mode):
+                with _failing_retryably(self.state.mode), loading_onto_own_gpu(worker.gpus):
                     inputs = self._convert_inputs(task, ctx, for_inputs)
                 directory = os.getcwd()
                 try:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
-from ..clusters.accelerators import visible_gpus
 from ..errors import DistributedError
 from ..placement import Placement
 from .collectives import Recorder
+from .devices import GpuShare, UsableGpus
 from .known_errors import KnownError
 
 
@@ -20,8 +20,9 @@ def missing(package: str, extra: str) -> DistributedError:
 
 
 class Framework:
-    """An instance connects one rank to its peers, in the rank's process. None of the class's hooks imports the package.
+    """An instance connects one rank to its peers, in the rank's process.
 
+    Of the class's hooks, only :meth:`usable_gpus` imports the package.
     ``addresses[rank]`` is the address and the reserved port of each rank. ``in_place`` means that an outer launcher has
     started the process, which may already have used the framework.
     """
@@ -36,9 +37,12 @@ class Framework:
     read_at_import: ClassVar[tuple[str, ...]] = ()
     known_errors: ClassVar[tuple[KnownError, ...]] = ()
 
-    def __init__(self, place: Placement, addresses: Sequence[tuple[str, int]], *, in_place: bool) -> None:
+    def __init__(
+        self, place: Placement, addresses: Sequence[tuple[str, int]], gpus: GpuShare, *, in_place: bool
+    ) -> None:
         self.place = place
         self.addresses = addresses
+        self.gpus = gpus
         self.in_place = in_place
 
     @classmethod
@@ -53,6 +57,11 @@ class Framework:
         A package that starts threads as it loads, as TensorFlow and JAX do, cannot be preloaded.
         """
         return ()
+
+    @staticmethod
+    def usable_gpus() -> UsableGpus | None:
+        """Asked in a process that does nothing else. ``None`` means that the package is not installed."""
+        return None
 
     @staticmethod
     def is_safe_to_fork() -> bool:
@@ -92,11 +101,3 @@ class Framework:
         present = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
         for name in ("no_proxy", "NO_PROXY", "no_grpc_proxy"):
             os.environ[name] = ",".join(filter(None, [os.environ.get(name, present), *peers]))
-
-    def _take_share_of_gpus(self) -> None:
-        # A process that sees a GPU claims most of its memory, so ranks on one host must not see each other's.
-        ranks, gpus = self.place.local_world_size or 1, visible_gpus(os.environ)
-        if 1 < ranks <= len(gpus):
-            share = len(gpus) // ranks
-            first = (self.place.local_rank or 0) * share
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + share])

@@ -1,9 +1,11 @@
 """JAX: each rank calls ``jax.distributed.initialize`` before the task's module is imported."""
 
 import socket
+from importlib.util import find_spec
 
 from ..errors import DistributedError
 from ..placement import host_port
+from .devices import UsableGpus, hide_other_ranks_gpus
 from .framework import Framework
 from .known_errors import Blame, KnownError
 
@@ -15,11 +17,21 @@ class Jax(Framework):
     one_rank_per_host = True
     known_errors = (KnownError("coordination service", Blame.PEER),)
 
+    @staticmethod
+    def usable_gpus() -> UsableGpus:
+        import jax
+
+        build, has_plugin = f"JAX {jax.__version__}", find_spec("jax_plugins") is not None
+        try:
+            return UsableGpus(len(jax.local_devices(backend="gpu")), build, has_plugin)
+        except RuntimeError as error:
+            return UsableGpus(0, build, has_plugin, str(error))
+
     def start(self, reserved: socket.socket) -> None:
         bind_address = host_port(*reserved.getsockname()[:2])
         reserved.close()
         self._bypass_proxy()
-        self._take_share_of_gpus()
+        hide_other_ranks_gpus(self.gpus)
         import jax
 
         if len(self.addresses) == 1 or jax.distributed.is_initialized():

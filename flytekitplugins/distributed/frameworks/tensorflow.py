@@ -5,10 +5,12 @@ import os
 import socket
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.util import find_spec
 
 from ..errors import DistributedError
 from ..placement import host_port
+from .devices import UsableGpus, hide_other_ranks_gpus
 from .framework import Framework
 from .known_errors import Blame, KnownError
 
@@ -28,6 +30,12 @@ class TensorFlow(Framework):
         KnownError("NCCL.*(remote process exit|communicator was aborted)", Blame.PEER, classes=("OpError",)),
     )
 
+    @staticmethod
+    def usable_gpus() -> UsableGpus:
+        tf = import_module("tensorflow")
+        count = len(tf.config.list_physical_devices("GPU"))
+        return UsableGpus(count, f"TensorFlow {tf.__version__}", tf.test.is_built_with_gpu_support())
+
     def start(self, reserved: socket.socket) -> None:
         reserved.close()
         if find_spec("tf_keras"):
@@ -42,7 +50,7 @@ class TensorFlow(Framework):
                 "already a rank when it imported the task's module. Move the strategy, and every tensor, dataset or "
                 "model that is made at import, into the task's function."
             )
-        self._take_share_of_gpus()
+        hide_other_ranks_gpus(self.gpus)
         os.environ["TF_CONFIG"] = tf_config(self.addresses, self.place.rank)
 
 

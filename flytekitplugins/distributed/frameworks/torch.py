@@ -1,24 +1,31 @@
 """PyTorch: the store for its process group, and its devices."""
 
 import os
+import re
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import metadata
 from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
-from ..clusters.accelerators import visible_gpus
 from ..log import logger
 from . import torch_values
 from .collectives import Recorder
+from .devices import GpuShare, UsableGpus, guess_share
 from .framework import Framework, missing
 from .torch_ddp import keep_groups_beyond_models
 from .torch_errors import KNOWN_ERRORS
 from .torch_recorder import FlightRecorder
+from .torch_store import serving_store
 
 if TYPE_CHECKING:
     import torch
+
+#: The beginnings of the names of variables that torch, or a library under it, reads once as it loads.
+_READ_AT_IMPORT = ("OMP_", "MKL_", "OPENBLAS_", "TORCH_", "PYTORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "ATEN_", "C10_")
 
 
 def has_process_group() -> bool:
@@ -31,19 +38,35 @@ class Torch(Framework):
 
     read_at_import = ("TORCH", "PYTORCH", "ATEN_", "C10_")
     known_errors = KNOWN_ERRORS
-    _store: object = None
     _found_group = False
-    _restore_ddp: Callable[[], None] | None = None
+    _patches: ExitStack | None = None
 
     @staticmethod
     def preload(is_mentioned: Callable[..., bool]) -> tuple[str, ...]:
-        is_used = "torch" in sys.modules or is_mentioned("torch", "init_process_group", "run_script")
-        if not (is_used and find_spec("torch")):
+        is_loaded = "torch" in sys.modules
+        # A script may set such a variable just before it imports torch, and so may a function that imports it late.
+        quoted = [f"{quote}{each}" for each in _READ_AT_IMPORT for quote in "'\""]
+        if is_mentioned("run_script(", *([] if is_loaded else quoted)):
+            return ()
+        if not ((is_loaded or is_mentioned("torch", "init_process_group")) and find_spec("torch")):
             return ()
         if is_mentioned("save_state", "load_state"):
             return ("torch", "torch._dynamo", f"{__package__}.torch_state.sharded")
         # The first optimizer or DDP model imports torch._dynamo, which takes as long as torch itself.
         return ("torch", "torch._dynamo") if is_mentioned("optim", "DistributedDataParallel", "Trainer") else ("torch",)
+
+    @staticmethod
+    def usable_gpus() -> UsableGpus | None:
+        if not find_spec("torch"):
+            return None
+        torch, reason = _torch(), ""
+        made_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "ROCm" if torch.version.hip else None
+        if not (count := _count_gpus()) and made_for:
+            try:
+                torch.cuda.init()
+            except Exception as error:
+                reason = str(error).partition(". ")[0]
+        return UsableGpus(count, f"torch {torch.__version__} for {made_for or 'the CPU'}", bool(made_for), reason)
 
     @staticmethod
     def is_safe_to_fork() -> bool:
@@ -68,72 +91,96 @@ class Torch(Framework):
         return FlightRecorder(rank, world_size)
 
     def start(self, reserved: socket.socket) -> None:
-        if sys.modules.get("torch"):
-            self._restore_ddp = keep_groups_beyond_models(_torch().nn.parallel.DistributedDataParallel)
-        self._found_group = has_process_group()
-        if self.place.world_size != 1 and not _may_have_accelerator():
+        self._found_group, self._patches = has_process_group(), ExitStack()
+        if self.place.world_size != 1 and not (self.gpus.visible or _is_for_another_accelerator()):
             # Without it accelerate lets every CPU rank train alone, silently.
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")
-        if self.place.rank != 0 or self._found_group or not sys.modules.get("torch"):
+        if not sys.modules.get("torch"):
             return
-        distributed = _torch().distributed
-        if distributed.is_available():
-            # init_process_group() on rank 0 shares this server. The port was never free for another process to take,
-            # and a local run listens on loopback alone.
-            reserved.listen(socket.SOMAXCONN)
-            self._store = distributed.TCPStore(
-                self.place.master_addr,
-                self.place.master_port,
-                is_master=True,
-                wait_for_workers=False,
-                multi_tenant=True,
-                master_listen_fd=reserved.detach(),
-                use_libuv=_torch().__version__ >= (2, 8),  # In older releases that backend may refuse a socket.
-            )
+        self._patches.callback(keep_groups_beyond_models(_torch().nn.parallel.DistributedDataParallel))
+        if self.place.rank == 0 and not self._found_group and _torch().distributed.is_available():
+            self._patches.enter_context(serving_store(_torch(), self.place, reserved))
 
     def finish(self) -> None:
         if has_process_group() and not self._found_group:
             _torch().distributed.destroy_process_group()
-        self._store = None
-        if self._restore_ddp:
-            self._restore_ddp()
+        Torch.abandon(self)
 
     def abandon(self) -> None:
-        if self._restore_ddp:
-            self._restore_ddp()
+        if self._patches:
+            self._patches.close()
 
 
 FRAMEWORK = Torch
 
 
-def device(local_rank: int) -> "torch.device":
-    gpus = _count_gpus()
-    return cast("torch.device", _torch().device(f"cuda:{local_rank % gpus}" if gpus else "cpu"))
+def share_outside_a_job(local_rank: int, local_ranks: int) -> GpuShare:
+    return guess_share(_count_gpus(), local_rank, local_ranks, os.environ)
 
 
-def init_process_group(backend: str | None, local_rank: int, local_ranks: int, arguments: Mapping[str, Any]) -> None:
-    torch, gpus = _torch(), _count_gpus()
-    if gpus:
-        torch.cuda.set_device(device(local_rank))
+def device(share: GpuShare) -> "torch.device":
+    gpus = _count_gpus()  # The user's code may have hidden some since the job began.
+    return cast("torch.device", _torch().device(f"cuda:{share.index % gpus}" if gpus else "cpu"))
+
+
+def init_process_group(backend: str | None, share: GpuShare, arguments: Mapping[str, Any]) -> None:
+    torch, has_gpu = _torch(), _count_gpus() > 0
+    if has_gpu:
+        torch.cuda.set_device(device(share))
     if has_process_group():
         return
     if backend is None:
-        backend = choose_backend(gpus, local_ranks, os.environ)
-        if gpus and backend == "gloo" and local_rank == 0:
-            logger.warning("%d ranks share %d GPU(s), which NCCL cannot do: using gloo.", local_ranks, gpus)
+        # With NCCL alone, a collective on CPU tensors that works on a laptop would fail on the cluster.
+        backend = "cpu:gloo,cuda:nccl" if has_gpu and share.has_each_rank_its_own else "gloo"
+        if has_gpu and backend == "gloo" and share.index == 0:
+            logger.warning(
+                "NCCL needs a GPU for every rank of the job, so gloo is used. Here %d rank(s) see the same %d GPU(s).",
+                share.sharers,
+                share.visible,
+            )
     torch.distributed.init_process_group(backend, **arguments)
 
 
-def choose_backend(gpus: int, local_ranks: int, env: Mapping[str, str]) -> str:
-    # Slurm can show each task only the GPU that is its own.
-    bound = "SLURM_GPUS_PER_TASK" in env or "SLURM_GPU_BIND" in env
-    return "nccl" if gpus and (gpus >= local_ranks or bound) else "gloo"
+@contextmanager
+def loading_onto_own_gpu(share: GpuShare) -> Iterator[None]:
+    """In the block, what ``torch.load`` is told to put on ``cuda:0`` goes to this rank's GPU instead."""
+    if not (share.index and share.visible and sys.modules.get("torch")):
+        yield
+        return
+    torch = cast(Any, _torch())
+    load = torch.load
+
+    def load_here(file: object, map_location: object = None, **options: Any) -> Any:
+        return load(file, device(share) if map_location == "cuda:0" else map_location, **options)
+
+    torch.load = load_here
+    try:
+        yield
+    finally:
+        torch.load = load
 
 
-def _may_have_accelerator() -> bool:
-    build = getattr(sys.modules.get("torch"), "version", None)
-    for_another_maker = getattr(build, "hip", None) or getattr(build, "xpu", None) or find_spec("torch_xla")
-    return bool(for_another_maker or visible_gpus(os.environ))
+@contextmanager
+def noticing_late_variables(warn: Callable[[str], None]) -> Iterator[None]:
+    """Warns if the block sets a variable that torch has already read."""
+    before = dict(os.environ) if sys.modules.get("torch") else None
+    try:
+        yield
+    finally:
+        pattern = r"(OMP|MKL|OPENBLAS)_NUM_THREADS|TORCH_(DISTRIBUTED_DEBUG|CPP_LOG_LEVEL|LOGS)"
+        for name, value in os.environ.items():
+            if before is not None and re.fullmatch(pattern, name) and before.get(name) != value:
+                warn(
+                    f"The script set {name}={value} too late, since torch had been imported before it began. Set it "
+                    "with @task(environment=...), or do not import torch in the task's file."
+                )
+
+
+def _is_for_another_accelerator() -> bool:
+    """Whether torch may find a device that nothing here counts."""
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version("torch").endswith("+xpu") or find_spec("torch_xla") is not None
+    return False
 
 
 def _count_gpus() -> int:

@@ -26,6 +26,7 @@ from .. import log
 from ..limits import LIMITS
 from .lines import Lines
 from .observer import DisplayWarning
+from .rank_logs import RankLogs
 from .writer import OutputWriter
 
 _REDRAW_SECONDS = 0.1
@@ -51,8 +52,11 @@ class _Pipe:
 class Console(logging.Handler):
     """The output of one job in one task process. While it is open it also takes the plugin's own log."""
 
-    def __init__(self, shown_ranks: Collection[int] | None, status: Callable[[], str]) -> None:
+    def __init__(
+        self, shown_ranks: Collection[int] | None, status: Callable[[], str], files: RankLogs | None = None
+    ) -> None:
         super().__init__()
+        self._files = files or RankLogs()
         self.setFormatter(log.FORMAT)
         self._shown_ranks, self._writer, warning = shown_ranks, OutputWriter(), DisplayWarning()
         self._status: Callable[[], str] = lambda: warning.around(status) or ""
@@ -175,6 +179,7 @@ class Console(logging.Handler):
 
     def _take(self, pipe: _Pipe, data: bytes) -> None:
         lines = pipe.lines.feed(data)
+        self._files.write(pipe.member, pipe.rank, lines)
         with self._latest_lock:
             latest = self._latest.setdefault(pipe.member, {}).setdefault(pipe.rank, deque(maxlen=_LATEST_LINES))
             latest.extend(lines[-_LATEST_LINES:])

@@ -6,12 +6,13 @@ All else runs in a task process, and ``coordinator`` only in host 0's. docs/arch
 
 from ..diagnosis.stacks import RETURNED
 from .background import on_daemon_thread
+from .enrolment import enrol
 from .job import Deadline, JobSpec, Worker
 from .job_service import Host, HostService, Service
 from .launcher import JobResult, launch
 from .plan import SHAPE_VARIABLE, Plan, make_plan, plan_in_process
-from .rank.stop_signal import inside_rank
-from .scripts import ScriptWork, run_script, to_arguments
+from .rank.stop_signal import end_on_sigterm, inside_rank
+from .scripts import become_script, run_program, run_script, to_arguments
 
 __all__ = [
     "RETURNED",
@@ -22,14 +23,17 @@ __all__ = [
     "JobResult",
     "JobSpec",
     "Plan",
-    "ScriptWork",
     "Service",
     "Worker",
+    "become_script",
+    "end_on_sigterm",
+    "enrol",
     "inside_rank",
     "launch",
     "make_plan",
     "on_daemon_thread",
     "plan_in_process",
+    "run_program",
     "run_script",
     "to_arguments",
 ]

@@ -5,16 +5,20 @@ import itertools
 import json
 import os
 import secrets
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .. import clusters
 from ..config import Distributed
+from ..context import CheckpointCalls, DistributedTrainingContext, Runtime, context_of
 from ..diagnosis.verdict import Verdict
+from ..frameworks.devices import GpuShare
 from ..placement import Placement
 from .job_service import HostService, Service
-from .plan import Plan
+from .plan import Member, Plan
 from .rank.client import RankClient
 
 
@@ -26,6 +30,14 @@ class Worker:
     client: RankClient
     #: Shared by the ranks of this host. It outlives the job.
     folder: Path
+    gpus: GpuShare
+    #: What the work leaves to be done after its threads and exit handlers, before the rank counts as finished.
+    last_steps: list[Callable[[], object]] = field(default_factory=list)
+
+    def context(self, checkpoints: CheckpointCalls, pretended: Placement | None = None) -> DistributedTrainingContext:
+        """The context that the user's code gets in this rank."""
+        runtime = Runtime(self.client.report, self.client.should_stop, self.client.warn, checkpoints)
+        return context_of(pretended or self.place, runtime, self.gpus)
 
 
 #: Runs on every rank and returns JSON or None. It is pickled for ranks that we start, and never leaves its host.
@@ -57,6 +69,12 @@ class JobSpec:
     folder: Path
     #: Whether the work includes the threads and exit handlers that it leaves behind, as a script's does.
     work_ends_at_exit: bool = False
+    #: Whether the job has asked its platform for GPUs, so that it would be wrong to train without them.
+    wants_gpus: bool = False
+    #: Further signals that stop the job as SIGTERM does. This host's ranks then get that signal in its place.
+    stop_signals: tuple[int, ...] = ()
+    #: Given a host's name, the folder for a file with each rank's output.
+    log_folder: Callable[[str], Path] | None = None
     #: Modules for the fork server to import. None of them may be the user's.
     preload: tuple[str, ...] = ()
     #: Whether every task process needs the results, or only host 0's.
@@ -87,10 +105,35 @@ class RankSetup:
     port: int
     preload: tuple[str, ...]
     work_ends_at_exit: bool
+    shrinking: str
     env: dict[str, str]
     cwd: str
     path: list[str]
     argv: list[str]
+
+
+def make_setup(job: JobSpec, member: Member) -> RankSetup:
+    plan = job.plan
+    env = {**clusters.without_launcher(os.environ), **member.env}
+    if sum(each.ranks for each in plan.members) > 1 and not env.get("OMP_NUM_THREADS"):
+        env["OMP_NUM_THREADS"] = "1"  # As torchrun: every rank taking every core stalls them all.
+    # Under an outer launcher rank 0 takes the master port, unless torchrun already listens there.
+    keeps_port = plan.in_place and not plan.alone and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return RankSetup(
+        placement=plan.placement,
+        framework=job.config.framework,
+        max_restarts=job.config.max_restarts,
+        in_place=plan.in_place,
+        loopback=plan.loopback,
+        port=plan.placement.master_port if keeps_port else 0,
+        preload=job.preload,
+        work_ends_at_exit=job.work_ends_at_exit,
+        shrinking=plan.shrinking,
+        env=env,
+        cwd=os.getcwd(),
+        path=list(sys.path),
+        argv=list(sys.argv),
+    )
 
 
 _calls = itertools.count()
@@ -102,9 +145,12 @@ def make_key(job: JobSpec) -> bytes:
     if plan.alone:
         return secrets.token_bytes(32)
     # All copies of one program call their distributed tasks in the same order, and may use one port for all of them.
-    identity = job.identity or [place.job_id, place.master_port, next(_calls)]
+    return shared_key(job.name, job.identity or [place.job_id, place.master_port, next(_calls)])
+
+
+def shared_key(name: str, identity: object) -> bytes:
     secret = os.environ.get("FLYTE_DISTRIBUTED_SECRET")
-    return hashlib.sha256(json.dumps([job.name, identity, secret]).encode()).digest()
+    return hashlib.sha256(json.dumps([name, identity, secret]).encode()).digest()
 
 
 @dataclass(frozen=True)

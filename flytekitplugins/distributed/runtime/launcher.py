@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -17,6 +18,7 @@ from ..limits import LIMITS
 from ..log import logger
 from ..monitor.console import Console
 from ..monitor.history import History
+from ..monitor.rank_logs import RankLogs
 from ..monitor.status import status_line
 from .coordinator.server import CoordinatorServer
 from .host.agent import Agent
@@ -39,6 +41,8 @@ class JobResult:
         self.is_agreed = outcome.is_agreed
         #: What this process raised, if it was itself a rank.
         self.own_error = own_error
+        #: The first of the job's ``stop_signals`` that this process has had.
+        self.stop_signal = control.stop_signal
         self._control = control
 
     def await_release(self) -> bool:
@@ -64,8 +68,9 @@ def launch(job: JobSpec, history: History, on_stuck: Callable[[JobResult], int])
     FRAMEWORKS[job.config.framework].check_installed()
     _fill_standard_descriptors()
     control, own_error = _ControlThread(job, history), None
+    passed = () if job.plan.in_place else (*signals.USER_SIGNALS, *job.stop_signals)
     try:
-        with signals.deferring_sigterm():
+        with signals.deferring_sigterm(), signals.listening_for(passed, control.forward_signal):
             with signals.forwarding_sigterm(control.forward_stop):
                 control.start()
                 wait(list[Future[Any]]([control.outcome, control.own_rank]), return_when=FIRST_COMPLETED)
@@ -129,6 +134,7 @@ class _ControlThread(threading.Thread):
         #: Set when the thread that called ``launch()`` is to do a rank's work.
         self.own_rank: Future[HostContext] = Future()
         self.released = threading.Event()
+        self.stop_signal: int | None = None
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._is_result_stored = False
@@ -136,6 +142,14 @@ class _ControlThread(threading.Thread):
 
     def forward_stop(self) -> None:
         self._call_soon(self._stop)
+
+    def forward_signal(self, number: int) -> None:
+        if stops := number in self._job.stop_signals:
+            if self.stop_signal == number == signal.SIGINT:
+                raise KeyboardInterrupt  # A second Ctrl-C does not wait for the ranks.
+            self.stop_signal = self.stop_signal or number
+            self.forward_stop()
+        self._call_soon(partial(self._pass_signal, number, stops))
 
     def close(self, is_result_stored: bool) -> None:
         self._is_result_stored = is_result_stored
@@ -170,6 +184,10 @@ class _ControlThread(threading.Thread):
         if self.agents and not self.outcome.done():
             self.agents[0].stop()
 
+    def _pass_signal(self, number: int, stops: bool) -> None:
+        for agent in self.agents:
+            agent.pass_signal(number, stops=stops)
+
     def _call_soon(self, function: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(function)
@@ -179,7 +197,8 @@ class _ControlThread(threading.Thread):
         for notice in plan.notices:
             logger.info("%s", notice)
         has_status = plan.leads and not plan.in_place
-        console = Console(job.config.log_ranks, partial(status_line, self._history) if has_status else str)
+        files = RankLogs({each.index: job.log_folder(each.host) for each in plan.members} if job.log_folder else {})
+        console = Console(job.config.log_ranks, partial(status_line, self._history) if has_status else str, files)
         try:
             try:
                 starter_for = partial(make_starter, own_rank=self.own_rank)

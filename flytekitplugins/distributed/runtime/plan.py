@@ -1,15 +1,16 @@
-"""Works out, in each task process, what it has to start and where host 0 is. Nothing here has an effect."""
+"""Works out, in each task process, what it has to start and where host 0 is. No rank is started here."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from .. import clusters
 from ..clusters import kubeflow
-from ..clusters.accelerators import auto_nproc, visible_gpus
+from ..clusters.accelerators import Gpus
+from ..clusters.network import is_loopback
 from ..config import Distributed, node_range, seconds
 from ..errors import ClusterError
-from ..frameworks import FRAMEWORKS
+from ..frameworks import FRAMEWORKS, devices
 from ..placement import LOOPBACK, Placement
 from .protocol.session import Liveness
 
@@ -26,6 +27,7 @@ class Member:
     index: int
     host: str
     ranks: int
+    gpus: Gpus = field(default_factory=Gpus)
     env: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -70,7 +72,13 @@ class Plan:
     loopback: bool = True
     #: Whether a local run has another shape than the task asks for.
     resized: bool = False
+    #: How a local run has been made smaller, and the way to undo that.
+    shrinking: str = ""
     notices: tuple[str, ...] = ()
+    #: Signs that the job is smaller than its author may expect.
+    warnings: tuple[str, ...] = ()
+    #: Whether this is not host 0, and yet has been told that host 0 is at a loopback address.
+    doubts_address: bool = False
 
     @property
     def leads(self) -> bool:
@@ -90,18 +98,20 @@ class Plan:
 def make_plan(config: Distributed, placement: Placement, env: Mapping[str, str], *, simulate: bool) -> Plan:
     """``simulate`` allows a process without peers to play all hosts, in a shape that fits one machine."""
     if placement.role == "rank":
-        return _as_rank(config, placement)
-    if placement.role == "local" and simulate:
-        return _simulation(config, placement, env)
-    return _as_host(config, placement, env)
+        plan = _as_rank(config, placement, env)
+    elif placement.role == "local" and simulate:
+        plan = _simulation(config, placement, env)
+    else:
+        plan = _as_host(config, placement, env)
+    return replace(plan, warnings=placement.warnings + plan.warnings, doubts_address=_doubts_address(plan))
 
 
-def plan_in_process(config: Distributed, placement: Placement) -> Plan:
+def plan_in_process(config: Distributed, placement: Placement, env: Mapping[str, str]) -> Plan:
     """The calling process is the job's only rank."""
     return Plan(
         config=replace(_for_a_given_rank(config), hang_timeout=None),  # The rank may be sitting in a debugger.
         placement=replace(placement, rank=0, world_size=1, master_addr=LOOPBACK),
-        members=(Member(0, placement.current_host, 1),),
+        members=(Member(0, placement.current_host, 1, devices.find(config.framework, env)),),
         membership=Membership(("rank 0",)),
         in_place=True,
         resized=True,
@@ -113,16 +123,30 @@ def _for_a_given_rank(config: Distributed) -> Distributed:
     return replace(config, nnodes=1, nproc_per_node="auto", max_restarts=0)
 
 
-def _ranks_per_host(config: Distributed, env: Mapping[str, str], hosts_here: int = 1) -> int:
+def _ranks_per_host(config: Distributed, gpus: Gpus, env: Mapping[str, str], hosts_here: int = 1) -> int:
     if config.nproc_per_node != "auto":
         return config.nproc_per_node
-    return 1 if FRAMEWORKS[config.framework].one_rank_per_host else max(1, auto_nproc(env) // hosts_here)
+    return 1 if FRAMEWORKS[config.framework].one_rank_per_host else max(1, devices.auto_ranks(gpus, env) // hosts_here)
+
+
+def _doubts_address(plan: Plan) -> bool:
+    """Several launchers on one machine may meet at a loopback address, but hosts that are known to differ cannot."""
+    place = plan.placement
+    if not place.node_rank or not (is_loopback(plan.address) or plan.address == "0.0.0.0"):
+        return False
+    if place.hosts and place.hosts[0] != place.current_host and not is_loopback(place.hosts[0]):
+        raise ClusterError(
+            f"MASTER_ADDR is {plan.address} on {place.current_host}, where that means this host itself, but host 0 is "
+            f"{place.hosts[0]}. Unset MASTER_ADDR, or set it to the address of host 0."
+        )
+    return True
 
 
 def _simulation(config: Distributed, placement: Placement, env: Mapping[str, str]) -> Plan:
     hosts, most = node_range(config)
     elastic = hosts != most
-    asked = hosts, ranks = hosts, _ranks_per_host(config, env, hosts)
+    gpus = devices.find(config.framework, env)
+    asked = hosts, ranks = hosts, _ranks_per_host(config, gpus, env, hosts)
     notices = []
     if shape := env.get(SHAPE_VARIABLE, "").strip():
         match = re.fullmatch(r"([1-9][0-9]{0,3})[xX]([1-9][0-9]{0,3})", shape)
@@ -130,14 +154,10 @@ def _simulation(config: Distributed, placement: Placement, env: Mapping[str, str
             raise ClusterError(f"{SHAPE_VARIABLE} must be HOSTSxRANKS, such as 2x2 or 1x1, got {shape!r}.")
         hosts, ranks = int(match[1]), int(match[2])
         if hosts == ranks == 1:
-            return plan_in_process(config, placement)
+            return replace(plan_in_process(config, placement, env), shrinking=_describe_shrinking(asked, (1, 1)))
     elif hosts * ranks > _MOST_LOCAL_RANKS:
         hosts, ranks = min(hosts, 2), min(ranks, 2)
-        notices.append(
-            f"Running {hosts}x{ranks} ranks here instead of {asked[0]}x{asked[1]}; "
-            f"set {SHAPE_VARIABLE}={asked[0]}x{asked[1]} for all of them."
-        )
-    gpus = visible_gpus(env)
+        notices.append(_describe_shrinking(asked, (hosts, ranks)))
     share = len(gpus) // hosts if len(gpus) >= hosts * ranks else 0
     if gpus and not share:
         notices.append(
@@ -145,23 +165,31 @@ def _simulation(config: Distributed, placement: Placement, env: Mapping[str, str
             f"set {SHAPE_VARIABLE}=1x{len(gpus)} to use the GPUs."
         )
     names = tuple(f"localhost-{index}" if index else "localhost" for index in range(hosts))
-    devices = [",".join(gpus[index * share : (index + 1) * share]) for index in range(hosts)]
+    parts = [gpus.part(index * share, share) for index in range(hosts)]
     return Plan(
         config=config,
         placement=placement,
         members=tuple(
-            Member(index, name, ranks, {"CUDA_VISIBLE_DEVICES": devices[index]} if gpus else {})
+            Member(index, name, ranks, parts[index], parts[index].as_variables() if gpus else {})
             for index, name in enumerate(names)
         ),
         membership=Membership(names, hosts if elastic else None),
         resized=(hosts, ranks) != asked,
+        shrinking=_describe_shrinking(asked, (hosts, ranks)),
         notices=tuple(notices),
     )
 
 
+def _describe_shrinking(asked: tuple[int, int], given: tuple[int, int]) -> str:
+    wanted, shape = ("{}x{}".format(*each) for each in (asked, given))
+    text = f"Running {shape} ranks here instead of {wanted}; set {SHAPE_VARIABLE}={wanted} for all of them."
+    return "" if asked == given else text
+
+
 def _as_host(config: Distributed, placement: Placement, env: Mapping[str, str]) -> Plan:
     fewest, most = node_range(config)
-    ranks = _ranks_per_host(config, env)
+    gpus = devices.find(config.framework, env)
+    ranks = _ranks_per_host(config, gpus, env)
     placement = clusters.fit(placement, most, ranks)
     found = placement.nnodes
     if (found is None and fewest == most) or (found is not None and not fewest <= found <= most):
@@ -174,7 +202,7 @@ def _as_host(config: Distributed, placement: Placement, env: Mapping[str, str]) 
             f"{placement.platform} does not tell which host {placement.current_host} is, or where host 0 is. "
             "Run `flyte-distributed info` here to see what was found."
         )
-    member = Member(placement.node_rank, placement.current_host, ranks)
+    member = Member(placement.node_rank, placement.current_host, ranks, gpus)
     count = found or most
     names = placement.hosts if len(placement.hosts) == count else kubeflow.pod_names(placement, count)
     names = names or tuple(f"host {index}" for index in range(count))
@@ -190,7 +218,7 @@ def _as_host(config: Distributed, placement: Placement, env: Mapping[str, str]) 
     )
 
 
-def _as_rank(config: Distributed, placement: Placement) -> Plan:
+def _as_rank(config: Distributed, placement: Placement, env: Mapping[str, str]) -> Plan:
     rank, world, address = placement.rank, placement.world_size, placement.master_addr
     if rank is None or world is None or address is None:
         raise ClusterError(
@@ -204,14 +232,28 @@ def _as_rank(config: Distributed, placement: Placement) -> Plan:
             f"The task asks for {config.nnodes} x {ranks} = {most * ranks} ranks, but {placement.platform} started "
             f'{world}. Start {most * ranks}, or set nproc_per_node="auto" to take what the launcher gives.'
         )
+    gpus = devices.find(config.framework, env)
     first = placement.master_port + 1 if placement.master_port + _SPARE_PORTS < 2**16 else 2**16 - 2 * _SPARE_PORTS - 1
     return Plan(
         config=replace(_for_a_given_rank(config), hang_timeout=config.hang_timeout if world > 1 else None),
         placement=placement,
-        members=(Member(rank, placement.current_host, 1),),
+        members=(Member(rank, placement.current_host, 1, gpus),),
         membership=Membership(tuple(f"rank {index}" for index in range(world))),
         in_place=True,
         address=address if rank else LOOPBACK,
         ports=tuple(range(first, first + _SPARE_PORTS)) if world > 1 else (0,),
         loopback=world == 1 or address in (LOOPBACK, "localhost"),
+        warnings=tuple(_signs_of_too_few(config, placement, gpus)) if ranks == "auto" else (),
     )
+
+
+def _signs_of_too_few(config: Distributed, place: Placement, gpus: Gpus) -> Iterator[str]:
+    """With ``"auto"`` an outer launcher decides on the size, and one that lacks an option starts a single rank."""
+    if (world := place.world_size or 1) < node_range(config)[0]:
+        yield f"The task has nnodes={config.nnodes!r}, but {place.platform} started {world} rank(s) in all."
+    here = 1 if world == 1 else place.local_world_size
+    if here and here < len(gpus) and not FRAMEWORKS[config.framework].one_rank_per_host:
+        yield (
+            f"{place.platform} started {here} rank(s) on {place.current_host}, which has {len(gpus)} GPUs. Start a "
+            "rank for each GPU, or set nproc_per_node to a number if that is not what you want."
+        )

@@ -30,6 +30,10 @@ class RunDirectory:
         """The file to which faulthandler writes that rank's stacks."""
         return self.path / f"trace-{rank}"
 
+    def error_file(self, rank: int) -> Path:
+        """The file to which torch's ``@record`` writes that rank's exception."""
+        return self.path / f"error-{rank}.json"
+
     def write(self, name: str, text: str) -> Path:
         """Writes a file that only this user can read, and remembers it for :meth:`restore`."""
         self._files[path := self.path / name] = text

@@ -2,15 +2,20 @@
 
 import json
 import os
-import runpy
+import signal
+import subprocess
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
+from .. import signals
+from ..context import warn
+from ..frameworks.torch import noticing_late_variables
+from .rank import main_module
 from .rank.stdio import flush_open_files
-from .rank.stop_signal import end_on_sigterm
 
 
 def run_script(path: str | os.PathLike[str], /, *argv: object, **hyperparameters: object) -> None:
@@ -25,41 +30,66 @@ def run_script(path: str | os.PathLike[str], /, *argv: object, **hyperparameters
             f"There is no script at {script}. A relative path starts at the working directory, not at the task's "
             "file: use Path(__file__).with_name(...)."
         )
-    with _as_program([str(script), *map(_argument, argv), *to_arguments(hyperparameters)], script.resolve().parent):
-        _ = runpy.run_path(str(script), run_name="__main__")  # Keeps its files alive until they are flushed.
+    before = sys.argv[:], sys.path[:]
+    sys.argv[:] = [str(script), *map(_argument, argv), *to_arguments(hyperparameters)]
+    sys.path.insert(0, main_module.first_on_path(str(script)))
+    try:
+        with main_module.restoring_main(), noticing_late_variables(warn), _ending_as_a_program():
+            main_module.run_file(str(script))
+    finally:
+        sys.argv[:], sys.path[:] = before
 
 
-@dataclass(frozen=True)
-class ScriptWork:
-    """The work of ``flyte-distributed run``. The command makes it, and each rank calls it."""
+def become_script(argv: Sequence[str], *, is_module: bool) -> None:
+    """Makes the rest of this process's life that of ``python ARGV`` or ``python -m ARGV``."""
+    sys.argv[:] = argv
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[:1] = [os.getcwd() if is_module else main_module.first_on_path(argv[0])]
+    with _calling_excepthook(), _ending_as_a_program():
+        (main_module.run_module if is_module else main_module.run_file)(argv[0])
 
-    script: str
-    arguments: tuple[str, ...]
-    is_module: bool
 
-    def __call__(self, worker: object) -> None:
-        end_on_sigterm()
-        if self.is_module:
-            with _as_program([self.script, *self.arguments], Path.cwd()):
-                _ = runpy.run_module(self.script, run_name="__main__", alter_sys=True)
-        else:
-            run_script(self.script, *self.arguments)
+def run_program(command: Sequence[str]) -> None:
+    """Runs a program as this process's child, and passes signals to all of its processes, as torchrun does."""
+    child = psutil.Popen(command, stdin=subprocess.DEVNULL)
+
+    def pass_on(number: int) -> None:
+        with suppress(psutil.Error):
+            for process in [*child.children(recursive=True), child]:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+
+    passed = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, *signals.USER_SIGNALS)
+    with signals.listening_for(passed, pass_on):
+        code = int(child.wait())
+    if code:
+        sys.exit(code if code > 0 else 128 - code)
 
 
 @contextmanager
-def _as_program(argv: list[str], folder: Path) -> Iterator[None]:
-    before = sys.argv[:], sys.path[:]
-    sys.argv[:] = argv
-    sys.path.insert(0, str(folder))
+def _ending_as_a_program() -> Iterator[None]:
     try:
         yield
-        flush_open_files()  # A script counts on its exit for that, but its task may read the files at once.
     except SystemExit as exit_:
-        flush_open_files()
-        if exit_.code:
+        if exit_.code not in (None, 0):
+            flush_open_files()
             raise
-    finally:
-        sys.argv[:], sys.path[:] = before
+    flush_open_files()  # A script counts on its exit for that, but its task may read the files at once.
+
+
+@contextmanager
+def _calling_excepthook() -> Iterator[None]:
+    """Error trackers learn of a failure through the hook. Python's own would print what the job's verdict shows."""
+    ending: BaseException | None = None
+    default: Callable[..., object] = sys.excepthook
+    sys.excepthook = lambda kind, error, trace: None if error is ending else default(kind, error, trace)
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        ending = error
+        with suppress(Exception):
+            sys.excepthook(type(error), error, error.__traceback__)
+        raise
 
 
 def to_arguments(hyperparameters: Mapping[str, object]) -> list[str]:

@@ -31,8 +31,7 @@ def test_ranks_get_every_variable_that_torchrun_sets(tmp_path):
     script = write(tmp_path / "env.py", "import json, os\nprint(json.dumps(list(os.environ)))")
     output = run("torchrun", "--nproc-per-node", 1, "--master-addr", "127.0.0.1", "--master-port", 0, script)
     set_by_torchrun = set(json.loads(output.splitlines()[-1])) - set(os.environ) - {"COLUMNS"}
-    # These two are how torchrun talks to its own workers.
-    set_by_torchrun -= {"TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_SIGNALS_TO_HANDLE"}
+    set_by_torchrun -= {"TORCHELASTIC_SIGNALS_TO_HANDLE"}  # torchrun sets this one for itself.
     assert "GROUP_RANK" in set_by_torchrun
 
     last = environments()[3]

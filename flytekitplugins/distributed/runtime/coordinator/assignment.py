@@ -16,9 +16,12 @@ def assign(ranks: Sequence[tuple[Peer, int]]) -> Assignment:
     addresses = _addresses(peers)
     folders = {_key(peer): peer.folder for peer in first_member_of_each_host(peers)}
     positions = {key: position for position, key in enumerate(addresses)}
+    numbers: dict[tuple[_HostKey, tuple[str, ...]], int] = {}
+    views = {peer: (numbers.setdefault((_key(peer), peer.gpus), len(numbers)), len(peer.gpus)) for peer in peers}
     return Assignment(
         hosts=[(key[0], address, folders[key]) for key, address in addresses.items()],
         ranks=[(positions[_key(peer)], port) for peer, port in ranks],
+        gpus=[views[peer] for peer in peers] if any(peer.gpus for peer in views) else [],
     )
 
 

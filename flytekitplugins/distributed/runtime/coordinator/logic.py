@@ -140,6 +140,8 @@ class Coordinator:
     def _join(self, join: m.Join) -> None:
         self._admission.add(join.peer, self._now + join.patience)
         self._observer.joining(len(self._peers), len(self._membership.names))
+        for warning in join.warnings:
+            self._observer.warned(warning)
         if join.fault:
             self._finish(Outcome(decide([join.fault])))
         elif self._round is None:

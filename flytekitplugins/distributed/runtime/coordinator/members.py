@@ -1,5 +1,6 @@
 """The coordinator's end of every member's session. It turns connections that come and go into members that stay."""
 
+from ...limits import LIMITS
 from ..plan import Membership
 from ..protocol import messages as m
 from ..protocol.session import Connection, Liveness, Session
@@ -16,6 +17,8 @@ class Members:
         self._tokens: dict[int, str] = {}
         #: The members whose messages a broken connection may be holding up.
         self.away: set[int] = set()
+        #: The indices that have been offered to hosts, with the seconds for which each is still kept.
+        self._offers: dict[int, float] = {}
 
     @property
     def indices(self) -> list[int]:
@@ -38,9 +41,20 @@ class Members:
             refusal = None
         return m.Counts(), refusal
 
+    def enrol(self) -> tuple[int | None, str | None]:
+        """Returns a free index for a host that has none, or the reason why there is none."""
+        if self._coordinator.is_finished:
+            return None, "its job has ended"
+        for index in range(1, self._count):
+            if index not in self._sessions and index not in self._offers:
+                self._offers[index] = LIMITS.offer
+                return index, None
+        return None, f"its job already has its {self._count} hosts"
+
     def attach(self, connection: Connection, attach: m.Attach) -> list[Effect]:
         """For an agent that :meth:`answer` has just admitted."""
         self._tokens[attach.index] = attach.token
+        self._offers.pop(attach.index, None)
         self._sessions.setdefault(attach.index, Session(self._liveness)).attach(connection, attach.counts)
         return self._update_presence(attach.index)
 
@@ -66,6 +80,7 @@ class Members:
     def tick(self, elapsed: float) -> list[Effect]:
         # An outer launcher kills all ranks soon after one has died, and the verdict has to come before that.
         is_hurried = not self._liveness.has_heartbeats and self._coordinator.is_failing
+        self._offers = {index: left - elapsed for index, left in self._offers.items() if left > elapsed}
         effects = []
         for index, session in list(self._sessions.items()):
             if why := session.tick(elapsed, is_hurried=is_hurried):

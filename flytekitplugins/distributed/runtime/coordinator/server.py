@@ -94,6 +94,10 @@ class CoordinatorServer:
 
     async def _serve(self, channel: Channel, answer: m.Answer) -> None:
         members, attach = self._members, answer.attach
+        if isinstance(attach, m.Enrol):
+            index, refusal = members.enrol()
+            channel.send(handshake.welcome(answer, self._key, self._invitation, m.Counts(), refusal, index))
+            return
         counts, refusal = members.answer(attach)
         channel.send(handshake.welcome(answer, self._key, self._invitation, counts, refusal))
         if refusal or not attach:

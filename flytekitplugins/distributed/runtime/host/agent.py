@@ -3,24 +3,23 @@
 import asyncio
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
-from ... import clusters
 from ...config import seconds
 from ...diagnosis.exceptions import capture, of_bug
-from ...diagnosis.faults import Fault, Kind, of_join_timeout, of_lost_host, of_stop
+from ...diagnosis.faults import Fault, Kind, of_join_timeout, of_loopback_master, of_lost_host, of_stop
 from ...diagnosis.verdict import decide
 from ...errors import ClusterError
+from ...frameworks import devices
 from ...limits import LIMITS
 from ...log import logger
 from ...monitor.console import Console
-from ..background import WatchedTasks
-from ..job import JobSpec, Outcome, RankSetup
+from ..background import WatchedTasks, on_daemon_thread
+from ..job import JobSpec, Outcome, make_setup
 from ..job_service import reply_to
 from ..plan import Member
 from ..protocol import messages as m
@@ -29,29 +28,6 @@ from ..run_directory import RunDirectory
 from .starters.starter import HostContext, Starter
 from .uplink import Uplink
 from .worker_group import WorkerGroup
-
-
-def _make_setup(job: JobSpec, member: Member) -> RankSetup:
-    plan = job.plan
-    env = {**clusters.without_launcher(os.environ), **member.env}
-    if sum(each.ranks for each in plan.members) > 1:
-        env.setdefault("OMP_NUM_THREADS", "1")  # As torchrun: every rank taking every core stalls them all.
-    # Under an outer launcher rank 0 takes the master port, unless torchrun already listens there.
-    keeps_port = plan.in_place and not plan.alone and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    return RankSetup(
-        placement=plan.placement,
-        framework=job.config.framework,
-        max_restarts=job.config.max_restarts,
-        in_place=plan.in_place,
-        loopback=plan.loopback,
-        port=plan.placement.master_port if keeps_port else 0,
-        preload=job.preload,
-        work_ends_at_exit=job.work_ends_at_exit,
-        env=env,
-        cwd=os.getcwd(),
-        path=list(sys.path),
-        argv=list(sys.argv),
-    )
 
 
 class Agent:
@@ -79,7 +55,8 @@ class Agent:
         self.drained = asyncio.Event()
         self.outlook = ""
         self.is_result_stored = False
-        self._directory, setup = RunDirectory.create(), _make_setup(job, member)
+        self._directory, setup = RunDirectory.create(), make_setup(job, member)
+        self._env = setup.env
         try:
             self.starter = make_starter(
                 HostContext(
@@ -115,6 +92,10 @@ class Agent:
         else:
             self._give_up(replace(of_stop(), host=self._member.host))
 
+    def pass_signal(self, number: int, *, stops: bool) -> None:
+        if self._workers:
+            self._workers.pass_on(m.ToRanks(m.PassSignal(number, stops)))
+
     def send_last_lines(self) -> None:
         if self._workers:
             self._workers.send_lines()
@@ -132,17 +113,22 @@ class Agent:
     async def _join(self, ports: tuple[int, ...]) -> None:
         job, member, limit = self._job, self._member, seconds(self._job.config.join_timeout)
         deadline = time.monotonic() + limit
+        patience = min(limit, LIMITS.loopback_join) if job.plan.doubts_address else limit
         try:
-            invitation, dialled, own = await self._uplink.connect(ports, deadline)
+            invitation, dialled, own = await self._uplink.connect(ports, time.monotonic() + patience)
         except Closed as obstacle:
             at = "" if self._host_0 == job.plan.address else f" at {job.plan.address}"
-            self._give_up(of_join_timeout(f"{self._host_0} could not be reached{at} ({obstacle})", limit))
+            unreached = f"{self._host_0} could not be reached{at} ({obstacle})"
+            self._give_up(of_loopback_master(unreached) if patience < limit else of_join_timeout(unreached, limit))
             return
         except ClusterError as error:
             self._give_up(Fault(kind=Kind.CLUSTER, summary=str(error)))
             return
-        mpi, fault = None, None
+        mpi, fault, gpus, warning = None, None, member.gpus, None
         try:
+            if gpus or job.wants_gpus:
+                check = partial(devices.check, job.config.framework, gpus, self._env, are_required=job.wants_gpus)
+                gpus, warning = await on_daemon_thread(check)
             mpi = await self.starter.prepare(invitation, dialled, own)
         except Exception as error:
             fault = replace(capture(error), host=member.host)
@@ -155,8 +141,10 @@ class Agent:
             own_address=own,
             dialled_address=dialled,
             mpi=mpi,
+            gpus=gpus.ids,
         )
-        self._uplink.send(m.Join(peer, deadline - time.monotonic(), fault))
+        warnings = (*(job.plan.warnings if member.index == 0 else ()), *filter(None, [warning]))
+        self._uplink.send(m.Join(peer, deadline - time.monotonic(), fault, warnings))
         self._has_joined = True
 
     async def _obey(self) -> Outcome:
@@ -180,9 +168,15 @@ class Agent:
     async def _start_round(self, order: m.Start) -> None:
         await self._end_round(succeeded=False)
         await self._listen()
-        index, send = self._member.index, self._uplink.send
         self._workers = WorkerGroup(
-            order.restart, index, self._directory, self._console, self._tasks, send, self._briefing
+            order.restart,
+            self._member.index,
+            self._directory,
+            self._console,
+            self._tasks,
+            self._uplink.send,
+            self._briefing,
+            runs_script=self._job.work_ends_at_exit,
         )
         await self.starter.start(order)
 

@@ -12,14 +12,14 @@ from ...limits import LIMITS
 from ...log import logger
 from ..protocol import handshake
 from ..protocol.framing import Channel, Closed
-from ..protocol.messages import Attach, Welcome
+from ..protocol.messages import Attach, Enrol, Welcome
 
 #: The coordinator usually has the first port, so each further one is first tried this many seconds later.
 _STAGGER = 0.2
 
 
 async def dial(
-    address: str, ports: Sequence[int], key: bytes, attach: Attach | None, deadline: float
+    address: str, ports: Sequence[int], key: bytes, attach: Attach | Enrol | None, deadline: float
 ) -> tuple[Channel, Welcome]:
     """Tries until the coordinator admits this agent. At ``deadline`` it raises ``Closed`` with the last obstacle.
 

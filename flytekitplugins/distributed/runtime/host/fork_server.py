@@ -14,6 +14,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 
 from ... import frameworks
+from ...signals import USER_SIGNALS
 from ..protocol.framing import BlockingChannel, Closed
 from ..protocol.messages import Fork
 from . import descendants, supervisor
@@ -40,7 +41,8 @@ def _preload(modules: Sequence[str]) -> bool:
 def serve(descriptor: int, modules: Sequence[str]) -> Sequence[str]:
     """Returns only in a forked child, with the arguments for the supervisor that it is to become."""
     # A scheduler may signal every process of a job. What to do about it is for the task process to decide.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for each in (signal.SIGTERM, *USER_SIGNALS):
+        signal.signal(each, signal.SIG_IGN)
     requests = BlockingChannel(descriptor)
     before = dict(os.environ)
     is_safe = _preload(modules)

@@ -10,13 +10,15 @@ import subprocess
 import sys
 import threading
 
+from ...signals import USER_SIGNALS
 from ..run_directory import RunDirectory
 from . import descendants
 
 
 def guard(directory: RunDirectory, command: list[str]) -> int:
     descendants.adopt_orphans()
-    signal.signal(signal.SIGTERM, lambda *_: None)
+    for each in (signal.SIGTERM, *USER_SIGNALS):
+        signal.signal(each, lambda *_: None)
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
 
     def end_with_input() -> None:

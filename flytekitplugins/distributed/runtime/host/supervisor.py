@@ -12,6 +12,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import NoReturn
 
+from ...signals import USER_SIGNALS
 from ..protocol import messages as m
 from ..protocol.framing import BlockingChannel, Closed
 from ..rank import entry
@@ -31,7 +32,7 @@ class Supervisor:
         except Closed:  # The round has ended.
             self._exit(is_clean=False)
         descendants.adopt_orphans()
-        watched = signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP
+        watched = signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *USER_SIGNALS
         self._signals, self._wakeup = descendants.watch_signals(*watched)
         #: By process id, the ranks that have not ended.
         self._running: dict[int, int] = {}
@@ -79,7 +80,7 @@ class Supervisor:
         os.setpgid(0, 0)
         descendants.die_with_parent()
         signal.set_wakeup_fd(-1)
-        for each in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
+        for each in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, *USER_SIGNALS):
             signal.signal(each, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         self._agent.close()

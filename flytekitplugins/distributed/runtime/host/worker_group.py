@@ -34,8 +34,10 @@ class WorkerGroup:
         tasks: WatchedTasks,
         send: Callable[[m.FromRank], None],
         briefing: list[bytes],
+        *,
+        runs_script: bool,
     ) -> None:
-        self.restart, self._briefing = restart, briefing
+        self.restart, self._briefing, self._runs_script = restart, briefing, runs_script
         self._member, self._directory, self._console, self._tasks, self._send = member, directory, console, tasks, send
         #: Each supervisor's connection, with an event that is set when it has exited.
         self._supervisors: dict[Channel, asyncio.Event] = {}
@@ -46,6 +48,10 @@ class WorkerGroup:
         self._without_stack: set[int] = set()
         #: The ranks that have asked for time to exit after a failure.
         self._cleaning_up: set[int] = set()
+        #: The ranks whose connection has closed. One that is still running has replaced its program with ``exec``.
+        self._detached: set[int] = set()
+        #: The ranks that have used the job's service, which may still be storing their checkpoints.
+        self._requesters: set[int] = set()
         self._is_ending = False
 
     @property
@@ -64,6 +70,12 @@ class WorkerGroup:
         self._ranks[rank := greeting.rank] = channel
         for body in self._briefing:
             channel.send_bytes(body)
+        try:
+            await self._relay(rank, channel)
+        finally:
+            self._detached.add(rank)
+
+    async def _relay(self, rank: int, channel: Channel) -> None:
         while True:
             event = await channel.receive(m.RankEvent | m.CleaningUp)
             if isinstance(event, m.CleaningUp):
@@ -71,6 +83,8 @@ class WorkerGroup:
                 continue
             if isinstance(event, m.Stack):
                 self._without_stack.discard(rank)
+            elif isinstance(event, m.Request):
+                self._requesters.add(rank)
             elif isinstance(event, m.Failed):
                 await self._send_last_lines()
             self._send(m.FromRank(self.restart, rank, event))
@@ -81,8 +95,12 @@ class WorkerGroup:
             if message.only in (None, rank) and message.but != rank:
                 channel.send_bytes(body)
         if isinstance(message.order, m.SendStack):
-            self._without_stack = set(self._pids)
+            self._without_stack = self._pids.keys() - self._detached
             self._tasks.start(self._dump_missing_stacks())
+        elif isinstance(message.order, m.Stop):
+            for rank in self._detached & self._pids.keys():
+                with suppress(OSError):
+                    os.killpg(self._pids[rank], signal.SIGTERM)
 
     def send_lines(self) -> None:
         for rank, lines in self._console.take_latest(self._member).items():
@@ -158,6 +176,9 @@ class WorkerGroup:
         if code == -signal.SIGABRT:
             await asyncio.sleep(LIMITS.console)  # Native code prints why it aborts, and the console has to read that.
         await self._send_last_lines()
+        if code == 0 and self._runs_script and rank not in self._requesters:  # It ended with os._exit() or exec.
+            self._report(rank, m.Done(None))
+            return
         self._report(rank, m.Failed(of_exit(code, self._read_trace(rank), self._console.recent(rank))))
 
     async def _send_last_lines(self) -> None:

@@ -8,12 +8,12 @@ from typing import TypeVar
 
 from ...limits import LIMITS
 from .framing import Channel, Closed, Garbled
-from .messages import Answer, Attach, Challenge, Counts, Invitation, Welcome
+from .messages import Answer, Attach, Challenge, Counts, Enrol, Invitation, Welcome
 from .session import Liveness
 
 T = TypeVar("T")
 
-PROTOCOL = 3
+PROTOCOL = 4
 _HANDSHAKE_BYTES = 4096
 #: The most that Linux takes for TCP_KEEPCNT.
 _MOST_PROBES = 127
@@ -27,12 +27,14 @@ async def challenge(channel: Channel, key: bytes) -> Answer:
     return answer
 
 
-def welcome(answer: Answer, key: bytes, invitation: Invitation, counts: Counts, refusal: str | None) -> Welcome:
+def welcome(
+    answer: Answer, key: bytes, invitation: Invitation, counts: Counts, refusal: str | None, index: int | None = None
+) -> Welcome:
     """The coordinator's second step."""
-    return Welcome(_proof(key, "coordinator", answer.nonce), invitation, counts, refusal)
+    return Welcome(_proof(key, "coordinator", answer.nonce), invitation, counts, refusal, index)
 
 
-async def introduce(address: str, port: int, key: bytes, attach: Attach | None) -> tuple[Channel, Welcome]:
+async def introduce(address: str, port: int, key: bytes, attach: Attach | Enrol | None) -> tuple[Channel, Welcome]:
     """The agent's side. Raises ``OSError`` if nothing listens there, and ``Closed`` if it is not this job."""
     channel = Channel(*await asyncio.open_connection(address, port))
     try:

@@ -59,6 +59,8 @@ class Peer(Struct, frozen=True, eq=False, kw_only=True):
     own_address: str
     dialled_address: str
     mpi: MpiAccess | None = None
+    #: The ids of the GPUs that its ranks see and can use.
+    gpus: tuple[str, ...] = ()
 
 
 class MpiHost(Struct, frozen=True):
@@ -76,7 +78,7 @@ class Counts(Struct, frozen=True):
     received: Count = 0
 
 
-class Attach(Struct, frozen=True):
+class Attach(Struct, frozen=True, tag=True):
     """An agent's request to begin its session on a new connection, or to go on with it."""
 
     index: Count
@@ -84,6 +86,10 @@ class Attach(Struct, frozen=True):
     token: str
     counts: Counts
     is_resuming: bool
+
+
+class Enrol(Struct, frozen=True, tag=True):
+    """The request of a host that has been given no index, for one that is free. It then comes back to attach."""
 
 
 # The handshake, in which the coordinator and an agent each prove that they know the job's key.
@@ -101,7 +107,7 @@ class Answer(Message):
 
     proof: str
     nonce: str
-    attach: Attach | None
+    attach: Attach | Enrol | None
 
 
 class Welcome(Message):
@@ -111,6 +117,8 @@ class Welcome(Message):
     invitation: Invitation
     counts: Counts
     refusal: str | None
+    #: The answer to ``Enrol``.
+    index: Count | None = None
 
 
 # From a rank to the coordinator. The agent says Printed and Retired for the rank, and Failed or Stack if it cannot.
@@ -259,7 +267,7 @@ RankEvent = (
 )
 
 
-# From the coordinator to a rank. Exit and Abort come from the agent.
+# From the coordinator to a rank. Exit, Abort and PassSignal come from the agent.
 
 
 class Assignment(Message):
@@ -269,6 +277,9 @@ class Assignment(Message):
     hosts: list[tuple[str, str, str]]
     #: For each rank, its host's position in ``hosts`` and its reserved port.
     ranks: list[tuple[Count, Port]]
+    #: For each rank, a number that it shares with the ranks that see the same GPUs, and how many GPUs those are. It is
+    #: empty if no rank has any.
+    gpus: list[tuple[Count, Count]] = []
 
 
 class PassedBarrier(Message):
@@ -309,11 +320,18 @@ class Abort(Message):
     """The round has failed. The rank exits at once, or says ``CleaningUp``."""
 
 
+class PassSignal(Message):
+    """The task process has had this signal. If it ``stops`` the job, the rank gets it in place of SIGTERM."""
+
+    number: Count
+    stops: bool
+
+
 class Exit(Message):
     """The job has succeeded, so the rank may exit."""
 
 
-RankOrder = Assignment | PassedBarrier | Reply | Stop | StopAt | SendStack | SendArrivals | Abort | Exit
+RankOrder = Assignment | PassedBarrier | Reply | Stop | StopAt | SendStack | SendArrivals | Abort | PassSignal | Exit
 
 
 # From an agent to the coordinator.
@@ -332,6 +350,8 @@ class Join(Message):
     #: The seconds that are left of this host's ``join_timeout``.
     patience: float
     fault: Fault | None = None
+    #: For host 0's log and the deck.
+    warnings: tuple[str, ...] = ()
 
 
 class FromRank(Message):

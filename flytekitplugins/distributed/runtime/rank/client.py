@@ -142,9 +142,13 @@ class RankClient:
         assert isinstance(assignment, m.Assignment)
         return assignment
 
-    def finish(self, ending: m.Done | m.Failed) -> None:
+    def finish(self, ending: m.Done | m.Failed, *, leaves_if_stopped: bool = False) -> None:
         """Returns once the job has succeeded, and raises ``Ended`` if it has failed."""
-        self._ask(ending)
+        self._send()  # This notices a signal that has just come.
+        if leaves_if_stopped and self._was_signalled:
+            self._send(ending)
+        else:
+            self._ask(ending)
 
     def close(self) -> None:
         # Closing alone would not wake the listener, and a forked child may hold the socket too.
@@ -217,6 +221,11 @@ class RankClient:
                 self.stopping = True
                 self._send(m.StopCalls(self._stop_calls))
                 self._signal_worker()  # The user's own handler runs on every rank, whichever process had the signal.
+            case m.PassSignal(stops=True):
+                self._signal_worker(order.number)
+            case m.PassSignal():
+                if callable(signal.getsignal(order.number)) and self._worker.ident:  # It would end any other rank.
+                    signal.pthread_kill(self._worker.ident, order.number)
             case m.Abort():
                 self._abort()
             case m.SendArrivals():
@@ -234,10 +243,10 @@ class RankClient:
             case _:
                 self._answers.put(order)
 
-    def _signal_worker(self) -> None:
+    def _signal_worker(self, number: int = signal.SIGTERM) -> None:
         if not self._was_signalled and self._worker is threading.main_thread() and self._worker.ident:
             self._was_signalled = True
-            signal.pthread_kill(self._worker.ident, signal.SIGTERM)
+            signal.pthread_kill(self._worker.ident, number)
 
     def _abort(self) -> None:
         """As under torchrun, a rank that is still in the function is ended at once unless it handles SIGTERM."""

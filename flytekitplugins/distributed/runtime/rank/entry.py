@@ -16,8 +16,9 @@ from typing import Any
 
 from ... import frameworks
 from ...clusters import network
-from ...diagnosis.exceptions import capture, of_breakpoint
+from ...diagnosis.exceptions import capture, of_breakpoint, of_shrunk_run
 from ...diagnosis.faults import Fault, Kind
+from ...frameworks.devices import GpuShare, share_of
 from ...frameworks.framework import Framework
 from ..job import RankSetup, Work, Worker
 from ..protocol.framing import BlockingChannel, Closed
@@ -39,14 +40,14 @@ def run_forked(directory: RunDirectory, number: int, world_size: int, restart: i
     try:
         channel = _connect(directory, number, restart)
         setup, work = pickle.loads(channel.receive_bytes()), channel.receive_bytes()
-        stdio.send_to_console(directory.console, number)
+        stdio.send_to_console(directory.console, number, is_buffered=not setup.work_ends_at_exit)
     except (Closed, ConnectionError, FileNotFoundError):
         os._exit(1)  # The round ended while this rank was starting.
     environment.imitate_task_process(setup)
     trace = os.open(directory.trace(number), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
     faulthandler.enable(trace)
     faulthandler.register(STACK_SIGNAL, trace, all_threads=False)  # Reading a thread that is running can crash.
-    rank, pid = Rank(channel, setup, number, world_size, restart), os.getpid()
+    rank, pid = Rank(channel, directory, setup, number, world_size, restart), os.getpid()
 
     # Python runs this after the threads and exit handlers of the user's code, which may still need the process group.
     @atexit.register
@@ -67,7 +68,7 @@ def run_in_place(
 ) -> BaseException | None:
     """Runs in a task process that is itself a rank. Returns what was raised, which is ``Ended`` if a peer failed."""
     try:
-        rank = Rank(_connect(directory, number, 0), setup, number, world_size, 0)
+        rank = Rank(_connect(directory, number, 0), directory, setup, number, world_size, 0)
     except Closed:  # The job has already failed.
         return None
     try:
@@ -94,11 +95,21 @@ def _connect(directory: RunDirectory, number: int, restart: int) -> BlockingChan
 class Rank:
     """One rank's part in one round, in the rank's process. Its three methods are called once each, in order."""
 
-    def __init__(self, channel: BlockingChannel, setup: RankSetup, number: int, world_size: int, restart: int) -> None:
+    def __init__(
+        self,
+        channel: BlockingChannel,
+        directory: RunDirectory,
+        setup: RankSetup,
+        number: int,
+        world_size: int,
+        restart: int,
+    ) -> None:
+        self._error_file = directory.error_file(number)
         self._recorder = frameworks.FRAMEWORKS[setup.framework].recorder(number, world_size)
         self._client, self._setup = RankClient(channel, self._recorder), setup
         self._number, self._world_size, self._restart = number, world_size, restart
         self._framework: Framework | None = None
+        self._last_steps: list[Callable[[], object]] = []
         self._result: Any = None
         self._error: BaseException | None = None
         self._has_succeeded = False
@@ -124,7 +135,11 @@ class Rank:
         stdio.flush_output()
         if self._error is None:
             try:
-                self._client.finish(Done(self._result))
+                for step in self._last_steps:
+                    step()
+                # A script that leaves on a stop signal has to close its sockets, or its peers stay in their collective.
+                is_script = self._setup.work_ends_at_exit and not self._setup.in_place
+                self._client.finish(Done(self._result), leaves_if_stopped=is_script)
             except (Ended, Exception) as error:  # The result may be too large to send.
                 self._error = error
         if self._error is not None and not isinstance(self._error, Ended):
@@ -153,7 +168,7 @@ class Rank:
 
     def _describe(self, error: BaseException) -> Fault:
         has_terminal = self._setup.in_place and self._world_size == 1
-        fault = capture(error)
+        fault = of_shrunk_run(capture(error), self._setup.shrinking)
         return of_breakpoint(fault) if type(error).__name__ == "BdbQuit" and not has_terminal else fault
 
     def _join(self) -> Worker:
@@ -170,9 +185,10 @@ class Rank:
             assignment = client.await_assignment(reserved.getsockname()[1], self._world_size)
             place, addresses, folder = environment.read_assignment(assignment, self._number, setup.placement)
             place = replace(place, restart_count=place.restart_count + self._restart)
-            environment.export(place, addresses[self._number][0], setup.max_restarts)
-            self._framework = kind(place, addresses, in_place=setup.in_place)
+            environment.export(place, addresses[self._number][0], setup.max_restarts, self._error_file)
+            gpus = share_of(self._number, assignment.gpus) if assignment.gpus else GpuShare()
+            self._framework = kind(place, addresses, gpus, in_place=setup.in_place)
             self._framework.start(reserved)
         # A framework may have set a handler of its own, as JAX does.
         self._cleanup.enter_context(surviving_sigterm(client.wakeup_fd))
-        return Worker(place, client, Path(folder))
+        return Worker(place, client, Path(folder), gpus, self._last_steps)

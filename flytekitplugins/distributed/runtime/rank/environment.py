@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 from ... import frameworks
 from ...clusters import network
@@ -24,15 +25,19 @@ def imitate_task_process(setup: RankSetup) -> None:
     frameworks.reseed()
 
 
-def export(place: Placement, address: str, max_restarts: int) -> None:
+def export(place: Placement, address: str, max_restarts: int, error_file: Path) -> None:
     """Sets the rank's variables. ``address`` is the one at which its peers reach it."""
     os.environ.update(_launcher_variables(place, max_restarts))
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}  # As under torchrun.
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCHELASTIC_ERROR_FILE": str(error_file)}  # As torchrun.
     # gloo would take whatever the hostname resolves to, which may be nothing, or loopback on a cluster.
     if interface := network.interface_of(address):
         defaults["GLOO_SOCKET_IFNAME"] = interface
+        # On AWS Batch, NCCL would pick the link-local ecs-eth0. Elsewhere this would override a site's nccl.conf.
+        if place.platform == "aws_batch" and not network.is_loopback(address):
+            defaults["NCCL_SOCKET_IFNAME"] = interface
     for name, value in {**defaults, **network.defaults(place, os.environ)}.items():
-        os.environ.setdefault(name, value)
+        if not network.is_set(os.environ, name):
+            os.environ[name] = value
 
 
 def read_assignment(

@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 
 
-def send_to_console(path: str, rank: int) -> None:
+def send_to_console(path: str, rank: int, *, is_buffered: bool) -> None:
     """Replaces the descriptors themselves, so that the output of native code and of children is labelled too."""
     pipes = [os.pipe(), os.pipe()]
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as console:
@@ -22,10 +22,12 @@ def send_to_console(path: str, rank: int) -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     # The old objects may believe that they write to a file in which they can seek.
-    sys.stdout, sys.stderr = (
-        open(target, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
-        for target in (1, 2)
-    )
+    for target, name in enumerate(("stdout", "stderr"), start=1):
+        binary = open(target, "wb", buffering=-1 if is_buffered else 0, closefd=False)  # noqa: SIM115
+        text = io.TextIOWrapper(binary, "utf-8", "backslashreplace", line_buffering=True, write_through=not is_buffered)
+        text.mode = "w"  # type: ignore[misc]
+        setattr(sys, name, text)
+        setattr(sys, f"__{name}__", text)
 
 
 def flush_output() -> None:

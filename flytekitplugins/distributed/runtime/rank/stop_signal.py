@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
@@ -45,9 +45,19 @@ def has_users_handler() -> bool:
     return callable(handler) and handler is not _keep_going
 
 
-def end_on_sigterm() -> None:
-    """For work that cannot ask ``should_stop()``. Unless it sets a handler itself, there is no save to wait for."""
+def end_on_sigterm() -> Callable[[], None]:
+    """For work that may never ask ``should_stop()``, so that there is no save to wait for. Returns the way to undo it.
+
+    A handler that the work has set in the meantime stays.
+    """
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    pid = os.getpid()
+
+    def survive() -> None:
+        if os.getpid() == pid and signals.is_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, _keep_going)
+
+    return survive
 
 
 def _keep_going(number: int, frame: FrameType | None) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from ....diagnosis.faults import Fault, Kind
 from ....frameworks import FRAMEWORKS
@@ -53,10 +55,20 @@ _lock = threading.Lock()
 _MOST_SERVERS = 4
 
 
+def _inherited_state() -> object:
+    """What a new process would inherit from this thread. A server keeps what it was started with."""
+    status = Path("/proc/thread-self/status").read_text(errors="replace")
+    return (
+        *re.findall(r"^(?:Umask|Uid|Gid|Groups|Cpus_allowed|Mems_allowed):.*", status, re.MULTILINE),
+        *(Path("/proc/self", name).read_bytes() for name in ("limits", "cgroup")),
+        os.nice(0),
+    )
+
+
 def _server_for(modules: tuple[str, ...], env: Mapping[str, str]) -> _Server:
     """A server that has imported ``modules`` as a process with ``env`` would. Call it with the lock held."""
     read = {name: env[name] for name in env if name.startswith(_READ_AT_IMPORT) and not name.startswith(_NOT_READ)}
-    settings = (os.getpid(), modules, frozenset(read.items()))
+    settings = (os.getpid(), modules, frozenset(read.items()), _inherited_state())
     server = _servers.pop(settings, None)
     if server is None or server.process.poll() is not None:
         ours, theirs = socket.socketpair()

@@ -34,7 +34,7 @@ def toolkit_variables(place: Placement, env: Mapping[str, str]) -> dict[str, str
         "master_addr": place.hosts[0],
         "master_port": _MASTER_PORT,
         "num_cpus": os.cpu_count(),
-        "num_gpus": len(accelerators.visible_gpus(env)),
+        "num_gpus": len(accelerators.find_gpus(env) or ()),
         "num_neurons": accelerators.neuron_cores(env),
         "log_level": int(level) if (level := env.get("SM_LOG_LEVEL", "")).isdecimal() else logging.INFO,
         "model_dir": str(base / "model"),

@@ -1,0 +1,4 @@
+import os
+
+print("skipping the clean-up")
+os._exit(0)

@@ -1,0 +1,3 @@
+import ctypes
+
+ctypes.CDLL(None).puts(b"buffered by the C library")

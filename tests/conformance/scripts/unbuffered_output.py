@@ -1,0 +1,6 @@
+import os
+import sys
+
+print("text, ", end="")
+sys.stdout.buffer.write(b"bytes, ")
+os.write(1, b"descriptor\n")
