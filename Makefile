@@ -22,6 +22,19 @@ test-cluster: $(VENV)/.dev
 	$(BIN)/pytest tests/flyte1/backend/test_endings.py --verbose --numprocesses $(JOBS) --dist worksteal --timeout 1800 \
 		--flyte-project="$(PROJECT)" --flyte-domain="$(DOMAIN)" --flyte-image="$(IMAGE)" $(ARGS)
 
+# The oldest and the newest Python, each with the oldest torch, in environments of their own.
+VERSIONS ?= 3.10 3.12
+VERSION_TESTS = tests/conformance tests/cli/test_run.py tests/runtime/test_scripts.py tests/runtime/rank \
+	tests/runtime/failures/test_local.py tests/checkpoints/test_ranks.py tests/test_context.py
+
+test-versions: $(VERSIONS:%=test-python-%)
+
+test-python-%:
+	python$* -m venv $(VENV)-$*
+	$(VENV)-$*/bin/pip install --quiet -r requirements-oldest.txt
+	$(VENV)-$*/bin/python -m compileall -q flytekitplugins
+	$(VENV)-$*/bin/pytest --numprocesses 3 --dist worksteal $(VERSION_TESTS) $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

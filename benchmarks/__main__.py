@@ -14,7 +14,7 @@ from .table import Comparison, Result, hardware, markdown
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print the benchmark as Markdown.")
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
-    parser.add_argument("--repeats", type=int, default=3, help="measurements per median (default: 3)")
+    parser.add_argument("--repeats", type=int, default=3, help="samples per figure (default: 3)")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.rows if name not in ROWS]:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(ROWS)}")

@@ -8,9 +8,11 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from .launchers import Job, Launcher, Runner
+from .samples import in_turns
 from .slow_store import BUCKET, SlowStore, slow_store
 from .table import Result, amount, ratio
 
@@ -19,12 +21,14 @@ TRAINING_SECONDS, SAVE_EVERY, KILL_EVERY = 120, 10, 40
 
 
 def pause(runner: Runner, repeats: int) -> Iterator[Result]:
-    def measure(launcher: Launcher, background: bool) -> float:
-        job = _job(store, launcher, "pause", 256, background=background, saves=repeats if background else 1)
+    def measure(side: tuple[Launcher, bool]) -> float:
+        job = _job(store, side[0], "pause", 256, background=side[1], saves=3 if side[1] else 1)
         return runner.command(job).number("pause")
 
     with slow_store() as store:
-        ours, blocking, asynchronous = measure(OURS, True), measure(TORCHRUN, False), measure(TORCHRUN, True)
+        ours, blocking, asynchronous = in_turns(
+            [(OURS, True), (TORCHRUN, False), (TORCHRUN, True)], repeats, measure
+        ).values()
     yield ratio("Pause of a background `save_state`, 256 MiB / `dcp.save`", ours, blocking, "s", 0.05)
     yield ratio("The same pause / `dcp.async_save`", ours, asynchronous, "s", 1.5)
 
@@ -36,10 +40,10 @@ def fetched(runner: Runner, repeats: int) -> Iterator[Result]:
         return (store.fetched - before) / 2**20
 
     with slow_store() as store:
-        job = replace(_job(store, OURS, "resume", 96), ranks=4, hosts=4)
-        restart, retry = measure(job), measure(job)
-        size = store.size_of(str(job.checkpoint_dir)) / 2**20
-        peer = measure(replace(_job(store, TORCHRUN, "resume", 96), ranks=4))
+        jobs = [replace(_job(store, OURS, "resume", 96), ranks=4, hosts=4) for _ in range(repeats)]
+        restart, retry = ([measure(job) for job in jobs] for _ in range(2))
+        size = [store.size_of(str(job.checkpoint_dir)) / 2**20 for job in jobs]
+        peer = [measure(replace(_job(store, TORCHRUN, "resume", 96), ranks=4))]
     result = ratio("Fetched to resume FSDP2 with Adam on 4 hosts / the checkpoint", retry, size, "MiB", 1.2)
     yield replace(result, basis=f"{result.basis}; `dcp.load`: {amount(peer, 'MiB')}")
     yield ratio("Fetched after a restart in place / the checkpoint", restart, size, "MiB", 0.05)
@@ -54,10 +58,13 @@ def useful_steps(runner: Runner, repeats: int) -> Iterator[Result]:
     kills = sorted(generator.uniform(0, TRAINING_SECONDS) for _ in range(TRAINING_SECONDS // KILL_EVERY))
     troubles = {"kills": kills, "save_every": SAVE_EVERY}
     with slow_store() as store:
-        undisturbed = measure(OURS, kills=[], save_every=2 * TRAINING_SECONDS)
-        ours = measure(OURS, background=True, **troubles)
-        blocking, asynchronous = (measure(TORCHRUN, background=each, **troubles) for each in (False, True))
-    limit = undisturbed * _share_that_is_kept(kills)
+        sides = [
+            partial(measure, OURS, kills=[], save_every=2 * TRAINING_SECONDS),
+            partial(measure, OURS, background=True, **troubles),
+            *(partial(measure, TORCHRUN, background=each, **troubles) for each in (False, True)),
+        ]
+        undisturbed, ours, blocking, asynchronous = in_turns(sides, repeats, lambda side: side()).values()
+    limit = [each * _share_that_is_kept(kills) for each in undisturbed]
     result = ratio("Useful steps with saves and kills / their limit", ours, limit, "steps", 0.92, at_least=True)
     yield replace(result, basis=f"{result.basis}; with neither: {amount(undisturbed, 'steps')}")
     yield ratio("The same steps / with `dcp.save`", ours, blocking, "steps", 1, at_least=True)
@@ -75,7 +82,7 @@ def memory_while_uploading(runner: Runner, repeats: int) -> Iterator[Result]:
         return peak / 1024
 
     with slow_store() as store:
-        small, large = measure(200), measure(2048)
+        small, large = in_turns((200, 2048), repeats, measure).values()
     yield ratio("Peak memory of the task process, saving 2 GiB / 200 MiB", large, small, "MiB", 1.2)
 
 

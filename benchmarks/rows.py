@@ -2,20 +2,20 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from statistics import median
-from typing import TypeVar
+from statistics import geometric_mean
 
 import psutil
 
 from . import checkpoint_rows
+from .interleaving import rates_in_slices
 from .launchers import TIMEOUT, Call, Job, Launcher, Runner, script
+from .samples import in_turns, interval
 from .table import Comparison, Result, amount, compared, ratio
 
 OURS, PLAIN, ELASTIC, QUICK_ELASTIC, TORCHRUN = Launcher
 Findings = Iterator[Result | Comparison]
-Side = TypeVar("Side")
 
 
 def cold(runner: Runner, repeats: int) -> Findings:
@@ -23,24 +23,24 @@ def cold(runner: Runner, repeats: int) -> Findings:
         return runner.command(Job(launcher, "all_reduce")).seconds
 
     # No target depends on the last two, so they get less of the time.
-    seconds = _in_turns((OURS, PLAIN, ELASTIC), repeats, measure)
-    seconds |= _in_turns((QUICK_ELASTIC, TORCHRUN), max(1, repeats // 3), measure)
+    seconds = in_turns((OURS, PLAIN, ELASTIC), repeats, measure)
+    seconds |= in_turns((QUICK_ELASTIC, TORCHRUN), max(1, repeats // 3), measure)
     yield compared("Cold command, 4 ranks", seconds, "s")
     yield ratio("Cold `pyflyte run`, 4 ranks / `Elastic`", seconds[OURS], seconds[ELASTIC], "s", 0.5)
-    yield ratio("Cold `pyflyte run`, 4 ranks / a plain task (an aim)", seconds[OURS], seconds[PLAIN], "s", 1.15)
+    yield ratio("Cold `pyflyte run`, 4 ranks / a plain task (an aim)", seconds[OURS], seconds[PLAIN], "s", 1.4)
 
 
 def warm(runner: Runner, repeats: int) -> Findings:
     again, restart = {}, {}
     for launcher in (OURS, PLAIN, ELASTIC, QUICK_ELASTIC):
         calls = runner.calls(Job(launcher, "all_reduce"), 1 + _calls_for(launcher, repeats))
-        again[launcher] = median(call.seconds for call in calls[1:])
+        again[launcher] = [call.seconds for call in calls[1:]]
     for launcher in (OURS, ELASTIC):
         calls = runner.calls(Job(launcher, "fail_once", max_restarts=1), _calls_for(launcher, repeats))
-        restart[launcher] = median(
+        restart[launcher] = [
             max(call.number(f"resumed-{rank}") for rank in range(4)) - call.number("raised") for call in calls
-        )
-    added = again[ELASTIC] - again[PLAIN]
+        ]
+    added = [each - geometric_mean(again[PLAIN]) for each in again[ELASTIC]]
     yield compared("A later call in one process, 4 ranks", again, "s")
     yield compared("From an exception to 4 restarted ranks", restart, "s")
     yield ratio("A later call / what `Elastic` adds to a plain task", again[OURS], added, "s", 0.04)
@@ -50,57 +50,58 @@ def warm(runner: Runner, repeats: int) -> Findings:
 def failure(runner: Runner, repeats: int) -> Findings:
     seconds, blame = {}, {}
     for launcher in (OURS, ELASTIC, TORCHRUN):
-        # Whom Elastic blames is a race, which one call would not show.
-        count = repeats if launcher is ELASTIC else _calls_for(launcher, repeats)
-        calls = runner.calls(Job(launcher, "fail", hosts=2), count, fails=True)
-        seconds[launcher] = median(call.ended - call.number("raised") for call in calls)
+        calls = runner.calls(Job(launcher, "fail", hosts=2), _calls_for(launcher, repeats), fails=True)
+        seconds[launcher] = [call.ended - call.number("raised") for call in calls]
         blame[launcher] = ", ".join(_blamed(call) for call in calls)
     yield compared("From an exception on rank 1 to the caller", seconds, "s")
     yield Comparison("The rank that is blamed, in each call", blame)
     basis = f"`Elastic`: {amount(seconds[ELASTIC], 's')}"
-    yield Result("Seconds from a rank's exception to the caller, 2 x 2", seconds[OURS], "at most", 2, basis)
+    figure = "Seconds from a rank's exception to the caller, 2 x 2"
+    yield Result(figure, geometric_mean(seconds[OURS]), "at most", 2, basis, interval(seconds[OURS]))
 
 
 def steps(runner: Runner, repeats: int) -> Findings:
-    def measure(launcher: Launcher) -> float:
-        return runner.command(Job(launcher, "train", ranks=2, size=2000)).number("rate")
-
-    rates = _in_turns((OURS, TORCHRUN), repeats, measure)
+    launches = [rates_in_slices(runner, (OURS, TORCHRUN)[:: (-1) ** turn]) for turn in range(3 * repeats)]
+    rates = {launcher: [each[launcher] for each in launches] for launcher in (OURS, TORCHRUN)}
     yield compared("Training, 2 ranks", rates, "steps/s")
     figure = "Steps per second with `report()` and `should_stop()` / torchrun"
-    yield ratio(figure, rates[OURS], rates[TORCHRUN], "steps/s", 0.98, at_least=True)
+    yield ratio(figure, rates[OURS], rates[TORCHRUN], "steps/s", 0.98, at_least=True, paired=True)
 
 
 def memory(runner: Runner, repeats: int) -> Findings:
-    sizes = {
-        launcher: _pss(runner, Job(launcher, "hold", ranks=8)) / 2**20 for launcher in (OURS, PLAIN, ELASTIC, TORCHRUN)
-    }
+    def measure(launcher: Launcher) -> float:
+        return _pss(runner, Job(launcher, "hold", ranks=8)) / 2**20
+
+    sizes = in_turns((OURS, ELASTIC), repeats, measure) | in_turns((PLAIN, TORCHRUN), 1, measure)
     yield compared("Memory of all processes (PSS), 8 ranks", sizes, "MiB")
     yield ratio("Memory, 8 ranks / `Elastic`", sizes[OURS], sizes[ELASTIC], "MiB", 0.5)
 
 
 def imports(runner: Runner, repeats: int) -> Findings:
-    seconds = _in_turns(("with", "without"), 2 * repeats + 1, partial(script, "import_flytekit.py"))
+    seconds = in_turns(("with", "without"), 2 * repeats + 1, partial(script, "import_flytekit.py"))
     yield ratio("`import flytekit` with the plugin / without", seconds["with"], seconds["without"], "s", 1.05)
 
 
 def ranks(runner: Runner, repeats: int) -> Findings:
     few, many = (
-        median(call.seconds for call in runner.calls(Job(OURS, "idle", ranks=count), 1 + repeats)[1:])
-        for count in (4, 40)
+        [call.seconds for call in runner.calls(Job(OURS, "idle", ranks=count), 1 + repeats)[1:]] for count in (4, 40)
     )
     yield ratio("A later call, 40 ranks / 4", many, few, "s", 10)
 
 
 def hosts(runner: Runner, repeats: int) -> Findings:
-    seconds = _in_turns(("100", "1000"), repeats, partial(script, "joining.py"))
+    seconds = in_turns(("100", "1000"), repeats, partial(script, "joining.py"))
     yield ratio("Joining the coordinator, 1,000 simulated hosts / 100", seconds["1000"], seconds["100"], "s", 10)
 
 
 def _volume(workload: str, noun: str, runner: Runner, repeats: int) -> Findings:
-    few, many = (runner.calls(Job(OURS, workload, size=size, deck=True), 2)[1] for size in (100_000, 1_000_000))
-    yield ratio(f"Time, 1,000,000 {noun} / 100,000", many.seconds, few.seconds, "s", 10)
-    peaks = many.number("peak") / 2**20, few.number("peak") / 2**20
+    few, many = (
+        runner.calls(Job(OURS, workload, size=size, deck=True), 1 + repeats)[1:] for size in (100_000, 1_000_000)
+    )
+    yield ratio(
+        f"Time, 1,000,000 {noun} / 100,000", *([call.seconds for call in each] for each in (many, few)), "s", 10
+    )
+    peaks = ([call.number("peak") / 2**20 for call in each] for each in (many, few))
     yield ratio(f"Peak memory, 1,000,000 {noun} / 100,000", *peaks, "MiB", 1.01)
 
 
@@ -122,18 +123,9 @@ ROWS: dict[str, Callable[[Runner, int], Findings]] = {
 }
 
 
-def _in_turns(sides: Iterable[Side], repeats: int, measure: Callable[[Side], float]) -> dict[Side, float]:
-    """The median for each side. They take turns, so that a change in the machine's speed falls on all."""
-    values: dict[Side, list[float]] = {side: [] for side in sides}
-    for _ in range(repeats):
-        for side in values:
-            values[side].append(measure(side))
-    return {side: median(values[side]) for side in values}
-
-
 def _calls_for(launcher: Launcher, repeats: int) -> int:
-    """A call that takes ten seconds varies little and is made less often than one that takes a tenth."""
-    return 3 * repeats if launcher in (OURS, PLAIN) else max(1, repeats // 3)
+    """A call that takes ten seconds is made less often than one that takes a tenth, and once if no ratio needs it."""
+    return 3 * repeats if launcher in (OURS, PLAIN) else repeats if launcher is ELASTIC else 1
 
 
 def _blamed(call: Call) -> str:

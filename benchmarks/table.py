@@ -7,11 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Literal
 
 import psutil
 
 from .launchers import Launcher
+from .samples import Interval, Samples, interval
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,13 @@ class Result:
     target: float
     #: How ``value`` came about, such as "3.1 s / 9.8 s".
     basis: str
+    interval: Interval | None
 
     @property
-    def met(self) -> bool:
-        return self.value <= self.target if self.bound == "at most" else self.value >= self.target
+    def verdict(self) -> str:
+        ends = self.interval or (self.value,)
+        met = {end <= self.target if self.bound == "at most" else end >= self.target for end in ends}
+        return "within the interval" if len(met) == 2 else "yes" if met == {True} else "**no**"
 
 
 @dataclass(frozen=True)
@@ -34,22 +39,34 @@ class Comparison:
     cells: Mapping[Launcher, str]
 
 
-def ratio(figure: str, ours: float, other: float, unit: str, target: float, *, at_least: bool = False) -> Result:
-    basis = f"{amount(ours, unit)} / {amount(other, unit)}"
-    return Result(figure, ours / other, "at least" if at_least else "at most", target, basis)
+def ratio(
+    figure: str,
+    ours: Samples,
+    other: Samples,
+    unit: str,
+    target: float,
+    *,
+    at_least: bool = False,
+    paired: bool = False,
+) -> Result:
+    value, basis = geometric_mean(ours) / geometric_mean(other), f"{amount(ours, unit)} / {amount(other, unit)}"
+    return Result(
+        figure, value, "at least" if at_least else "at most", target, basis, interval(ours, other, paired=paired)
+    )
 
 
-def compared(figure: str, values: Mapping[Launcher, float], unit: str) -> Comparison:
-    return Comparison(figure, {launcher: amount(value, unit) for launcher, value in values.items()})
+def compared(figure: str, values: Mapping[Launcher, Samples], unit: str) -> Comparison:
+    return Comparison(figure, {launcher: amount(samples, unit) for launcher, samples in values.items()})
 
 
-def amount(value: float, unit: str) -> str:
+def amount(samples: Samples, unit: str) -> str:
+    value = geometric_mean(samples)
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
 
 
 def markdown(findings: Sequence[Result | Comparison]) -> str:
     results = [
-        (r.figure, r.basis, f"{r.value:.3f}", f"{r.bound} {r.target:g}", "yes" if r.met else "**no**")
+        (r.figure, r.basis, f"{r.value:.3f}", _span(r.interval), f"{r.bound} {r.target:g}", r.verdict)
         for r in findings
         if isinstance(r, Result)
     ]
@@ -58,7 +75,7 @@ def markdown(findings: Sequence[Result | Comparison]) -> str:
         for c in findings
         if isinstance(c, Comparison)
     ]
-    tables = [_table(("Figure", "Measured", "Result", "Target", "Met"), results)]
+    tables = [_table(("Figure", "Measured", "Result", "95% interval", "Target", "Met"), results)]
     if comparisons:
         tables.append(_table(("Figure", *(launcher.value for launcher in Launcher)), comparisons))
     return "\n\n".join(tables)
@@ -72,6 +89,10 @@ def hardware() -> str:
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, Python {platform.python_version()}, "
         f"{packages}. Load average at the start: {os.getloadavg()[0]:.1f}."
     )
+
+
+def _span(ends: Interval | None) -> str:
+    return f"{ends[0]:.3f} to {ends[1]:.3f}" if ends else "one sample"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -3,6 +3,7 @@
 torchrun runs this file as a script: workloads.py NAME FOLDER SIZE.
 """
 
+import mmap
 import os
 import re
 import sys
@@ -71,20 +72,22 @@ def train(folder: Path, size: int, ctx: Any) -> None:
     model = torch.nn.parallel.DistributedDataParallel(layers)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     images, labels = torch.rand(64, 64), torch.randint(10, (64,))
-    for steps in (size // 10, size):  # The first round warms up.
-        began = time.perf_counter()
-        for step in range(steps):
-            optimizer.zero_grad()
-            loss = torch.nn.functional.cross_entropy(model(images), labels)
-            loss.backward()
-            optimizer.step()
-            value = loss.item()
-            if ctx:
-                ctx.report(step, loss=value)
-                if ctx.should_stop():
-                    return
-    if _rank() == 0:
-        (folder / "rate").write_text(str(size / (time.perf_counter() - began)))
+    # The benchmark reads the step from the first number, and writes the last step to the second.
+    with (folder / "progress").open("r+b") as file:
+        progress = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+    step, rank = 0, _rank()
+    while not 0 < progress[1] <= step:
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        value, step = loss.item(), step + 1
+        if ctx:
+            ctx.report(step, loss=value)
+            if ctx.should_stop():
+                return
+        if rank == 0:
+            progress[0] = step
 
 
 def lines(folder: Path, size: int, ctx: Any) -> None:

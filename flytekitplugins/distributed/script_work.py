@@ -73,4 +73,5 @@ def plain_storage() -> "Storage":
 def _filesystem(uri: str) -> Any:
     import fsspec
 
-    return fsspec.core.url_to_fs(uri)[0]
+    protocol = fsspec.utils.get_protocol(uri)
+    return fsspec.filesystem(protocol, **({"auto_mkdir": True} if protocol == "file" else {}))

@@ -49,7 +49,7 @@ def test_with_c10d_hosts_that_run_one_command_line_are_numbered(place, network, 
         "--rdzv-id=a",
     ]
     hosts = (second, first, first) if nnodes == "3" else (second, first, second, network.add("box-2"))
-    pods = [host.start([*RUN, *options, place]) for host in hosts]
+    pods = [host.start([*RUN, *options, "--max-restarts=1", place]) for host in hosts]
     assert {pod.wait() for pod in pods} == {0}, [pod.output for pod in pods]
     output = "".join(pod.output for pod in pods)
     assert all(f"I am {rank} of {len(pods)} in a" in output for rank in range(len(pods)))

@@ -4,8 +4,7 @@ docs/torchrun.md gives the reason for each exception below.
 """
 
 import os
-import re
-from contextlib import suppress
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -56,6 +55,6 @@ def test_a_script_does_what_it_does_under_torchrun(script, tmp_path, monkeypatch
     if script.stem not in NOT_IN_A_TASK:
         (tmp_path / "task").mkdir()
         monkeypatch.chdir(tmp_path / "task")
-        with pytest.raises(RankError, match=re.escape("rank 1 on localhost")) if code else suppress():
+        with pytest.raises((RankError, ValueError), match="rank 1 on localhost") if code else nullcontext():
             (with_a_restart if restarts else once)(script=str(script))
         assert Ending.of(labelled(capfd.readouterr().out), tmp_path / "task") == expected

@@ -80,7 +80,7 @@ def _job(argv: tuple[str, ...], options: Options, folder: Path) -> JobSpec:
     # Hosts that are still to be numbered have to know the job's key before they have a plan.
     identity = f"rendezvous {options['rdzv_id']}" if options["rdzv_backend"] == "c10d" else ""
     ask_host_0 = partial(enrol, name=name, identity=identity, patience=seconds(config.join_timeout))
-    plan = _plan(config, find_placement(options, typed, ask_host_0), options)
+    plan = _plan(config, find_placement(config, options, typed, ask_host_0), options)
     return JobSpec(
         config=replace(plan.config, log_ranks=_shown_ranks(options, plan)),
         plan=plan,

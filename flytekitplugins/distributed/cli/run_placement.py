@@ -14,11 +14,13 @@ _C10D_PORT = 29400
 _BY_HAND = ("node_rank", "master_addr", "rdzv_endpoint")
 
 
-def find_placement(options: Mapping[str, Any], typed: Collection[str], enrol: Callable[[str, int], int]) -> Placement:
+def find_placement(
+    config: Distributed, options: Mapping[str, Any], typed: Collection[str], enrol: Callable[[str, int], int]
+) -> Placement:
     """``typed`` names the options on the command line. ``enrol`` gets a number from host 0 at an address and port."""
     if options["standalone"]:
         return clusters.local()
-    nnodes = node_range(Distributed(nnodes=options["nnodes"])) if options["nnodes"] else None
+    nnodes = node_range(config) if options["nnodes"] else None
     given = [name for name in _BY_HAND if options[name] not in (None, "")]
     # A platform that sets torchrun's variables is known by them, and tells more than they do.
     if not set(given) & set(typed) and ((found := clusters.detect()).role != "local" or not given):

@@ -30,7 +30,7 @@ def run_script(path: str | os.PathLike[str], /, *argv: object, **hyperparameters
             f"There is no script at {script}. A relative path starts at the working directory, not at the task's "
             "file: use Path(__file__).with_name(...)."
         )
-    before = sys.argv[:], sys.path[:]
+    before, pid = (sys.argv[:], sys.path[:]), os.getpid()
     sys.argv[:] = [str(script), *map(_argument, argv), *to_arguments(hyperparameters)]
     sys.path.insert(0, main_module.first_on_path(str(script)))
     try:
@@ -38,6 +38,8 @@ def run_script(path: str | os.PathLike[str], /, *argv: object, **hyperparameters
             main_module.run_file(str(script))
     finally:
         sys.argv[:], sys.path[:] = before
+    if os.getpid() != pid:  # A child that the script has forked ends with the script, and has no part in the task.
+        sys.exit()
 
 
 def become_script(argv: Sequence[str], *, is_module: bool) -> None:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from flytekit import task
 
-from flytekitplugins.distributed import Distributed, RankError, get_context
+from flytekitplugins.distributed import Distributed, get_context
 from tests.rigs.commands import python, write
 
 
@@ -78,7 +78,7 @@ def with_constants(folder: str) -> None:
 
 @pytest.mark.slow
 def test_lightnings_refusal_of_a_smaller_local_run_points_at_the_shrinking(tmp_path):
-    with pytest.raises(RankError, match=r"(?s)does not match the world size.*set FLYTE_DISTRIBUTED_LOCAL=2x8"):
+    with pytest.raises(ValueError, match=r"(?s)does not match the world size.*set FLYTE_DISTRIBUTED_LOCAL=2x8"):
         with_constants(folder=str(tmp_path))
     assert os.listdir(tmp_path) == ["round-0"]
 

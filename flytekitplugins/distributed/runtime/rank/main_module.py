@@ -24,11 +24,11 @@ _left_behind: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDiction
 
 def first_on_path(script: str) -> str:
     """The entry that Python puts first in ``sys.path`` for a file, a folder or a zip file."""
-    return os.path.abspath(script) if _holds_modules(script) else os.path.dirname(os.path.realpath(script))
+    return _absolute(script) if _holds_modules(script) else os.path.dirname(os.path.realpath(script))
 
 
 def run_file(script: str) -> None:
-    path = os.path.abspath(script)
+    path = _absolute(script)
     if finder := _holds_modules(path):
         _run_spec(finder.find_spec("__main__"), f"{path} has no __main__.py to run.")
         return
@@ -66,8 +66,13 @@ def _find_left_behind(name: str) -> Any:
     return found
 
 
+def _absolute(path: str) -> str:
+    """As Python does, this keeps ``..``, whose meaning a symbolic link can change."""
+    return os.path.join(os.getcwd(), path)
+
+
 def _holds_modules(path: str) -> Any:
-    return pkgutil.get_importer(os.path.abspath(path))
+    return pkgutil.get_importer(_absolute(path))
 
 
 def _run_spec(spec: Any, absence: str) -> None:
