@@ -88,6 +88,9 @@ def train(folder: Path, size: int, ctx: Any) -> None:
                 return
         if rank == 0:
             progress[0] = step
+    if not ctx:  # Under torchrun a rank now and then aborts as it exits, when gloo's thread frees the model's work.
+        dist.barrier()
+        os._exit(0)
 
 
 def lines(folder: Path, size: int, ctx: Any) -> None:
