@@ -31,7 +31,9 @@ test-versions: $(VERSIONS:%=test-python-%)
 
 test-python-%:
 	python$* -m venv $(VENV)-$*
-	$(VENV)-$*/bin/pip install --quiet -r requirements-oldest.txt
+# With no constraints, pip would search for versions that fit for a quarter of an hour.
+	$(VENV)-$*/bin/pip install --quiet uv
+	$(VENV)-$*/bin/uv pip install --quiet --python $(VENV)-$*/bin/python -r requirements-oldest.txt
 	$(VENV)-$*/bin/python -m compileall -q flytekitplugins
 	$(VENV)-$*/bin/pytest --numprocesses 3 --dist worksteal $(VERSION_TESTS) $(ARGS)
 
