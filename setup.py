@@ -10,6 +10,8 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     packages=find_namespace_packages(include=["flytekitplugins.distributed*"]),
+    # With this an editable install is a plain path, which editors and type checkers follow. An import hook is not.
+    package_dir={"": "."},
     package_data={"flytekitplugins.distributed": ["py.typed"]},
     python_requires=">=3.10,<3.13",
     install_requires=[

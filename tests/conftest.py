@@ -10,6 +10,8 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",
 )
+# MLflow and Flyte 2 would report their use and their errors.
+os.environ.update(DO_NOT_TRACK="1", MLFLOW_DISABLE_TELEMETRY="true")
 
 pytest_plugins = ["tests.rigs.hosts", "tests.rigs.blobstore", "tests.rigs.pods", "tests.rigs.commands"]
 

@@ -24,7 +24,13 @@ def test_a_sample_runs(source, tmp_path):
 @pytest.mark.slow
 def test_the_readmes_example_prints_what_it_says(tmp_path):
     write(tmp_path / "train.py", SAMPLES[0].values[0])
-    assert run("pyflyte", "run", "train.py", "train", cwd=tmp_path).endswith("\n6\n")
+    assert run("pyflyte", "run", "train.py", "train", cwd=tmp_path).endswith("\n1.0\n")
+
+
+def test_every_recipe_has_a_program_that_asserts_its_result():
+    recipes = (ROOT / "docs" / "recipes.md").read_text().split("\n## ")[1:]
+    assert len(recipes) >= 10
+    assert [each.partition("\n")[0] for each in recipes if not re.search(r"(?s)```python.*assert .*```", each)] == []
 
 
 def anchors(page):

@@ -1,4 +1,5 @@
 import ast
+import re
 import shutil
 import sys
 import sysconfig
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import flytekitplugins.distributed as plugin
-from tests.rigs.commands import EXAMPLES, ROOT, python, run
+from tests.rigs.commands import EXAMPLES, ROOT, python, run, write
 
 
 def test_every_export_is_documented():
@@ -84,3 +85,18 @@ def test_an_installed_package_runs_the_example_from_any_folder(source, tmp_path)
     assert not (packages / "flytekitplugins" / "__init__.py").exists()
     pyflyte = "flytekit.clis.sdk_in_container.pyflyte"
     assert run(interpreter, "-m", pyflyte, "run", example, "hello", cwd="/").endswith("[0, 1, 2, 3]\n")
+
+
+@pytest.mark.slow
+def test_mypy_sees_the_contexts_types_from_the_editable_install(tmp_path):
+    source = """
+        from flytekitplugins.distributed import get_context
+        from flytekitplugins.distributed.testing import fake_context
+
+        reveal_type((get_context().rank, get_context().run_id, get_context().log_dir))
+        with fake_context() as ctx:
+            reveal_type(ctx.world_size + 1)
+    """
+    write(tmp_path / "mypy.ini", "[mypy]\n[mypy-torch.*,flytekit.*,jax.*,tensorflow.*]\nfollow_imports = skip")
+    output = run("mypy", "--strict", write(tmp_path / "typed.py", source), cwd=tmp_path).replace("builtins.", "")
+    assert re.findall(r'type is "(.*)"', output) == ["tuple[int, str, pathlib.Path]", "int"]

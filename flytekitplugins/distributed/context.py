@@ -109,6 +109,10 @@ class DistributedTrainingContext:
     master_addr: str | None = None
     master_port: int = DEFAULT_PORT
     platform: str | None = None
+    #: The same on all ranks, restarts and retries of one call, and different for another call.
+    run_id: str | None = field(default=None, compare=False)
+    #: A folder for each host, which is stored with the task's raw data while the job runs and when it ends.
+    log_dir: Path | None = field(default=None, compare=False)
     _runtime: Runtime | None = field(default=None, repr=False, compare=False)
     _gpus: GpuShare | None = field(default=None, repr=False, compare=False)
     #: The names that ``report()`` has warned of.
@@ -211,8 +215,7 @@ class DistributedTrainingContext:
         if self._runtime is not None:
             self._runtime.report(at, numbers)
         else:
-            shown = numbers if at is None else {"step": at, **numbers}
-            logger.info("rank %s: %s", self.rank, " ".join(f"{name}={value:.10g}" for name, value in shown.items()))
+            log_report(self.rank, at, numbers)
 
     def should_stop(self, sync: bool = True) -> bool:
         """Whether to save and return. Call it on every rank once a step: it turns true at the same call on all.
@@ -296,6 +299,8 @@ if TYPE_CHECKING:
         local_world_size: int
         nnodes: int
         master_addr: str
+        run_id: str
+        log_dir: Path
 
 
 _running: DistributedTrainingContext | None = None
@@ -306,9 +311,9 @@ def get_context() -> "RankContext":
     """The context of the rank that is running, on any of its threads."""
     if _running is None:
         raise DistributedError(
-            "get_context() works only in a rank: in the function of a task with task_config=Distributed(...), or in a "
-            "script under run_script() or `flyte-distributed run`. Elsewhere, DistributedTrainingContext.detect() "
-            "finds the place."
+            "get_context() works only in a rank: in the function of a task with task_config=Distributed(...), in a "
+            "script under run_script() or `flyte-distributed run`, or under testing.fake_context(). Elsewhere, "
+            "DistributedTrainingContext.detect() finds the place."
         )
     if _when_asked:
         _when_asked()
@@ -341,12 +346,16 @@ def checkpoints_of(context: DistributedTrainingContext) -> CheckpointCalls:
     return context._job("save_checkpoint").checkpoints
 
 
-def context_of(
-    placement: Placement, runtime: Runtime | None = None, gpus: GpuShare | None = None
-) -> DistributedTrainingContext:
+def context_of(placement: Placement, **of_the_job: Any) -> DistributedTrainingContext:
     names = [each.name for each in fields(DistributedTrainingContext) if each.compare]
     values = {name: getattr(placement, name) for name in names}
-    return DistributedTrainingContext(**{**values, "hosts": list(placement.hosts)}, _runtime=runtime, _gpus=gpus)
+    return DistributedTrainingContext(**{**values, "hosts": list(placement.hosts)}, **of_the_job)
+
+
+def log_report(rank: int | None, step: float | None, numbers: Mapping[str, float]) -> None:
+    """What ``report()`` does where there is no deck to draw."""
+    shown = numbers if step is None else {"step": step, **numbers}
+    logger.info("rank %s: %s", rank, " ".join(f"{name}={value:.10g}" for name, value in shown.items()))
 
 
 def as_number(taker: str, name: str, value: Any) -> float:

@@ -73,6 +73,16 @@ class TimeLimits:
     clean_up: float = 15
     #: For a process that is itself a rank to come back from the user's function, once the job has failed.
     stuck: float = 2
+    #: Between two uploads of the logs and the curves: at first, and at most.
+    first_record: float = 3
+    later_record: float = 60
+    #: For a store that refuses one of those uploads. The next one makes up for it.
+    record_patience: float = 5
+    #: For the last upload of the curves, which the job's result waits for.
+    last_record: float = 2
+    #: For the last upload of the logs. After a failure the pod may be about to be killed.
+    last_logs: float = 300
+    last_logs_after_failure: float = 10
     #: For a framework to load and to say which GPUs it can use.
     gpu_check: float = 120
     #: For mpirun, ssh-keygen or sshd to start, and for ssh to connect.

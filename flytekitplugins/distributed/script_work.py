@@ -25,9 +25,12 @@ class ScriptWork:
     #: Set after the variables that every rank gets.
     variables: Mapping[str, str]
     checkpoint_root: str | None
+    #: Each host draws one, and host 0's counts.
+    run_id: str
 
     def __call__(self, worker: Worker) -> None:
         os.environ.update(self.variables)
+        run_id = worker.client.broadcast("started", self.run_id)
         survive_sigterm, has_asked = end_on_sigterm(), threading.Event()
 
         def when_asked() -> None:
@@ -36,7 +39,7 @@ class ScriptWork:
                 has_asked.set()
                 survive_sigterm()
 
-        run_as(worker.context(self._checkpoints(worker)), when_asked)
+        run_as(worker.context(self._checkpoints(worker), run_id), when_asked)
         if self.kind == "program":
             run_program(self.argv)
         else:

@@ -11,7 +11,7 @@ from flytekitplugins.distributed.config.transport import CONFIG_VARIABLE, dump_c
 from tests.rigs.templates import primary_container, pytorch_job, serialise
 
 SMALL, LARGE = Distributed(nnodes=2), Distributed(nnodes=4)
-REFUSAL = r"with_overrides\(task_config=...\) cannot change .*Give the other config a task of its own"
+REFUSAL = r"with_overrides\(task_config=...\) cannot change .*with_config\(nnodes=...\)"
 
 
 class Pair(NamedTuple):
@@ -113,11 +113,6 @@ def test_other_overrides_work():
 
     assert patient() == 5
     assert patient.nodes[0].metadata.retries.retries == 3
-
-
-def test_the_way_that_the_refusal_suggests_gives_each_call_its_size():
-    assert [pytorch_job(serialise(each)).worker_replicas.replicas for each in (train, train_resized)] == [2, 4]
-    assert train_resized(seed=3) == 3
 
 
 def test_a_map_task_keeps_the_job_and_the_config():

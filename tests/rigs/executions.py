@@ -5,6 +5,9 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from flyteidl.core.dynamic_job_pb2 import DynamicJobSpec
+from flyteidl.core.literals_pb2 import Literal
+
 from tests.rigs.processes import DEADLINE, wait_until
 from tests.rigs.verdicts import judge
 
@@ -30,6 +33,18 @@ class Backend:
         for index in range(len(values)):
             results.append(Execution(first.element(index)).finish())
         return [result.outputs and result.outputs["o0"] for result in results]
+
+    def run_dynamic(self, task, inputs):
+        """Runs a dynamic workflow that returns the outputs of its nodes, none of which needs another's."""
+        builder = self._cluster.job(self._file, task, inputs, fast=True).start()
+        assert builder.pods[0].wait() == 0, builder.pods[0].output
+        spec, outputs = DynamicJobSpec.FromString(builder.files()["futures.pb"]), []
+        for node in spec.nodes:
+            [template] = (each for each in spec.tasks if each.id.name == node.task_node.reference_id.name)
+            given = {each.var: Literal(scalar=each.binding.scalar) for each in node.inputs}
+            job = self._cluster.job(self._file, None, given, fast=True, template=template)
+            outputs.append(Execution(job).finish().outputs["o0"])
+        return outputs
 
     def add_secret(self, group, key, value):
         self._env[f"_FSEC_{group}_{key}".upper()] = value

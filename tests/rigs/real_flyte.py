@@ -57,6 +57,11 @@ class Backend:
         assert result.outputs, result.errors
         return result.outputs["o0"]
 
+    def run_dynamic(self, task, inputs):
+        result = self.start(task, inputs).finish()
+        assert result.outputs, result.errors
+        return result.outputs["o0"]
+
     def add_secret(self, group, key, value):
         # This fails if the name is taken, so that a secret which is not the suite's own is never replaced or removed.
         secret = {"metadata": {"name": group}, "stringData": {key: value}}

@@ -20,6 +20,7 @@ from .catalog import Catalog
 from .failures import explained
 from .layout import Folder, Labels
 from .locations import Locations
+from .stopwatch import Stopwatch
 from .storage import Storage
 from .transfers import SAVING, Downloads, confirm_visible
 
@@ -47,7 +48,7 @@ class Checkpoints:
         self._storage, self._locations, self._keep = storage, locations, keep
         self._worker, self._client, self._place = worker, worker.client, worker.place
         self._downloads = Downloads(storage, worker.folder, worker.place.restart_count)
-        self._pid = os.getpid()
+        self._pid, self._stopwatch = os.getpid(), Stopwatch(worker)
         #: How often this rank has asked each question since the barrier with that number. Every save has barriers, so
         #: the two numbers name a call in a way that all ranks share.
         self._asked: tuple[int, Counter[Question]] = (0, Counter())
@@ -69,7 +70,7 @@ class Checkpoints:
         labels = Labels(_checked(metrics) if decides else {}, tag, refers_to)
         # The hang clock runs until all ranks are here, so that it still catches one that never comes.
         client.gather(f"called save_checkpoint({step})")
-        with client.busy(), client.together():
+        with self._stopwatch.timing("saving"), client.busy(), client.together():
             try:
                 # If this fails, no rank enters the user's block, where it might wait for the others in a collective.
                 number = client.request(action="begin", step=step, background=background) if decides else None
@@ -86,13 +87,15 @@ class Checkpoints:
                 uris = sorted(set().union(*held))
                 client.request(action="submit", labels=labels.to_json(), held=uris, background=background)
             client.gather(f"handed over checkpoint {step}")
+            self._stopwatch.step = step
 
     def save_state(
         self, step: int, state: Mapping[str, Any], metrics: Mapping[str, SupportsFloat] | None, background: bool
     ) -> None:
         from . import states  # It imports torch.
 
-        states.save(state, self.save(step, metrics, background), self._worker)
+        with self._stopwatch.timing("saving"):
+            states.save(state, self.save(step, metrics, background), self._worker)
 
     def load(self, which: Which = "latest") -> Checkpoint | None:
         return next(iter(self._find(self._question(which))), None)
@@ -111,20 +114,22 @@ class Checkpoints:
         def find() -> Folder | None:
             return next((Folder.at(each.uri.rpartition("/")[0]) for each in self._find(question)), None)
 
-        return states.load(state, find, self._storage, self._worker)
+        with self._stopwatch.timing("loading"):
+            return states.load(state, find, self._storage, self._worker)
 
     def finish(self) -> None:
         """Call it when the function has ended. It waits for the background saves, and raises their failure."""
-        self._client.request(action="finish")
+        with self._stopwatch.timing("saving"):
+            self._client.request(action="finish")
 
     def download(self, folder: Folder, call: str) -> Path:
-        with self._busy():
+        with self._stopwatch.timing("loading"), self._busy():
             return self._downloads.path(folder, call)
 
     def export(self, folder: Folder) -> str:
         if self._is_forked:
             raise DistributedError("export() was called in a process that a rank has forked. Call it in the rank.")
-        with self._busy():
+        with self._stopwatch.timing("saving"), self._busy():
             return str(self._client.request(action="export", uri=folder.uri))
 
     @property
@@ -169,11 +174,12 @@ class Checkpoints:
         def host_0_sees(uri: str) -> bool:
             return bool(self._client.request(action="sees", uri=uri))
 
-        with self._client.busy():
+        with self._stopwatch.timing("loading"), self._client.busy():
             answer = self._client.request(action="load", question=astuple(question), call=call)
             found = [(Folder.at(uri), Labels.from_json(labels)) for uri, labels in answer]
             for folder, _ in found[-1:]:
                 confirm_visible(self._storage, folder, folder.manifest, self._place.current_host, host_0_sees)
+                self._stopwatch.step = folder.step
         return found
 
     def _read_the_store(self, question: Question) -> list[tuple[Folder, Labels]]:

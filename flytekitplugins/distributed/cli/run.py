@@ -27,6 +27,7 @@ from ..errors import DistributedError
 from ..frameworks import devices
 from ..log import logger
 from ..monitor.history import History
+from ..monitor.time_split import tell_time_split
 from ..placement import Placement
 from ..runtime import SHAPE_VARIABLE, JobResult, JobSpec, Plan, enrol, launch, make_plan, to_arguments
 from ..script_work import ScriptWork, plain_storage
@@ -56,6 +57,7 @@ def run(script: str | None, arguments: tuple[str, ...], **options: Any) -> None:
             job = _with_checkpoints(job, history, running)
             signals.defer_sigterm()  # This process has to live until it has reported the result.
             result = launch(job, history, _tell)
+            tell_time_split(history.snapshot().attempts)
             code = _tell(result)
             result.close()
     except (DistributedError, ValueError) as error:
@@ -90,7 +92,8 @@ def _job(argv: tuple[str, ...], options: Options, folder: Path) -> JobSpec:
         identity=identity if plan.placement.platform == "command line" else "",
         folder=folder,
         stop_signals=(signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
-        log_folder=(lambda host: Path(options["log_dir"]).absolute()) if options["log_dir"] else None,
+        logs=Path(options["log_dir"]).absolute() if options["log_dir"] else None,
+        keeps_output=bool(options["log_dir"]),
         # The framework is not among them, since a script may set its variables before it imports it.
         preload=(ScriptWork.__module__,),
     )
@@ -110,7 +113,7 @@ def _work(argv: tuple[str, ...], options: Options) -> ScriptWork:
         argv, kind = (python, "-u", *(["-m"] if options["module"] else []), *argv), "program"
     variables = {"ROLE_NAME": options["role"], "TORCHELASTIC_RUN_ID": options["rdzv_id"]}
     given = {name: value for name, value in variables.items() if value}
-    return ScriptWork(argv=argv, kind=kind, variables=given, checkpoint_root=None)
+    return ScriptWork(argv=argv, kind=kind, variables=given, checkpoint_root=None, run_id=secrets.token_hex(8))
 
 
 def _config(options: Options) -> Distributed:
@@ -175,7 +178,7 @@ def _with_checkpoints(job: JobSpec, history: History, running: ExitStack) -> Job
     from ..checkpoints.uploader import Uploader
 
     assert isinstance(job.work, ScriptWork)
-    root, storage, origin = as_root(os.fspath(job.config.checkpoint_dir)), plain_storage(), Origin(secrets.token_hex(8))
+    root, storage, origin = as_root(os.fspath(job.config.checkpoint_dir)), plain_storage(), Origin(job.work.run_id)
     service = CheckpointService(
         job.config, Locations(root), storage, origin, history, lambda: f"{root}/exported/{secrets.token_hex(8)}"
     )

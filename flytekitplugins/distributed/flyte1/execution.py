@@ -20,7 +20,9 @@ from ..config import Distributed, Kubernetes, grace_seconds, node_range, seconds
 from ..diagnosis.faults import name_some
 from ..errors import ClusterError, DistributedError
 from ..frameworks import FRAMEWORKS
+from ..monitor.history import History
 from ..placement import Placement
+from ..record.keeping import RecordKeeper
 from ..runtime import Deadline, JobResult, JobSpec, Plan, inside_rank, launch, make_plan, plan_in_process
 from . import internals
 from .checkpointing import locations_of, new_output_folder, origin_of, prepare_for_recovery
@@ -104,19 +106,20 @@ def _run(
 ) -> LiteralMap:
     params, registered = params_of(ctx), isinstance(ending, ForBackend)
     has_copies = not (registered or planned.alone)
+    origin = origin_of(ctx, inputs, registered=registered)
     work = TaskWork(
         reference=Loaded(task) if planned.in_place else refer_to(task),
         state=FlyteState.of(ctx),
         inputs=pack(inputs),
         locations=locations_of(config, ctx, inputs, registered=registered),
         keep=config.keep_checkpoints,
+        run_id=origin.run,
         output_rank=config.output_rank,
         resized=planned.resized,
         has_copies=has_copies,
         pretended=placement if placement.platform == "testing" else None,
     )
-    history = HistoryWithDecks(params.decks, is_shown=params.enable_deck)
-    origin = origin_of(ctx, inputs, registered=registered)
+    history = HistoryWithDecks(params.decks, is_shown=params.enable_deck, head_start=_age() if registered else 0)
     storage, new_output = storage_of(ctx), partial(new_output_folder, ctx)
     checkpoints = CheckpointService(config, work.locations, storage, origin, history, new_output)
     uploader = Uploader(storage)
@@ -127,6 +130,7 @@ def _run(
         name=task.name,
         identity=internals.output_prefix(params) if registered else "",
         folder=Path(ctx.file_access.get_random_local_directory()),
+        keeps_output=params.enable_deck,
         wants_gpus=registered and _asks_for_gpus(task, placement),
         preload=() if planned.in_place else _preload(task, config),
         share_results=has_copies,
@@ -136,9 +140,11 @@ def _run(
         on_late_stop=cache(partial(Prefix.of(ctx).announce_result, grace_seconds(config))) if registered else None,
         deadline=_deadline(config) if registered else None,
     )
-    with ExitStack() as running:
+    record = _keep_record(job, history, ctx, origin.run, registered=registered)
+    with record.finishing(), ExitStack() as running:
 
         def clean_up(result: JobResult) -> None:
+            record.job_ended(has_failed=result.verdict is not None)
             running.close()
             for member in planned.members:
                 remove_local_files(job.folder / member.host, has_failed=result.verdict is not None)
@@ -147,7 +153,8 @@ def _run(
 
         def on_stuck(result: JobResult) -> int:
             clean_up(result)  # The process ends without leaving this block.
-            return ending.conclude(result)
+            with record.finishing():
+                return ending.conclude(result)
 
         if params.enable_deck and planned.leads:
             running.enter_context(live_deck(history, task.name))
@@ -163,7 +170,20 @@ def _run(
         if history.snapshot().restart:  # Restarted ranks import the files again.
             _warn_of_edits(history)
         clean_up(result)
-    return ending.finish(result, planned.placement.rank)
+        return ending.finish(result, planned.placement.rank)
+
+
+def _keep_record(job: JobSpec, history: History, ctx: FlyteContext, run_id: str, *, registered: bool) -> RecordKeeper:
+    raw, attempts = ctx.file_access.raw_output_prefix.rstrip("/"), []
+    if registered:
+        prefix = Prefix.of(ctx)
+        attempts = [each.uri for each in (*reversed(prefix.earlier()), prefix)]
+    logs = f"{raw}/logs-{run_id}" if registered or ctx.file_access.is_remote(raw) else None
+    return RecordKeeper(job, history, storage_of(ctx), logs, attempts)
+
+
+def _age() -> float:
+    return time.time() - psutil.Process().create_time()
 
 
 def _asks_for_gpus(task: Task, placement: Placement) -> bool:
@@ -176,7 +196,7 @@ def _deadline(config: Distributed) -> Deadline | None:
     """The operator checks ``active_deadline`` only when something else changes, and leaves no time to save."""
     if not isinstance(config.target, Kubernetes) or config.target.active_deadline is None:
         return None
-    limit, elapsed = seconds(config.target.active_deadline), time.time() - psutil.Process().create_time()
+    limit, elapsed = seconds(config.target.active_deadline), _age()
     return Deadline(time.monotonic() + limit - elapsed, f"its active_deadline of {limit:g} s")
 
 

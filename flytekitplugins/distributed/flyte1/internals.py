@@ -1,5 +1,6 @@
 """Every use of a name that flytekit keeps private, and every patch of it. A test fails when one of them changes."""
 
+import copy
 import functools
 import os
 import sys
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 from flytekit import ExecutionParameters, FlyteContext, FlyteDirectory, FlyteFile, PodTemplate, PythonFunctionTask
 from flytekit.core.array_node_map_task import ArrayNodeMapTask
 from flytekit.core.checkpointer import SyncCheckpoint
+from flytekit.core.context_manager import FlyteEntities
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.core.legacy_map_task import MapPythonTask
 from flytekit.core.node import Node
@@ -118,6 +120,19 @@ def inspect_map_tasks(kind: type[T], inspect: Callable[[T, Any], None]) -> None:
 
     for mapper_class in (ArrayNodeMapTask, MapPythonTask):
         mapper_class.__init__ = followed(mapper_class.__init__)  # type: ignore[method-assign]
+
+
+def copy_of(task: PythonFunctionTask[Any], name: str, config: object) -> Any:
+    """A task of another name and config. Its container still loads the original, by its function's name."""
+    variant = copy.copy(task)
+    vars(variant).update(_name=name, _task_config=config, _metadata=copy.copy(task.metadata))
+    FlyteEntities.entities.append(variant)
+    return variant
+
+
+def extend_name(mapper: Any, suffix: str) -> None:
+    """A map task is named after its function alone, so that those of two variants would replace each other."""
+    mapper._name += suffix
 
 
 def checkpoint_paths(params: ExecutionParameters) -> tuple[str, str | None] | None:

@@ -10,8 +10,8 @@ from ..monitor.history import History
 class HistoryWithDecks(History):
     """Adds the ranks' decks to host 0's task process's. If ranks use the same name, the lowest rank's deck wins."""
 
-    def __init__(self, decks: list[Deck], *, is_shown: bool) -> None:
-        super().__init__(finds_stragglers=is_shown)
+    def __init__(self, decks: list[Deck], *, is_shown: bool, head_start: float = 0) -> None:
+        super().__init__(finds_stragglers=is_shown, head_start=head_start)
         self._decks = decks
         self._authors: dict[str, int] = {}
 

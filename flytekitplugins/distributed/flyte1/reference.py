@@ -95,6 +95,7 @@ Reference = Loaded | Imported | Pickled
 
 
 def refer_to(task: Task) -> Imported | Pickled:
+    task = getattr(task, "original", task)  # A rank needs only the function, and is sent what it needs of the config.
     home = task.task_function.__module__
     for name in (home, task.instantiated_in, "__main__"):
         module = sys.modules.get(name)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from flyteidl.core.tasks_pb2 import ExtendedResources
 from flytekit import FlyteContext, PodTemplate, PythonFunctionTask
@@ -19,8 +19,10 @@ from ..config import Distributed
 from ..config.input_fields import fields_in
 from ..config.transport import CONFIG_VARIABLE, dump_config, load_config
 from ..targets import target_of
-from . import internals
+from . import internals, variants
 from .checkpointing import check_input_fields
+
+T = TypeVar("T", bound="RegisteredTask")
 
 
 def _each_once(variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -56,6 +58,9 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
             )
         super().__init__(task_config=task_config, task_function=task_function, **kwargs)
         check_input_fields(self.name, task_config, self.interface.inputs)
+        #: The task that the decorator made, which is another one only for those that ``with_config()`` makes.
+        self.original: RegisteredTask = self
+        self._variants: dict[str, Any] = {}
         # Flyte puts the task's labels on the job, which Kueue reads, and the template's on the pods, which
         # autoscalers and meshes read. On one host those are one object, so here each gets both.
         self._declared_labels, self._declared_annotations = self.metadata.labels or {}, self.metadata.annotations or {}
@@ -64,6 +69,16 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
             self.metadata.annotations = {**(given.annotations or {}), **self._declared_annotations}
         internals.adjust_overriding_templates(RegisteredTask, RegisteredTask.overriding_template)
         internals.inspect_map_tasks(RegisteredTask, RegisteredTask.adopt_mapper)
+
+    def with_config(self: T, **fields: Any) -> T:
+        """A task with the same function, a name of its own, and these fields of ``Distributed`` changed."""
+        config = variants.changed(self.task_config, fields)
+        name = self.original.name + variants.suffix_of(config)
+        if name not in self._variants:
+            check_input_fields(name, config, self.interface.inputs)
+            self._variants[name] = internals.copy_of(self.original, name, config)
+        variant: T = self._variants[name]
+        return variant
 
     @property
     def task_config(self) -> Distributed:
@@ -137,6 +152,7 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
     def adopt_mapper(self, mapper: Any) -> None:
         """Refuses a ``map_task`` of this task that would go wrong, and has its local runs refuse overrides too."""
         mapper.local_execute = partial(self._execute_mapper_locally, mapper)
+        internals.extend_name(mapper, self.name.removeprefix(self.original.name))
         config = self.task_config
         if reason := target_of(config).map_refusal:
             raise ValueError(f"map_task cannot run {self.name}: {reason}")
@@ -178,9 +194,6 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         name = self.task_function.__name__
         raise ValueError(
             f"with_overrides(task_config=...) cannot change {self.name}: Flyte keeps one config per task, so every "
-            "call would get the last override. Give the other config a task of its own, with the same inputs and "
-            "outputs:\n\n"
-            "    @task(task_config=Distributed(...))\n"
-            f"    def {name}_resized(...):\n"
-            f"        return {name}.task_function(...)"
+            f"call would get the last override. Call {name}.with_config(nnodes=...)(...) instead, which makes a task "
+            "of its own with the fields that you give."
         )

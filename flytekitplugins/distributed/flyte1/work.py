@@ -59,6 +59,7 @@ class TaskWork:
     inputs: str
     locations: Locations
     keep: Keep
+    run_id: str
     output_rank: int | str
     #: Whether this is a local run in another shape than the task's, which may lack ``output_rank``.
     resized: bool
@@ -75,7 +76,7 @@ class TaskWork:
         root = self._output_rank(worker.place)
         with self.state.entered(worker.folder) as (base, for_inputs):
             checkpoints = Checkpoints(storage_of(base), self.locations, self.keep, worker)
-            context = worker.context(checkpoints, self.pretended)
+            context = worker.context(checkpoints, self.run_id, self.pretended)
             with running_as(context), with_context(context) as ctx, self._sending_decks(task, worker):
                 with _failing_retryably(self.state.mode), loading_onto_own_gpu(worker.gpus):
                     inputs = self._convert_inputs(task, ctx, for_inputs)
@@ -127,7 +128,7 @@ class TaskWork:
         if worker.place.rank == 0 and not FileAccessProvider.is_remote(prefix):
             os.makedirs(prefix, exist_ok=True)
             prefix = tempfile.mkdtemp(dir=prefix)  # A host that sees this new name shares the file system.
-        root, prefix = worker.client.broadcast("started", [self.locations.root, prefix])
+        root, prefix, run_id = worker.client.broadcast("started", [self.locations.root, prefix, self.run_id])
         reached = FileAccessProvider.is_remote(prefix) or os.path.isdir(prefix)
         files = [name for name, output in task.interface.outputs.items() if outputs.is_file_backed(output.type)]
         if files and not reached:
@@ -138,7 +139,7 @@ class TaskWork:
             )
         worker.client.gather("checked the storage")
         state = replace(self.state, raw_output_prefix=prefix) if reached else self.state
-        return replace(self, state=state, locations=Locations(root))
+        return replace(self, state=state, locations=Locations(root), run_id=run_id)
 
     def _convert_inputs(self, task: Task, ctx: FlyteContext, access: SharedInputs) -> dict[str, Any]:
         with FlyteContextManager.with_context(ctx.with_file_access(access)) as converting, access.sharing_paths():

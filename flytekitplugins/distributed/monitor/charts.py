@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
+from .figures import duration, figure
 from .series import Point
-from .status import duration, figure
 from .stragglers import StepTimes
 
 #: Values beyond this are drawn at it, so that differences between them stay finite.

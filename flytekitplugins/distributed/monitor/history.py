@@ -7,14 +7,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
 from ..frameworks.collectives import Arrivals
 from ..log import logger
 from .lateness import Lateness
 from .observer import Observer, Progress
-from .series import Curve, Series
+from .series import Curve, Series, continued
+from .snapshot import LARGEST_STEP, Failure, RankRecord, SavedCheckpoint, Snapshot, State
+from .timeline import Activity, AttemptTimes, Timeline
 
 #: The metric in which a rank tells how long its own share of a step took, without the wait for its peers.
 WORK_METRIC = "work_seconds"
@@ -28,95 +29,9 @@ _NAME_LENGTH = 80
 _LINE_LENGTH = 300
 _WARNING_LENGTH = 2000
 _FAILURE_LENGTH = 50_000
-#: Above this a float no longer tells one step from the next.
-_LARGEST_STEP = 2**53
-#: What is left of the earlier batches' weight after each new one, so that a pace follows the last ten or so.
-_DECAY = 0.9
 
 # Terminal sequences, controls other than tab and newline, and the surrogates that UTF-8 cannot hold.
 _UNPRINTABLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-
-State = Literal["starting", "joining", "running", "failing", "succeeded", "failed"]
-
-
-@dataclass(frozen=True)
-class Pace:
-    """Seconds per step, as two sums in which recent batches weigh most."""
-
-    seconds: float = 0.0
-    steps: float = 0.0
-
-    def after(self, seconds: float, steps: float) -> "Pace":
-        if not (0 <= seconds < _LARGEST_STEP and steps >= 0):
-            return self
-        decay = _DECAY if steps else 1.0
-        return Pace((self.seconds + seconds) * decay, (self.steps + steps) * decay)
-
-    @property
-    def per_step(self) -> float | None:
-        return self.seconds / self.steps if self.seconds > 1e-9 and self.steps > 1e-9 else None
-
-
-@dataclass(frozen=True)
-class RankRecord:
-    """What host 0's task process remembers of one rank."""
-
-    step: float | None = None
-    #: By the time between calls of ``report()``.
-    pace: Pace = Pace()
-    #: By what the rank reported as ``WORK_METRIC``.
-    work: Pace = Pace()
-    lines: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Failure:
-    """One failure of the ranks, as host 0's task process remembers it."""
-
-    #: Seconds since the job began.
-    at: float
-    restart: int
-    rank: int | None
-    #: How far the ranks had come.
-    step: float | None
-    cause: str
-    details: str
-
-
-@dataclass(frozen=True)
-class SavedCheckpoint:
-    """One save, as host 0's task process remembers it."""
-
-    at: float
-    step: int
-    uri: str
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """The job at one moment. Its text is free of control characters, but is not escaped."""
-
-    state: State
-    elapsed: float
-    #: (hosts present, hosts expected)
-    joined: tuple[int, int]
-    restart: int
-    #: ``hosts[rank]``; empty until the ranks are up.
-    hosts: tuple[str, ...]
-    ranks: Mapping[int, RankRecord]
-    #: The lowest rank that reports, whose step and pace stand for the job's.
-    leader: RankRecord
-    #: By rank, the share of a step in which it does not wait for a slower rank. It is empty until that is known.
-    busy_shares: Mapping[int, float]
-    metrics: Mapping[str, Curve]
-    #: Whether more than ``MAX_METRICS`` names were reported.
-    metrics_dropped: bool
-    #: The latest few, oldest first.
-    failures: tuple[Failure, ...]
-    checkpoints: tuple[SavedCheckpoint, ...]
-    checkpoint_count: int
-    #: The first few different ones.
-    warnings: tuple[str, ...]
 
 
 class History(Observer):
@@ -125,8 +40,15 @@ class History(Observer):
     To find stragglers, each rank has to pause for some milliseconds now and then. So only a deck asks for that.
     """
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic, *, finds_stragglers: bool = False) -> None:
+    def __init__(
+        self, clock: Callable[[], float] = time.monotonic, *, finds_stragglers: bool = False, head_start: float = 0
+    ) -> None:
         self.version = 0
+        #: Where the hosts' log folders are kept.
+        self.logs: str | None = None
+        self._timeline = Timeline(clock, head_start)
+        self._earlier_attempts: tuple[AttemptTimes, ...] = ()
+        self._earlier_curves: Mapping[str, Curve] = {}
         self._lock = threading.Lock()
         self._clock = clock
         self._began = clock()
@@ -146,14 +68,22 @@ class History(Observer):
         self._checkpoint_count = 0
         self._warnings: list[str] = []
 
+    def go_on_from(self, attempts: Sequence[AttemptTimes], curves: Mapping[str, Curve]) -> None:
+        """Takes what the earlier attempts have recorded, in place of what an earlier call gave."""
+        with self._changing():
+            self._earlier_attempts = tuple(attempts)
+            self._earlier_curves = {_one_line(name, _NAME_LENGTH): curve for name, curve in curves.items()}
+
     def joining(self, present: int, expected: int) -> None:
         with self._changing():
+            self._timeline.joining(present >= expected)
             self._joined = (present, expected)
             if self._state in ("starting", "joining"):  # A host may also join an elastic job that is running.
                 self._state = "joining" if present < expected else "starting"
 
     def started(self, restart: int, hosts: Sequence[str]) -> None:
         with self._changing():
+            self._timeline.started()
             if restart != self._restart:
                 self._leader = None
                 self._ranks = {rank: RankRecord(lines=old.lines) for rank, old in self._ranks.items()}
@@ -164,10 +94,11 @@ class History(Observer):
             self._lateness = Lateness(hosts, self._clock()) if self._finds_stragglers and len(hosts) > 1 else None
 
     def progressed(self, rank: int, progress: Progress) -> None:
-        samples = [(step, metrics) for step, metrics in progress.samples if abs(step) <= _LARGEST_STEP]
+        samples = [(step, metrics) for step, metrics in progress.samples if abs(step) <= LARGEST_STEP]
         if not samples:
             return
         with self._changing():
+            self._timeline.progressed(rank, progress, samples[0][0], samples[-1][0])
             old = self._ranks.get(rank, RankRecord())
             step, pace, work = samples[-1][0], old.pace, old.work
             if old.step is not None and progress.elapsed is not None:
@@ -203,6 +134,11 @@ class History(Observer):
         with self._changing():
             self._checkpoints.append(SavedCheckpoint(self._elapsed(), step, _one_line(uri, 2048)))
             self._checkpoint_count += 1
+            self._timeline.checkpointed(step)
+
+    def spent(self, activity: Activity, seconds: float, step: int | None) -> None:
+        with self._changing():
+            self._timeline.spent(activity, seconds, step)
 
     def warned(self, text: str) -> None:
         """Also logs the warning, unless it repeats one that is on record."""
@@ -221,12 +157,14 @@ class History(Observer):
         cause, _, details = _UNPRINTABLE.sub("", text).partition("\n")
         with self._changing():
             self._state = "failing"
+            self._timeline.failed()
             self._failures.append(
                 Failure(self._elapsed(), restart, rank, self._leading().step, cause, details.strip("\n"))
             )
 
     def finished(self, succeeded: bool) -> None:
         with self._changing():
+            self._timeline.finished(succeeded)
             self._state, self._took = "succeeded" if succeeded else "failed", self._elapsed()
 
     def snapshot(self) -> Snapshot:
@@ -240,12 +178,14 @@ class History(Observer):
                 ranks=dict(self._ranks),
                 leader=self._leading(),
                 busy_shares=self._lateness.busy_shares if self._lateness else {},
-                metrics={name: series.curve() for name, series in self._series.items()},
+                metrics=self._curves(),
                 metrics_dropped=self._metrics_dropped,
                 failures=tuple(self._failures),
                 checkpoints=tuple(self._checkpoints),
                 checkpoint_count=self._checkpoint_count,
                 warnings=tuple(self._warnings),
+                attempts=(*self._earlier_attempts, self._timeline.times()),
+                logs=self.logs,
             )
 
     @contextmanager
@@ -253,6 +193,12 @@ class History(Observer):
         with self._lock:
             self.version += 1
             yield
+
+    def _curves(self) -> dict[str, Curve]:
+        curves = dict(self._earlier_curves)
+        for name, series in self._series.items():
+            curves[name] = continued(curves[name], series.curve()) if name in curves else series.curve()
+        return dict(list(curves.items())[-MAX_METRICS:])
 
     def _elapsed(self) -> float:
         return self._clock() - self._began if self._took is None else self._took

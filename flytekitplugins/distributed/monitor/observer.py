@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from ..frameworks.collectives import Arrivals
 from ..log import logger
@@ -19,6 +19,8 @@ class Progress:
     elapsed: float | None
     #: (step, metrics). Without a step from the caller, the step is the number of calls so far. Values may be NaN.
     samples: Sequence[tuple[float, Mapping[str, float]]]
+    #: How many seconds ago the rank made its very first call, and its last.
+    ages: tuple[float, float] = (0, 0)
 
 
 class Observer:
@@ -48,6 +50,9 @@ class Observer:
 
     def checkpointed(self, step: int, uri: str) -> None:
         """A checkpoint is stored for all ranks."""
+
+    def spent(self, activity: Literal["saving", "loading"], seconds: float, step: int | None) -> None:
+        """Rank 0 has been held up by a checkpoint, that of ``step`` if it has saved or found one."""
 
     def warned(self, text: str) -> None:
         """The job goes on, but its result may not be what the user expects. Any thread may call this."""

@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from html import escape
 
 from .charts import curve_chart, rank_chart
-from .history import MAX_METRICS, WORK_METRIC, Failure, History, Snapshot
+from .figures import count, duration, figure, rate, step_number
+from .history import MAX_METRICS, WORK_METRIC, History
 from .series import Curve
-from .status import count, duration, figure, rate, step_number
+from .snapshot import Failure, Snapshot
 from .stragglers import StepTimes, step_times
 from .style import STYLE
+from .time_split import KEPT, split_time
 
 #: Up to this many ranks each get a row and their lines unfolded; with more, only those that stand out do.
 _FEW = 8
@@ -23,9 +25,11 @@ def render(history: History, task_name: str) -> str:
         _cause(job),
         _warnings(job),
         _metrics(job),
+        _time_split(job),
         _step_times(job, times),
         _events(job),
         _last_lines(job, times),
+        _logs(job),
         _hosts(job, times),
     )
     return f'<style>{STYLE}</style><div class="fd">{"".join(sections)}</div>'
@@ -40,6 +44,7 @@ def _heading(job: Snapshot, task_name: str) -> str:
         "Step": "-" if job.leader.step is None else step_number(job.leader.step),
         "Rate": rate(per_step) if per_step else "-",
         "Time": duration(job.elapsed),
+        **({"Attempt": len(job.attempts)} if len(job.attempts) > 1 else {}),
         "Restarts": job.restart,
         "Checkpoints": job.checkpoint_count,
     }
@@ -86,6 +91,28 @@ def _figure(job: Snapshot, name: str, curve: Curve) -> str:
         body += f'<p class="bad">NaN or infinite, first seen at step {step_number(step)} on rank {rank}</p>'
     caption = f"<figcaption><span>{escape(name)}</span><b>{figure(curve.latest)}</b></figcaption>"
     return f"<figure>{caption}{body}</figure>"
+
+
+def _time_split(job: Snapshot) -> str:
+    split = split_time(job.attempts)
+    if not split.total:
+        return ""
+    rows = "".join(
+        f'<tr><td class="fit">{name.capitalize()}</td>'
+        f'<td><div class="bar{" kept" if name == KEPT else ""}" style="width:{seconds / split.total:.1%}"></div></td>'
+        f'<td class="fit">{duration(seconds) if seconds else "-"}</td>'
+        f'<td class="fit note">{seconds / split.total:.0%}</td></tr>'
+        for name, seconds in split.seconds.items()
+    )
+    whole = f"{duration(split.total)} in {count(split.attempts, 'attempt')}."
+    return f"<h2>Where the time went</h2><table>{rows}</table>{_note(f'{whole} <b>{split.advice}</b>')}"
+
+
+def _logs(job: Snapshot) -> str:
+    if not job.logs:
+        return ""
+    where = f"<code>{escape(job.logs)}</code> has a folder for each host, with its <code>ctx.log_dir</code>."
+    return f"<h2>Logs</h2><p>{where} A rank's output is in <code>rank-N.log</code>.</p>"
 
 
 def _step_times(job: Snapshot, times: StepTimes) -> str:

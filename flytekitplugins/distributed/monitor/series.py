@@ -37,6 +37,18 @@ class Curve:
     first_not_finite: tuple[int, float] | None
 
 
+def continued(earlier: Curve, later: Curve) -> Curve:
+    """A later attempt's values replace the earlier ones from its first step on."""
+    first = later.points[0].step if later.points else math.inf
+    points = [*(point for point in earlier.points if point.step < first), *later.points]
+    while len(points) > MAX_POINTS:
+        # The two neighbours that are nearest, so that neither attempt's part loses more detail than the other's.
+        at = min(range(len(points) - 1), key=lambda index: points[index + 1].step - points[index].step)
+        points[at : at + 2] = [points[at].merged(points[at + 1])]
+    old = earlier.first_not_finite
+    return Curve(tuple(points), later.latest, old if old and old[1] < first else later.first_not_finite)
+
+
 class Series:
     """One metric, in host 0's task process. It keeps ranges of steps, whose width doubles when there are too many."""
 

@@ -41,6 +41,7 @@ vertical-align:3px;white-space:nowrap}
 .fd td.fit{width:1%;white-space:nowrap}
 .fd .bar{height:11px;border-radius:2px;background:var(--tint)}
 .fd .bar.slow{background:var(--slow)}
+.fd .bar.kept{background:var(--good)}
 .fd .hosts{display:grid;grid-template-columns:repeat(auto-fill,minmax(270px,1fr));gap:6px 16px;font-size:12px}
 .fd .rank{display:inline-block;min-width:26px;margin:2px 2px 0 0;padding:1px 2px;border-radius:3px;font-size:11px;
 text-align:center;background:#ece6fb}

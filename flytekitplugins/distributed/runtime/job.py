@@ -30,14 +30,20 @@ class Worker:
     client: RankClient
     #: Shared by the ranks of this host. It outlives the job.
     folder: Path
+    log_dir: Path
     gpus: GpuShare
     #: What the work leaves to be done after its threads and exit handlers, before the rank counts as finished.
     last_steps: list[Callable[[], object]] = field(default_factory=list)
 
-    def context(self, checkpoints: CheckpointCalls, pretended: Placement | None = None) -> DistributedTrainingContext:
+    def context(
+        self, checkpoints: CheckpointCalls, run_id: str, pretended: Placement | None = None
+    ) -> DistributedTrainingContext:
         """The context that the user's code gets in this rank."""
         runtime = Runtime(self.client.report, self.client.should_stop, self.client.warn, checkpoints)
-        return context_of(pretended or self.place, runtime, self.gpus)
+        self.log_dir.mkdir(parents=True, exist_ok=True)
+        return context_of(
+            pretended or self.place, _runtime=runtime, _gpus=self.gpus, run_id=run_id, log_dir=self.log_dir
+        )
 
 
 #: Runs on every rank and returns JSON or None. It is pickled for ranks that we start, and never leaves its host.
@@ -73,8 +79,10 @@ class JobSpec:
     wants_gpus: bool = False
     #: Further signals that stop the job as SIGTERM does. This host's ranks then get that signal in its place.
     stop_signals: tuple[int, ...] = ()
-    #: Given a host's name, the folder for a file with each rank's output.
-    log_folder: Callable[[str], Path] | None = None
+    #: The log folder of all of this process's hosts. By default each has its own, beside ``folder``'s others.
+    logs: Path | None = None
+    #: Whether each rank's output is also written to a file in its host's log folder.
+    keeps_output: bool = False
     #: Modules for the fork server to import. None of them may be the user's.
     preload: tuple[str, ...] = ()
     #: Whether every task process needs the results, or only host 0's.
@@ -91,6 +99,13 @@ class JobSpec:
     on_late_stop: Callable[[], None] | None = None
     deadline: Deadline | None = None
 
+    def log_dir(self, host: str) -> Path:
+        return log_dir_of(self.folder / host, self.logs)
+
+
+def log_dir_of(host_folder: Path, chosen: Path | None) -> Path:
+    return chosen or host_folder.parent / "logs" / host_folder.name
+
 
 @dataclass(frozen=True, kw_only=True)
 class RankSetup:
@@ -106,6 +121,8 @@ class RankSetup:
     preload: tuple[str, ...]
     work_ends_at_exit: bool
     shrinking: str
+    #: The log folder that the job has chosen for all hosts, if any.
+    logs: Path | None
     env: dict[str, str]
     cwd: str
     path: list[str]
@@ -129,6 +146,7 @@ def make_setup(job: JobSpec, member: Member) -> RankSetup:
         preload=job.preload,
         work_ends_at_exit=job.work_ends_at_exit,
         shrinking=plan.shrinking,
+        logs=job.logs,
         env=env,
         cwd=os.getcwd(),
         path=list(sys.path),

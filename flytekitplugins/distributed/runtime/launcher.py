@@ -197,7 +197,7 @@ class _ControlThread(threading.Thread):
         for notice in plan.notices:
             logger.info("%s", notice)
         has_status = plan.leads and not plan.in_place
-        files = RankLogs({each.index: job.log_folder(each.host) for each in plan.members} if job.log_folder else {})
+        files = RankLogs({each.index: job.log_dir(each.host) for each in plan.members} if job.keeps_output else {})
         console = Console(job.config.log_ranks, partial(status_line, self._history) if has_status else str, files)
         try:
             try:

@@ -158,3 +158,17 @@ def test_every_pod_gets_a_secret(backend):
 
 def test_each_element_of_a_map_task_is_a_job_with_its_own_retries(backend):
     assert backend.run_mapped("mapped", "times_hosts", "number", [10, 20]) == [20, 40]
+
+
+def test_a_dynamic_workflow_runs_one_function_on_1_2_and_3_hosts(backend):
+    assert backend.run_dynamic("on_each_size", {"sizes": [1, 2, 3]}) == [100, 200, 300]
+
+
+def test_the_log_of_a_failed_rank_can_be_read_after_its_pod_has_gone(backend):
+    execution = backend.start("fails_with_a_deck")
+    assert "raised ValueError" in execution.finish().errors[0]
+    execution.await_no_running_pod()
+    folder = re.search(r"logs are stored in (\S+)", execution.log(0))[1] + f"/{execution.pod(1)}"
+    result = backend.start("reads", {"uris": [f"{folder}/rank-1.log", f"{folder}/traces/step-41.json"]}).finish()
+    assert result.outputs == {"o0": ["".join(f"batch {number}\n" for number in range(42)), "a trace"]}
+    assert "batch 0" not in execution.log(1)

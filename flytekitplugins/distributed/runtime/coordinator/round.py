@@ -104,6 +104,8 @@ class Round:
                 self._observer.arrived(rank, event.arrivals)
             case m.Busy():
                 self._watchdog.set_busy(rank, event.is_busy, self._now)
+            case m.Spent():
+                self._observer.spent(event.activity, event.seconds, event.step)
             case m.Warned():
                 self._observer.warned(event.text)
             case m.Pages():

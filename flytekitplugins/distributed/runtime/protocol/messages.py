@@ -4,7 +4,7 @@ A rank never talks to the coordinator directly. Its host's agent wraps what it s
 ``ToRanks`` for it. A ``restart`` field is the number of restarts so far. It shows which messages are stale.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -149,6 +149,14 @@ class Busy(Message):
     is_busy: bool
 
 
+class Spent(Message):
+    """Rank 0 has been held up by a checkpoint, that of ``step`` if it has saved or found one."""
+
+    activity: Literal["saving", "loading"]
+    seconds: float
+    step: int | None
+
+
 class Warned(Message):
     """A warning for host 0's log and the deck."""
 
@@ -250,6 +258,7 @@ RankEvent = (
     | Reported
     | Printed
     | Busy
+    | Spent
     | Warned
     | Pages
     | AtBarrier

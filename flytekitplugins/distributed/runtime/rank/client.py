@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
-from typing import Any
+from typing import Any, Literal
 
 from ...diagnosis.exceptions import capture, of_bug
 from ...diagnosis.faults import Fault
@@ -86,6 +86,9 @@ class RankClient:
     def warn(self, text: str) -> None:
         """Shows a warning in host 0's log and in the deck, whichever ranks' output is shown."""
         self._send(m.Warned(text))
+
+    def spent(self, activity: Literal["saving", "loading"], seconds: float, step: int | None) -> None:
+        self._send(m.Spent(activity, seconds, step))
 
     def send_pages(self, html: dict[str, str]) -> None:
         self._send(m.Pages(html))

@@ -20,7 +20,7 @@ from ...diagnosis.exceptions import capture, of_breakpoint, of_shrunk_run
 from ...diagnosis.faults import Fault, Kind
 from ...frameworks.devices import GpuShare, share_of
 from ...frameworks.framework import Framework
-from ..job import RankSetup, Work, Worker
+from ..job import RankSetup, Work, Worker, log_dir_of
 from ..protocol.framing import BlockingChannel, Closed
 from ..protocol.messages import Done, Failed, RankConnected
 from ..run_directory import RunDirectory
@@ -191,4 +191,4 @@ class Rank:
             self._framework.start(reserved)
         # A framework may have set a handler of its own, as JAX does.
         self._cleanup.enter_context(surviving_sigterm(client.wakeup_fd))
-        return Worker(place, client, Path(folder), gpus, self._last_steps)
+        return Worker(place, client, Path(folder), log_dir_of(Path(folder), setup.logs), gpus, self._last_steps)

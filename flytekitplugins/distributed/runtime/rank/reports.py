@@ -34,7 +34,7 @@ class Reports:
 
     def __init__(self) -> None:
         self._calls = self._calls_taken = 0
-        self.last_call = 0.0
+        self.last_call = self._first_call = 0.0
         #: The names that are passed on: the first that the rank has reported.
         self._names: dict[str, None] = {}
         self._last_call_taken: float | None = None
@@ -44,6 +44,8 @@ class Reports:
     def add(self, step: float | None, metrics: Mapping[str, float]) -> None:
         self._calls = calls = self._calls + 1
         self.last_call = time.monotonic()
+        if calls == 1:
+            self._first_call = self.last_call
         sample, samples, names = (calls, calls if step is None else step, metrics), self._samples, tuple(metrics)
         thinned = samples.get(names)
         if thinned is None:
@@ -69,6 +71,7 @@ class Reports:
             calls=calls - self._calls_taken,
             elapsed=None if self._last_call_taken is None else last_call - self._last_call_taken,
             samples=[(step, self._narrowed(metrics)) for _, (_, step, metrics) in sorted(by_call.items())],
+            ages=(time.monotonic() - self._first_call, time.monotonic() - last_call),
         )
         self._calls_taken, self._last_call_taken = calls, last_call
         return batch

@@ -5,7 +5,7 @@ import signal
 import time
 
 import psutil
-from flytekit import Resources, Secret, current_context, map_task, task, workflow
+from flytekit import FlyteFile, Resources, Secret, current_context, dynamic, map_task, task, workflow
 from flytekit.exceptions.user import FlyteRecoverableException
 
 from flytekitplugins.distributed import Distributed, Kubernetes
@@ -185,3 +185,29 @@ def times_hosts(number: int) -> int:
 @workflow
 def mapped(numbers: list[int]) -> list[int]:
     return map_task(times_hosts)(number=numbers)
+
+
+@dynamic(**SMALL)
+def on_each_size(sizes: list[int]) -> list[int]:
+    return [times_hosts.with_config(nnodes=hosts)(number=100) for hosts in sizes]
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=1, log_ranks=[0]), enable_deck=True, **SMALL)
+def fails_with_a_deck() -> None:
+    ctx = context()
+    if ctx.rank == 1:
+        (ctx.log_dir / "traces").mkdir()
+        (ctx.log_dir / "traces" / "step-41.json").write_text("a trace")
+        print("\n".join(f"batch {number}" for number in range(42)))
+        raise ValueError("the loss is not a number")
+    time.sleep(3600)
+
+
+@task(**SMALL)
+def reads(uris: list[str]) -> list[str]:
+    """Only a pod is sure to have the rights to the store."""
+    texts = []
+    for uri in uris:
+        with FlyteFile(uri).open("r") as file:
+            texts.append(file.read())
+    return texts

@@ -1,0 +1,93 @@
+"""The job behind ``testing.fake_context()``. It is a real one, whose only rank lends its place to the caller."""
+
+import os
+import secrets
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import clusters
+from .checkpoints.layout import Origin
+from .checkpoints.locations import Locations
+from .checkpoints.ranks import Checkpoints
+from .checkpoints.service import CheckpointService
+from .checkpoints.uploader import Uploader
+from .config import Distributed
+from .context import Runtime, get_context, log_report, running_as
+from .log import logger
+from .monitor.history import History
+from .runtime import JobSpec, Worker, launch, plan_in_process
+from .script_work import plain_storage
+
+if TYPE_CHECKING:
+    from .context import RankContext
+
+
+@contextmanager
+def as_the_only_rank(stop_at: int | None) -> Iterator["RankContext"]:
+    with ExitStack() as running:
+        folder = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="distributed-")))
+        config, run_id, locations = Distributed(), secrets.token_hex(8), Locations(str(folder / "checkpoints"))
+        worker = running.enter_context(_lent_worker(config, folder, locations, run_id))
+        checkpoints = Checkpoints(plain_storage(), locations, config.keep_checkpoints, worker)
+        runtime = Runtime(partial(log_report, 0), _stopping_at(stop_at), logger.warning, checkpoints)
+        running.enter_context(running_as(context := replace(worker.context(checkpoints, run_id), _runtime=runtime)))
+        if "flytekit" in sys.modules:
+            from .flyte1.state import with_context
+
+            running.enter_context(with_context(context))
+        yield get_context()
+        checkpoints.finish()
+
+
+def _stopping_at(call: int | None) -> Callable[[bool], bool]:
+    calls = 0
+
+    def should_stop(sync: bool) -> bool:
+        nonlocal calls
+        calls += 1
+        return call is not None and calls >= call
+
+    return should_stop
+
+
+@contextmanager
+def _lent_worker(config: Distributed, folder: Path, locations: Locations, run_id: str) -> Iterator[Worker]:
+    """Runs the job on another thread, where the rank's work is to wait until the block has ended."""
+    lent: Future[Worker] = Future()
+    returned, history, storage = threading.Event(), History(), plain_storage()
+
+    def work(worker: Worker) -> None:
+        lent.set_result(worker)
+        returned.wait()
+
+    def new_output() -> str:
+        return str(folder / secrets.token_hex(8))
+
+    service = CheckpointService(config, locations, storage, Origin(run_id), history, new_output)
+    plan, uploader = plan_in_process(config, clusters.local(), os.environ), Uploader(storage)
+    job = JobSpec(
+        config=config, plan=plan, work=work, name="fake_context", folder=folder, service=service, host_service=uploader
+    )
+
+    def run() -> None:
+        with closing(service), closing(uploader), closing(launch(job, history, lambda _: 1)) as result:
+            if result.verdict:
+                raise result.verdict.to_exception()
+
+    with ThreadPoolExecutor(1) as thread:
+        ended = thread.submit(run)
+        try:
+            wait(list[Future[Any]]([lent, ended]), return_when=FIRST_COMPLETED)
+            if lent.done():
+                yield lent.result()
+        finally:
+            returned.set()
+        ended.result()

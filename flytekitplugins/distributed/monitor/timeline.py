@@ -1,0 +1,146 @@
+"""Notes what one attempt spends its time on, in host 0's task process. ``time_split`` adds the attempts up."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from .observer import Progress
+
+Activity = Literal["saving", "loading"]
+_MOST_SAVES = 100
+
+
+@dataclass(frozen=True)
+class RoundTimes:
+    """The seconds of one start of the ranks. With the attempt's joining, they add up to its whole time."""
+
+    starting: float = 0
+    loading: float = 0
+    saving: float = 0
+    training: float = 0
+    #: The latest saves: each one's step, and the seconds of training that it holds.
+    saves: tuple[tuple[int, float], ...] = ()
+    save_count: int = 0
+    #: The step of the checkpoint from which the ranks went on.
+    resumed: int | None = None
+    #: The first and the last step that was reported.
+    steps: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class AttemptTimes:
+    """One attempt. ``began`` is by the wall clock, so that the wait between two attempts can be told."""
+
+    began: float
+    joining: float
+    rounds: tuple[RoundTimes, ...]
+    #: The step of the checkpoint that it stored last.
+    stored: int | None = None
+    has_failed: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return self.joining + sum(each.starting + each.loading + each.saving + each.training for each in self.rounds)
+
+
+@dataclass
+class _OpenRound:
+    """A round that is going on. Its work clock runs from the ranks' start, and stands still during checkpoints."""
+
+    began: float
+    started: float | None = None
+    times: RoundTimes = field(default_factory=RoundTimes)
+    reporter: int | None = None
+    reports: int = 0
+    #: By the work clock.
+    first_report: float = 0
+    last_report: float = 0
+
+    def work(self, now: float) -> float:
+        return 0 if self.started is None else max(0, now - self.started - self.times.loading - self.times.saving)
+
+    def closed(self, now: float) -> RoundTimes:
+        # What comes before the first step, such as building the model, is done anew at each start.
+        step = (self.last_report - self.first_report) / (self.reports - 1) if self.reports > 1 else self.first_report
+        setting_up = max(0, self.first_report - step)
+        return replace(
+            self.times,
+            starting=max(0, (now if self.started is None else self.started) - self.began) + setting_up,
+            training=max(0, self.work(now) - setting_up),
+            saves=tuple((saved, max(0, at - setting_up)) for saved, at in self.times.saves),
+        )
+
+
+class Timeline:
+    """Takes a job's events. ``head_start`` is for how long the attempt's process had already been running."""
+
+    def __init__(self, clock: Callable[[], float], head_start: float = 0) -> None:
+        self._clock, self._began = clock, time.time() - head_start
+        self._rounds: list[RoundTimes] = []
+        self._open = _OpenRound(clock() - head_start)
+        self._joining = 0.0
+        self._waiting_since: float | None = None
+        self._stored: int | None = None
+        self._ended: float | None = None
+        self._has_failed = False
+
+    def joining(self, is_complete: bool) -> None:
+        if self._rounds or self._open.started is not None:
+            return
+        if is_complete:
+            self._stop_waiting()
+        elif self._waiting_since is None:
+            self._waiting_since = self._clock()
+
+    def started(self) -> None:
+        self._stop_waiting()
+        if self._open.started is not None:  # An elastic job has made way for a new host.
+            self.failed()
+        self._open.started = self._clock()
+
+    def progressed(self, rank: int, progress: Progress, first_step: float, last_step: float) -> None:
+        own, now = self._open, self._clock()
+        if own.started is None or own.reporter not in (None, rank):
+            return
+        if own.reporter is None:
+            own.reporter, own.first_report = rank, own.work(now - progress.ages[0])
+        own.reports, own.last_report = own.reports + progress.calls, own.work(now - progress.ages[1])
+        own.times = replace(own.times, steps=((own.times.steps or [first_step])[0], last_step))
+
+    def spent(self, activity: Activity, seconds: float, step: int | None) -> None:
+        own, times = self._open, self._open.times
+        if own.started is None:
+            return
+        if activity == "loading":
+            resumed = step if times.resumed is None and not times.saves else times.resumed
+            own.times = replace(times, loading=times.loading + seconds, resumed=resumed)
+            return
+        own.times = replace(times, saving=times.saving + seconds)
+        if step is not None:
+            saves = (*times.saves, (step, own.work(self._clock())))[-_MOST_SAVES:]
+            own.times = replace(own.times, saves=saves, save_count=times.save_count + 1)
+
+    def checkpointed(self, step: int) -> None:
+        self._stored = step
+
+    def failed(self) -> None:
+        self._stop_waiting()
+        self._rounds.append(self._open.closed(now := self._clock()))
+        self._open = _OpenRound(now)
+
+    def finished(self, succeeded: bool) -> None:
+        self._stop_waiting()
+        self._ended, self._has_failed = self._clock(), not succeeded
+
+    def times(self) -> AttemptTimes:
+        now = self._clock() if self._ended is None else self._ended
+        waiting = 0 if self._waiting_since is None else now - self._waiting_since
+        rounds = (*self._rounds, self._open.closed(now - waiting))
+        return AttemptTimes(self._began, self._joining + waiting, rounds, self._stored, self._has_failed)
+
+    def _stop_waiting(self) -> None:
+        if self._waiting_since is not None:
+            waited, self._waiting_since = self._clock() - self._waiting_since, None
+            self._joining += waited
+            self._open.began += waited

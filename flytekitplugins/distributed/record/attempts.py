@@ -1,0 +1,69 @@
+"""An attempt's curves and times in the store, from which host 0 of a later attempt goes on.
+
+The file is JSON: ``{"format": 1, "times": ..., "curves": ...}``. Its curves include those of the attempts before it.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from ..checkpoints.storage import Storage
+from ..monitor.history import History
+from ..monitor.series import Curve, Point
+from ..monitor.timeline import AttemptTimes
+
+FORMAT = 1
+_FILE = "record.json"
+
+
+@dataclass(frozen=True)
+class _StoredCurve:
+    """A curve in JSON, which has no NaN."""
+
+    points: tuple[Point, ...]
+    latest: float | None
+    first_not_finite: tuple[int, float] | None
+
+
+@dataclass(frozen=True)
+class _StoredAttempt:
+    """The whole file."""
+
+    format: int
+    times: AttemptTimes
+    curves: dict[str, _StoredCurve]
+
+
+class AttemptRecord:
+    """``own`` is this attempt's folder in the store, and ``earlier`` has those of the others, oldest first."""
+
+    def __init__(self, history: History, storage: Storage, own: str, earlier: Sequence[str]) -> None:
+        self._history, self._storage, self._own, self._earlier = history, storage, own, earlier
+        self._found: dict[str, _StoredAttempt] = {}
+
+    def store(self) -> None:
+        try:
+            self._load_earlier()
+        finally:
+            job = self._history.snapshot()
+            curves = {name: _StoredCurve(c.points, c.latest, c.first_not_finite) for name, c in job.metrics.items()}
+            data = msgspec.json.encode(_StoredAttempt(FORMAT, job.attempts[-1], curves))
+            self._storage.write(f"{self._own}/{_FILE}", data)
+
+    def _load_earlier(self) -> None:
+        for folder in self._earlier:
+            # The attempt just before this one may still be saving, and so is read until it has recorded its end.
+            is_open = folder not in self._found or not self._found[folder].times.has_failed
+            if is_open and (data := self._storage.read(f"{folder}/{_FILE}")):
+                with suppress(msgspec.DecodeError):  # A damaged record only leaves a gap.
+                    self._found[folder] = msgspec.json.decode(data, type=_StoredAttempt)
+        found = [each for folder in self._earlier if (each := self._found.get(folder)) and each.format == FORMAT]
+        stored = {name: curve for each in found for name, curve in each.curves.items()}
+        curves = {
+            name: Curve(c.points, math.nan if c.latest is None else c.latest, c.first_not_finite)
+            for name, c in stored.items()
+        }
+        self._history.go_on_from([each.times for each in found], curves)

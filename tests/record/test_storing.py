@@ -1,0 +1,99 @@
+"""The logs and the attempts' records on their way to a store, which is a folder here."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from flytekitplugins.distributed.limits import LIMITS
+from flytekitplugins.distributed.monitor import rank_logs
+from flytekitplugins.distributed.monitor.history import History
+from flytekitplugins.distributed.monitor.observer import Progress
+from flytekitplugins.distributed.monitor.series import MAX_POINTS
+from flytekitplugins.distributed.monitor.time_split import KEPT, split_time
+from flytekitplugins.distributed.record.attempts import AttemptRecord
+from flytekitplugins.distributed.record.log_folders import LogFolder
+from flytekitplugins.distributed.record.periodic import Periodic
+from flytekitplugins.distributed.script_work import plain_storage
+from tests.rigs.commands import write
+from tests.rigs.processes import wait_until
+
+FORMAT_1 = """{"format": 1, "times": {"began": 1000.0, "joining": 1.0, "stored": 5, "has_failed": true, "rounds": [
+    {"starting": 2.0, "loading": 0.0, "saving": 1.0, "training": 8.0, "saves": [[5, 5.0]], "save_count": 1,
+     "resumed": null, "steps": [1, 8]}]},
+  "curves": {"loss": {"points": [[1, 0.5, 0.4, 0.6, 2]], "latest": null, "first_not_finite": [1, 8]}}}"""
+
+
+def attempt(folder, number, steps, value):
+    history = History()
+    history.started(0, ["a"])
+    history.progressed(0, Progress(len(steps), None, [(step, {"loss": value}) for step in steps]))
+    AttemptRecord(history, plain_storage(), f"{folder}/{number}", [f"{folder}/{n}" for n in range(number)]).store()
+    return history.snapshot()
+
+
+def test_curves_go_on_and_steps_that_are_done_again_replace_the_old_ones(tmp_path):
+    attempt(tmp_path, 0, range(1, 5000), 3.0)
+    attempt(tmp_path, 1, range(4000, 9000), 2.0)
+    job = attempt(tmp_path, 3, range(8000, 10_000), 1.0)  # The third attempt has left no record.
+    points = job.metrics["loss"].points
+    assert len(points) <= MAX_POINTS and len(job.attempts) == 3
+    for first, last, value in [(0, 3900, 3), (4100, 7900, 2), (8100, 10_000, 1)]:
+        assert {point.mean for point in points if first < point.step < last} == {value}
+
+
+def test_format_1_still_opens(tmp_path):
+    write(tmp_path / "0" / "record.json", FORMAT_1)
+    job = attempt(tmp_path, 1, [], 0)
+    assert math.isnan(job.metrics["loss"].latest) and job.metrics["loss"].points[0].high == 0.6
+    assert split_time(job.attempts[:1]).seconds[KEPT] == 5
+
+
+@pytest.mark.parametrize("text", ["", "{", "[]", FORMAT_1.replace('"format": 1', '"format": 2')])
+def test_a_record_that_cannot_be_read_costs_only_itself(tmp_path, text):
+    write(tmp_path / "0" / "record.json", text)
+    attempt(tmp_path, 1, [1], 2.0)
+    job = attempt(tmp_path, 2, [2], 1.0)
+    assert [point.mean for point in job.metrics["loss"].points] == [2, 1]
+
+
+def test_only_changed_files_are_uploaded_and_one_that_was_refused_is_tried_again(tmp_path):
+    calls, real = [], plain_storage()
+
+    def filesystem(uri):
+        calls.append(uri.rpartition("/")[2])
+        if calls == ["rank-0.log"]:
+            raise PermissionError("refused once")
+        return real.filesystem(uri)
+
+    log, trace = write(tmp_path / "own" / "rank-0.log", "one"), write(tmp_path / "own" / "a" / "trace", "trace")
+    (tmp_path / "own" / "broken").symlink_to("absent")
+    folder = LogFolder(tmp_path / "own", replace(real, filesystem=filesystem).hurried(), str(tmp_path / "stored"))
+    with pytest.raises(PermissionError):
+        folder.store()
+    folder.store()
+    log.write_text("one two")
+    trace.unlink()
+    folder.store()
+    assert calls == ["rank-0.log", "trace", "rank-0.log", "rank-0.log"]
+    assert [(tmp_path / "stored" / name).read_text() for name in ("rank-0.log", "a/trace")] == ["one two", "trace"]
+
+
+def test_a_store_that_keeps_failing_costs_one_warning(monkeypatch, capsys):
+    monkeypatch.setattr(LIMITS, "first_record", 0.001)
+    calls = []
+    periodic = Periodic(lambda: calls.append(1) or 1 / 0, "The logs")
+    wait_until(lambda: len(calls) > 2, "three tries")
+    periodic.wait(60)
+    assert capsys.readouterr().err.count("The logs may be incomplete (ZeroDivisionError") == 1
+
+
+def test_a_ranks_files_stay_within_their_size_and_end_with_its_last_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(rank_logs, "MOST_BYTES", 1000)
+    files = rank_logs.RankLogs({0: tmp_path})
+    for number in range(1000):
+        files.write(0, 3, [f"line {number}"])
+    older, newer = ((tmp_path / name).read_text() for name in ("rank-3.1.log", "rank-3.log"))
+    numbers = [int(line.split()[1]) for line in (older + newer).splitlines()]
+    assert numbers == list(range(numbers[0], 1000)) and 1000 < len(older + newer) < 2020
+    assert len(list(tmp_path.iterdir())) == 2
