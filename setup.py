@@ -33,6 +33,7 @@ setup(
     extras_require={
         "torch": ["torch>=2.4"],
         "tensorflow": ["tensorflow>=2.16", "tf-keras>=2.16"],
+        "flyte2": ["flyte>=2.12.1,<2.13"],
         "jax": ["jax>=0.5.1"],
         "mpi": ["mpi4py>=4"],
         "sagemaker": ["sagemaker-core>=2.27", "boto3", "flytekit[connector]"],

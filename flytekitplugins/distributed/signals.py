@@ -1,6 +1,6 @@
 """The one place that sets a task process's signal handlers. A rank's are in ``runtime/rank/stop_signal.py``.
 
-Python lets only the main thread set a handler, so on any other thread these functions change nothing.
+Python lets only the main thread set a handler, so on any other thread these functions set none.
 """
 
 import os
@@ -18,12 +18,17 @@ USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 _is_pending = False
 _listener: Callable[[], None] | None = None
+#: Those of the jobs that run on other threads.
+_threads_listeners: list[Callable[[], None]] = []
 #: The handler that the user's code had set before one of this module's replaced it.
 _users: Handler | None = None
 
 
 def exit_on_sigterm() -> None:
-    """For a process that has nothing to save yet. A container's first process would ignore the signal."""
+    """For a process that has nothing to save yet. A container's first process would ignore the signal.
+
+    While jobs run on other threads, it stops those instead, and stays pending.
+    """
     _install(_exit)
 
 
@@ -67,11 +72,13 @@ def forwarding_sigterm(listener: Callable[[], None]) -> Iterator[None]:
     """Like :func:`forward_sigterm` for the block."""
     global _listener
     try:
-        forward_sigterm(listener)
+        (forward_sigterm if is_main_thread() else _threads_listeners.append)(listener)
         yield
     finally:
         if is_main_thread():
             _listener = None
+        else:
+            _threads_listeners.remove(listener)
 
 
 @contextmanager
@@ -107,6 +114,10 @@ def take_pending(within: float = 0) -> bool:
     return was_pending
 
 
+def is_pending() -> bool:
+    return _is_pending
+
+
 def users_handler() -> Handler | None:
     """The handler that would be in place without this module's."""
     current = signal.getsignal(signal.SIGTERM)
@@ -127,7 +138,12 @@ def _install(handler: Handler | signal.Handlers) -> None:
 
 
 def _exit(number: int, frame: FrameType | None) -> None:
-    os._exit(128 + number)
+    global _is_pending
+    if not _threads_listeners:
+        os._exit(128 + number)
+    _is_pending = True
+    for listener in _threads_listeners.copy():
+        listener()
 
 
 def _note(number: int, frame: FrameType | None) -> None:
@@ -136,3 +152,6 @@ def _note(number: int, frame: FrameType | None) -> None:
         _listener()
     else:
         _is_pending = True
+
+
+os.register_at_fork(after_in_child=_threads_listeners.clear)

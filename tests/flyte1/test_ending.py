@@ -9,9 +9,9 @@ from flyteidl.core.errors_pb2 import ErrorDocument
 from fsspec.implementations.local import LocalFileSystem
 
 from flytekitplugins.distributed import DistributedError, signals
+from flytekitplugins.distributed.adapter.ending import ForBackend
 from flytekitplugins.distributed.checkpoints.storage import Storage
-from flytekitplugins.distributed.flyte1.ending import ForBackend
-from flytekitplugins.distributed.flyte1.prefix import Prefix
+from flytekitplugins.distributed.flyte1.documents import FlytekitPrefix
 from flytekitplugins.distributed.runtime.rank.stop_signal import surviving_sigterm
 
 
@@ -23,7 +23,7 @@ def _restore_sigterm():
 
 
 def ending_in(folder, files=LocalFileSystem, **options):
-    return ForBackend(Prefix(str(folder), Storage(lambda uri: files(skip_instance_cache=True))), **options)
+    return ForBackend(FlytekitPrefix(str(folder), Storage(lambda uri: files(skip_instance_cache=True))), **options)
 
 
 def refuse(ending, text):

@@ -14,7 +14,7 @@ from flytekit import FlyteDirectory, FlyteFile, StructuredDataset, current_conte
 from flytekit.core.base_task import IgnoreOutputs
 
 from flytekitplugins.distributed import Distributed
-from flytekitplugins.distributed.flyte1.fingerprints import fingerprint
+from flytekitplugins.distributed.adapter.fingerprints import fingerprint
 
 ALL = Distributed(nnodes=2, nproc_per_node=2, output_rank="all")
 ROWS = pd.DataFrame({"n": range(10, 20), "flag": True, "kind": pd.Categorical(list("ab") * 5)})

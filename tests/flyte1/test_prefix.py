@@ -8,8 +8,8 @@ from flyteidl.core.literals_pb2 import LiteralMap
 from flytekit import FlyteContextManager, current_context
 from flytekit.core.legacy_map_task import MapTaskResolver
 
-from flytekitplugins.distributed.flyte1.prefix import Prefix
-from flytekitplugins.distributed.flyte1.prefix_rules import Arriving, Gathered, Leaving, Step, Stored, next_step
+from flytekitplugins.distributed.adapter.prefix_rules import Arriving, Gathered, Leaving, Step, Stored, next_step
+from flytekitplugins.distributed.flyte1.documents import FlytekitPrefix
 from flytekitplugins.distributed.flyte1.state import with_params
 
 BOTH = (False, True)
@@ -57,7 +57,7 @@ def prefix_of(uri, attempt, monkeypatch):
     builder = current_context().builder()
     builder.output_metadata_prefix = str(uri)
     with with_params(builder.build(), FlyteContextManager.current_context()) as ctx:
-        return Prefix.of(ctx)
+        return FlytekitPrefix.of(ctx)
 
 
 def test_earlier_attempts_are_known_only_where_the_prefix_ends_in_the_attempts_number(monkeypatch):

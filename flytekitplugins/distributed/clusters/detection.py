@@ -11,6 +11,7 @@ from . import (
     amlk8s,
     aws_batch,
     azureml,
+    jobset,
     kubeflow,
     lsf,
     mpi_launchers,
@@ -143,6 +144,7 @@ ORDER: dict[str, Callable[[Env], Placement | None]] = {
     # Vertex AI also sets TF_CONFIG and the variables of a PyTorchJob.
     "vertex": vertex.detect,
     "kubeflow": kubeflow.detect,
+    "jobset": jobset.detect,
     "tf_config": tf_config.detect,
     "aws_batch": aws_batch.detect,
     # Scripts for these three often set torch's variables themselves, and then those decide.

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from urllib.parse import quote
 
 _FIELD = re.compile(r"\{inputs(?:\.([^{}]*))?\}")
@@ -27,3 +27,13 @@ def _as_path_part(text: str) -> str:
     if len(part) > _LONGEST_PART:
         return f"{part[: _LONGEST_PART - 33]}+{hashlib.sha256(part.encode()).hexdigest()[:32]}"
     return part
+
+
+def check_fields(template: object, task: str, is_usable: Mapping[str, bool]) -> None:
+    """Refuses a ``checkpoint_dir`` that names an input which the task lacks, or which has no short text."""
+    usable = [name for name in is_usable if is_usable[name]]
+    for name in fields_in(str(template)):
+        if name is not None and name not in usable:
+            fault = "is no number, string, bool or enum" if name in is_usable else f"is no input of {task}"
+            choices = ", ".join([*(f"{{inputs.{each}}}" for each in usable), "{inputs} for a hash of all inputs"])
+            raise ValueError(f"checkpoint_dir={template!r} names {name!r}, which {fault}. Use {choices}.")

@@ -7,6 +7,10 @@ from .values import Duration, check_duration, seconds
 
 #: Flyte's run policy holds seconds in 32 bits.
 LONGEST = 2**31 - 1
+#: Seconds between the end of the ranks' grace period and SIGKILL, for storing the error.
+TIME_TO_REPORT = 10
+#: Flyte polls a job, and takes one that has vanished for a failure.
+SHORTEST_TTL = 300
 
 CleanPodPolicy = Literal["running", "none", "all"]
 

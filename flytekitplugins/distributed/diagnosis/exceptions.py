@@ -33,6 +33,7 @@ def capture(error: BaseException) -> Fault:
         summary=f"raised {name}: {text}" if text else f"raised {name}",
         detail=detail,
         retryable=_is_retryable(error),
+        restartable="NonRecoverableError" not in class_names(error),
         exception=record(error),
     )
     known = list(filter(None, map(_recognise, _chain(error))))

@@ -1,7 +1,5 @@
 """Keeps a task's ``deck.html`` up to date while the job runs."""
 
-import contextvars
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,19 +8,17 @@ from flytekit import Deck, ExecutionParameters, FlyteContext, current_context
 from flytekit.core.context_manager import ExecutionState
 from flytekit.deck.deck import DECK_FILE_NAME
 
-from ..limits import LIMITS
+from ..adapter.pages import TAB, publishing
 from ..log import logger
 from ..monitor.history import History
 from ..monitor.page import render
-
-REFRESH_SECONDS = 5.0
 
 
 class _HistoryDeck(Deck):
     """The "Distributed" tab, in host 0's task process. It is drawn afresh each time it is read."""
 
     def __init__(self, history: History, task_name: str) -> None:
-        super().__init__("Distributed", auto_add_to_deck=False)
+        super().__init__(TAB, auto_add_to_deck=False)
         self._history, self._task_name = history, task_name
 
     @property
@@ -35,33 +31,11 @@ class _Publisher:
 
     def __init__(self, ctx: FlyteContext, params: ExecutionParameters) -> None:
         self._ctx = ctx
-        self._warned = False
         self.path = Path(ctx.file_access.get_random_local_directory(), DECK_FILE_NAME)
         registered = ctx.execution_state is not None and ctx.execution_state.mode == ExecutionState.Mode.TASK_EXECUTION
         self.prefix = params.output_metadata_prefix if registered else None
 
-    def follow(self, history: History, done: threading.Event) -> None:
-        published = None
-        while not done.is_set():
-            version = history.version
-            if version != published and self._try_to_publish():
-                published = version
-            done.wait(REFRESH_SECONDS)
-        self._try_to_publish()
-
-    def _try_to_publish(self) -> bool:
-        try:
-            self._publish()
-        except Exception as error:
-            if not self._warned:
-                logger.warning(
-                    f"The deck could not be written to {self.prefix or self.path}: {error}. The task goes on."
-                )
-            self._warned = True
-            return False
-        return True
-
-    def _publish(self) -> None:
+    def publish(self) -> None:
         page = self._ctx.get_deck()
         partial = self.path.with_suffix(".partial")
         # In a notebook flytekit wraps the text in an object for display.
@@ -84,13 +58,5 @@ def live_deck(history: History, task_name: str) -> Iterator[None]:
     publisher = _Publisher(FlyteContext.current_context(), params)
     if not publisher.prefix:
         logger.info("The deck of %s is at %s", task_name, publisher.path.absolute().as_uri())
-    done = threading.Event()
-    thread = threading.Thread(
-        target=contextvars.copy_context().run, args=(publisher.follow, history, done), name="deck", daemon=True
-    )
-    thread.start()
-    try:
+    with publishing(history, publisher.publish, "deck", publisher.prefix or publisher.path):
         yield
-    finally:
-        done.set()
-        thread.join(LIMITS.deck)

@@ -14,14 +14,15 @@ from flytekit.core.promise import Promise, VoidPromise
 from flytekit.core.resources import construct_extended_resources
 from flytekit.core.tracker import extract_task_module
 from flytekit.models.task import K8sPod
+from flytekit.models.types import SimpleType
 
 from ..config import Distributed
-from ..config.input_fields import fields_in
+from ..config.input_fields import check_fields, fields_in
 from ..config.transport import CONFIG_VARIABLE, dump_config, load_config
 from ..targets import target_of
 from . import internals, variants
-from .checkpointing import check_input_fields
 
+_IN_A_PATH = (SimpleType.INTEGER, SimpleType.FLOAT, SimpleType.STRING, SimpleType.BOOLEAN)
 T = TypeVar("T", bound="RegisteredTask")
 
 
@@ -57,7 +58,7 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
                 "has no ranks. Put the config on a @task, and call that task from the dynamic workflow."
             )
         super().__init__(task_config=task_config, task_function=task_function, **kwargs)
-        check_input_fields(self.name, task_config, self.interface.inputs)
+        self._check_input_fields(task_config)
         #: The task that the decorator made, which is another one only for those that ``with_config()`` makes.
         self.original: RegisteredTask = self
         self._variants: dict[str, Any] = {}
@@ -75,7 +76,7 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         config = variants.changed(self.task_config, fields)
         name = self.original.name + variants.suffix_of(config)
         if name not in self._variants:
-            check_input_fields(name, config, self.interface.inputs)
+            self._check_input_fields(config)
             self._variants[name] = internals.copy_of(self.original, name, config)
         variant: T = self._variants[name]
         return variant
@@ -187,6 +188,11 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         if isinstance(first, Promise | VoidPromise):
             vars(first)["with_overrides"] = with_overrides
         return result
+
+    def _check_input_fields(self, config: Distributed) -> None:
+        types = {name: each.type for name, each in self.interface.inputs.items()}
+        is_usable = {name: bool(kind.simple in _IN_A_PATH or kind.enum_type) for name, kind in types.items()}
+        check_fields(config.checkpoint_dir, self.name, is_usable)
 
     def _check_override(self, config: object) -> None:
         if config == self.task_config:

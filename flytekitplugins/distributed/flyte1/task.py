@@ -13,9 +13,9 @@ from flytekit.extend import TaskPlugins
 from flytekit.models.literals import LiteralMap
 
 from .. import clusters
+from ..adapter import sources
 from ..config import Distributed
 from ..runtime import inside_rank
-from . import sources
 from .execution import execute
 from .registration import RegisteredTask
 from .state import params_of, reseed_paths, state_of, with_params

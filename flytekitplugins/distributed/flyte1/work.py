@@ -1,8 +1,6 @@
 """What a rank does for a Flyte task: convert the inputs, call the function, and convert the value that is used."""
 
-import asyncio
 import base64
-import inspect
 import os
 import tempfile
 from collections.abc import Iterator
@@ -11,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from flyteidl.core import literals_pb2
-from flytekit import Deck, FlyteContext, FlyteContextManager
+from flytekit import Deck, FlyteContext, FlyteContextManager, PythonFunctionTask
 from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.context_manager import ExecutionState
 from flytekit.core.data_persistence import FileAccessProvider
@@ -19,23 +17,22 @@ from flytekit.core.type_engine import TypeEngine
 from flytekit.deck import DeckField
 from flytekit.exceptions.system import FlyteDownloadDataException, FlyteUploadDataException
 from flytekit.models.literals import LiteralMap
-from flytekit.utils.asyn import run_sync
 
+from ..adapter.function import ELSEWHERE, FunctionCall, RankSettings
+from ..adapter.outputs import IGNORED
+from ..adapter.reference import Loaded, Reference
 from ..checkpoints.failures import is_lasting
-from ..checkpoints.locations import Locations
-from ..checkpoints.ranks import Checkpoints
-from ..config import Keep
 from ..context import running_as
-from ..errors import ClusterError, DistributedError
-from ..frameworks import portable
+from ..errors import DistributedError
 from ..frameworks.torch import loading_onto_own_gpu
-from ..placement import Placement
-from ..runtime import RETURNED, Worker
-from . import internals, outputs
+from ..runtime import Worker
+from . import internals
+from .conversions import FlytekitValues, kinds_of
 from .downloads import SharedInputs
 from .local_outputs import outliving_the_rank
-from .reference import Loaded, Reference, Task
 from .state import FlyteState, params_of, state_of, storage_of, with_context
+
+Task = PythonFunctionTask[Any]
 
 
 def pack(literals: LiteralMap) -> str:
@@ -57,70 +54,29 @@ class TaskWork:
     reference: Reference
     state: FlyteState
     inputs: str
-    locations: Locations
-    keep: Keep
-    run_id: str
-    output_rank: int | str
-    #: Whether this is a local run in another shape than the task's, which may lack ``output_rank``.
-    resized: bool
-    #: Whether each task process is a `pyflyte run` of its own, with its own idea of where files go.
-    has_copies: bool
-    #: What the context says in place of the truth, under setup_envars_for_testing().
-    pretended: Placement | None
+    settings: RankSettings
 
     def __call__(self, worker: Worker) -> dict[str, str | None] | None:
         task = self.reference.load()
-        return (self._with_common_storage(task, worker) if self.has_copies else self)._run(task, worker)
+        return (self._with_common_storage(task, worker) if self.settings.has_copies else self)._run(task, worker)
 
     def _run(self, task: Task, worker: Worker) -> dict[str, str | None] | None:
-        root = self._output_rank(worker.place)
         with self.state.entered(worker.folder) as (base, for_inputs):
-            checkpoints = Checkpoints(storage_of(base), self.locations, self.keep, worker)
-            context = worker.context(checkpoints, self.run_id, self.pretended)
-            with running_as(context), with_context(context) as ctx, self._sending_decks(task, worker):
+            call = FunctionCall(self.settings, worker, storage_of(base))
+            with running_as(call.context), with_context(call.context) as ctx, self._sending_decks(task, worker):
                 with _failing_retryably(self.state.mode), loading_onto_own_gpu(worker.gpus):
                     inputs = self._convert_inputs(task, ctx, for_inputs)
                 directory = os.getcwd()
-                try:
-                    value = _call(task, inputs)
-                except IgnoreOutputs:
-                    value = outputs.IGNORED
-                except SystemExit:
-                    # An elastic job lets the stopped host go as soon as its ranks have ended.
-                    if worker.client.stopping:
-                        checkpoints.finish()
-                    raise
-                # A rank's value may be a folder that the host's other ranks are still writing.
-                worker.client.gather(RETURNED)
-                if worker.place.rank == 0:
-                    checkpoints.finish()
-                if worker.client.stopping:
-                    return None
+                value = call.run(task.task_function, inputs, ignoring=(IgnoreOutputs,))
                 with self._for_outputs(ctx, worker, directory) as converting, _failing_retryably(self.state.mode):
-                    returned = outputs.Outputs(task, value, worker, converting)
-                    if self.output_rank == "all":
-                        root, value = returned.of_all_ranks()
-                    else:
-                        value = returned.of_one_rank(root)
-                    if worker.place.rank != root:
+                    if (value := call.choose(value, FlytekitValues(task, converting))) is ELSEWHERE:
                         return None
-                    if value is outputs.IGNORED:
+                    if value is IGNORED:
                         return {"outputs": None}
-                    value = portable(value) if task.interface.outputs else None
                     literals, values = internals.to_literals(task, value, converting)
                 if self.state.enable_deck:
                     internals.add_standard_decks(task, inputs, values, ctx)
                 return {"outputs": pack(literals)}
-
-    def _output_rank(self, place: Placement) -> int:
-        last = (place.world_size or 1) - 1
-        if isinstance(self.output_rank, str):
-            return 0
-        if self.output_rank > last and not self.resized:
-            raise ClusterError(
-                f"output_rank is {self.output_rank}, but the ranks are 0 to {last}. Use -1 for the last."
-            )
-        return last if self.output_rank == -1 else min(self.output_rank, last)
 
     def _with_common_storage(self, task: Task, worker: Worker) -> "TaskWork":
         """Every copy takes rank 0's storage, which without an option is a temporary folder of its own."""
@@ -128,9 +84,9 @@ class TaskWork:
         if worker.place.rank == 0 and not FileAccessProvider.is_remote(prefix):
             os.makedirs(prefix, exist_ok=True)
             prefix = tempfile.mkdtemp(dir=prefix)  # A host that sees this new name shares the file system.
-        root, prefix, run_id = worker.client.broadcast("started", [self.locations.root, prefix, self.run_id])
+        prefix = worker.client.broadcast("started", prefix)
         reached = FileAccessProvider.is_remote(prefix) or os.path.isdir(prefix)
-        files = [name for name, output in task.interface.outputs.items() if outputs.is_file_backed(output.type)]
+        files = [name for name, kind in kinds_of(task).items() if kind.is_file_backed]
         if files and not reached:
             raise DistributedError(
                 f"{task.name} returns files ({', '.join(files)}), but this host cannot reach {prefix}, where host 0 "
@@ -138,8 +94,7 @@ class TaskWork:
                 "s3://bucket/prefix, or set TMPDIR to a folder that all hosts share."
             )
         worker.client.gather("checked the storage")
-        state = replace(self.state, raw_output_prefix=prefix) if reached else self.state
-        return replace(self, state=state, locations=Locations(root), run_id=run_id)
+        return replace(self, state=replace(self.state, raw_output_prefix=prefix)) if reached else self
 
     def _convert_inputs(self, task: Task, ctx: FlyteContext, access: SharedInputs) -> dict[str, Any]:
         with FlyteContextManager.with_context(ctx.with_file_access(access)) as converting, access.sharing_paths():
@@ -149,7 +104,9 @@ class TaskWork:
     def _for_outputs(self, ctx: FlyteContext, worker: Worker, first_directory: str) -> Iterator[FlyteContext]:
         # A local run leaves files where they are, and there the other hosts cannot read them.
         mode = (
-            ExecutionState.Mode.TASK_EXECUTION if self.has_copies and len(worker.place.hosts) > 1 else self.state.mode
+            ExecutionState.Mode.TASK_EXECUTION
+            if self.settings.has_copies and len(worker.place.hosts) > 1
+            else self.state.mode
         )
         state = state_of(ctx).with_params(mode=mode)
         in_caller = isinstance(self.reference, Loaded)
@@ -190,16 +147,3 @@ def _failing_retryably(mode: ExecutionState.Mode | None) -> Iterator[None]:
         if mode != ExecutionState.Mode.TASK_EXECUTION or is_lasting(error):
             raise
         raise DistributedError(f"An input or output could not be transferred: {error}", retryable=True) from error
-
-
-def _call(task: Task, inputs: dict[str, Any]) -> Any:
-    value = task.task_function(**inputs)
-    if not inspect.iscoroutine(value):
-        return value
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        return run_sync(lambda: value)  # In the caller's own process, under its loop.
-    return asyncio.run(value)

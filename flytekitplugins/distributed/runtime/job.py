@@ -7,6 +7,7 @@ import os
 import secrets
 import sys
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,8 @@ class JobSpec:
     #: on to its result.
     on_late_stop: Callable[[], None] | None = None
     deadline: Deadline | None = None
+    #: Lets another thread end the ranks at once, as Ctrl-C does for the main one.
+    cancellation: "Future[None] | None" = None
 
     def log_dir(self, host: str) -> Path:
         return log_dir_of(self.folder / host, self.logs)

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -73,7 +73,10 @@ def launch(job: JobSpec, history: History, on_stuck: Callable[[JobResult], int])
         with signals.deferring_sigterm(), signals.listening_for(passed, control.forward_signal):
             with signals.forwarding_sigterm(control.forward_stop):
                 control.start()
-                wait(list[Future[Any]]([control.outcome, control.own_rank]), return_when=FIRST_COMPLETED)
+                cancelled = job.cancellation or Future()
+                wait(list[Future[Any]]([control.outcome, control.own_rank, cancelled]), return_when=FIRST_COMPLETED)
+            if cancelled.done():
+                raise CancelledError
             if control.own_rank.done():
                 own_error = _work_in_place(job, control, on_stuck)
             with signals.forwarding_sigterm(control.forward_stop):

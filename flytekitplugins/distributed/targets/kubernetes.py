@@ -11,14 +11,10 @@ from flytekit import PodTemplate, PythonFunctionTask
 from google.protobuf.json_format import MessageToDict
 
 from ..config import Distributed, Kubernetes, grace_seconds, node_range, seconds
-from ..config.on_kubernetes import LONGEST
+from ..config.on_kubernetes import LONGEST, SHORTEST_TTL, TIME_TO_REPORT
 from ..log import logger
 from . import Target
 
-#: Seconds between the end of the ranks' grace period and SIGKILL, for storing the error.
-_TIME_TO_REPORT = 10
-#: Flyte polls a job, and takes one that has vanished for a failure.
-_SHORTEST_TTL = 300
 _SHARED_MEMORY = "/dev/shm"
 
 
@@ -55,7 +51,7 @@ class KubernetesTarget(Target):
             },
             run_policy={
                 "clean_pod_policy": f"CLEANPOD_POLICY_{policy.clean_pod_policy.upper()}",
-                "ttl_seconds_after_finished": ttl and max(math.ceil(seconds(ttl)), _SHORTEST_TTL),
+                "ttl_seconds_after_finished": ttl and max(math.ceil(seconds(ttl)), SHORTEST_TTL),
                 "active_deadline_seconds": _last_resort_deadline(config),
                 # The operator fails the job at this many restarts of containers in all. Every host can die once
                 # before the verdict is read, and an elastic job goes on after each loss that max_restarts allows.
@@ -81,7 +77,7 @@ class KubernetesTarget(Target):
     def pod_template(self, config: Distributed, given: PodTemplate | None, *, overrides: bool = False) -> PodTemplate:
         """Every task gets one. Flyte applies defaults differently to a task without, so no setting may decide that."""
         grace = grace_seconds(config)
-        needed = math.ceil(grace) + _TIME_TO_REPORT
+        needed = math.ceil(grace) + TIME_TO_REPORT
         # A single pod has no run policy, but a deadline of its own.
         deadline = _last_resort_deadline(config) if _is_one_pod(config) else None
 
@@ -95,7 +91,7 @@ class KubernetesTarget(Target):
         elif spec.termination_grace_period_seconds < needed:
             problem = (
                 f"The pod template has termination_grace_period_seconds={spec.termination_grace_period_seconds}, but "
-                f"the ranks have a grace_period of {grace:g} s and storing the error takes {_TIME_TO_REPORT} s more. "
+                f"the ranks have a grace_period of {grace:g} s and storing the error takes {TIME_TO_REPORT} s more. "
                 f"Remove it from the template, raise it to {needed}, or shorten grace_period."
             )
             if not overrides:
@@ -134,7 +130,7 @@ def _last_resort_deadline(config: Distributed) -> int | None:
     """
     if (deadline := _policy(config).active_deadline) is None:
         return None
-    later = seconds(deadline) + seconds(config.join_timeout) + grace_seconds(config) + _TIME_TO_REPORT
+    later = seconds(deadline) + seconds(config.join_timeout) + grace_seconds(config) + TIME_TO_REPORT
     return min(math.ceil(later), LONGEST)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from flytekitplugins.distributed.flyte1.ending import ForCaller
+from flytekitplugins.distributed.adapter.ending import ForCaller
 
 
 @pytest.fixture

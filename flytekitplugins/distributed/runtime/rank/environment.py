@@ -66,7 +66,7 @@ def read_assignment(
 
 
 def _launcher_variables(place: Placement, max_restarts: int) -> dict[str, str]:
-    """Everything that torchrun sets, and the two that Lightning and DeepSpeed add."""
+    """Everything that torchrun sets, and the three that Lightning, DeepSpeed and Flyte 2 read."""
     values = {
         "RANK": place.rank,
         "WORLD_SIZE": place.world_size,
@@ -85,6 +85,7 @@ def _launcher_variables(place: Placement, max_restarts: int) -> dict[str, str]:
         # The store is rank 0's, and new after every restart: gloo fails on the keys that an earlier one left.
         "TORCHELASTIC_USE_AGENT_STORE": False,
         "NODE_RANK": place.node_rank,
+        "NNODES": place.nnodes,
         "LOCAL_SIZE": place.local_world_size,
     }
     return {name: str(value) for name, value in values.items()}

@@ -1,29 +1,19 @@
 """Joining the data frames that the ranks have returned, in rank order."""
 
-from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from flytekit import StructuredDataset
 
-
-def join_pandas(parts: Sequence[StructuredDataset]) -> Any:
-    import pandas
-
-    return _concatenate([part.open(pandas.DataFrame).all() for part in parts])
-
-
-def join_arrow(parts: Sequence[StructuredDataset], *, may_be_pandas: bool) -> Any:
+def join_arrow(tables: list[Any], *, may_be_pandas: bool) -> Any:
     """With ``may_be_pandas``, parts that pandas has written are joined by pandas, since Arrow knows no index."""
     import pyarrow
 
-    tables = [part.open(pyarrow.Table).all() for part in parts]
     if may_be_pandas and find_spec("pandas") and all(table.schema.pandas_metadata for table in tables):
-        return _concatenate([table.to_pandas() for table in tables])
+        return join_pandas([table.to_pandas() for table in tables])
     return pyarrow.concat_tables(_with_rows(tables), promote_options="default")
 
 
-def _concatenate(frames: list[Any]) -> Any:
+def join_pandas(frames: list[Any]) -> Any:
     import pandas
 
     frames = _with_rows(frames)

@@ -5,36 +5,22 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from flytekit import FlyteContext
-from flytekit.models.core.types import BlobType
-from flytekit.models.types import LiteralType, SimpleType
-from flytekit.types.directory import FlyteDirectory
-from flytekit.types.pickle.pickle import FlytePickleTransformer
-
 from ..checkpoints import folders
 from ..diagnosis.faults import name_ranks, name_some
 from ..runtime import Worker
 from .fingerprints import fingerprint
-from .merging import Part, local_folder
-from .reference import Task
+from .merging import Part
+from .values import Values
 
 #: Stands for the return value of a rank that has raised ``IgnoreOutputs``.
 IGNORED = object()
 
 
-def is_file_backed(kind: LiteralType) -> bool:
-    return any(each.blob or each.schema or each.structured_dataset_type for each in _types_in(kind))
-
-
 class Outputs:
     """One rank's return value, split into the task's outputs."""
 
-    def __init__(self, task: Task, value: Any, worker: Worker, ctx: FlyteContext) -> None:
-        self._task, self._worker, self._ctx = task, worker, ctx
-        self._types: dict[str, LiteralType] = {name: each.type for name, each in task.interface.outputs.items()}
-        self._is_tuple = len(self._types) > 1 or bool(
-            task.python_interface.output_tuple_name and isinstance(value, tuple)
-        )
+    def __init__(self, sdk: Values, value: Any, worker: Worker) -> None:
+        self._sdk, self._worker, self._types, self._is_tuple = sdk, worker, sdk.kinds, sdk.is_tuple(value)
         parts = () if value is IGNORED else value if self._is_tuple else [value]
         self._values = dict(zip(self._types, parts, strict=False)) if isinstance(parts, tuple | list) else {}
         self._value = value
@@ -49,14 +35,13 @@ class Outputs:
         """Returns a rank, and on that rank the task's value, with all ranks' lists, frames and directories."""
         root = self._lowest_rank_with_a_value()
         merged: dict[str, Any] = {}
-        for name, declared in self._types.items():
-            kind, python_type = _without_none(declared), self._task.python_interface.outputs[name]
-            part = Part(name, self._values.get(name), python_type, declared, root, self._worker, self._ctx)
-            if kind.collection_type:
+        for name, kind in self._types.items():
+            part = Part(name, self._values.get(name), root, self._worker, self._sdk)
+            if kind.is_list:
                 merged[name] = part.join_lists()
-            elif kind.structured_dataset_type:
-                merged[name] = part.join_frames()
-            elif _is_directory(kind) and (united := part.unite_directories()) is not None:
+            elif kind.is_frame:
+                merged[name] = self._sdk.join_frames(part)
+            elif kind.is_directory and (united := part.unite_directories()) is not None:
                 merged[name] = united
             else:
                 source = self._choose_one_value(name, root)
@@ -71,11 +56,11 @@ class Outputs:
     def _lowest_rank_with_a_value(self) -> int:
         """``None`` is a value only where it is the one output's, and that output is optional."""
         client, kinds = self._worker.client, list(self._types.values())
-        is_optional = len(kinds) == 1 and _is_optional(kinds[0])
+        is_optional = len(kinds) == 1 and kinds[0].is_optional
         has_value = self._value is not IGNORED and (self._value is not None or is_optional)
         if has_value and kinds and len(self._values) != len(kinds):
             client.warn(
-                f"{self._task.name} has {len(kinds)} outputs, but rank {self._worker.place.rank} returned a "
+                f"{self._sdk.task_name} has {len(kinds)} outputs, but rank {self._worker.place.rank} returned a "
                 f"{type(self._value).__name__} with values for {len(self._values)}. Return a tuple with a value or "
                 "None for each."
             )
@@ -86,12 +71,10 @@ class Outputs:
     def _choose_one_value(self, name: str, root: int) -> int:
         """Returns the rank whose value is kept for an output that cannot be merged, and warns of those that differ."""
         value = self._values.get(name)
-        blobs = [each.blob for each in _types_in(self._types[name]) if each.blob]
-        has_files = any(blob.format != FlytePickleTransformer.PYTHON_PICKLE_FORMAT for blob in blobs)
-        own = None if value is None else fingerprint(value, paths_are_files=has_files)
+        own = None if value is None else fingerprint(value, self._sdk.content_of, self._types[name].holds_files)
         prints = self._worker.client.gather(f"compared {name}", own, root=root)
         source = root
-        if own is None and not _is_optional(self._types[name]):
+        if own is None and not self._types[name].is_optional:
             source = next((rank for rank, other in enumerate(prints) if other), root)
         if differing := [rank for rank, other in enumerate(prints) if other not in (None, prints[source])]:
             self._worker.client.warn(
@@ -102,52 +85,25 @@ class Outputs:
         return int(self._worker.client.broadcast(f"chosen a value for {name}", source, root=root))
 
     def _warn_of_files_left_behind(self, name: str, root: int) -> None:
-        if len(self._worker.place.hosts) == 1 or not any(map(_is_directory, _types_in(self._types[name]))):
+        if len(self._worker.place.hosts) == 1 or not self._types[name].holds_directories:
             return
         host = self._worker.place.current_host
-        own = [file for folder in _folders_in(self._values.get(name)) for file in folders.names_in(folder)]
+        own = [file for folder in self._folders_in(self._values.get(name)) for file in folders.names_in(folder)]
         gathered = self._worker.client.gather(f"listed {name}", [host, own], root=root)
         if lacking := sorted({file for other, files in gathered if other != host for file in files} - set(own)):
             self._worker.client.warn(
                 f"Output {name} is the one on {host}, and lacks files that other hosts returned: {name_some(lacking)}. "
-                'Set output_rank="all" to keep them, with the FlyteDirectory as an output of its own.'
+                'Set output_rank="all" to keep them, with the directory as an output of its own.'
             )
 
-
-def _is_directory(kind: LiteralType) -> bool:
-    return bool(kind.blob and kind.blob.dimensionality == BlobType.BlobDimensionality.MULTIPART)
-
-
-def _variants(kind: LiteralType) -> list[LiteralType]:
-    return list(kind.union_type.variants) if kind.union_type else []
-
-
-def _is_optional(kind: LiteralType) -> bool:
-    return any(each.simple == SimpleType.NONE for each in _variants(kind))
-
-
-def _without_none(kind: LiteralType) -> LiteralType:
-    variants = [each for each in _variants(kind) if each.simple != SimpleType.NONE]
-    return variants[0] if len(variants) == 1 else kind
-
-
-def _types_in(kind: LiteralType) -> Iterator[LiteralType]:
-    yield kind
-    inner = [kind.collection_type, kind.map_value_type, *_variants(kind)]
-    if kind.structure and kind.structure.dataclass_type:
-        inner += kind.structure.dataclass_type.values()
-    for each in filter(None, inner):
-        yield from _types_in(each)
-
-
-def _folders_in(value: Any, *, nested: bool = False) -> Iterator[Path]:
-    """The local directories that a value is or holds. Inside another value, a plain string is no directory."""
-    if isinstance(value, FlyteDirectory) or (isinstance(value, str | Path) and not nested):
-        yield from filter(None, [local_folder(value)])
-    elif isinstance(value, list | dict) or is_dataclass(value):
-        parts = value if isinstance(value, list) else value.values() if isinstance(value, dict) else _fields(value)
-        for part in parts:
-            yield from _folders_in(part, nested=True)
+    def _folders_in(self, value: Any, *, nested: bool = False) -> Iterator[Path]:
+        """The local directories that a value is or holds. Inside another value, a plain string is no directory."""
+        if self._sdk.is_directory(value) or (isinstance(value, str | Path) and not nested):
+            yield from filter(None, [self._sdk.local_folder(value)])
+        elif isinstance(value, list | dict) or is_dataclass(value):
+            parts = value if isinstance(value, list) else value.values() if isinstance(value, dict) else _fields(value)
+            for part in parts:
+                yield from self._folders_in(part, nested=True)
 
 
 def _fields(value: Any) -> list[Any]:

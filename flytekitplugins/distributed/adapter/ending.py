@@ -8,10 +8,6 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from flytekit.core.base_task import IgnoreOutputs
-from flytekit.core.utils import str2bool
-from flytekit.models.literals import LiteralMap
-
 from .. import signals
 from ..checkpoints.failures import explained, is_lasting
 from ..diagnosis.faults import Fault, Kind, of_lost_host
@@ -22,41 +18,37 @@ from ..log import logger
 from ..runtime import JobResult
 from .prefix import Prefix
 from .prefix_rules import Arriving, Gathered, Leaving, Step, Stored, next_step
-from .work import unpack
 
 #: In a large job the hosts after this one share its turn, so that the error is stored soon even if the first are lost.
 _MOST_TURNS = 5
 
 
 def _packed(result: JobResult) -> str | None:
+    """The task's outputs as its SDK has packed them, or ``None`` if the task has asked for them to be ignored."""
     (returned,) = result.results.values()
     packed: str | None = returned["outputs"]
     return packed
 
 
-def _literals(result: JobResult) -> LiteralMap:
-    if (packed := _packed(result)) is None:
-        raise IgnoreOutputs("The rank whose value is the task's raised IgnoreOutputs.")
-    return unpack(packed)
-
-
 class ForCaller:
     """Ends a local run, in the task process: the result is returned to the caller, or the cause is raised."""
 
-    def finish(self, result: JobResult, rank: int | None) -> LiteralMap:
+    def finish(self, result: JobResult, rank: int | None) -> str | None:
         result.close()
-        verdict = result.verdict
-        if verdict is None:
-            return _literals(result)
-        own = result.own_error
-        if isinstance(own, Exception) and verdict.cause.rank == rank and verdict.cause.exception:
+        if (verdict := result.verdict) is None:
+            return _packed(result)
+        raise self._error_for(verdict, result.own_error if verdict.cause.rank == rank else None)
+
+    def _error_for(self, verdict: Verdict, own: BaseException | None) -> Exception:
+        """``own`` is what this process has raised, if it was itself the rank that is blamed."""
+        if isinstance(own, Exception) and verdict.cause.exception:
             logger.error("%s", verdict.brief)
-            raise verdict.annotate(own)
+            return verdict.annotate(own)
         error = verdict.to_exception()
         if verdict.cause.exception and str(error) != verdict.text:
             # The rebuilt exception shows its traceback itself, but not the exceptions that led to it.
             logger.error("%s", verdict.text if verdict.cause.exception["chained"] else verdict.brief)
-        raise error
+        return error
 
     def conclude(self, result: JobResult) -> int:
         assert result.verdict
@@ -65,7 +57,7 @@ class ForCaller:
 
 
 class ForBackend:
-    """A registered task's process, under pyflyte-execute. It carries out the steps that ``prefix_rules`` decides."""
+    """A registered task's process, in its pod. It carries out the steps that ``prefix_rules`` decides."""
 
     def __init__(self, prefix: Prefix, index: int = 0, *, elastic: bool = False, has_operator: bool = False) -> None:
         self._prefix, self._index, self._has_operator = prefix, index, has_operator
@@ -98,13 +90,13 @@ class ForBackend:
                     self._prefix.clear()
         return step is not Step.WAIT
 
-    def finish(self, result: JobResult, rank: int | None) -> LiteralMap:
+    def finish(self, result: JobResult, rank: int | None) -> str | None:
         if self._index == 0 and result.verdict is None:
-            # flytekit uploads the outputs after the task has returned. After IgnoreOutputs there is no outputs.pb,
+            # The SDK uploads the outputs after the task has returned. After IgnoreOutputs there is no outputs.pb,
             # so the other hosts must not wait for one.
             atexit.register(result.close, is_result_stored=_packed(result) is None)
             atexit.register(signals.ignore_sigterm)
-            return _literals(result)
+            return _packed(result)
         code = self.conclude(result)
         signals.ignore_sigterm()
         sys.exit(code)
@@ -177,7 +169,8 @@ class ForBackend:
         if step is Step.STORE:
             prefix.store(verdict)
         # SageMaker goes by the exit code, and sets this variable.
-        return int((step is Step.STORE or stored.error) and str2bool(os.environ.get("FLYTE_FAIL_ON_ERROR")))
+        fails_on_error = os.environ.get("FLYTE_FAIL_ON_ERROR", "").lower() in ("true", "t", "1")
+        return int((step is Step.STORE or stored.error) and fails_on_error)
 
     def _look_before_leaving(self, prefix: Prefix) -> Stored:
         try:

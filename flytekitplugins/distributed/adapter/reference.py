@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,20 +20,17 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
-from flytekit import PythonFunctionTask
 
 from ..errors import DistributedError
-
-Task = PythonFunctionTask[Any]
 
 
 @dataclass(frozen=True)
 class Loaded:
     """A task that needs no finding, because the task process is itself the rank."""
 
-    task: Task
+    task: Any
 
-    def load(self) -> Task:
+    def load(self) -> Any:
         return self.task
 
 
@@ -44,10 +42,12 @@ class Imported:
     file: str
     package: str | None
     attribute: str
+    #: The SDK's class for tasks.
+    kind: type
 
-    def load(self) -> Task:
+    def load(self) -> Any:
         _make_importable(self.module, self.file)
-        task = _unwrapped(getattr(self._import(), self.attribute, None))
+        task = _unwrapped(getattr(self._import(), self.attribute, None), self.kind)
         if task is None:
             raise DistributedError(f"{self.file} no longer defines the task {self.attribute}. Was it edited?")
         return task
@@ -76,11 +76,10 @@ class Pickled:
     module: str
     file: str | None
 
-    def load(self) -> Task:
+    def load(self) -> Any:
         if self.file:
             _make_importable(self.module, self.file)
-        task: Task = cloudpickle.loads(self.data)
-        return task
+        return cloudpickle.loads(self.data)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -94,17 +93,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 Reference = Loaded | Imported | Pickled
 
 
-def refer_to(task: Task) -> Imported | Pickled:
-    task = getattr(task, "original", task)  # A rank needs only the function, and is sent what it needs of the config.
-    home = task.task_function.__module__
-    for name in (home, task.instantiated_in, "__main__"):
+def refer_to(task: Any, home: str, kind: type, is_it: Callable[[Any], bool], *elsewhere: str) -> Imported | Pickled:
+    """Looks in the function's module, ``home``, and then in others for a task of that kind that ``is_it``."""
+    for name in (home, *elsewhere, "__main__"):
         module = sys.modules.get(name)
         if module and (file := _file_of(module)):
-            attributes = {key for key, value in list(vars(module).items()) if _unwrapped(value) is task}
+            found = {key: _unwrapped(value, kind) for key, value in list(vars(module).items())}
+            attributes = {key for key, each in found.items() if each is not None and is_it(each)}
             if name == "__main__" and attributes:
                 attributes &= _safe_to_import_from_script(module, file)
             if attributes:
-                return Imported(name, file, module.__package__, min(attributes))
+                return Imported(name, file, module.__package__, min(attributes), kind)
     try:
         _Pickler(data := io.BytesIO()).dump(task)
         return Pickled(data.getvalue(), home, _file_of(sys.modules.get(home)))
@@ -115,9 +114,9 @@ def refer_to(task: Task) -> Imported | Pickled:
         ) from error
 
 
-def mentions(task: Task, *words: str) -> bool:
-    """Whether the source of the task's file, or of its notebook cell, has one of ``words``."""
-    file = _file_of(sys.modules.get(task.task_function.__module__)) or task.task_function.__code__.co_filename
+def mentions(function: Callable[..., Any], *words: str) -> bool:
+    """Whether the source of the function's file, or of its notebook cell, has one of ``words``."""
+    file = _file_of(sys.modules.get(function.__module__)) or function.__code__.co_filename
     return any(word in line for line in linecache.getlines(file) for word in words)
 
 
@@ -126,13 +125,13 @@ def _file_of(module: ModuleType | None) -> str | None:
     return os.path.abspath(file) if file and os.path.isfile(file) else None
 
 
-def _unwrapped(value: Any) -> Task | None:
+def _unwrapped(value: Any, kind: type) -> Any:
     # By type(), since isinstance() would make a lazy module load.
     for _ in range(100):
         if type(value) is not FunctionType:
             break
         value = getattr(value, "__wrapped__", None)
-    return value if issubclass(type(value), PythonFunctionTask) else None
+    return value if issubclass(type(value), kind) else None
 
 
 def _safe_to_import_from_script(script: ModuleType, file: str) -> set[str]:

@@ -1,0 +1,38 @@
+"""What an adapter tells the shared code about one call of a task."""
+
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints.storage import Storage
+from ..config import Distributed
+from .prefix import Prefix
+
+
+def short_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallFacts:
+    """What an SDK knows of one call."""
+
+    name: str
+    function: Callable[..., Any]
+    config: Distributed
+    storage: Storage
+    #: ``None`` in a local run.
+    prefix: Prefix | None
+    #: Where the task's files go, and a local folder that is this call's alone.
+    raw_prefix: str
+    folder: Path
+    has_page: bool
+    asks_for_gpus: bool
+    input_hashes: dict[str, str]
+    #: For a local run that its SDK may retry, a text that is the same in each try.
+    local_identity: str | None = None
+    #: Is set if the caller no longer wants the result.
+    cancellation: "Future[None] | None" = None

@@ -1,0 +1,83 @@
+"""What a rank does for a Flyte 2 task: enter its context, convert the inputs, call it, and convert its value."""
+
+import base64
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import flyte
+from flyte.models import TaskContext
+
+from ..adapter.function import ELSEWHERE, FunctionCall, RankSettings
+from ..adapter.reference import Loaded, Reference
+from ..context import DISTRIBUTED_TRAINING_CONTEXT_KEY, running_as
+from ..errors import DistributedError
+from ..runtime import Worker
+from . import private_names
+from .stores import storage_with
+from .typed_values import Flyte2Values, result_of
+
+#: The fields of a ``TaskContext`` that each rank has for itself.
+_NOT_CARRIED = ("report", "data", "output_path")
+
+
+def carried_from(context: TaskContext) -> dict[str, Any]:
+    names = [each.name for each in fields(context) if each.name not in _NOT_CARRIED and not each.name.startswith("_")]
+    return {name: getattr(context, name) for name in names}
+
+
+class _RankReport(private_names.Report):
+    """Flushing it sends its tabs to host 0's task process, which is the one writer of the task's report."""
+
+    send: Callable[[dict[str, str]], None]
+
+    def get_final_report(self) -> str:
+        self.send({name: tab.get_html() for name, tab in self.tabs.items() if tab.content})
+        return ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flyte2Work:
+    """One call of a task, which the task process makes and each rank runs."""
+
+    reference: Reference
+    settings: RankSettings
+    inputs: bytes
+    #: Most of the fields of the task process's ``TaskContext``.
+    carried: dict[str, Any]
+    storage_settings: Any
+    has_report: bool
+
+    def __call__(self, worker: Worker) -> dict[str, str | None] | None:
+        if not isinstance(self.reference, Loaded):
+            private_names.resume_background_loop()
+            flyte.init(storage=self.storage_settings, root_dir=Path.cwd())
+        task, storage = self.reference.load(), storage_with(self.storage_settings)
+        call, report = FunctionCall(self.settings, worker, storage), _RankReport(task.name)
+        report.send = worker.client.send_pages
+        worker.folder.mkdir(parents=True, exist_ok=True)
+        context = TaskContext(
+            **self.carried,
+            report=report,
+            data={DISTRIBUTED_TRAINING_CONTEXT_KEY: call.context},
+            output_path=tempfile.mkdtemp(prefix="rank-", dir=worker.folder),  # A flush also writes an empty page there.
+        )
+        with running_as(call.context), private_names.entering(context):
+            try:
+                value = call.run(task.func, result_of(private_names.to_inputs(task.interface, self.inputs)))
+            except Exception as error:
+                if "Controller is not initialized" not in str(error):
+                    raise
+                raise DistributedError(
+                    "A rank has called another task, which every rank would then run. Call it from the parent task, "
+                    "or run its code in this rank with TASK.forward(...)."
+                ) from error
+            finally:
+                if self.has_report:
+                    report.get_final_report()
+            if (value := call.choose(value, Flyte2Values(task.name, task.interface, context, storage))) is ELSEWHERE:
+                return None
+            outputs = result_of(private_names.from_outputs(task.interface, value, task.name))
+            return {"outputs": base64.b64encode(outputs).decode()}
