@@ -22,6 +22,11 @@ test-cluster: $(VENV)/.dev
 	$(BIN)/pytest tests/flyte1/backend/test_endings.py --verbose --numprocesses $(JOBS) --dist worksteal --timeout 1800 \
 		--flyte-project="$(PROJECT)" --flyte-domain="$(DOMAIN)" --flyte-image="$(IMAGE)" $(ARGS)
 
+# CONFIG, the file for `flyte --config`, and IMAGE are required; docs/flyte2.md has the rest.
+test-cluster-flyte2: $(VENV)/.dev
+	$(BIN)/pytest tests/flyte2/test_pods.py --verbose --numprocesses $(JOBS) --dist worksteal --timeout 1800 \
+		--flyte2-config="$(CONFIG)" --flyte-image="$(IMAGE)" $(ARGS)
+
 # The oldest and the newest Python, each with the oldest torch, in environments of their own.
 VERSIONS ?= 3.10 3.12
 VERSION_TESTS = tests/conformance tests/cli/test_run.py tests/runtime/test_scripts.py tests/runtime/rank \
@@ -33,7 +38,7 @@ test-python-%:
 	python$* -m venv $(VENV)-$*
 # With no constraints, pip would search for versions that fit for a quarter of an hour.
 	$(VENV)-$*/bin/pip install --quiet uv
-	$(VENV)-$*/bin/uv pip install --quiet --python $(VENV)-$*/bin/python -r requirements-oldest.txt
+	$(VENV)-$*/bin/uv pip install --quiet --compile-bytecode --python $(VENV)-$*/bin/python -r requirements-oldest.txt
 	$(VENV)-$*/bin/python -m compileall -q flytekitplugins
 	$(VENV)-$*/bin/pytest --numprocesses 3 --dist worksteal $(VERSION_TESTS) $(ARGS)
 

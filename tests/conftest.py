@@ -17,7 +17,7 @@ pytest_plugins = ["tests.rigs.hosts", "tests.rigs.blobstore", "tests.rigs.pods",
 
 
 #: Each of these starts whole commands on the rig's hosts or under a launcher, which takes ten seconds or more.
-SLOW_FIXTURES = {"backend", "cluster", "launch", "pyflyte_run"}
+SLOW_FIXTURES = {"backend", "cluster", "flyte2", "launch", "pyflyte_run"}
 
 
 def pytest_collection_modifyitems(items):
@@ -30,5 +30,6 @@ def pytest_addoption(parser):
     group = parser.getgroup("cluster", "running tests/flyte1/backend on a real Flyte instead of the rig")
     for name in ("project", "domain", "image"):
         group.addoption(f"--flyte-{name}")
+    group.addoption("--flyte2-config", help="Runs tests/flyte2/test_pods.py on the Flyte 2 that this file names.")
     group.addoption("--namespace", help="The namespace of the executions' pods. By default PROJECT-DOMAIN.")
     group.addoption("--pod-logs", help="A folder with a POD.log per pod, where the API server does not serve logs.")

@@ -387,3 +387,14 @@ def test_detection_opens_no_socket_and_loads_no_framework():
         "print(*{'mpi4py', 'torch', 'flytekit'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
+
+
+JOBSET = {"JOBSET_NAME": "j", "JOB_COMPLETION_INDEX": "1", "NNODES": "2", "POD_NAMESPACE": "n", "MASTER_PORT": "29500"}
+
+
+def test_a_pod_of_a_jobset_knows_its_peers():
+    found = clusters.detect(JOBSET)
+    assert (found.platform, found.role, found.current_host, found.nnodes) == ("jobset", "host", "j-workers-0-1", 2)
+    assert (found.master_addr, found.master_port) == ("j-workers-0-0.j.n", 29500)
+    with pytest.raises(ClusterError, match="does not fit"):
+        clusters.detect({**JOBSET, "JOB_COMPLETION_INDEX": "2"})

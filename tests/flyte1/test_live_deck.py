@@ -84,7 +84,7 @@ def test_a_registered_task_uploads_a_page_that_browsers_show(tmp_path):
 
 def test_a_failing_store_warns_once_and_is_tried_again(tmp_path, monkeypatch):
     warnings = []
-    monkeypatch.setattr(live.logger, "warning", warnings.append)
+    monkeypatch.setattr(live.logger, "warning", lambda text, *values: warnings.append(text % values))
     blocker = tmp_path / "outputs"
     blocker.write_text("a file where the folder should be")
     with task_context(tmp_path, str(blocker / "0")), live_deck(History(), "train"):

@@ -15,6 +15,7 @@ from flytekit.core.base_task import IgnoreOutputs
 
 from flytekitplugins.distributed import Distributed
 from flytekitplugins.distributed.adapter.fingerprints import fingerprint
+from flytekitplugins.distributed.flyte1.conversions import FlytekitValues
 
 ALL = Distributed(nnodes=2, nproc_per_node=2, output_rank="all")
 ROWS = pd.DataFrame({"n": range(10, 20), "flag": True, "kind": pd.Categorical(list("ab") * 5)})
@@ -157,7 +158,8 @@ def model(seed):
     ],
 )
 def test_fingerprints_follow_the_content(make):
-    assert fingerprint(make(1)) == fingerprint(make(1)) != fingerprint(make(2))
+    first, again, other = (fingerprint(make(number), FlytekitValues.content_of) for number in (1, 1, 2))
+    assert first == again != other
 
 
 @task(task_config=ALL)

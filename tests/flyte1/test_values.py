@@ -21,7 +21,7 @@ from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.type_engine import TypeEngine, TypeTransformerFailedError
 
 from flytekitplugins.distributed import Distributed, DistributedError
-from flytekitplugins.distributed.flyte1.outputs import is_file_backed
+from flytekitplugins.distributed.adapter.values import OutputKind
 
 TWO_BY_TWO = {"nnodes": 2, "nproc_per_node": 2}
 
@@ -280,4 +280,4 @@ def test_one_hosts_directory_is_complete_and_files_left_behind_are_named(capsys)
     ],
 )
 def test_file_backed_types_are_recognised(kind, expected):
-    assert is_file_backed(TypeEngine.to_literal_type(kind)) is expected
+    assert OutputKind.of(TypeEngine.to_literal_type(kind).to_flyte_idl()).is_file_backed is expected

@@ -1,7 +1,7 @@
 """What a host of a registered task may do to its attempt's output prefix, as one decision with no effects.
 
-The first pod to exit with 0 ends a PyTorchJob, and Flyte then believes whatever is in the prefix: an error file if there is
-one, and otherwise success. Any other exit code only gets the container or the pod started again. A JobSet
+The first pod to exit with 0 ends a PyTorchJob, and Flyte then believes whatever is in the prefix: an error file if
+there is one, and otherwise success. Any other exit code only gets the container or the pod started again. A JobSet
 waits for all pods to exit with 0, and any other code fails it with no file being read. So:
 
 1. A host exits with 0 only once a result or an error is stored, or the task has raised IgnoreOutputs. One whose job may

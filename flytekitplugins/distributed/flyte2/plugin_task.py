@@ -28,12 +28,12 @@ _PODS_DEFAULT_GRACE = 30
 
 @dataclass(kw_only=True)
 class DistributedTemplate(AsyncFunctionTaskTemplate[..., Any, Any]):
-    """A task with a ``Distributed`` config, in every process that imports its module. ``override()`` makes a new one."""
+    """A task with a ``Distributed`` config, in every process that imports its module. An override is a new one."""
 
     plugin_config: Any = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()  # type: ignore[no-untyped-call]
+        super().__post_init__()
         if inside_rank() or not isinstance(config := self.plugin_config, Distributed):
             return
         _refuse_what_a_jobset_lacks(self.name, config)

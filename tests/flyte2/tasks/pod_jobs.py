@@ -1,0 +1,62 @@
+"""Small jobs that end in each way that a JobSet can end them."""
+
+import os
+import sys
+import time
+
+import flyte
+from flyte.errors import NonRecoverableError
+
+from flytekitplugins.distributed import get_context
+from flytekitplugins.distributed.flyte2 import Distributed
+
+if os.environ.get("LATE_POD", "none") == os.environ.get("JOB_COMPLETION_INDEX"):
+    time.sleep(10)
+
+IMAGE = os.environ.get("SUITE_IMAGE", "example/image:1")
+TWO = Distributed(nnodes=2, nproc_per_node=1, output_rank="all", grace_period=60, host_timeout=15)
+two = flyte.TaskEnvironment("two", image=IMAGE, plugin_config=TWO)
+plain = flyte.TaskEnvironment("plain", image=IMAGE, depends_on=[two])
+
+
+@two.task(report=True)
+def places() -> list[str]:
+    ctx = get_context()
+    assert "flytekit" not in sys.modules
+    ctx.report(1, loss=0.5)
+    return [f"{ctx.rank} of {ctx.world_size} on {ctx.current_host}"]
+
+
+@plain.task
+def counts() -> int:
+    return get_context().world_size
+
+
+late = places.override(env_vars={"LATE_POD": "0"})
+resized = counts.override(plugin_config=Distributed(nnodes=3, nproc_per_node=1))
+
+
+@two.task(retries=2)
+def fails() -> int:
+    if get_context().rank == 1:
+        print("batch 41 looks odd")
+        raise (NonRecoverableError if flyte.ctx().attempt_number else ValueError)("the loss is not a number")
+    time.sleep(3600)
+
+
+@two.task(retries=1)
+def trains() -> int:
+    """Returns at once, with the count of its steps, if it resumes."""
+    ctx = get_context()
+    if checkpoint := ctx.load_checkpoint():
+        return int((checkpoint.path / "rank-1").read_text())
+    steps, is_stopping = 0, False
+    while not is_stopping:
+        steps, is_stopping = steps + 1, steps > 0 and ctx.should_stop()
+        if steps == 1 or is_stopping:
+            with ctx.save_checkpoint(steps) as folder:
+                time.sleep(3 * is_stopping)
+                (folder / f"rank-{ctx.rank}").write_text(str(steps))
+            print(f"saved {steps} steps")
+        time.sleep(0.1)
+    return -1

@@ -1,0 +1,38 @@
+"""Flyte 2's local runs, each in a process of its own; tests/rigs/flyte2_sdk.py says why."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from examples import digits
+from tests.rigs.commands import EXAMPLES, run
+
+CASES = Path(__file__).with_name("tasks") / "local_cases.py"
+
+
+def test_every_local_case(tmp_path):
+    output = run(sys.executable, CASES, cwd=tmp_path)
+    expected = re.findall(r"^def (case_\w+)", CASES.read_text(), re.MULTILINE)
+    assert re.findall(r"^(case_\w+) passed", output, re.MULTILINE) == expected != [], output
+
+
+@pytest.mark.slow
+def test_sigterm_to_the_command_lets_the_ranks_save_and_spends_no_retry(background):
+    job = background.start("env", "-C", CASES.parent, "flyte", "run", "--local", CASES.name, "until_stopped")
+    job.wait_for(r"(?s)training.*training")
+    job.signal()
+    assert job.wait() != 0
+    assert (job.output.count("] training"), job.output.count("] saving")) == (2, 2)
+    background.await_no_process()
+
+
+@pytest.mark.slow
+def test_the_digits_example_reaches_the_weights_of_the_flytekit_one():
+    output = run("flyte", "run", "--local", "flyte2_digits.py", "digits", "--epochs", 2, cwd=EXAMPLES)
+    ours = torch.load(re.search(r"weights in (\S+)", output)[1])
+    torch.testing.assert_close(
+        ours, torch.load(digits.train(data=digits.prepare(), epochs=2).download()), rtol=0, atol=0
+    )

@@ -1,0 +1,78 @@
+"""How a Flyte 2 task ends in its pods. These run on the rig, and with `make test-cluster-flyte2` on a cluster."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from tests.rigs import jobsets
+
+TASKS = Path(__file__).with_name("tasks") / "pod_jobs.py"
+
+
+@pytest.fixture
+def flyte2(request, monkeypatch):
+    """Starts a run of a task."""
+    option = request.config.getoption
+    if not option("--flyte2-config"):
+        return partial(jobsets.RigRun, *map(request.getfixturevalue, ["network", "blobstore"]), TASKS)
+    monkeypatch.setenv("SUITE_IMAGE", option("--flyte-image"))
+    where = option("--flyte2-config"), option("--namespace") or "flyte", option("--pod-logs")
+    return partial(jobsets.RealRun, *where, TASKS)
+
+
+def test_success(flyte2):
+    result = (run := flyte2("places")).finish()
+    assert (result.outputs, result.errors) == ({"o0": [f"{rank} of 2 on {run.pod(rank)}" for rank in range(2)]}, [])
+
+
+def test_a_late_host_0_is_waited_for(flyte2):
+    assert len((run := flyte2("late")).finish().outputs["o0"]) == 2
+    assert "Waiting for" in run.log(1)
+
+
+def test_a_ranks_error_is_the_cause_and_is_retried_unless_it_says_otherwise(flyte2):
+    result = flyte2("fails").finish()
+    assert result.outputs is None
+    for error, name in zip(result.errors, ["ValueError", "NonRecoverableError"], strict=True):
+        assert re.match(rf"rank 1 on \S+-workers-0-1 raised {name}: the loss is not a number", error)
+        assert "pod_jobs.py" in error and "batch 41 looks odd" in error.partition("The last lines of rank 1:")[2]
+
+
+def test_after_a_lost_host_the_retry_resumes_from_the_last_save(flyte2):
+    (run := flyte2("trains")).wait_for(1, "saved 1 steps")
+    run.pod(0)
+    run.delete(1)
+    result = run.finish()
+    assert (result.outputs, len(result.errors)) == ({"o0": 1}, 1)
+    assert re.search(rf"rank 1 on {run.pod(1, attempt=0)} was lost", run.log(0, attempt=0))
+
+
+def test_after_a_drain_the_ranks_save_and_the_retry_resumes_there(flyte2):
+    (run := flyte2("trains")).wait_for(1, "saved 1 steps")
+    run.pod(0)
+    run.drain(1)
+    result = run.finish()
+    assert len(result.errors) == 1 and result.outputs["o0"] > 1
+    assert f"saved {result.outputs['o0']} steps" in run.log(0, attempt=0)
+    assert "was stopped by SIGTERM" in run.log(0, attempt=0)
+
+
+def test_an_overridden_size_reaches_the_pods_even_of_a_plain_task(flyte2):
+    assert flyte2("resized").finish().outputs == {"o0": 3}
+
+
+def test_the_template_is_a_jobset_with_time_to_save():
+    template = jobsets.templates(TASKS)["places"]
+    assert (template["type"], template["taskTypeVersion"]) == ("clustered-task", 1)
+    assert template["custom"] == {"replicas": 2, "nprocPerNode": 1}
+    assert template["k8sPod"]["podSpec"]["terminationGracePeriodSeconds"] == 70
+    assert template["extendedResources"]["sharedMemory"]["mountPath"] == "/dev/shm"
+    # Registered tasks hold these arguments, so every later release has to take them.
+    assert jobsets.container_of(jobsets.templates(TASKS)["resized"])[0][-7:] == [
+        *("flytekitplugins.distributed.flyte2.resolver.ConfigResolver", "mod", "pod_jobs", "instance", "counts"),
+        "config",
+        "%7B%22version%22%3A1%2C%22task%22%3A%22%22%2C%22config%22%3A%7B%22Distributed%22%3A%7B%22nnodes%22%3A3%2C%22"
+        "nproc_per_node%22%3A1%7D%7D%7D",
+    ]
