@@ -11,7 +11,7 @@ setup(
     license="Apache-2.0",
     packages=find_namespace_packages(include=["flytekitplugins.distributed*"]),
     # With this an editable install is a plain path, which editors and type checkers follow. An import hook is not.
-    package_dir={"": "."},
+    options={"editable_wheel": {"mode": "compat"}},
     package_data={"flytekitplugins.distributed": ["py.typed"]},
     python_requires=">=3.10,<3.13",
     install_requires=[

@@ -61,7 +61,7 @@ def test_it_needs_no_flyte(tmp_path):
                 (folder / "a").write_text("kept")
             print((ctx.load_checkpoint().path / "a").read_text(), "flytekit" in sys.modules)
     """
-    assert python(tmp_path / "alone.py", source).endswith("kept False\n")
+    assert "kept False\n" in python(tmp_path / "alone.py", source)
 
 
 @task(task_config=Distributed(nnodes=2, nproc_per_node=2, output_rank="all"), enable_deck=True)

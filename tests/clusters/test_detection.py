@@ -393,8 +393,8 @@ JOBSET = {"JOBSET_NAME": "j", "JOB_COMPLETION_INDEX": "1", "NNODES": "2", "POD_N
 
 
 def test_a_pod_of_a_jobset_knows_its_peers():
-    found = clusters.detect(JOBSET)
+    found = detect(JOBSET)
     assert (found.platform, found.role, found.current_host, found.nnodes) == ("jobset", "host", "j-workers-0-1", 2)
     assert (found.master_addr, found.master_port) == ("j-workers-0-0.j.n", 29500)
     with pytest.raises(ClusterError, match="does not fit"):
-        clusters.detect({**JOBSET, "JOB_COMPLETION_INDEX": "2"})
+        detect({**JOBSET, "JOB_COMPLETION_INDEX": "2"})

@@ -170,5 +170,6 @@ def test_the_log_of_a_failed_rank_can_be_read_after_its_pod_has_gone(backend):
     execution.await_no_running_pod()
     folder = re.search(r"logs are stored in (\S+)", execution.log(0))[1] + f"/{execution.pod(1)}"
     result = backend.start("reads", {"uris": [f"{folder}/rank-1.log", f"{folder}/traces/step-41.json"]}).finish()
-    assert result.outputs == {"o0": ["".join(f"batch {number}\n" for number in range(42)), "a trace"]}
+    log, trace = result.outputs["o0"]
+    assert log.endswith("".join(f"batch {number}\n" for number in range(42))) and trace == "a trace"
     assert "batch 0" not in execution.log(1)

@@ -114,10 +114,9 @@ def resumes() -> str:
 
 
 def case_a_stopped_try_saves_and_the_retry_resumes_and_has_a_report():
-    before = set(Path("metadata").rglob("report.html"))
-    outputs = flyte.with_runcontext(mode="local", metadata_path=os.path.abspath("metadata")).run(resumes).outputs()
-    assert outputs[0] == "step 5 after 0 restart(s)"
-    [page] = (path.read_text() for path in set(Path("metadata").rglob("report.html")) - before)
+    ended = flyte.with_runcontext(mode="local").run(resumes)
+    assert ended.outputs()[0] == "step 5 after 0 restart(s)"
+    [page] = (path.read_text() for path in Path(ended.url).rglob("report.html"))
     assert page.index(">Distributed</li>") < page.index(">Samples</li>")
     assert "succeeded" in page and "0.25" in page and "by rank 0" in page and "by rank 1" not in page
 
