@@ -9,9 +9,9 @@ setup(
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
-    packages=find_namespace_packages(include=["flytekitplugins.distributed*"]),
+    packages=find_namespace_packages(include=["flytekitplugins", "flytekitplugins.distributed*"]),
     # With this an editable install is a plain path, which editors and type checkers follow. An import hook is not.
-    options={"editable_wheel": {"mode": "compat"}},
+    package_dir={"": "."},
     package_data={"flytekitplugins.distributed": ["py.typed"]},
     python_requires=">=3.10,<3.13",
     install_requires=[

@@ -149,5 +149,11 @@ def _environment(job: Job) -> dict[str, str]:
 
 def script(name: str, *arguments: str) -> float:
     """The number that a script of ``jobs/`` prints."""
-    command = [sys.executable, str(JOBS / name), *arguments]
-    return float(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=TIMEOUT).stdout)
+    [number] = numbers_from(name, *arguments)
+    return number
+
+
+def numbers_from(name: str, *arguments: str) -> list[float]:
+    command, env = [sys.executable, str(JOBS / name), *arguments], {**os.environ, "DO_NOT_TRACK": "1"}
+    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True, timeout=TIMEOUT)
+    return [float(each) for each in done.stdout.split()]

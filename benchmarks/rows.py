@@ -10,7 +10,7 @@ import psutil
 
 from . import checkpoint_rows
 from .interleaving import rates_in_slices
-from .launchers import TIMEOUT, Call, Job, Launcher, Runner, script
+from .launchers import TIMEOUT, Call, Job, Launcher, Runner, numbers_from, script
 from .samples import in_turns, interval
 from .table import Comparison, Result, amount, compared, ratio
 
@@ -45,6 +45,13 @@ def warm(runner: Runner, repeats: int) -> Findings:
     yield compared("From an exception to 4 restarted ranks", restart, "s")
     yield ratio("A later call / what `Elastic` adds to a plain task", again[OURS], added, "s", 0.04)
     yield ratio("A restart / what `Elastic` adds to a plain task", restart[OURS], added, "s", 0.04)
+
+
+def flyte2(runner: Runner, repeats: int) -> Findings:
+    count = 1 + _calls_for(OURS, repeats)
+    under_flytekit = [call.seconds for call in runner.calls(Job(OURS, "all_reduce"), count)[1:]]
+    under_flyte2 = numbers_from("flyte2_calls.py", str(count))[1:]
+    yield ratio("A later call under Flyte 2 / under flytekit", under_flyte2, under_flytekit, "s", 2)
 
 
 def failure(runner: Runner, repeats: int) -> Findings:
@@ -108,6 +115,7 @@ def _volume(workload: str, noun: str, runner: Runner, repeats: int) -> Findings:
 ROWS: dict[str, Callable[[Runner, int], Findings]] = {
     "cold": cold,
     "warm": warm,
+    "flyte2": flyte2,
     "failure": failure,
     "steps": steps,
     "memory": memory,

@@ -170,7 +170,7 @@ def case_one_rank_can_run_in_the_callers_process():
 
 
 def case_what_flyte_2_lacks_is_refused_with_a_reason():
-    on_sagemaker = SageMaker(instance_type="ml.m5.large", role="arn:aws:iam::123456789012:role/training")
+    on_sagemaker = SageMaker(instance_type="ml.m5.large", role_arn="arn:aws:iam::123456789012:role/training")
     for fields, reason in [
         ({"target": on_sagemaker}, "connector of flytekit"),
         ({"nnodes": "2:3", "max_restarts": 1}, "JobSet, which fails as soon as it loses a pod"),
