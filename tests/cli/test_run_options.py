@@ -115,6 +115,7 @@ COUNTING = """
     from flytekitplugins.distributed import get_context
     ctx = get_context()
     first = last.step if (last := ctx.load_checkpoint()) else 0
+    ctx.should_stop(sync=False)
     print("from", first, last and (last.path / str(ctx.rank)).read_text())
     while not first and not ctx.should_stop():
         time.sleep(0.02)
@@ -123,13 +124,42 @@ COUNTING = """
 """
 
 
-def test_a_script_that_has_its_context_saves_on_sigterm_and_the_next_run_resumes(background, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_script_that_has_its_context_saves_on_a_signal_and_the_next_run_resumes(background, tmp_path, number):
     command = [*RUN, "--nproc-per-node=2", "--checkpoint-dir", tmp_path / "saved", write(tmp_path / "c.py", COUNTING)]
-    job = background.start(*command)
+    job = background.start("env", "--default-signal", *command)
     job.wait_for(r"(?s)from 0.*from 0")
-    job.signal()
-    assert job.wait() == 143
+    job.signal(number)
+    assert job.wait() == 128 + number
     assert run(*command).count("from 1 kept") == run(*command).count("from 2 kept") == 2
+
+
+@pytest.mark.parametrize("is_background", [False, True])
+def test_a_hard_exit_is_a_success_unless_a_save_may_still_be_uploading(tmp_path, is_background):
+    source = f"""
+        import os
+        from flytekitplugins.distributed import get_context
+        with get_context().save_checkpoint(1, background={is_background}) as folder:
+            (folder / "model").touch()
+        os._exit(0)
+    """
+    run(*RUN, "--checkpoint-dir", tmp_path / "saved", write(tmp_path / "s.py", source), code=int(is_background))
+
+
+def test_a_warning_signal_reaches_only_those_of_a_programs_processes_that_handle_it(background, tmp_path):
+    program = "trap 'touch heard' USR1; echo ready; until test -e heard; do sleep 0.1 || exit 9; done"
+    job = background.start("env", "-C", tmp_path, *RUN, "--no-python", "sh", "-c", f'sh -c "{program}" && echo ended')
+    job.wait_for("ready")
+    job.signal(signal.SIGUSR1)
+    assert job.wait() == 0 and "ended" in job.output
+
+
+def test_is_host_says_which_of_the_copies_is_host_0(place, network):
+    host, options = network.add("box"), ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=box"]
+    other = host.start([*RUN, *options, "--rdzv-conf=is_host=false", place])
+    other.wait_for("Waiting for box")
+    first = host.start([*RUN, *options, "--rdzv-conf=timeout=60,is_host=1", place])
+    assert (first.wait(), other.wait()) == (0, 0) and "I am 0 of 2" in first.output
 
 
 def test_checkpoints_without_a_place_are_refused(tmp_path):

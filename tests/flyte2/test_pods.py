@@ -70,9 +70,9 @@ def test_the_template_is_a_jobset_with_time_to_save():
     assert template["k8sPod"]["podSpec"]["terminationGracePeriodSeconds"] == 70
     assert template["extendedResources"]["sharedMemory"]["mountPath"] == "/dev/shm"
     # Registered tasks hold these arguments, so every later release has to take them.
-    assert jobsets.container_of(jobsets.templates(TASKS)["resized"])[0][-7:] == [
+    assert jobsets.container_of(jobsets.templates(TASKS)["resized"])[0][-9:] == [
         *("flytekitplugins.distributed.flyte2.resolver.ConfigResolver", "mod", "pod_jobs", "instance", "counts"),
-        "config",
+        *("gpus", "0", "config"),
         "%7B%22version%22%3A1%2C%22task%22%3A%22%22%2C%22config%22%3A%7B%22Distributed%22%3A%7B%22nnodes%22%3A3%2C%22"
         "nproc_per_node%22%3A1%7D%7D%7D",
     ]

@@ -1,6 +1,7 @@
 """The logs and the attempts' records on their way to a store, which is a folder here."""
 
 import math
+import threading
 from dataclasses import replace
 
 import pytest
@@ -97,3 +98,11 @@ def test_a_ranks_files_stay_within_their_size_and_end_with_its_last_line(tmp_pat
     numbers = [int(line.split()[1]) for line in (older + newer).splitlines()]
     assert numbers == list(range(numbers[0], 1000)) and 1000 < len(older + newer) < 2020
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_the_wait_for_a_stalled_upload_ends_when_the_result_becomes_urgent(monkeypatch, capsys):
+    monkeypatch.setattr(LIMITS, "last_record", 0.01)
+    may_end, answers = threading.Event(), iter([False, True])
+    Periodic(may_end.wait, "The logs").wait(3600, unless=lambda: next(answers))
+    may_end.set()
+    assert "did not take all of it in time" in capsys.readouterr().err

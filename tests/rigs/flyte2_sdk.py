@@ -12,7 +12,7 @@ import flyte
 from flyte._internal.runtime.task_serde import translate_task_to_wire
 from flyte.extend import TaskTemplate
 from flyte.models import SerializationContext
-from flyte.remote import Run
+from flyte.remote import Run, RunDetails
 from google.protobuf.json_format import MessageToDict
 
 
@@ -37,7 +37,7 @@ def submit(config, file, task):
 def finish(config, name):
     flyte.init_from_config(config)
     (run := Run.get(name)).wait(quiet=True)
-    details = Run.get(name).action.details()
+    details = RunDetails.get(name).action_details
     errors = [each.error_info.message for each in details.pb2.attempts if each.HasField("error_info")]
     has_succeeded = "SUCCEEDED" in str(details.phase).upper()
     return {"outputs": {"o0": run.outputs()[0]} if has_succeeded else None, "errors": errors}

@@ -3,12 +3,13 @@
 import os
 import secrets
 import socket
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -29,13 +30,23 @@ from ..log import logger
 from ..monitor.history import History
 from ..placement import Placement
 from ..record.keeping import RecordKeeper
-from ..runtime import Deadline, JobResult, JobSpec, Plan, Worker, launch, make_plan, plan_in_process
+from ..runtime import Deadline, JobResult, JobSpec, Plan, Worker, inside_rank, launch, make_plan, plan_in_process
 from .ending import ForBackend, ForCaller
 from .facts import CallFacts, short_hash
 from .function import RankSettings
 from .pages import HistoryWithTabs
+from .prefix import Prefix
 from .reference import mentions
 from .sources import edited_files
+
+
+def refuse_in_a_rank(name: str, plain_call: str) -> None:
+    if inside_rank():
+        raise DistributedError(
+            f"{name} was called in a rank, which cannot start ranks of its own. If that happened as its file was "
+            f'imported, put the call under `if __name__ == "__main__":`. To share code between tasks, call '
+            f"{plain_call}."
+        )
 
 
 class TaskCall(ABC):
@@ -47,6 +58,7 @@ class TaskCall(ABC):
 
     def __init__(self, facts: CallFacts) -> None:
         self._facts, self._config = facts, facts.config
+        self._was_stopped_late = threading.Event()
 
     @abstractmethod
     def _work(self, settings: RankSettings, *, in_place: bool) -> Callable[[Worker], dict[str, str | None] | None]:
@@ -128,7 +140,7 @@ class TaskCall(ABC):
             service=checkpoints,
             host_service=uploader,
             may_start=ending.may_start if isinstance(ending, ForBackend) else None,
-            on_late_stop=cache(partial(prefix.announce_result, grace_seconds(config))) if prefix else None,
+            on_late_stop=partial(self._on_late_stop, prefix) if prefix else None,
             deadline=_deadline(config) if prefix else None,
             cancellation=facts.cancellation,
         )
@@ -155,7 +167,7 @@ class TaskCall(ABC):
             with record.finishing():
                 return ending.conclude(result)
 
-        with record.finishing():
+        with record.finishing(unless=self._was_stopped_late.is_set):
             if not job.plan.in_place:
                 _warn_of_edits(history)
             if self._facts.prefix:
@@ -167,6 +179,11 @@ class TaskCall(ABC):
                 _warn_of_edits(history)
             clean_up(result)
             return ending.finish(result, job.plan.placement.rank)
+
+    def _on_late_stop(self, prefix: Prefix) -> None:
+        if not self._was_stopped_late.is_set():
+            self._was_stopped_late.set()
+            prefix.announce_result(grace_seconds(self._config))
 
     def _plan(self, placement: Placement) -> Plan:
         if placement.platform == "testing":

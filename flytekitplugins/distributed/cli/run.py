@@ -81,7 +81,10 @@ def _job(argv: tuple[str, ...], options: Options, folder: Path) -> JobSpec:
     typed = [each for each in options if source(each) is ParameterSource.COMMANDLINE]
     # Hosts that are still to be numbered have to know the job's key before they have a plan.
     identity = f"rendezvous {options['rdzv_id']}" if options["rdzv_backend"] == "c10d" else ""
-    ask_host_0 = partial(enrol, name=name, identity=identity, patience=seconds(config.join_timeout))
+    is_host = _rendezvous_settings(options).get("is_host")
+    is_host_0 = None if is_host is None else is_host.strip().lower() in ("1", "true", "t", "yes", "y")
+    patience = seconds(config.join_timeout)
+    ask_host_0 = partial(enrol, name=name, identity=identity, patience=patience, is_host_0=is_host_0)
     plan = _plan(config, find_placement(config, options, typed, ask_host_0), options)
     return JobSpec(
         config=replace(plan.config, log_ranks=_shown_ranks(options, plan)),
@@ -116,8 +119,12 @@ def _work(argv: tuple[str, ...], options: Options) -> ScriptWork:
     return ScriptWork(argv=argv, kind=kind, variables=given, checkpoint_root=None, run_id=secrets.token_hex(8))
 
 
+def _rendezvous_settings(options: Options) -> dict[str, str]:
+    return dict(re.findall(r"(\w+)\s*=\s*([^,;]*)", options["rdzv_conf"] or ""))
+
+
 def _config(options: Options) -> Distributed:
-    conf = dict(re.findall(r"(\w+)\s*=\s*([^,;]*)", options["rdzv_conf"] or ""))
+    conf = _rendezvous_settings(options)
     waits = [options["join_timeout"], conf.get("join_timeout"), conf.get("timeout"), 900]
     return Distributed(
         nnodes=options["nnodes"] or 1,

@@ -9,15 +9,13 @@ from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.context_manager import ExecutionState
 from flytekit.models.literals import Literal, LiteralMap
 
-from ..adapter.calls import TaskCall
+from ..adapter.calls import TaskCall, refuse_in_a_rank
 from ..adapter.facts import CallFacts, short_hash
 from ..adapter.function import RankSettings
 from ..adapter.reference import Loaded, Reference, refer_to
 from ..checkpoints.locations import Locations, as_root
 from ..config import Distributed, Kubernetes
-from ..errors import DistributedError
 from ..monitor.history import History
-from ..runtime import inside_rank
 from . import internals
 from .documents import FlytekitPrefix
 from .live_deck import live_deck
@@ -29,12 +27,7 @@ _CHECKPOINTS = "distributed"
 
 
 def execute(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralMap) -> LiteralMap:
-    if inside_rank():
-        raise DistributedError(
-            f"{task.name} was called in a rank, which cannot start ranks of its own. If that happened as its file was "
-            'imported, put the call under `if __name__ == "__main__":`. To share code between tasks, call '
-            f"{task.task_function.__name__}.task_function(...)."
-        )
+    refuse_in_a_rank(task.name, f"{task.task_function.__name__}.task_function(...)")
     reseed_paths()
     is_registered = state_of(ctx).mode == ExecutionState.Mode.TASK_EXECUTION and params_of(ctx).output_metadata_prefix
     if not is_registered and os.environ.get("FLYTE_DISTRIBUTED_SUBMIT") == "1":

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import enum
+import secrets
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from flyte.extend import AsyncFunctionTaskTemplate
 from flyte.models import TaskContext
 
 from .. import signals
-from ..adapter.calls import TaskCall
+from ..adapter.calls import TaskCall, refuse_in_a_rank
 from ..adapter.ending import ForCaller
 from ..adapter.facts import CallFacts, short_hash
 from ..adapter.function import RankSettings
@@ -36,6 +37,7 @@ _CHECKPOINTS = "distributed-checkpoints"
 
 
 async def execute(task: Template, config: Distributed, values: dict[str, Any]) -> Any:
+    refuse_in_a_rank(task.name, f"{task.func.__name__}.forward(...)")
     context, storage = flyte.ctx(), storage_with(private_names.storage_settings())
     assert context
     inputs, is_in_pod = await private_names.inputs_of(context, task.interface, values), context.mode == "remote"
@@ -112,7 +114,7 @@ class _Flyte2Call(TaskCall):
         return Locations(f"{as_root(self._context.output_path)}/{_CHECKPOINTS}")
 
     def _new_output_folder(self) -> str:
-        return as_root(self._context.raw_data_path.get_random_remote_path())
+        return f"{as_root(self._facts.raw_prefix)}/{secrets.token_hex(16)}"
 
     def _input_text(self, name: str) -> str:
         value = self._values[name]

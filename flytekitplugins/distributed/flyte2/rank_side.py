@@ -1,14 +1,15 @@
 """What a rank does for a Flyte 2 task: enter its context, convert the inputs, call it, and convert its value."""
 
 import base64
+import secrets
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import flyte
-from flyte.models import TaskContext
+from flyte.models import RawDataPath, TaskContext
 
 from ..adapter.function import ELSEWHERE, FunctionCall, RankSettings
 from ..adapter.reference import Loaded, Reference
@@ -26,6 +27,11 @@ _NOT_CARRIED = ("report", "data", "output_path")
 def carried_from(context: TaskContext) -> dict[str, Any]:
     names = [each.name for each in fields(context) if each.name not in _NOT_CARRIED and not each.name.startswith("_")]
     return {name: getattr(context, name) for name in names}
+
+
+def _own_part_of(raw: RawDataPath) -> RawDataPath:
+    """The SDK draws the names of uploads from ``random``, so ranks that set the same seed would get the same ones."""
+    return replace(raw, path=f"{raw.path.rstrip('/')}/{secrets.token_hex(8)}")
 
 
 class _RankReport(private_names.Report):
@@ -59,7 +65,7 @@ class Flyte2Work:
         report.send = worker.client.send_pages
         worker.folder.mkdir(parents=True, exist_ok=True)
         context = TaskContext(
-            **self.carried,
+            **{**self.carried, "raw_data_path": _own_part_of(self.carried["raw_data_path"])},
             report=report,
             data={DISTRIBUTED_TRAINING_CONTEXT_KEY: call.context},
             output_path=tempfile.mkdtemp(prefix="rank-", dir=worker.folder),  # A flush also writes an empty page there.

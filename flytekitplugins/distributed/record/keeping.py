@@ -1,7 +1,7 @@
 """Keeps a job's record for as long as its task process runs."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ..checkpoints.storage import Storage
@@ -39,7 +39,7 @@ class RecordKeeper:
         ]
 
     def job_ended(self, *, has_failed: bool) -> None:
-        """Begins the last uploads, which go on beside the storing of the result, and says where the time went."""
+        """Begins the last uploads, which do not hold back an error, and says where the time went."""
         self._patience = LIMITS.last_logs_after_failure if has_failed else LIMITS.last_logs
         for each in self._logs:
             each.end()
@@ -49,11 +49,11 @@ class RecordKeeper:
             tell_time_split(self._history.snapshot().attempts)
 
     @contextmanager
-    def finishing(self) -> Iterator[None]:
-        """However the block ends, the last uploads are then waited for."""
+    def finishing(self, unless: Callable[[], bool] = lambda: False) -> Iterator[None]:
+        """However the block ends, the last uploads are then waited for, unless the result has become urgent."""
         try:
             yield
         finally:
             deadline = time.monotonic() + self._patience
             for each in filter(None, [*self._logs, self._attempt]):
-                each.wait(deadline - time.monotonic())
+                each.wait(deadline - time.monotonic(), unless)

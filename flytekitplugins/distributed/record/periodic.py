@@ -1,6 +1,7 @@
 """A thread of the task process that keeps something stored while the job runs, and once more when it has ended."""
 
 import threading
+import time
 from collections.abc import Callable
 
 from ..limits import LIMITS
@@ -21,9 +22,13 @@ class Periodic:
         """Begins the last call, and does not wait for it."""
         self._ending.set()
 
-    def wait(self, limit: float) -> None:
+    def wait(self, limit: float, unless: Callable[[], bool] = lambda: False) -> None:
         self.end()
-        self._thread.join(max(0, limit))
+        deadline = time.monotonic() + limit
+        while True:
+            self._thread.join(min(max(0, deadline - time.monotonic()), LIMITS.last_record))
+            if not self._thread.is_alive() or unless() or time.monotonic() >= deadline:
+                break
         if self._thread.is_alive():
             self._warn("the store did not take all of it in time")
 

@@ -16,9 +16,12 @@ from .protocol.messages import Enrol
 _claims: list[socket.socket] = []
 
 
-def enrol(address: str, port: int, name: str, identity: str, patience: float) -> int:
-    """Returns this host's number. ``name`` and ``identity`` are those of the job, and host 0 is at ``address``."""
-    if _claim(address, port):
+def enrol(address: str, port: int, name: str, identity: str, patience: float, is_host_0: bool | None) -> int:
+    """Returns this host's number. ``name`` and ``identity`` are those of the job, and host 0 is at ``address``.
+
+    The user has to say which host that is if the address is not its own, as behind a service or NAT.
+    """
+    if _claim(address, port) if is_host_0 is None else is_host_0:
         return 0
 
     async def ask() -> int | None:

@@ -58,14 +58,20 @@ def run_program(command: Sequence[str]) -> None:
     def pass_on(number: int) -> None:
         with suppress(psutil.Error):
             for process in [*child.children(recursive=True), child]:
-                with suppress(psutil.Error):
-                    process.send_signal(number)
+                with suppress(psutil.Error, OSError):
+                    if number not in signals.USER_SIGNALS or _catches(process.pid, number):
+                        process.send_signal(number)
 
     passed = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, *signals.USER_SIGNALS)
     with signals.listening_for(passed, pass_on):
         code = int(child.wait())
     if code:
         sys.exit(code if code > 0 else 128 - code)
+
+
+def _catches(pid: int, number: int) -> bool:
+    mask = Path(f"/proc/{pid}/status").read_bytes().partition(b"\nSigCgt:")[2].split()[0]
+    return bool(int(mask, 16) >> (number - 1) & 1)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import signal
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from flyte.io import Dir, File
 
 from flytekitplugins.distributed import DISTRIBUTED_TRAINING_CONTEXT_KEY, SageMaker, get_context
 from flytekitplugins.distributed.flyte2 import Distributed
+from flytekitplugins.distributed.flyte2.resolver import ConfigResolver
 
 four = flyte.TaskEnvironment("four", plugin_config=Distributed(nnodes=2, nproc_per_node=2, output_rank="all"))
 two = flyte.TaskEnvironment("two", plugin_config=Distributed(nnodes=2, nproc_per_node=1, output_rank=-1))
@@ -66,6 +68,7 @@ def case_async_tasks_run_side_by_side_and_an_override_changes_one_call():
 
 @four.task
 def parts() -> tuple[Dir, pd.DataFrame, int]:
+    random.seed(0)  # The SDK draws the names of its uploads from this generator.
     rank, folder = get_context().rank, Path(tempfile.mkdtemp())
     (folder / f"part-{rank}").write_text("part")
     return Dir.from_local_sync(folder), pd.DataFrame({"rank": [rank]}), 7 if rank == 2 else None
@@ -139,6 +142,22 @@ def calls_another() -> int:
 def case_a_rank_that_calls_a_task_is_told_why_it_cannot():
     with pytest.raises(RuntimeUserError, match="A rank has called another task"):
         run(calls_another)
+
+
+@two.task
+def starts_a_run() -> int:
+    return run(restarts)[0]
+
+
+def case_a_rank_cannot_start_ranks():
+    with pytest.raises(RuntimeUserError, match="was called in a rank"):
+        run(starts_a_run)
+
+
+def case_the_pod_knows_whether_an_override_has_asked_for_gpus():
+    resolver = ConfigResolver()
+    arguments = resolver.loader_args(restarts.override(resources=flyte.Resources(gpu="T4:2")), Path(__file__).parent)
+    assert resolver.load_task(arguments).resources.gpu and not restarts.resources.gpu
 
 
 @two.task

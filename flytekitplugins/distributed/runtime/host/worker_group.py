@@ -50,7 +50,7 @@ class WorkerGroup:
         self._cleaning_up: set[int] = set()
         #: The ranks whose connection has closed. One that is still running has replaced its program with ``exec``.
         self._detached: set[int] = set()
-        #: The ranks that have used the job's service, which may still be storing their checkpoints.
+        #: The ranks that have left work to the job's service, such as a save. Only they can wait for its end.
         self._requesters: set[int] = set()
         self._is_ending = False
 
@@ -83,7 +83,7 @@ class WorkerGroup:
                 continue
             if isinstance(event, m.Stack):
                 self._without_stack.discard(rank)
-            elif isinstance(event, m.Request):
+            elif isinstance(event, m.Request) and event.body.get("background"):
                 self._requesters.add(rank)
             elif isinstance(event, m.Failed):
                 await self._send_last_lines()

@@ -56,6 +56,7 @@ class RankClient:
         #: What the thread that does the work has sent, for as long as it waits for the other ranks.
         self._waiting_with: m.RankEvent | None = None
         self.stopping = False
+        self._asks_to_stop = False
         self._stop_calls = 0
         self._stop_at = 0
         self._stop_agreed = threading.Event()
@@ -73,6 +74,7 @@ class RankClient:
             time.sleep(0.001)  # If this is also the task process, its agent needs the lock to pass the report on.
 
     def should_stop(self, sync: bool) -> bool:
+        self._asks_to_stop = True
         if not sync:
             return self.stopping
         # The count rises before the flag is read, and the listener sets the flag before it reads the count. So every
@@ -225,7 +227,9 @@ class RankClient:
                 self._send(m.StopCalls(self._stop_calls))
                 self._signal_worker()  # The user's own handler runs on every rank, whichever process had the signal.
             case m.PassSignal(stops=True):
-                self._signal_worker(order.number)
+                # Work that asks should_stop() has to live until it has saved, unless it handles this signal itself.
+                survives = self._asks_to_stop and not has_users_handler(order.number)
+                self._signal_worker(signal.SIGTERM if survives else order.number)
             case m.PassSignal():
                 if callable(signal.getsignal(order.number)) and self._worker.ident:  # It would end any other rank.
                     signal.pthread_kill(self._worker.ident, order.number)

@@ -40,9 +40,9 @@ def surviving_sigterm(wakeup_fd: int) -> Iterator[None]:
         _depth -= 1
 
 
-def has_users_handler() -> bool:
-    handler = signal.getsignal(signal.SIGTERM)
-    return callable(handler) and handler is not _keep_going
+def has_users_handler(number: int = signal.SIGTERM) -> bool:
+    handler = signal.getsignal(number)
+    return callable(handler) and handler not in (_keep_going, signal.default_int_handler)
 
 
 def end_on_sigterm() -> Callable[[], None]:
