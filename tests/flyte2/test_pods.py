@@ -24,7 +24,7 @@ def flyte2(request, monkeypatch):
 
 def test_success(flyte2):
     result = (run := flyte2("places")).finish()
-    assert (result.outputs, result.errors) == ({"o0": [f"{rank} of 2 on {run.pod(rank)}" for rank in range(2)]}, [])
+    assert result == jobsets.Result({"o0": [f"{rank} of 2 on {run.pod(rank)}" for rank in range(2)]})
 
 
 def test_a_late_host_0_is_waited_for(flyte2):
@@ -34,19 +34,18 @@ def test_a_late_host_0_is_waited_for(flyte2):
 
 def test_a_ranks_error_is_the_cause_and_is_retried_unless_it_says_otherwise(flyte2):
     result = flyte2("fails").finish()
-    assert result.outputs is None
-    for error, name in zip(result.errors, ["ValueError", "NonRecoverableError"], strict=True):
-        assert re.match(rf"rank 1 on \S+-workers-0-1 raised {name}: the loss is not a number", error)
-        assert "pod_jobs.py" in error and "batch 41 looks odd" in error.partition("The last lines of rank 1:")[2]
+    assert (result.outputs, result.attempts) == (None, 2)  # The first attempt raises ValueError, and three are allowed.
+    assert re.match(r"rank 1 on \S+-workers-0-1 raised NonRecoverableError: the loss is not a number", result.error)
+    assert "pod_jobs.py" in result.error and "batch 41 looks odd" in result.error.partition("The last lines of")[2]
 
 
 def test_after_a_lost_host_the_retry_resumes_from_the_last_save(flyte2):
     (run := flyte2("trains")).wait_for(1, "saved 1 steps")
     run.pod(0)
     run.delete(1)
-    result = run.finish()
-    assert (result.outputs, len(result.errors)) == ({"o0": 1}, 1)
-    assert re.search(rf"rank 1 on {run.pod(1, attempt=0)} was lost", run.log(0, attempt=0))
+    assert run.finish() == jobsets.Result({"o0": 1}, attempts=2)
+    # A kubelet may send SIGTERM a moment before SIGKILL.
+    assert re.search(rf"rank 1 on {run.pod(1, attempt=0)} was (lost|stopped)", run.log(0, attempt=0))
 
 
 def test_after_a_drain_the_ranks_save_and_the_retry_resumes_there(flyte2):
@@ -54,7 +53,7 @@ def test_after_a_drain_the_ranks_save_and_the_retry_resumes_there(flyte2):
     run.pod(0)
     run.drain(1)
     result = run.finish()
-    assert len(result.errors) == 1 and result.outputs["o0"] > 1
+    assert result.attempts == 2 and result.outputs["o0"] > 1
     assert f"saved {result.outputs['o0']} steps" in run.log(0, attempt=0)
     assert "was stopped by SIGTERM" in run.log(0, attempt=0)
 

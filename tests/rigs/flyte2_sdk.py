@@ -38,9 +38,8 @@ def finish(config, name):
     flyte.init_from_config(config)
     (run := Run.get(name)).wait(quiet=True)
     details = RunDetails.get(name).action_details
-    errors = [each.error_info.message for each in details.pb2.attempts if each.HasField("error_info")]
-    has_succeeded = "SUCCEEDED" in str(details.phase).upper()
-    return {"outputs": {"o0": run.outputs()[0]} if has_succeeded else None, "errors": errors}
+    error, attempts = details.pb2.error_info.message, len(details.pb2.attempts)
+    return {"outputs": None if error else {"o0": run.outputs()[0]}, "error": error, "attempts": attempts}
 
 
 if __name__ == "__main__":

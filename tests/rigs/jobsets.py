@@ -17,15 +17,24 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import Future
+from dataclasses import dataclass
 from pathlib import Path
 
 from flyteidl2.core.execution_pb2 import ContainerError, ErrorDocument
 from flyteidl2.task.common_pb2 import Outputs
 
 from tests.rigs import real_flyte
-from tests.rigs.executions import Result
 from tests.rigs.processes import DEADLINE, wait_until
 from tests.rigs.templates import plain_value
+
+
+@dataclass(frozen=True)
+class Result:
+    #: ``None`` unless the run succeeded.
+    outputs: dict | None
+    #: Flyte 2 keeps only the last attempt's.
+    error: str = ""
+    attempts: int = 1
 
 
 def ask_sdk(*arguments):
@@ -113,15 +122,15 @@ class RigRun:
 
     def _run_attempts(self):
         try:
-            errors, retries = [], self._template.get("metadata", {}).get("retries", {}).get("retries", 0)
+            retries = self._template.get("metadata", {}).get("retries", {}).get("retries", 0)
             while error := self._await_attempt():
-                errors.append(error.message)
-                if error.kind == ContainerError.NON_RECOVERABLE or len(errors) > retries:
-                    self._result.set_result(Result(None, errors))
+                if error.kind == ContainerError.NON_RECOVERABLE or len(self._attempts) > retries:
+                    self._result.set_result(Result(None, error.message, len(self._attempts)))
                     return
                 self._start_attempt()
             literals = Outputs.FromString(self.files()["outputs.pb"]).literals
-            self._result.set_result(Result({each.name: plain_value(each.value) for each in literals}, errors))
+            outputs = {each.name: plain_value(each.value) for each in literals}
+            self._result.set_result(Result(outputs, "", len(self._attempts)))
         except BaseException as error:
             self._result.set_exception(error)
 
