@@ -31,6 +31,8 @@ test-cluster-flyte2: $(VENV)/.dev
 VERSIONS ?= 3.10 3.12
 VERSION_TESTS = tests/conformance tests/cli/test_run.py tests/runtime/test_scripts.py tests/runtime/rank \
 	tests/runtime/failures/test_local.py tests/checkpoints/test_ranks.py tests/test_context.py
+# Without torch's record of collectives, which begins with 2.8, that deadlock has no proof.
+NEEDS_RECORDER = --deselect "tests/runtime/failures/test_local.py::test_a_rank_failure_is_told_as_its_own[early return]"
 
 test-versions: $(VERSIONS:%=test-python-%)
 
@@ -40,7 +42,7 @@ test-python-%:
 	$(VENV)-$*/bin/pip install --quiet uv
 	$(VENV)-$*/bin/uv pip install --quiet --compile-bytecode --python $(VENV)-$*/bin/python -r requirements-oldest.txt
 	$(VENV)-$*/bin/python -m compileall -q flytekitplugins
-	$(VENV)-$*/bin/pytest --numprocesses 3 --dist worksteal $(VERSION_TESTS) $(ARGS)
+	$(VENV)-$*/bin/pytest --numprocesses 3 --dist worksteal $(VERSION_TESTS) $(NEEDS_RECORDER) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

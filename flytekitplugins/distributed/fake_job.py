@@ -20,7 +20,8 @@ from .checkpoints.ranks import Checkpoints
 from .checkpoints.service import CheckpointService
 from .checkpoints.uploader import Uploader
 from .config import Distributed
-from .context import Runtime, get_context, log_report, running_as
+from .context import get_context, log_report, running_as
+from .job_handles import Runtime
 from .log import logger
 from .monitor.history import History
 from .runtime import JobSpec, Worker, launch, plan_in_process

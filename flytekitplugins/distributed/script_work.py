@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
 
 from .config import Keep
-from .context import CheckpointCalls, run_as
+from .context import run_as
 from .errors import DistributedError
+from .job_handles import CheckpointCalls
 from .runtime import Worker, become_script, end_on_sigterm, run_program
 
 if TYPE_CHECKING:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 from ..config import Keep
-from ..context import Checkpoint, Which, as_number
+from ..context import as_number
 from ..errors import DistributedError
+from ..job_handles import Checkpoint, Which
 from ..log import logger
 from ..runtime import Worker
 from .answers import Question

@@ -14,9 +14,10 @@ from typing import Any
 
 from .. import clusters
 from ..config import Distributed
-from ..context import CheckpointCalls, DistributedTrainingContext, Runtime, context_of
+from ..context import DistributedTrainingContext, context_of
 from ..diagnosis.verdict import Verdict
 from ..frameworks.devices import GpuShare
+from ..job_handles import CheckpointCalls, Runtime
 from ..placement import Placement
 from .job_service import HostService, Service
 from .plan import Member, Plan
