@@ -83,7 +83,9 @@ def markdown(findings: Sequence[Result | Comparison]) -> str:
 
 def hardware() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "flytekit", "flytekitplugins-kfpytorch"))
+    packages = ", ".join(
+        f"{name} {version(name)}" for name in ("torch", "flytekit", "flyte", "flytekitplugins-kfpytorch")
+    )
     return (
         f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, Python {platform.python_version()}, "

@@ -21,7 +21,7 @@ from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.type_engine import TypeEngine, TypeTransformerFailedError
 
 from flytekitplugins.distributed import Distributed, DistributedError
-from flytekitplugins.distributed.adapter.values import OutputKind
+from flytekitplugins.distributed.adapter.output_types import OutputKind
 
 TWO_BY_TWO = {"nnodes": 2, "nproc_per_node": 2}
 

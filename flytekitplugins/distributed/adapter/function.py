@@ -17,8 +17,8 @@ from ..errors import ClusterError
 from ..frameworks import portable
 from ..placement import Placement
 from ..runtime import RETURNED, Worker
+from .output_types import Values
 from .outputs import IGNORED, Outputs
-from .values import Values
 
 #: Stands for the task's value on the ranks that do not have it.
 ELSEWHERE = object()

@@ -12,7 +12,7 @@ from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..frameworks import portable
 from ..runtime import Worker
-from .values import Values
+from .output_types import Values
 
 
 class _Directory(NamedTuple):

@@ -10,7 +10,7 @@ from ..diagnosis.faults import name_ranks, name_some
 from ..runtime import Worker
 from .fingerprints import fingerprint
 from .merging import Part
-from .values import Values
+from .output_types import Values
 
 #: Stands for the return value of a rank that has raised ``IgnoreOutputs``.
 IGNORED = object()

@@ -15,7 +15,7 @@ from flytekit.models.literals import Literal
 from ..adapter import frames
 from ..adapter.fingerprints import content_at
 from ..adapter.merging import Part
-from ..adapter.values import OutputKind, Values
+from ..adapter.output_types import OutputKind, Values
 from .state import storage_of
 
 

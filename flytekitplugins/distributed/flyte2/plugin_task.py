@@ -33,7 +33,7 @@ class DistributedTemplate(AsyncFunctionTaskTemplate[..., Any, Any]):
     plugin_config: Any = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        super().__post_init__()  # type: ignore[no-untyped-call]
         if inside_rank() or not isinstance(config := self.plugin_config, Distributed):
             return
         _refuse_what_a_jobset_lacks(self.name, config)

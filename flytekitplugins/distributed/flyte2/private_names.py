@@ -41,7 +41,8 @@ async def to_inputs(interface: NativeInterface, data: bytes) -> dict[str, Any]:
 
 
 async def from_outputs(interface: NativeInterface, value: Any, task_name: str) -> bytes:
-    return (await convert.convert_from_native_to_outputs(value, interface, task_name)).proto_outputs.SerializeToString()
+    outputs = await convert.convert_from_native_to_outputs(value, interface, task_name)
+    return bytes(outputs.proto_outputs.SerializeToString())
 
 
 async def to_outputs(interface: NativeInterface, data: bytes) -> Any:

@@ -85,4 +85,4 @@ class Flyte2Prefix(Prefix):
             kind=kinds.RECOVERABLE if is_recoverable(verdict) else kinds.NON_RECOVERABLE,
             origin=execution_pb2.ExecutionError.USER,
         )
-        return execution_pb2.ErrorDocument(error=error).SerializeToString()
+        return bytes(execution_pb2.ErrorDocument(error=error).SerializeToString())

@@ -14,7 +14,7 @@ from flyteidl2.core import literals_pb2
 from ..adapter import frames
 from ..adapter.fingerprints import content_at
 from ..adapter.merging import Part
-from ..adapter.values import OutputKind, Values
+from ..adapter.output_types import OutputKind, Values
 from ..checkpoints.locations import as_root
 from ..checkpoints.storage import Storage
 
@@ -39,7 +39,8 @@ class Flyte2Values(Values):
         super().__init__(task_name, {name: OutputKind.of(each) for name, each in self._literal_types.items()}, storage)
 
     def encode(self, name: str, value: Any) -> bytes:
-        return result_of(TypeEngine.to_literal(value, self._types[name], self._literal_types[name])).SerializeToString()
+        literal = result_of(TypeEngine.to_literal(value, self._types[name], self._literal_types[name]))
+        return bytes(literal.SerializeToString())
 
     def decode(self, name: str, literal: bytes) -> Any:
         return result_of(TypeEngine.to_python_value(literals_pb2.Literal.FromString(literal), self._types[name]))
