@@ -1,6 +1,8 @@
 """A registered job's record across Flyte's retries, on the rig."""
 
+import json
 import re
+import signal
 import time
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from flytekitplugins.distributed.monitor import time_split
 from flytekitplugins.distributed.monitor.history import History
 from flytekitplugins.distributed.record.attempts import AttemptRecord
 from flytekitplugins.distributed.script_work import plain_storage
+from tests.rigs.processes import wait_until
 
 TASKS = Path(__file__).with_name("tasks") / "recorded.py"
 LATE, BETWEEN, OUTAGE = 4, 5, 3
@@ -49,6 +52,15 @@ def test_the_time_split_agrees_with_what_the_job_and_the_test_have_measured(clus
     assert (round(points[0].step), round(points[-1].step)) == (1, 120)
     (tmp_path / "deck.html").write_bytes(deck := job.files()["deck.html"])
     assert b"in 3 attempts" in deck and re.search(rb"<code>s3://[^<]*/logs-\w+</code>", deck)
+
+
+def test_the_curves_outlive_a_host_0_that_is_killed_and_started_again(cluster):
+    job = cluster.job(TASKS, "endless").start()
+    wait_until(lambda: b'"loss"' in job.files().get("record.json", b""), "a stored curve")
+    job.hosts[0].signal_all(signal.SIGKILL)
+    assert job.exit_codes() == {0: 137, 1: 0}
+    record = json.loads(job.files()["record.json"])
+    assert record["curves"]["loss"]["points"] and record["times"]["rounds"][0]["training"] > 0
 
 
 def test_mlflow_shows_one_run_for_a_job_that_was_restarted_and_retried(cluster, tmp_path, monkeypatch):

@@ -43,6 +43,45 @@ def test_curves_go_on_and_steps_that_are_done_again_replace_the_old_ones(tmp_pat
         assert {point.mean for point in points if first < point.step < last} == {value}
 
 
+def test_a_container_that_is_started_again_adds_to_its_attempts_record(tmp_path):
+    write(tmp_path / "0" / "record.json", FORMAT_1)
+    attempt(tmp_path, 0, [], 0)
+    attempt(tmp_path, 0, [9], 2.0)
+    job = attempt(tmp_path, 1, [10], 1.0)
+    assert [point.mean for point in job.metrics["loss"].points] == [0.5, 2, 1]
+    first, second = job.attempts
+    assert (first.began, first.stored, [each.steps for each in first.rounds]) == (1000, 5, [(1, 8), None, (9, 9)])
+    assert first.began + first.seconds == pytest.approx(second.began, abs=60)
+
+
+def test_a_record_that_the_store_would_not_show_is_not_replaced(tmp_path):
+    file, real = write(tmp_path / "record.json", FORMAT_1), plain_storage()
+    answers = [PermissionError("refused once")]
+
+    def filesystem(uri):
+        if answers:
+            raise answers.pop()
+        return real.filesystem(uri)
+
+    record = AttemptRecord(history := History(), replace(real, filesystem=filesystem).hurried(), str(tmp_path), [])
+    with pytest.raises(PermissionError):
+        record.store()
+    assert file.read_text() == FORMAT_1
+    record.store()
+    record.store()
+    assert len(history.snapshot().attempts[0].rounds) == 2 and '"loss"' in file.read_text()
+
+
+def test_a_container_that_is_started_again_keeps_the_logs_of_those_before_it(tmp_path):
+    for text in "abc":
+        folder = LogFolder(tmp_path / text, plain_storage(), str(tmp_path / "stored"))
+        for length in (1, 2):
+            write(tmp_path / text / "rank-0.log", text * length)
+            folder.store()
+    stored = {str(file.parent.relative_to(tmp_path)): file.read_text() for file in tmp_path.glob("stored/**/*.log")}
+    assert stored == {"stored": "aa", "stored/start-2": "bb", "stored/start-3": "cc"}
+
+
 def test_format_1_still_opens(tmp_path):
     write(tmp_path / "0" / "record.json", FORMAT_1)
     job = attempt(tmp_path, 1, [], 0)
@@ -76,7 +115,7 @@ def test_only_changed_files_are_uploaded_and_one_that_was_refused_is_tried_again
     log.write_text("one two")
     trace.unlink()
     folder.store()
-    assert calls == ["rank-0.log", "trace", "rank-0.log", "rank-0.log"]
+    assert calls == ["rank-0.log", "trace", *["rank-0.log"] * 4]  # Two of them find that its name is free.
     assert [(tmp_path / "stored" / name).read_text() for name in ("rank-0.log", "a/trace")] == ["one two", "trace"]
 
 

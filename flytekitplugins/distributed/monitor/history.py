@@ -48,6 +48,7 @@ class History(Observer):
         self.logs: str | None = None
         self._timeline = Timeline(clock, head_start)
         self._earlier_attempts: tuple[AttemptTimes, ...] = ()
+        self._earlier_container: AttemptTimes | None = None
         self._earlier_curves: Mapping[str, Curve] = {}
         self._lock = threading.Lock()
         self._clock = clock
@@ -68,10 +69,15 @@ class History(Observer):
         self._checkpoint_count = 0
         self._warnings: list[str] = []
 
-    def go_on_from(self, attempts: Sequence[AttemptTimes], curves: Mapping[str, Curve]) -> None:
-        """Takes what the earlier attempts have recorded, in place of what an earlier call gave."""
+    def go_on_from(
+        self, attempts: Sequence[AttemptTimes], curves: Mapping[str, Curve], container: AttemptTimes | None = None
+    ) -> None:
+        """Takes what the earlier attempts, and an earlier container of this one, have recorded.
+
+        That replaces what an earlier call gave.
+        """
         with self._changing():
-            self._earlier_attempts = tuple(attempts)
+            self._earlier_attempts, self._earlier_container = tuple(attempts), container
             self._earlier_curves = {_one_line(name, _NAME_LENGTH): curve for name, curve in curves.items()}
 
     def joining(self, present: int, expected: int) -> None:
@@ -184,7 +190,7 @@ class History(Observer):
                 checkpoints=tuple(self._checkpoints),
                 checkpoint_count=self._checkpoint_count,
                 warnings=tuple(self._warnings),
-                attempts=(*self._earlier_attempts, self._timeline.times()),
+                attempts=(*self._earlier_attempts, self._timeline.times().after(self._earlier_container)),
                 logs=self.logs,
             )
 

@@ -43,6 +43,19 @@ class AttemptTimes:
     def seconds(self) -> float:
         return self.joining + sum(each.starting + each.loading + each.saving + each.training for each in self.rounds)
 
+    def after(self, earlier: "AttemptTimes | None") -> "AttemptTimes":
+        """Adds the times of an earlier container of the same attempt. The time between the two counts as joining."""
+        if earlier is None:
+            return self
+        between = max(0, self.began - earlier.began - earlier.seconds)
+        return replace(
+            self,
+            began=earlier.began,
+            joining=earlier.joining + between + self.joining,
+            rounds=(*earlier.rounds, *self.rounds),
+            stored=earlier.stored if self.stored is None else self.stored,
+        )
+
 
 @dataclass
 class _OpenRound:

@@ -43,27 +43,39 @@ class AttemptRecord:
     def __init__(self, history: History, storage: Storage, own: str, earlier: Sequence[str]) -> None:
         self._history, self._storage, self._own, self._earlier = history, storage, own, earlier
         self._found: dict[str, _StoredAttempt] = {}
+        self._has_read_own = False
 
     def store(self) -> None:
+        # Kubernetes starts a killed container again within its attempt, so the file may hold that container's record.
+        if not self._has_read_own:
+            self._read(self._own)
+            self._has_read_own = True
         try:
-            self._load_earlier()
+            for folder in self._earlier:
+                # The attempt just before this one may still be saving, and so is read until it has recorded its end.
+                if folder not in self._found or not self._found[folder].times.has_failed:
+                    self._read(folder)
         finally:
+            self._tell_history()
             job = self._history.snapshot()
             curves = {name: _StoredCurve(c.points, c.latest, c.first_not_finite) for name, c in job.metrics.items()}
             data = msgspec.json.encode(_StoredAttempt(FORMAT, job.attempts[-1], curves))
             self._storage.write(f"{self._own}/{_FILE}", data)
 
-    def _load_earlier(self) -> None:
-        for folder in self._earlier:
-            # The attempt just before this one may still be saving, and so is read until it has recorded its end.
-            is_open = folder not in self._found or not self._found[folder].times.has_failed
-            if is_open and (data := self._storage.read(f"{folder}/{_FILE}")):
-                with suppress(msgspec.DecodeError):  # A damaged record only leaves a gap.
-                    self._found[folder] = msgspec.json.decode(data, type=_StoredAttempt)
-        found = [each for folder in self._earlier if (each := self._found.get(folder)) and each.format == FORMAT]
-        stored = {name: curve for each in found for name, curve in each.curves.items()}
+    def _read(self, folder: str) -> None:
+        if data := self._storage.read(f"{folder}/{_FILE}"):
+            with suppress(msgspec.DecodeError):  # A damaged record only leaves a gap.
+                if (record := msgspec.json.decode(data, type=_StoredAttempt)).format == FORMAT:
+                    self._found[folder] = record
+
+    def _tell_history(self) -> None:
+        found = {folder: self._found[folder] for folder in (*self._earlier, self._own) if folder in self._found}
         curves = {
             name: Curve(c.points, math.nan if c.latest is None else c.latest, c.first_not_finite)
-            for name, c in stored.items()
+            for each in found.values()
+            for name, c in each.curves.items()
         }
-        self._history.go_on_from([each.times for each in found], curves)
+        container = found.pop(self._own, None)
+        self._history.go_on_from(
+            [each.times for each in found.values()], curves, container.times if container else None
+        )

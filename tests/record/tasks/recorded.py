@@ -55,6 +55,11 @@ def delayed() -> None:
         raise FlyteRecoverableException("pre-empted")
 
 
+@task(task_config=Distributed(nnodes=2, nproc_per_node=1))
+def endless() -> None:
+    train(1, 10**6)
+
+
 @task(task_config=Distributed(nnodes=2, nproc_per_node=2, max_restarts=1), retries=1)
 def tracked() -> None:
     ctx = get_context()

@@ -19,7 +19,7 @@ def assert_failed(job, *, retryable):
     """One error document, no outputs and no process. Returns the message."""
     verdict = job.wait()
     assert verdict.phase == ("retryable" if retryable else "permanent")
-    assert set(verdict.files) - {"checkpoints.json"} == {"error.pb"}
+    assert set(verdict.files) - {"checkpoints.json", "record.json"} == {"error.pb"}
     assert job.writes("error.pb") == 1
     assert job.survivors() == []
     return verdict.message
@@ -67,7 +67,8 @@ def test_the_other_host_tells_of_a_lost_one(host, number, cluster, tmp_path):
     # The operator deletes the frozen pod, or the container that was started again, which changes nothing.
     job.exit_codes()
     assert job.survivors() == []
-    assert job.files() == verdict.files and job.writes("error.pb") == 1
+    assert job.files().keys() - {"record.json"} == verdict.files.keys() - {"record.json"}
+    assert job.writes("error.pb") == 1
     assert "training" not in job.pods[host].output or number == signal.SIGSTOP
 
 

@@ -64,7 +64,7 @@ def test_an_earlier_error_does_not_spoil_a_later_success(cluster):
     verdict = job.start().wait()
 
     assert verdict.outputs == {"o0": 1}
-    assert list(verdict.files) == ["outputs.pb"]
+    assert set(verdict.files) == {"outputs.pb", "record.json"}
 
 
 def test_one_host_runs_with_the_config_that_was_registered(cluster):
