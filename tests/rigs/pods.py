@@ -238,7 +238,8 @@ class Job:
         if self.ended:
             return
         try:
-            self._verdict.set_result(judge(self.template, self.files(), failure))
+            aggregates = self.env.get("_F_DES") == "Earliest"
+            self._verdict.set_result(judge(self.template, self.files(), failure, aggregates))
         except Exception as error:
             self._verdict.set_exception(error)
         if self._spec.run_policy.clean_pod_policy != CLEANPOD_POLICY_NONE:

@@ -1,5 +1,6 @@
 """What Flyte makes of a finished job, by the rules of propeller 1.16."""
 
+import fnmatch
 from dataclasses import dataclass
 from typing import Literal
 
@@ -37,13 +38,17 @@ class Verdict:
         return {name: plain_value(literal) for name, literal in self.literals.items()}
 
 
-def judge(template, files, failure=None):
-    """``failure`` is the backend's own text if the job failed. Then no file is read."""
+def judge(template, files, failure=None, aggregates=False):
+    """``failure`` is the backend's own text if the job failed. Then no file is read.
+
+    A backend that ``aggregates`` errors reads every error file, and takes the earliest.
+    """
     if failure:
         return Verdict("retryable", failure, files, was_read=False)
-    if "error.pb" in files:
-        assert len(files["error.pb"]) <= _LARGEST_FILE, "propeller cannot read an error file of this size."
-        error = ErrorDocument.FromString(files["error.pb"]).error
+    if documents := [files[name] for name in fnmatch.filter(files, "error*.pb" if aggregates else "error.pb")]:
+        assert max(map(len, documents)) <= _LARGEST_FILE, "propeller cannot read an error file of this size."
+        errors = [ErrorDocument.FromString(document).error for document in documents]
+        error = min(errors, key=lambda each: each.timestamp.ToNanoseconds())
         return Verdict("retryable" if error.kind == ContainerError.RECOVERABLE else "permanent", error.message, files)
     if template.interface.outputs.variables:
         if "outputs.pb" not in files:

@@ -27,6 +27,24 @@ def test_host_0_that_starts_after_another_pods_import_error_leaves_it_alone(clus
     assert "this pod lacks a package" in error_in(job) and job.writes("error.pb") == 1
 
 
+def test_with_error_aggregation_a_job_does_not_start_beside_the_file_that_flytekit_names(cluster):
+    job = cluster.job(ENDINGS, "has_no_outputs", env={"_F_DES": "Earliest", "BROKEN_POD": 1}).start(1)
+    assert "this pod lacks a package" in job.wait().message
+    [stored] = job.files()
+    assert stored.startswith("error-")
+
+    job.start(0).pods[0].wait_for("Waiting for")
+    job.pods[0].signal(signal.SIGTERM)
+    job.exit_codes()
+    assert [name for name in job.files() if name.startswith("error")] == [stored]
+
+
+def test_with_error_aggregation_the_verdict_is_the_only_error(cluster):
+    verdict = cluster.run(ENDINGS, "fails", env={"_F_DES": "Earliest"})
+    assert verdict.message.startswith("rank 1 on") and "the loss is not a number" in verdict.message
+    assert [name for name in verdict.files if name.startswith("error")] == ["error.pb"]
+
+
 def test_an_elastic_job_does_not_start_beside_an_error_although_it_has_enough_hosts(cluster):
     job = cluster.job(ENDINGS, "is_elastic", {"save_first": False}, env={"BROKEN_POD": 2}).start(2)
     job.wait()
