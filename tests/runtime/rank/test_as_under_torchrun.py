@@ -12,6 +12,18 @@ from flytekit import task
 from flytekitplugins.distributed import Distributed, get_context
 from tests.rigs.commands import python, write
 
+PLACE_AT_IMPORT = f"{os.environ.get('RANK')}/{os.environ.get('WORLD_SIZE')}"
+
+
+@task(task_config=Distributed(nproc_per_node=2, output_rank="all"))
+def places_at_import() -> list[str]:
+    return [PLACE_AT_IMPORT]
+
+
+def test_a_module_that_reads_its_place_when_it_is_imported_gets_that_of_each_call():
+    assert places_at_import() == ["0/2", "1/2"]
+    assert places_at_import.with_config(nnodes=3, nproc_per_node=1)() == ["0/3", "1/3", "2/3"]
+
 
 def test_ranks_have_what_the_caller_has_at_each_call(tmp_path):
     source = """

@@ -10,11 +10,12 @@ from flytekit import current_context, dynamic, map_task, task, workflow
 from flytekitplugins.distributed import Distributed
 
 TWO_BY_TWO = Distributed(nnodes=2, nproc_per_node=2, output_rank="all")
+#: Many training scripts read these when they are imported.
+RANK, WORLD_SIZE = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
 
 
 def place() -> str:
-    ctx = current_context().distributed_training_context
-    return f"{os.environ['RANK']}/{os.environ['WORLD_SIZE']} on {ctx.current_host}"
+    return f"{RANK}/{WORLD_SIZE} on {current_context().distributed_training_context.current_host}"
 
 
 @task(task_config=TWO_BY_TWO)
