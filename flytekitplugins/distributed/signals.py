@@ -1,6 +1,10 @@
 """The one place that sets a task process's signal handlers. A rank's are in ``runtime/rank/stop_signal.py``.
 
 Python lets only the main thread set a handler, so on any other thread these functions set none.
+
+Python also runs handlers on the main thread alone, whichever thread the kernel has given the signal to. If that was
+another one, a main thread that is blocked stays so, and the handler never runs. So long waits go through
+:func:`wait_for_any`, or wake every ``WAKE_SECONDS`` by themselves.
 """
 
 import os
@@ -8,13 +12,18 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 Handler = Callable[[int, FrameType | None], object]
 
 #: Schedulers warn with these, as Slurm does before a time limit, and users give them meanings of their own.
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+WAKE_SECONDS = 0.25
+#: Wakes the main thread from a wait that is not the plugin's. A process ignores this signal by default.
+_WAKE_SIGNAL = signal.SIGURG
 
 _is_pending = False
 _listener: Callable[[], None] | None = None
@@ -30,6 +39,8 @@ def exit_on_sigterm() -> None:
     While jobs run on other threads, it stops those instead, and stays pending.
     """
     _install(_exit)
+    if is_main_thread() and signal.getsignal(_WAKE_SIGNAL) is signal.SIG_DFL:
+        signal.signal(_WAKE_SIGNAL, _wake)
 
 
 def defer_sigterm() -> None:
@@ -104,6 +115,13 @@ def listening_for(numbers: Iterable[int], listener: Callable[[int], None]) -> It
             signal.signal(number, handler)
 
 
+def wait_for_any(*futures: Future[Any]) -> None:
+    """Returns when one of them is done. Meanwhile it sees to it that the main thread runs the handlers that are due."""
+    while not wait(futures, WAKE_SECONDS, FIRST_COMPLETED).done:
+        if not is_main_thread() and signal.getsignal(_WAKE_SIGNAL) is _wake and (main := threading.main_thread().ident):
+            signal.pthread_kill(main, _WAKE_SIGNAL)
+
+
 def take_pending(within: float = 0) -> bool:
     """Returns whether a deferred signal has come, after waiting for one if asked to, and forgets it."""
     global _is_pending
@@ -135,6 +153,10 @@ def _install(handler: Handler | signal.Handlers) -> None:
     if is_main_thread():
         _users = users_handler()
         signal.signal(signal.SIGTERM, handler)
+
+
+def _wake(number: int, frame: FrameType | None) -> None:
+    pass
 
 
 def _exit(number: int, frame: FrameType | None) -> None:

@@ -10,6 +10,7 @@ from flytekitplugins.distributed.cli.run_placement import _read_endpoint
 from flytekitplugins.distributed.placement import host_port
 from tests.rigs.commands import run, write
 from tests.rigs.mpirun import mpirun
+from tests.rigs.processes import signal_a_thread
 from tests.rigs.slurm import Slurm
 
 RUN = ["flyte-distributed", "run"]
@@ -152,6 +153,14 @@ def test_a_warning_signal_reaches_only_those_of_a_programs_processes_that_handle
     job.wait_for("ready")
     job.signal(signal.SIGUSR1)
     assert job.wait() == 0 and "ended" in job.output
+
+
+def test_a_program_gets_a_signal_that_another_thread_of_its_rank_has_taken(background):
+    job = background.start(
+        *RUN, "--no-python", "sh", "-c", 'trap "exit 0" USR1; echo rank=$PPID.; while sleep 0.1; do :; done'
+    )
+    signal_a_thread(int(job.wait_for(r"rank=(\d+)\.")[1]), signal.SIGUSR1)
+    assert job.wait() == 0
 
 
 def test_is_host_says_which_of_the_copies_is_host_0(place, network):

@@ -9,6 +9,7 @@ import torch
 
 from examples import digits
 from tests.rigs.commands import EXAMPLES, run
+from tests.rigs.processes import signal_a_thread
 
 CASES = Path(__file__).with_name("tasks") / "local_cases.py"
 
@@ -23,7 +24,7 @@ def test_every_local_case(tmp_path):
 def test_sigterm_to_the_command_lets_the_ranks_save_and_spends_no_retry(background):
     job = background.start("env", "-C", CASES.parent, "flyte", "run", "--local", CASES.name, "until_stopped")
     job.wait_for(r"(?s)training.*training")
-    job.signal()
+    signal_a_thread(job.pid)
     assert job.wait() != 0
     assert (job.output.count("] training"), job.output.count("] saving")) == (2, 2)
     background.await_no_process()

@@ -1,6 +1,7 @@
 """A command that runs inside the rig's namespaces, watched from outside them."""
 
 import contextlib
+import os
 import re
 import signal
 import subprocess
@@ -20,6 +21,11 @@ def wait_until(condition, what, timeout=DEADLINE):
             raise TimeoutError(f"Waited {timeout} s for {what}.")
         time.sleep(0.05)
     return value
+
+
+def signal_a_thread(pid, number=signal.SIGTERM):
+    """Signals a process so that a thread other than its main one takes it, as happens by chance on a busy host."""
+    os.kill(min(each.id for each in psutil.Process(pid).threads() if each.id != pid), number)
 
 
 class Process:

@@ -5,11 +5,10 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from .. import signals
 from ..diagnosis.faults import Kind
@@ -74,12 +73,13 @@ def launch(job: JobSpec, history: History, on_stuck: Callable[[JobResult], int])
             with signals.forwarding_sigterm(control.forward_stop):
                 control.start()
                 cancelled = job.cancellation or Future()
-                wait(list[Future[Any]]([control.outcome, control.own_rank, cancelled]), return_when=FIRST_COMPLETED)
+                signals.wait_for_any(control.outcome, control.own_rank, cancelled)
             if cancelled.done():
                 raise CancelledError
             if control.own_rank.done():
                 own_error = _work_in_place(job, control, on_stuck)
             with signals.forwarding_sigterm(control.forward_stop):
+                signals.wait_for_any(control.outcome)
                 return JobResult(control.outcome.result(), own_error, control)
     except BaseException as error:  # Also whatever a signal handler raises, such as a test's time limit.
         control.cancel()

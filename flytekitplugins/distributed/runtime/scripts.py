@@ -64,8 +64,10 @@ def run_program(command: Sequence[str]) -> None:
 
     passed = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, *signals.USER_SIGNALS)
     with signals.listening_for(passed, pass_on):
-        code = int(child.wait())
-    if code:
+        while child.poll() is None:
+            with suppress(psutil.TimeoutExpired):
+                child.wait(signals.WAKE_SECONDS)
+    if code := int(child.returncode):
         sys.exit(code if code > 0 else 128 - code)
 
 

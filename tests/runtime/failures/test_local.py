@@ -16,7 +16,7 @@ from flytekit.exceptions.user import FlyteRecoverableException
 
 from flytekitplugins.distributed import Distributed, HangError, RankError
 from flytekitplugins.distributed.limits import LIMITS
-from tests.rigs.processes import wait_until
+from tests.rigs.processes import signal_a_thread, wait_until
 from tests.runtime.failures.cases import FAULTY, RANK_FAILURES, await_ranks_gone
 from tests.runtime.failures.tasks import faulty
 
@@ -200,9 +200,9 @@ def test_sigterm_stops_all_ranks_at_one_step_and_is_no_success(target, backgroun
 
 
 @pytest.mark.slow
-def test_ranks_that_ignore_the_stop_are_ended_after_the_grace_period(background, tmp_path):
+def test_any_thread_may_take_the_stop_and_ranks_that_ignore_it_end_after_the_grace_period(background, tmp_path):
     process = start(background, "trains_for_ever", tmp_path)
-    process.signal(signal.SIGTERM)
+    signal_a_thread(process.pid)
     assert process.wait() == 1
     assert "was stopped by SIGTERM" in process.output
     background.await_no_process()
