@@ -59,7 +59,8 @@ def test_a_container_that_is_started_again_while_the_verdict_is_being_stored_cha
     job = cluster.job(ENDINGS, "loses_a_host", {"host": pod, "signal_name": "SIGKILL"}).start()
     upload.wait()
     job.containers[pod][0].wait()
-    job.await_container(pod, 2).wait_for("Waiting for")
+    # It is refused, or it is told the verdict if it has joined just before that was decided.
+    job.await_container(pod, 2).wait_for("Waiting for|was lost with its host")
     upload.lift()
 
     assert job.wait().message.startswith(f"rank {pod} on {job.pod_names[pod]} was lost with its host")
