@@ -117,7 +117,7 @@ def test_a_long_failure_keeps_its_cause_and_its_innermost_frame():
     assert len(failure.details) < 60_000
 
 
-def test_the_record_stops_growing():
+def test_the_record_grows_only_by_a_few_numbers_per_restart():
     history = started()
 
     def size_after(steps):
@@ -130,11 +130,23 @@ def test_the_record_stops_growing():
                 history.started(n // 10 + 1, ["a", "a"])
         return len(pickle.dumps({name: value for name, value in vars(history).items() if name != "_lock"}))
 
-    assert size_after(range(900)) * 1.1 > size_after(range(900, 7200))
+    restarts = (7200 - 900) // 10
+    assert size_after(range(900)) + 80 * restarts > size_after(range(900, 7200))
     job = history.snapshot()
     assert (len(job.metrics), job.metrics_dropped) == (MAX_METRICS, True)
     assert (job.checkpoint_count, job.checkpoints[-1].step) == (7200, 7199)
     assert (len(job.ranks[1].lines), job.ranks[1].lines[-1]) == (MAX_LINES, "line 7199")
+
+
+def test_saves_do_not_make_the_record_grow():
+    history = started()
+
+    def size_after(steps):
+        for step in steps:
+            history.spent("saving", 0.1, step)
+        return len(pickle.dumps(history.snapshot()))
+
+    assert size_after(range(900)) * 1.1 > size_after(range(900, 7200))
 
 
 def test_a_snapshot_is_whole_and_stays_as_it_was_while_events_come():

@@ -1,4 +1,4 @@
-"""A record of a job, of bounded size, for the status line and the deck."""
+"""A record of a job, for the status line and the deck. Its size is bounded, but for the times of each restart."""
 
 import math
 import re
