@@ -25,7 +25,8 @@ def assert_failed(job, *, retryable):
     return verdict.message
 
 
-@pytest.mark.parametrize("how", RANK_FAILURES)
+# test_local.py has every failure. These are the ways in which one reaches host 0 from another host.
+@pytest.mark.parametrize("how", ["recoverable subclass", "late", "sigkill", "early return", "hang"])
 def test_a_rank_failure_is_the_error_document_and_in_every_log(how, cluster, tmp_path):
     name, headline, more, retryable = RANK_FAILURES[how]
     job = cluster.job(FAULTY, name, {"how": how, "rank": 3, "folder": str(tmp_path)}).start()

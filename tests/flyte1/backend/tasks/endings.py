@@ -1,4 +1,7 @@
-"""Small jobs that end in each way that a cluster can end them. Only the elastic one needs torch."""
+"""Small jobs that end in each way that a cluster can end them.
+
+The plugin preloads a framework that a task's file names. This one names none, which spares each pod seconds.
+"""
 
 import os
 import signal
