@@ -50,6 +50,8 @@ def package_modules(source, modules, *, fast=False, env=None):
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "package.tgz")
         options = ["--source", source, "--image", "example/image:1", "--output", output]
+        # Each host unpacks the code in its own working folder. The default, /root, is one folder for all of them.
+        options += ["--in-container-source-path", "."]
         done = subprocess.run(
             ["pyflyte", "--pkgs", modules, "package", *options, "--copy", "all" if fast else "none"],
             cwd=source,

@@ -39,6 +39,7 @@ def test_digits_trains_on_two_hosts_to_the_weights_of_a_local_run(cluster, tmp_p
     assert job.exit_codes() == {0: 0, 1: 0}
     assert (job.writes(), job.survivors()) == (1, [])
     assert "on 2 x 2 ranks" in job.pods[0].output
+    assert all((job.hosts[index].home / "digits.py").exists() for index in (0, 1))
 
     # A local run leaves its files in the temporary folder.
     command = ["pyflyte", "run", digits, "digits", "--epochs", "2"]

@@ -40,6 +40,7 @@ def test_digits_trains_on_two_instances_while_the_connector_restarts(aws, connec
 
     weights = torch.load(io.BytesIO(aws.store.read(made.outputs()["o0"])))
     job.containers[0].wait_for("epoch 8: loss .* on 2 x 2 ranks")
+    assert all((host.home / "sagemaker_digits.py").exists() for host in job.hosts)
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
     model.load_state_dict(weights)
     assert (model(images[1440:]).argmax(dim=1) == labels[1440:]).float().mean() > 0.8
