@@ -22,5 +22,6 @@ def test_one_world_spans_the_hosts_also_after_a_restart(cluster):
     ]
     assert "only the first time" in job.pods[0].output
     assert job.exit_codes() == {0: 0, 1: 0, 2: 0}
+    assert "the exit handler has ended" in job.pods[2].output
     assert job.survivors() == []
     assert [path for host in job.hosts.values() for path in host.tmp.rglob("*_key")] == []

@@ -1,5 +1,6 @@
 """Registered tasks that import no framework, which keeps their pods cheap."""
 
+import atexit
 import os
 import socket
 import time
@@ -8,6 +9,10 @@ from pathlib import Path
 from flytekit import current_context, dynamic, map_task, task, workflow
 
 from flytekitplugins.distributed import Distributed
+from flytekitplugins.distributed.limits import LIMITS
+
+# Rank 5's exit handler outlasts this, and mpirun must not be killed under it.
+LIMITS.mpirun_exit = 0
 
 TWO_BY_TWO = Distributed(nnodes=2, nproc_per_node=2, output_rank="all")
 #: Many training scripts read these when they are imported.
@@ -82,4 +87,6 @@ def mpi_places() -> list[str]:
     world = MPI.COMM_WORLD
     if world.rank == 5 and current_context().distributed_training_context.restart_count == 0:
         raise ValueError("only the first time")
+    if world.rank == 5:
+        atexit.register(lambda: time.sleep(2) or print("the exit handler has ended"))
     return [f"{world.rank}/{world.allreduce(1)} is {place()}, {socket.gethostname()}, with {os.environ['OWN']}"]
