@@ -1,5 +1,6 @@
 """Checkpoints of a registered task on two rig hosts, through outages of the store and across Flyte's attempts."""
 
+import fnmatch
 import os
 import random
 import time
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints.jobs import Job
+from tests.rigs.processes import wait_until
 
 SAVING = Path(__file__).with_name("tasks") / "saving.py"
 #: `make soak` sets more.
@@ -130,6 +132,24 @@ def test_a_host_that_is_killed_during_an_upload_costs_only_the_saves_in_flight(c
 
     job.start().pods[0].wait_for(rf"resumed at step {stored}\b")
     assert job.wait().outputs == {"o0": 4 * HOST_KILLS + 3}
+
+
+def test_a_host_that_leaves_an_elastic_job_first_uploads_what_its_failed_ranks_have_written(cluster):
+    older, newest = (cluster.store.hold(f"*-step-{step}-*/files/1") for step in (1, 2))
+    job = cluster.job(SAVING, "fails_after_its_last_saves").start()
+    for pod in job.pods.values():
+        pod.wait_for("training on 2")
+    job.unschedulable.add(1)
+    job.drain(1)
+    job.pods[0].wait_for("Restart 1 of 1")
+    time.sleep(2)  # A host that did not wait would have left by now.
+    newest.lift()
+    wait_until(lambda: fnmatch.filter(cluster.store.uploads, "*-step-2-*/manifest.json"), "step 2 to be committed")
+    older.lift()
+
+    assert job.wait().outputs == {"o0": 2}
+    assert "was not stored" not in job.pods[0].output
+    assert job.exit_codes() == {0: 0, 1: 143}
 
 
 def run(job, orders):

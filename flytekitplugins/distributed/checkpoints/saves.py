@@ -63,6 +63,8 @@ class Saves:
         self._held: Collection[str] = ()
         #: The tags whose latest save has failed.
         self._lost: set[str | None] = set()
+        #: How many hosts are leaving an elastic job, and have only their grace period to upload.
+        self._departures = 0
 
     @property
     def steps_in_flight(self) -> list[int]:
@@ -111,6 +113,17 @@ class Saves:
         while self._in_flight:
             await self._changed.wait()
 
+    async def wait_for_host(self, name: str) -> None:
+        """Waits for the saves that have files on a host which is leaving, and meanwhile takes the newest first."""
+        self._departures += 1
+        self.reconsider()
+        try:
+            while any(host.name == name for save in self._in_flight for host in save.hosts):
+                await self._changed.wait()
+        finally:
+            self._departures -= 1
+            self.reconsider()
+
     def take_failure(self) -> DistributedError | None:
         """The failure of a background save that no call has raised yet."""
         failure, self._failure = self._failure, None
@@ -128,7 +141,7 @@ class Saves:
     def _has_turn(self, save: _Save) -> bool:
         """The oldest goes first, so that it frees its disk. During a stop there may be time for only the newest."""
         saves = list(self._in_flight)
-        if self._is_stopping:
+        if self._is_stopping or self._departures:
             # The newest cannot be resumed from without those that it refers to.
             saves = [each for each in saves if each is saves[-1] or each.labels.tag in saves[-1].labels.refers_to]
         return save is saves[0]

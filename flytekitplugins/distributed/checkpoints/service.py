@@ -87,6 +87,9 @@ class CheckpointService(Service):
             logger.warning("%s\nThe checkpoint of step %d is still being stored.", cause, steps[-1])
         await self._saves.wait()
 
+    async def drain_host(self, name: str) -> None:
+        await self._saves.wait_for_host(name)
+
     async def outlook(self, limit: float) -> str:
         try:
             # Not on the store's thread, which may be held by the very outage that has ended the job.

@@ -43,6 +43,10 @@ class Service(ABC):
         """The job has failed. Its hosts stay until this returns, or until a stop signal's grace period is over."""
 
     @abstractmethod
+    async def drain_host(self, name: str) -> None:
+        """A host is leaving an elastic job. It stays until this returns, or until its grace period is over."""
+
+    @abstractmethod
     async def outlook(self, limit: float) -> str:
         """Says within ``limit`` seconds where another attempt would resume. Without host 0, a host asks its own."""
 

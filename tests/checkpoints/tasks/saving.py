@@ -69,6 +69,18 @@ def saves_in_the_background(steps: int) -> int:
     return load()
 
 
+@task(task_config=Distributed(nnodes="1:2", nproc_per_node=1, max_restarts=1, grace_period=90))
+def fails_after_its_last_saves() -> int:
+    if step := load():
+        return step
+    print(f"training on {context().world_size}")
+    while not context().should_stop():
+        time.sleep(0.05)
+    save(1, background=True)
+    save(2, background=True)
+    raise RuntimeError("interrupted")
+
+
 @task(task_config=CONFIG)
 def follows_orders() -> int:
     """Does what the variable ORDERS lists: load, fail, or save the step that a number gives."""

@@ -123,6 +123,9 @@ class Stage:
     def was_dismissed(self, host):
         return bool(self._heard(host, m.Dismissed))
 
+    def was_let_go(self, host):
+        return bool(self._heard(host, m.Drained))
+
     def orders(self, rank, kind):
         meant = [each for each in self._heard(rank, m.ToRanks) if each.only in (None, rank) and each.but != rank]
         return [each.order for each in meant if isinstance(each.order, kind)]

@@ -3,7 +3,7 @@
 import pytest
 
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
-from flytekitplugins.distributed.runtime.coordinator.effects import AskToStart, Restarting, Stopping
+from flytekitplugins.distributed.runtime.coordinator.effects import AskToStart, Departing, Restarting, Stopping
 from flytekitplugins.distributed.runtime.protocol import messages as m
 from tests.runtime.coordinator.staging import Stage
 
@@ -141,6 +141,43 @@ def test_a_drained_host_of_an_elastic_job_leaves_after_the_ranks_have_saved():
     stage.done(0, 1, 2)
     assert stage.was_dismissed(2) and not stage.was_started(2)
     assert stage.restart_count == 1 and not stage.has_ended
+
+
+def dismiss_host_2(when):
+    stage = elastic()
+    if when == "while new ranks start":
+        stage.fail(0)
+        stage.wait(1).signal_host(2)
+    else:
+        stage.signal_host(2)
+        stage.done(0, 1)
+        stage.fail(2)
+    [departing] = [each.peer for each in stage.effects if isinstance(each, Departing)]
+    return stage, departing
+
+
+@pytest.mark.parametrize("when", ["while new ranks start", "after its rank has failed"])
+def test_a_dismissed_host_answers_the_service_until_it_has_left_and_the_job_does_not_wait_for_it(when):
+    stage, departing = dismiss_host_2(when)
+    assert stage.was_dismissed(2) and not stage.was_let_go(2) and stage.coordinator.can_be_asked(departing)
+    assert stage.ready(0, 1, world=2).assignments(0) == 2
+    assert stage.apply(stage.coordinator.let_go(departing)).was_let_go(2)
+    stage.lose(2)
+    assert not stage.coordinator.can_be_asked(departing)
+    stage.done(0, 1)
+    assert stage.verdict is None
+
+
+def test_the_replacement_of_a_dismissed_host_is_not_let_go_in_its_place():
+    stage, departing = dismiss_host_2("after its rank has failed")
+    stage.lose(2)
+    assert not stage.join(2).apply(stage.coordinator.let_go(departing)).was_let_go(2)
+
+
+def test_a_host_that_is_dismissed_with_a_rank_ready_costs_a_restart():
+    stage = Stage(fewest=2, max_restarts=1).join(0, 1, 2).ready(2)
+    stage.signal_host(2)
+    assert stage.wait(1).restart_count == 1 and not stage.was_started(2)
 
 
 def test_a_drained_host_that_has_no_rank_yet_leaves_at_once():

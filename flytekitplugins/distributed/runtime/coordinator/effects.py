@@ -52,4 +52,11 @@ class Restarting:
     """The ranks have failed, and new ones are about to start."""
 
 
-Effect = Send | AskToStart | AskService | HostReplied | Stopping | Restarting
+@dataclass(frozen=True)
+class Departing:
+    """A member has been dismissed. Call ``Coordinator.let_go`` once the job's service needs nothing more of it."""
+
+    peer: Peer
+
+
+Effect = Send | AskToStart | AskService | HostReplied | Stopping | Restarting | Departing

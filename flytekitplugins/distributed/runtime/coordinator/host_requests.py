@@ -14,10 +14,10 @@ from .effects import Send
 
 
 class HostRequests:
-    """Keeps the open requests, in host 0's task process. ``is_member`` says whether a peer is still in the job."""
+    """Keeps the open requests, in host 0's task process. ``can_be_asked`` says whether a peer is still there."""
 
-    def __init__(self, send: Callable[[Send], None], is_member: Callable[[Peer], bool]) -> None:
-        self._send, self._is_member = send, is_member
+    def __init__(self, send: Callable[[Send], None], can_be_asked: Callable[[Peer], bool]) -> None:
+        self._send, self._can_be_asked = send, can_be_asked
         self._ids = itertools.count()
         self._open: dict[int, tuple[Peer, asyncio.Future[Reply | None]]] = {}
 
@@ -30,12 +30,12 @@ class HostRequests:
 
     def give_up_on_the_lost(self) -> None:
         for peer, reply in self._open.values():
-            if not (reply.done() or self._is_member(peer)):
+            if not (reply.done() or self._can_be_asked(peer)):
                 reply.set_result(None)
 
     async def _ask(self, peer: Peer, /, **body: Any) -> Any:
         number, reply = next(self._ids), None
-        if self._is_member(peer):
+        if self._can_be_asked(peer):
             self._open[number] = peer, asyncio.Future()
             try:
                 self._send(Send([peer.index], Request(number, body)))

@@ -14,7 +14,7 @@ from ..plan import Membership
 from ..protocol import messages as m
 from .admission import Admission
 from .assignment import mpi_hosts
-from .effects import AskService, AskToStart, Effect, HostReplied, Restarting, Send, Stopping
+from .effects import AskService, AskToStart, Departing, Effect, HostReplied, Restarting, Send, Stopping
 from .round import Round, RoundPhase
 
 
@@ -43,6 +43,8 @@ class Coordinator:
         self._has_announced_stop = False
         #: The members of an elastic job that have had SIGTERM. They leave once the ranks have saved.
         self._leaving: set[m.Peer] = set()
+        #: By index, those that have since been dismissed. They have no ranks, but stay to finish their uploads.
+        self._departing: dict[int, m.Peer] = {}
         self._have_sent_lines: set[int] = set()
         #: The members whose connection has broken. Each will either be back soon or be lost.
         self._away: set[int] = set()
@@ -60,6 +62,10 @@ class Coordinator:
 
     def is_member(self, peer: m.Peer) -> bool:
         return self._peers.get(peer.index) is peer
+
+    def can_be_asked(self, peer: m.Peer) -> bool:
+        """Whether the member's task process is still there to answer the job's service."""
+        return self.is_member(peer) or self._departing.get(peer.index) is peer
 
     def receive(self, index: int, message: m.ToCoordinator) -> list[Effect]:
         """``index`` is the member that has sent the message."""
@@ -106,11 +112,16 @@ class Coordinator:
         return self._advance()
 
     def lose(self, index: int, why: str) -> list[Effect]:
-        if (peer := self._peers.pop(index, None)) and self._round:
-            rank = self._round.first_rank_of(peer)
-            if rank is not None or not self._membership.is_elastic:
-                self._round.lose(index, of_lost_host(peer.host, rank, why))
+        self._departing.pop(index, None)
+        if peer := self._peers.pop(index, None):
+            self._lose_ranks(peer, why)
         return self.set_away(index, False)
+
+    def let_go(self, peer: m.Peer) -> list[Effect]:
+        """Answers ``Departing``. The member may have left meanwhile, and another may have its index."""
+        if self.can_be_asked(peer):
+            self._send([peer.index], m.Drained(""))
+        return self._advance()
 
     def reach_deadline(self, name: str) -> list[Effect]:
         if self._round is None:
@@ -191,13 +202,25 @@ class Coordinator:
         current = self._round
         if self._membership.can_spare(peer.index):
             if not current or current.phase is RoundPhase.STARTING or current.first_rank_of(peer) is None:
-                self._send([peer.index], m.Dismissed())  # It has no rank with anything to save.
+                self._dismiss(peer)  # It has no rank with anything to save.
+                self._lose_ranks(peer, "it left the job")
                 return
             self._leaving.add(peer)
         if current:
             current.stop(peer)
         else:
             self._finish(Outcome(decide([replace(of_stop(), host=peer.host)])))
+
+    def _dismiss(self, peer: m.Peer) -> None:
+        self._departing[peer.index] = self._peers.pop(peer.index)
+        self._send([peer.index], m.Dismissed())
+        self._effects.append(Departing(peer))
+
+    def _lose_ranks(self, peer: m.Peer, why: str) -> None:
+        if self._round:
+            rank = self._round.first_rank_of(peer)
+            if rank is not None or not self._membership.is_elastic:
+                self._round.lose(peer.index, of_lost_host(peer.host, rank, why))
 
     def _hear_failure(self, peer: m.Peer, message: m.HostFailed) -> None:
         fault = replace(message.fault, host=peer.host)
@@ -239,8 +262,7 @@ class Coordinator:
             logger.warning("%s\nRestart %d of %d.", verdict.text, self._restarts_spent, most)
         while self._leaving:
             if self.is_member(peer := self._leaving.pop()):
-                del self._peers[peer.index]
-                self._send([peer.index], m.Dismissed())
+                self._dismiss(peer)
         self._effects.append(Restarting())
         self._start(failed.restart + 1)
         return True

@@ -17,7 +17,7 @@ from ..job_service import reply_to
 from ..protocol import handshake
 from ..protocol import messages as m
 from ..protocol.framing import Channel, Closed, Garbled, encode
-from .effects import AskService, AskToStart, Effect, HostReplied, Restarting, Send, Stopping
+from .effects import AskService, AskToStart, Departing, Effect, HostReplied, Restarting, Send, Stopping
 from .host_requests import HostRequests
 from .listener import Listener
 from .logic import Coordinator
@@ -41,7 +41,7 @@ class CoordinatorServer:
         self._tasks = WatchedTasks(self._crash)
         #: Those that answer the requests of the ranks that are running.
         self._answering = WatchedTasks(self._crash)
-        self._host_requests = HostRequests(self._send, self._coordinator.is_member)
+        self._host_requests = HostRequests(self._send, self._coordinator.can_be_asked)
         self._grace, self._drain_ends = grace_seconds(job.plan.config), float("inf")
         self._members = Members(self._coordinator, job.plan.membership, job.plan.liveness)
         self._listener = Listener(job.plan, key, self._tasks, self._serve)
@@ -133,6 +133,8 @@ class CoordinatorServer:
                     self._answering.start(self._ask_service(effect))
                 case HostReplied():
                     self._host_requests.hear(effect.reply)
+                case Departing():
+                    self._tasks.start(self._let_go(effect.peer))
                 case Restarting() if service:
                     self._drain_ends = float("inf")
                     self._answering.cancel()
@@ -162,6 +164,11 @@ class CoordinatorServer:
             self._apply(self._coordinator.abort(fault))
         else:
             self._apply(self._coordinator.hear_whether_to_start(may_start))
+
+    async def _let_go(self, peer: m.Peer) -> None:
+        if self._job.service:
+            await self._job.service.drain_host(peer.host)
+        self._apply(self._coordinator.let_go(peer))
 
     async def _ask_service(self, asked: AskService) -> None:
         assert self._job.service

@@ -1,6 +1,7 @@
 """A member's agent, in its task process: it joins the coordinator, has the ranks started, and relays between them."""
 
 import asyncio
+import math
 import os
 import socket
 import time
@@ -9,7 +10,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
-from ...config import seconds
+from ...config import grace_seconds, seconds
 from ...diagnosis.exceptions import capture, of_bug
 from ...diagnosis.faults import Fault, Kind, of_join_timeout, of_loopback_master, of_lost_host, of_stop
 from ...diagnosis.verdict import decide
@@ -44,6 +45,9 @@ class Agent:
         self.coordinator_answers = self._uplink.coordinator_answers
         self._has_joined = False
         self._was_signalled = asyncio.Event()
+        #: When the grace period of this host's first stop signal ends, by ``time.monotonic()``.
+        self._grace_ends = math.inf
+        self._is_dismissed = False
         self._workers: WorkerGroup | None = None
         self._server: asyncio.Server | None = None
         self._restoring = asyncio.Lock()
@@ -82,11 +86,15 @@ class Agent:
                 self._server.close()
             await self._end_round(outcome is not None and outcome.verdict is None, is_cancelled=outcome is None)
             await self.starter.close()
+        if self._is_dismissed:  # This host may still be uploading what its ranks have saved.
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.drained.wait(), self._grace_ends - time.monotonic())
         return outcome
 
     def stop(self) -> None:
         """This host has received SIGTERM."""
         self._was_signalled.set()
+        self._grace_ends = min(self._grace_ends, time.monotonic() + grace_seconds(self._job.config))
         if self._has_joined:
             self._uplink.send(m.HostSignalled())
         else:
@@ -157,6 +165,7 @@ class Agent:
                 case m.Start():
                     await self._start_round(message)
                 case m.Dismissed():
+                    self._is_dismissed = True
                     return Outcome(decide([replace(of_stop(), host=self._member.host)]), is_agreed=False)
                 case m.Waiting():
                     logger.info("%s", message.text)

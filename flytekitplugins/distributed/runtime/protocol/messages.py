@@ -421,7 +421,7 @@ class ToRanks(Message):
 
 
 class Dismissed(Message):
-    """The host has had a stop signal, and the elastic job goes on without it."""
+    """The host has had a stop signal, and the elastic job goes on without it. It may exit after ``Drained``."""
 
 
 class Finished(Message):
@@ -432,7 +432,7 @@ class Finished(Message):
 
 
 class Drained(Message):
-    """Follows a ``Finished`` that has a verdict: the job's service needs nothing more of the hosts."""
+    """Follows ``Dismissed``, or a ``Finished`` with a verdict: the job's service needs nothing more of the host."""
 
     #: Where another attempt would resume.
     outlook: str
