@@ -87,6 +87,8 @@ def mpi_places() -> list[str]:
     world = MPI.COMM_WORLD
     if world.rank == 5 and current_context().distributed_training_context.restart_count == 0:
         raise ValueError("only the first time")
-    if world.rank == 5:
-        atexit.register(lambda: time.sleep(2) or print("the exit handler has ended"))
+    # Host 0's ranks go first. Host 1's go last, since the end of its sshd would end mpirun.
+    if seconds := {3: 5, 5: 2}.get(world.rank):
+        atexit.register(lambda: time.sleep(seconds) or print("the exit handler has ended"))
+        atexit.register(MPI.Finalize)  # It runs first, so that the other ranks can exit.
     return [f"{world.rank}/{world.allreduce(1)} is {place()}, {socket.gethostname()}, with {os.environ['OWN']}"]
