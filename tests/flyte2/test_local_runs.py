@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from examples import digits
-from tests.rigs.commands import EXAMPLES, run
+from tests.rigs.commands import EXAMPLES, ROOT, run
 from tests.rigs.processes import signal_a_thread
 
 CASES = Path(__file__).with_name("tasks") / "local_cases.py"
@@ -37,3 +37,12 @@ def test_the_digits_example_reaches_the_weights_of_the_flytekit_one():
     torch.testing.assert_close(
         ours, torch.load(digits.train(data=digits.prepare(), epochs=2).download()), rtol=0, atol=0
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["lightning", "huggingface"])
+def test_a_trainers_callback_resumes_a_stopped_run_to_the_weights_of_an_undisturbed_one(trainer, tmp_path):
+    output = run(sys.executable, CASES.with_name("trainers.py"), trainer, cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})
+    undisturbed, resumed = re.findall(r"^weights: (.+)", output, re.MULTILINE)
+    assert resumed == undisturbed
+    assert "Found the checkpoint of step 3" in output
