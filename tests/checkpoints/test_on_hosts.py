@@ -134,14 +134,19 @@ def test_a_host_that_is_killed_during_an_upload_costs_only_the_saves_in_flight(c
     assert job.wait().outputs == {"o0": 4 * HOST_KILLS + 3}
 
 
-def test_a_host_that_leaves_an_elastic_job_first_uploads_what_its_failed_ranks_have_written(cluster):
-    older, newest = (cluster.store.hold(f"*-step-{step}-*/files/1") for step in (1, 2))
-    job = cluster.job(SAVING, "fails_after_its_last_saves").start()
+def drain_host_1_of_an_elastic_job(cluster, **variables):
+    job = cluster.job(SAVING, "fails_after_its_last_saves", registration_env=variables).start()
     for pod in job.pods.values():
         pod.wait_for("training on 2")
     job.unschedulable.add(1)
     job.drain(1)
     job.pods[0].wait_for("Restart 1 of 1")
+    return job
+
+
+def test_a_host_that_leaves_an_elastic_job_first_uploads_what_its_failed_ranks_have_written(cluster):
+    older, newest = (cluster.store.hold(f"*-step-{step}-*/files/*") for step in (1, 2))
+    job = drain_host_1_of_an_elastic_job(cluster)
     time.sleep(2)  # A host that did not wait would have left by now.
     newest.lift()
     wait_until(lambda: fnmatch.filter(cluster.store.uploads, "*-step-2-*/manifest.json"), "step 2 to be committed")
@@ -150,6 +155,14 @@ def test_a_host_that_leaves_an_elastic_job_first_uploads_what_its_failed_ranks_h
     assert job.wait().outputs == {"o0": 2}
     assert "was not stored" not in job.pods[0].output
     assert job.exit_codes() == {0: 0, 1: 143}
+
+
+def test_a_host_that_leaves_an_elastic_job_waits_for_its_uploads_only_during_the_grace_period(cluster):
+    uploads = cluster.store.hold("*-step-*/files/*")
+    job = drain_host_1_of_an_elastic_job(cluster, GRACE="10")
+    assert job.pods[1].wait() == 143  # The kubelet's SIGKILL would give 137.
+    uploads.lift()
+    job.pods[0].wait_for(r"(?s)The checkpoint of step 2 was not stored.*training on 1")
 
 
 def run(job, orders):

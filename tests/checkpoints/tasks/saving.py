@@ -13,7 +13,8 @@ from flytekitplugins.distributed.limits import LIMITS
 LIMITS.store_patience = float(os.environ.get("PATIENCE", LIMITS.store_patience))
 LIMITS.visibility = 1
 
-CONFIG = Distributed(nnodes=2, nproc_per_node=2, grace_period=90, checkpoint_dir=os.environ.get("CHECKPOINT_DIR"))
+GRACE = float(os.environ.get("GRACE", 90))
+CONFIG = Distributed(nnodes=2, nproc_per_node=2, grace_period=GRACE, checkpoint_dir=os.environ.get("CHECKPOINT_DIR"))
 
 
 def context():
@@ -69,7 +70,7 @@ def saves_in_the_background(steps: int) -> int:
     return load()
 
 
-@task(task_config=Distributed(nnodes="1:2", nproc_per_node=1, max_restarts=1, grace_period=90))
+@task(task_config=Distributed(nnodes="1:2", nproc_per_node=1, max_restarts=1, grace_period=GRACE))
 def fails_after_its_last_saves() -> int:
     if step := load():
         return step
