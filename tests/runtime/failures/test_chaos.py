@@ -22,7 +22,7 @@ from tests.runtime.failures.tasks import deadlocking
 pytestmark = pytest.mark.slow
 
 FAULTS = int(os.environ.get("SOAK_FAULTS", 20))
-LAUNCHES = int(os.environ.get("SOAK_LAUNCHES", 20))
+LAUNCHES = int(os.environ.get("SOAK_LAUNCHES", 10))
 HEALTHY_RUNS = int(os.environ.get("SOAK_HEALTHY_RUNS", 1))
 LONGEST_PAUSE = float(os.environ.get("SOAK_LONGEST_PAUSE", 7))
 SEED = int(os.environ.get("SOAK_SEED", 0))

@@ -38,25 +38,24 @@ def test_a_rank_failure_is_the_error_document_and_in_every_log(how, cluster, tmp
     assert all(message in pod.output for pod in job.pods.values())
 
 
-@pytest.mark.parametrize("host", [0, 1])
-def test_sigterm_to_one_host_saves_on_all_and_a_later_attempt_resumes(host, cluster, tmp_path):
+# tests/flyte1/backend/test_endings.py drains either host, and resumes in the very next attempt.
+def test_sigterm_to_one_host_saves_on_all_and_a_later_attempt_resumes(cluster, tmp_path):
     job = start(cluster, "stops", tmp_path, finish_at=1000)
-    job.pods[host].signal(signal.SIGTERM)
+    job.pods[1].signal(signal.SIGTERM)
 
     assert job.exit_codes() == {0: 0, 1: 0}
     message = assert_failed(job, retryable=True)
-    assert message.startswith(f"rank {2 * host} on {job.pod_names[host]} was stopped by SIGTERM")
+    assert message.startswith(f"rank 2 on {job.pod_names[1]} was stopped by SIGTERM")
     (step,) = {int((tmp_path / f"stopped-{rank}").read_text()) for rank in range(4)}
     assert len(list(tmp_path.glob("handled-*"))) == 4
     assert message.endswith(f"Another attempt would resume from the checkpoint of step {step}.")
 
-    # The very next attempt, or the one after an attempt that never ran.
-    later = job.retry() if host == 0 else job.retry().retry()
+    later = job.retry().retry()  # The attempt between them never ran.
     assert later.start().wait().outputs == {"o0": step + 1000}
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-@pytest.mark.parametrize("host", [0, 1])
+# tests/flyte1/backend/test_endings.py has the other two combinations.
+@pytest.mark.parametrize(("host", "number"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)], ids=["0 killed", "1 frozen"])
 def test_the_other_host_tells_of_a_lost_one(host, number, cluster, tmp_path):
     job, other = start(cluster, "trains_for_ever", tmp_path), 1 - host
     job.hosts[host].signal_all(number)

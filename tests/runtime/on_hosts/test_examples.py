@@ -48,17 +48,15 @@ def test_digits_trains_on_two_hosts_to_the_weights_of_a_local_run(cluster, tmp_p
     torch.testing.assert_close(torch.load(io.BytesIO(cluster.store.read(uri))), torch.load(local), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("example", "module", "inputs"),
-    [("keras", "tf_keras", {"epochs": 10}), ("jax", "jax", {"steps": 100}), ("mpi", "mpi4py", {"steps": 100})],
-)
-def test_other_frameworks_train_together(cluster, example, module, inputs):
+# The Keras example runs on two of the rig's hosts in tests/targets/sagemaker/test_training_jobs.py.
+@pytest.mark.parametrize(("example", "module"), [("jax", "jax"), ("mpi", "mpi4py")])
+def test_other_frameworks_train_together(cluster, example, module):
     require_module(module)
     if example == "mpi":
         require_program("mpirun")
         require_sshd()
 
-    job = cluster.job(EXAMPLES / f"{example}_digits.py", "train", inputs).start()
+    job = cluster.job(EXAMPLES / f"{example}_digits.py", "train", {"steps": 100}).start()
 
     assert job.wait().outputs["o0"] > 0.8
     assert job.exit_codes() == {0: 0, 1: 0}
