@@ -59,9 +59,10 @@ def test_it_needs_no_flyte(tmp_path):
         with fake_context() as ctx:
             with ctx.save_checkpoint(1) as folder:
                 (folder / "a").write_text("kept")
-            print((ctx.load_checkpoint().path / "a").read_text(), "flytekit" in sys.modules)
+            text = (ctx.load_checkpoint().path / "a").read_text()
+        print(f"{text} {'flytekit' in sys.modules}")  # In one write, since another thread prints the log.
     """
-    assert "kept False\n" in python(tmp_path / "alone.py", source)
+    assert "kept False" in python(tmp_path / "alone.py", source)
 
 
 @task(task_config=Distributed(nnodes=2, nproc_per_node=2, output_rank="all"), enable_deck=True)
