@@ -60,12 +60,9 @@ class Coordinator:
     def is_failing(self) -> bool:
         return self._round is not None and self._round.is_failing
 
-    def is_member(self, peer: m.Peer) -> bool:
-        return self._peers.get(peer.index) is peer
-
     def can_be_asked(self, peer: m.Peer) -> bool:
         """Whether the member's task process is still there to answer the job's service."""
-        return self.is_member(peer) or self._departing.get(peer.index) is peer
+        return self._is_member(peer) or self._departing.get(peer.index) is peer
 
     def receive(self, index: int, message: m.ToCoordinator) -> list[Effect]:
         """``index`` is the member that has sent the message."""
@@ -211,6 +208,9 @@ class Coordinator:
         else:
             self._finish(Outcome(decide([replace(of_stop(), host=peer.host)])))
 
+    def _is_member(self, peer: m.Peer) -> bool:
+        return self._peers.get(peer.index) is peer
+
     def _dismiss(self, peer: m.Peer) -> None:
         self._departing[peer.index] = self._peers.pop(peer.index)
         self._send([peer.index], m.Dismissed())
@@ -261,7 +261,7 @@ class Coordinator:
             self._observer.failed(failed.restart, verdict.cause.rank, verdict.text)
             logger.warning("%s\nRestart %d of %d.", verdict.text, self._restarts_spent, most)
         while self._leaving:
-            if self.is_member(peer := self._leaving.pop()):
+            if self._is_member(peer := self._leaving.pop()):
                 self._dismiss(peer)
         self._effects.append(Restarting())
         self._start(failed.restart + 1)
@@ -283,7 +283,7 @@ class Coordinator:
         assert self._round
         if message.only is None:
             self._send(self._peers, message)
-        elif self.is_member(peer := self._round.peers[message.only]):
+        elif self._is_member(peer := self._round.peers[message.only]):
             self._send([peer.index], message)
 
     def _send(self, to: Iterable[int], message: m.ToAgent) -> None:
