@@ -95,9 +95,7 @@ def test_a_retry_that_starts_two_seconds_into_a_save_of_thirty_resumes_from_it(r
     assert old.wait().phase == "retryable"
 
 
-@pytest.mark.parametrize(
-    ("ending", "register"), [("stopped", "default storage"), ("killed", "checkpoint_dir")], indirect=["register"]
-)
+@pytest.mark.parametrize("ending", ["stopped", "killed"])
 def test_a_retry_after_an_attempt_that_has_ended_waits_for_nothing(ending, register, tmp_path):
     old = register("is_preempted", {"folder": str(tmp_path)}).start()
     retry = old.retry().start()
