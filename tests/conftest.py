@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,8 @@ os.environ.update(
 )
 # MLflow and Flyte 2 would report their use and their errors.
 os.environ.update(DO_NOT_TRACK="1", MLFLOW_DISABLE_TELEMETRY="true")
+# The sitecustomize module in this folder makes the processes of the tests cheaper.
+os.environ["PYTHONPATH"] = str(Path(__file__).with_name("rigs") / "startup")
 
 pytest_plugins = ["tests.rigs.hosts", "tests.rigs.blobstore", "tests.rigs.pods", "tests.rigs.commands"]
 
