@@ -125,3 +125,18 @@ def test_in_a_sagemaker_job_it_reads_the_variables_and_writes_the_failure_file(s
 def test_bad_input_is_one_clear_line(arguments, message):
     (line,) = run("flyte-distributed", "run", *arguments, code=1).splitlines()
     assert message in line
+
+
+def test_no_other_program_can_take_the_port_while_a_script_imports_torch(tmp_path):
+    source = """
+        import errno, os, socket
+        try:
+            socket.socket().bind(("127.0.0.1", int(os.environ["MASTER_PORT"])))
+        except OSError as error:
+            print(errno.errorcode[error.errno])
+        import torch
+        torch.distributed.init_process_group("gloo")
+        print("connected")
+    """
+    output = run("flyte-distributed", "run", write(tmp_path / "train.py", source))
+    assert "EADDRINUSE" in output and "connected" in output

@@ -136,6 +136,7 @@ class TaskCall(ABC):
             keeps_output=facts.has_page,
             wants_gpus=bool(prefix) and _asks_for_gpus(facts, placement),
             preload=() if plan.in_place else self._preload(),
+            holds_ports=FRAMEWORKS[config.framework].binds_late(partial(mentions, facts.function)),
             share_results=settings.has_copies,
             service=checkpoints,
             host_service=uploader,

@@ -24,7 +24,7 @@ from ..clusters.variables import json_object
 from ..config import Distributed, SageMaker, node_range, seconds
 from ..diagnosis.faults import Kind
 from ..errors import DistributedError
-from ..frameworks import devices
+from ..frameworks import FRAMEWORKS, devices
 from ..log import logger
 from ..monitor.history import History
 from ..monitor.time_split import tell_time_split
@@ -99,6 +99,7 @@ def _job(argv: tuple[str, ...], options: Options, folder: Path) -> JobSpec:
         keeps_output=bool(options["log_dir"]),
         # The framework is not among them, since a script may set its variables before it imports it.
         preload=(ScriptWork.__module__,),
+        holds_ports=FRAMEWORKS[config.framework].binds_late(lambda *_: True),  # A script may import anything.
     )
 
 

@@ -59,6 +59,14 @@ class Framework:
         return ()
 
     @staticmethod
+    def binds_late(is_mentioned: Callable[..., bool]) -> bool:
+        """Whether the user's code may start the framework's server on a rank's port, so that the port has to be held.
+
+        Only a server that sets SO_REUSEADDR can listen on a held port, so other code is left a free one.
+        """
+        return False
+
+    @staticmethod
     def usable_gpus() -> UsableGpus | None:
         """Asked in a process that does nothing else. ``None`` means that the package is not installed."""
         return None

@@ -4,7 +4,7 @@ import json
 import os
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -31,13 +31,16 @@ class TensorFlow(Framework):
     )
 
     @staticmethod
+    def binds_late(is_mentioned: Callable[..., bool]) -> bool:
+        return True
+
+    @staticmethod
     def usable_gpus() -> UsableGpus:
         tf = import_module("tensorflow")
         count = len(tf.config.list_physical_devices("GPU"))
         return UsableGpus(count, f"TensorFlow {tf.__version__}", tf.test.is_built_with_gpu_support())
 
     def start(self, reserved: socket.socket) -> None:
-        reserved.close()
         if find_spec("tf_keras"):
             # Keras 3 cannot fit under MultiWorkerMirroredStrategy.
             os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")

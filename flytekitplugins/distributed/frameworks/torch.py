@@ -56,6 +56,10 @@ class Torch(Framework):
         return ("torch", "torch._dynamo") if is_mentioned("optim", "DistributedDataParallel", "Trainer") else ("torch",)
 
     @staticmethod
+    def binds_late(is_mentioned: Callable[..., bool]) -> bool:
+        return is_mentioned("torch", "init_process_group", "run_script(") and bool(find_spec("torch"))
+
+    @staticmethod
     def usable_gpus() -> UsableGpus | None:
         if not find_spec("torch"):
             return None

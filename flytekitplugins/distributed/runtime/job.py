@@ -87,6 +87,8 @@ class JobSpec:
     keeps_output: bool = False
     #: Modules for the fork server to import. None of them may be the user's.
     preload: tuple[str, ...] = ()
+    #: Whether each rank keeps its port bound, for a server that the framework starts later.
+    holds_ports: bool = False
     #: Whether every task process needs the results, or only host 0's.
     share_results: bool = False
     #: Answers the ranks' requests. Only host 0's is used.
@@ -123,6 +125,7 @@ class RankSetup:
     #: The port for rank 0's framework; 0 is any.
     port: int
     preload: tuple[str, ...]
+    holds_ports: bool
     work_ends_at_exit: bool
     shrinking: str
     #: The log folder that the job has chosen for all hosts, if any.
@@ -148,6 +151,7 @@ def make_setup(job: JobSpec, member: Member) -> RankSetup:
         loopback=plan.loopback,
         port=plan.placement.master_port if keeps_port else 0,
         preload=job.preload,
+        holds_ports=job.holds_ports,
         work_ends_at_exit=job.work_ends_at_exit,
         shrinking=plan.shrinking,
         logs=job.logs,

@@ -189,6 +189,9 @@ class Rank:
             gpus = share_of(self._number, assignment.gpus) if assignment.gpus else GpuShare()
             self._framework = kind(place, addresses, gpus, in_place=setup.in_place)
             self._framework.start(reserved)
+            if setup.holds_ports and reserved.fileno() != -1 and sys.platform == "linux":
+                # Linux gives a bound port to nobody who asks for a free one, yet lets a framework listen on it.
+                self._cleanup.enter_context(reserved.dup())
         # A framework may have set a handler of its own, as JAX does.
         self._cleanup.enter_context(surviving_sigterm(client.wakeup_fd))
         return Worker(place, client, Path(folder), log_dir_of(Path(folder), setup.logs), gpus, self._last_steps)
