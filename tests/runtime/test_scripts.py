@@ -6,7 +6,7 @@ import pytest
 from flytekit import task
 
 from flytekitplugins.distributed import Distributed, RankError, run_script
-from tests.rigs.commands import write
+from tests.rigs.commands import python, write
 
 SCRIPT = """
     import argparse, json, os, sys
@@ -64,3 +64,20 @@ def test_bad_arguments_are_explained(script):
         run_script("absent.py")
     with pytest.raises(TypeError, match="what JSON can hold"):
         run_script(script, model=object())
+
+
+def test_a_program_gets_a_signal_that_came_while_it_was_being_started(tmp_path):
+    source = """
+        import signal, subprocess, psutil
+        from flytekitplugins.distributed.runtime.scripts import run_program
+
+        class Interrupted(psutil.Popen):
+            def __init__(self, *arguments, **options):
+                super().__init__(*arguments, **options, stdout=subprocess.PIPE)
+                self.stdout.readline()
+                signal.raise_signal(signal.SIGUSR1)
+
+        psutil.Popen = Interrupted
+        run_program(["sh", "-c", 'trap "exit 5" USR1; echo; for _ in $(seq 300); do sleep 0.1; done'])
+    """
+    python(tmp_path / "starts.py", source, code=5)

@@ -53,9 +53,13 @@ def become_script(argv: Sequence[str], *, is_module: bool) -> None:
 
 def run_program(command: Sequence[str]) -> None:
     """Runs a program as this process's child, and passes signals to all of its processes, as torchrun does."""
-    child = psutil.Popen(command, stdin=subprocess.DEVNULL)
+    child: psutil.Popen | None = None
+    early: list[int] = []
 
     def pass_on(number: int) -> None:
+        if child is None:
+            early.append(number)
+            return
         with suppress(psutil.Error):
             for process in [*child.children(recursive=True), child]:
                 with suppress(psutil.Error, OSError):
@@ -64,6 +68,9 @@ def run_program(command: Sequence[str]) -> None:
 
     passed = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, *signals.USER_SIGNALS)
     with signals.listening_for(passed, pass_on):
+        child = psutil.Popen(command, stdin=subprocess.DEVNULL)
+        for number in early:
+            pass_on(number)
         while child.poll() is None:
             with suppress(psutil.TimeoutExpired):
                 child.wait(signals.WAKE_SECONDS)
