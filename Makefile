@@ -55,6 +55,7 @@ soak: $(VENV)/.dev
 	SOAK_HEALTHY_RUNS=50 SOAK_LONGEST_PAUSE=60 $(BIN)/pytest --numprocesses 10 tests/runtime/failures/test_chaos.py -k healthy
 	SOAK_HOST_KILLS=8 $(BIN)/pytest tests/checkpoints/test_on_hosts.py -k killed_during_an_upload
 	SIMULATED_JOBS=10000 $(BIN)/pytest --numprocesses 2 -rP --show-capture=stdout tests/runtime/test_simulation.py
+	RANDOM_STATES=500 $(BIN)/pytest tests/checkpoints/test_exactness.py -k random_state
 	MODEL_SEQUENCES=10000 MODEL_S3_SEQUENCES=40 $(BIN)/pytest --numprocesses 2 tests/checkpoints/test_model.py
 
 bench: $(VENV)/.dev

@@ -4,7 +4,7 @@ from setuptools import find_namespace_packages, setup
 
 setup(
     name="flytekitplugins-distributed",
-    version="0.1.0",
+    version="0.2.0",
     description="Distributed training for Flyte tasks: on a laptop, Kubernetes, SageMaker, MPI or Slurm",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -29,6 +29,8 @@ setup(
         "rich_click",
         "tblib>=3",
         "tenacity>=9.1",
+        "wrapt",
+        "xxhash>=3",
     ],
     extras_require={
         "torch": ["torch>=2.4"],

@@ -15,7 +15,14 @@ from flytekitplugins.distributed import Distributed, get_context
 
 # checkpoint_dir is what carries checkpoints across reruns on a laptop. On a cluster, leave it out: Flyte's own
 # checkpoint storage carries them across `retries`.
-CONFIG = Distributed(nnodes=2, nproc_per_node=2, max_restarts=2, hang_timeout=60, checkpoint_dir="checkpoints")
+CONFIG = Distributed(
+    nnodes=2,
+    nproc_per_node=2,
+    max_restarts=2,
+    hang_timeout=60,
+    checkpoint_dir="checkpoints",
+    inputs_may_change=["steps"],
+)
 
 
 @task(task_config=CONFIG, retries=3, interruptible=True)

@@ -7,7 +7,10 @@ import pytest
 from flytekitplugins.distributed.runtime.protocol.messages import Message
 from tests.rigs.commands import ROOT, python, run, write
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    *(ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")),
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 SAMPLES = [
     pytest.param(source, id=f"{page.stem}-{number}")
     for page in PAGES
@@ -52,4 +55,4 @@ def test_the_architecture_page_has_every_message():
 
 
 def test_the_readme_lists_every_page():
-    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[2:])
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[3:])

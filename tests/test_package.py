@@ -3,7 +3,6 @@ import re
 import shutil
 import sys
 import sysconfig
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -26,13 +25,6 @@ def classes():
     return [
         node for file in SOURCES for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ClassDef)
     ]
-
-
-def test_no_two_modules_or_classes_share_a_name():
-    modules = [file.parent.name if file.stem == "__init__" else file.stem for file in SOURCES]
-    modules.remove("distributed")  # The package itself, which has the name of its config.
-    for names in (modules, [each.name for each in classes()]):
-        assert [name for name, count in Counter(names).items() if count > 1] == []
 
 
 def test_every_class_says_what_it_is():

@@ -8,7 +8,7 @@ import pytest
 import torch
 from flytekit import current_context, task
 
-from flytekitplugins.distributed import Distributed, DistributedError, get_context
+from flytekitplugins.distributed import Distributed, DistributedError, Keep, get_context, with_distributed_context
 from flytekitplugins.distributed.testing import fake_context
 from tests.rigs.commands import python
 
@@ -77,3 +77,27 @@ def test_a_call_has_one_run_id_and_each_host_a_log_dir_with_its_ranks_output():
     folders = [Path(folder) for _, folder in first]
     assert folders[0] == folders[1] != folders[2] == folders[3]
     assert (folders[2] / "rank-3.log").read_text() == "from 3\n"
+
+
+def test_calls_with_sync_false_are_not_counted_and_hear_of_the_stop_first():
+    with fake_context(stop_at=3) as ctx:
+        calls = [(ctx.should_stop(sync=False), ctx.should_stop(sync=False), ctx.should_stop()) for _ in range(3)]
+    assert calls == [(False, False, False), (False, False, False), (True, True, True)]
+
+
+def test_it_keeps_and_loads_the_best_checkpoint():
+    with fake_context(keep_checkpoints=Keep(last=1, best="loss", mode="min")) as ctx:
+        for step, loss in enumerate([2, 1, 3, 4]):
+            ctx.save_state(step, {"weights": torch.ones(1)}, metrics={"loss": loss})
+        assert (ctx.load_checkpoint("best").step, len(ctx.list_checkpoints())) == (1, 2)
+
+
+def test_get_context_works_under_the_decorator_and_not_after_it():
+    @task
+    @with_distributed_context
+    def where() -> bool:
+        return get_context() is current_context().distributed_training_context
+
+    assert where()
+    with pytest.raises(DistributedError, match="works only in a rank"):
+        get_context()

@@ -192,14 +192,18 @@ class DistributedTrainingContext:
     ) -> None:
         """On every rank: save torch modules, optimizers, tensors and other objects with ``state_dict()``, by name.
 
-        The last kind, such as a scheduler or a ``StatefulDataLoader``, and the random generators are saved per rank.
-        ``metrics`` and ``background`` are those of :meth:`save_checkpoint`.
+        What is equal on all ranks is stored once, and what differs is stored for each, as the random generators are.
+        ``metrics`` and ``background`` are those of :meth:`save_checkpoint`. NaN in a trainable parameter is refused.
         """
         self._job("save_state").checkpoints.save_state(step, state, metrics, background)
 
-    def load_state(self, state: Mapping[str, Any], which: Which = "latest") -> int | None:
-        """On every rank: restore in place what :meth:`save_state` saved, and return its step, or ``None``."""
-        return self._job("load_state").checkpoints.load_state(state, which)
+    def load_state(self, state: Mapping[str, Any], which: Which = "latest", *, strict: bool = True) -> int | None:
+        """On every rank: restore in place what :meth:`save_state` saved, and return its step, or ``None``.
+
+        Anything that cannot be restored is an error, such as an entry that was added since, or what differed between
+        the ranks if their number has changed. With ``strict=False`` the rest is restored, and a warning names it.
+        """
+        return self._job("load_state").checkpoints.load_state(state, which, strict=strict)
 
     def _number(self, name: str, value: object) -> float | None:
         try:
@@ -248,8 +252,8 @@ def get_context() -> "RankContext":
     if _running is None:
         raise DistributedError(
             "get_context() works only in a rank: in the function of a task with task_config=Distributed(...), in a "
-            "script under run_script() or `flyte-distributed run`, or under testing.fake_context(). Elsewhere, "
-            "DistributedTrainingContext.detect() finds the place."
+            "script under run_script() or `flyte-distributed run`, or under @with_distributed_context or "
+            "testing.fake_context(). Elsewhere, DistributedTrainingContext.detect() finds the place."
         )
     if _when_asked:
         _when_asked()

@@ -23,3 +23,14 @@ class HangError(DistributedError):
 
 class PeerError(DistributedError):
     """Another rank failed in something that all ranks do together. It is never the job's cause, and is not exported."""
+
+
+class DamagedCheckpoint(DistributedError):
+    """The stored bytes of ``file`` in the checkpoint at ``uri`` are not those that were saved. It is not exported."""
+
+    #: Whether ranks that start again would get the checkpoint before it, so that this costs none of ``max_restarts``.
+    needs_restart = False
+
+    def __init__(self, message: str, uri: str = "", file: str = "") -> None:
+        super().__init__(message, retryable=True)
+        self.uri, self.file = uri, file

@@ -5,11 +5,10 @@ import secrets
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +18,7 @@ from .checkpoints.locations import Locations
 from .checkpoints.ranks import Checkpoints
 from .checkpoints.service import CheckpointService
 from .checkpoints.uploader import Uploader
-from .config import Distributed
+from .config import Distributed, Keep
 from .context import get_context, log_report, running_as
 from .job_handles import Runtime
 from .log import logger
@@ -32,13 +31,19 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def as_the_only_rank(stop_at: int | None) -> Iterator["RankContext"]:
+def as_the_only_rank(stop_at: int | None, keep: Keep) -> Iterator["RankContext"]:
     with ExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="distributed-")))
-        config, run_id, locations = Distributed(), secrets.token_hex(8), Locations(str(folder / "checkpoints"))
+        config = Distributed(keep_checkpoints=keep)
+        run_id, locations = secrets.token_hex(8), Locations(str(folder / "checkpoints"))
         worker = running.enter_context(_lent_worker(config, folder, locations, run_id))
         checkpoints = Checkpoints(plain_storage(), locations, config.keep_checkpoints, worker)
-        runtime = Runtime(partial(log_report, 0), _stopping_at(stop_at), logger.warning, checkpoints)
+
+        def report(step: float | None, metrics: Mapping[str, float]) -> None:
+            worker.client.note_metrics(metrics)
+            log_report(0, step, metrics)
+
+        runtime = Runtime(report, _stopping_at(stop_at), logger.warning, checkpoints)
         running.enter_context(running_as(context := replace(worker.context(checkpoints, run_id), _runtime=runtime)))
         if "flytekit" in sys.modules:
             from .flyte1.state import with_context
@@ -53,8 +58,9 @@ def _stopping_at(call: int | None) -> Callable[[bool], bool]:
 
     def should_stop(sync: bool) -> bool:
         nonlocal calls
-        calls += 1
-        return call is not None and calls >= call
+        calls += sync
+        # As in a real job, the signal has come before the call at which the ranks agree to stop.
+        return call is not None and calls >= (call if sync else call - 1)
 
     return should_stop
 

@@ -40,7 +40,7 @@ class Placement:
     instance_type: str | None = None
     #: The variables and files that decided, one line each.
     evidence: tuple[str, ...] = ()
-    #: What the user should be told, such as signs of a launcher that detection does not understand.
+    #: Signs that a launcher which detection does not understand has started several copies of this process.
     warnings: tuple[str, ...] = ()
 
 

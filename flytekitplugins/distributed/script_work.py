@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
 from .config import Keep
 from .context import run_as
 from .errors import DistributedError
+from .frameworks.torch import serve_store
 from .job_handles import CheckpointCalls
 from .runtime import Worker, become_script, end_on_sigterm, run_program
 
@@ -28,9 +29,14 @@ class ScriptWork:
     checkpoint_root: str | None
     #: Each host draws one, and host 0's counts.
     run_id: str
+    #: Whether rank 0 serves torch's store for the program, as torchrun does. Its own would be on every address.
+    serves_store: bool = False
 
     def __call__(self, worker: Worker) -> None:
         os.environ.update(self.variables)
+        if self.serves_store:
+            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+            _store = serve_store(worker.place) if worker.place.rank == 0 else None
         run_id = worker.client.broadcast("started", self.run_id)
         survive_sigterm, has_asked = end_on_sigterm(), threading.Event()
 
@@ -53,8 +59,15 @@ class ScriptWork:
         from .checkpoints.ranks import Checkpoints
 
         checkpoints = Checkpoints(plain_storage(), Locations(self.checkpoint_root), Keep(), worker)
-        if worker.place.rank == 0:
-            worker.last_steps.append(checkpoints.finish)
+
+        def finish() -> None:
+            # After a stop signal a script's peers may be in a collective, and leave it only when this rank has gone.
+            if not worker.client.was_signalled:
+                checkpoints.finish()
+            elif worker.place.rank == 0:
+                checkpoints.await_saves()
+
+        worker.last_steps.append(finish)
         return checkpoints
 
 

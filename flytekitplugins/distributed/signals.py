@@ -13,7 +13,8 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -142,6 +143,14 @@ def users_handler() -> Handler | None:
     if current in (_exit, _note):
         return _users
     return current if callable(current) else None
+
+
+def is_caught(number: int, pid: int | None = None) -> bool:
+    """Whether a process has a handler for the signal. Only Linux shows one that Python has not set, or another's."""
+    with suppress(OSError):
+        mask = Path(f"/proc/{pid or 'self'}/status").read_bytes().partition(b"\nSigCgt:")[2].split()[0]
+        return bool(int(mask, 16) >> (number - 1) & 1)
+    return pid is None and callable(signal.getsignal(number))
 
 
 def is_main_thread() -> bool:

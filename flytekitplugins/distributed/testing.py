@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from .clusters.sagemaker_job import TESTING
+from .config import Keep
 
 if TYPE_CHECKING:
     from .context import RankContext
@@ -12,17 +13,20 @@ if TYPE_CHECKING:
 __all__ = ["fake_context", "setup_envars_for_testing"]
 
 
-def fake_context(stop_at: int | None = None) -> "AbstractContextManager[RankContext]":
+def fake_context(
+    stop_at: int | None = None, *, keep_checkpoints: Keep | None = None
+) -> "AbstractContextManager[RankContext]":
     """In the block, this process is the one rank of a job, and ``get_context()`` gives the context that is yielded.
 
-    Reports are logged, and checkpoints are kept until the block ends. ``should_stop()`` is true from its call number
-    ``stop_at`` on, counted from 1.
+    Reports are logged. Checkpoints are kept as ``keep_checkpoints`` says, until the block ends.
+    ``should_stop()`` is true from its call number ``stop_at`` on, counted from 1. Calls with ``sync=False`` are not
+    counted, and are true once the next counted call would be.
     """
     if stop_at is not None and (not isinstance(stop_at, int) or stop_at < 1):
         raise ValueError(f"stop_at counts the calls of should_stop() from 1, got {stop_at!r}.")
     from .fake_job import as_the_only_rank
 
-    return as_the_only_rank(stop_at)
+    return as_the_only_rank(stop_at, Keep() if keep_checkpoints is None else keep_checkpoints)
 
 
 def setup_envars_for_testing() -> None:

@@ -164,8 +164,10 @@ def test_a_failed_upload_with_no_later_call_fails_the_task(gates, root):
     assert steps_in(root) == [1]
 
 
-@pytest.mark.parametrize("background", [True, False])
-def test_on_a_stop_the_newest_goes_first_and_the_grace_period_ends_the_wait(background, gates, root):
+@pytest.mark.parametrize(
+    ("background", "held", "stored"), [(True, (2, 3), [1, 4]), (False, (2, 3), [1, 4]), (True, (2, 3, 4), [1])]
+)
+def test_on_a_stop_the_running_upload_finishes_and_then_the_newest_goes_first(background, held, stored, gates, root):
     @task(task_config=Distributed(**PAIR, checkpoint_dir=root, grace_period=3))
     def train() -> None:
         save(1)
@@ -174,14 +176,16 @@ def test_on_a_stop_the_newest_goes_first_and_the_grace_period_ends_the_wait(back
         threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGTERM]).start()
         save(3)  # It is waiting for room when the signal comes.
         await_stop()
+        threading.Timer(0.4, lambda: (gates / "sent-4").exists() and (gates / "overtaken").touch()).start()
+        lift_soon(gates / "hold-1")
         save(4, background)
 
-    for step in (1, 2, 3):
+    for step in (1, *held):
         (gates / f"hold-{step}").touch()
     with pytest.raises(DistributedError, match="SIGTERM") as caught:
         train()
-    assert caught.value.retryable
-    assert steps_in(root) == [4]
+    assert caught.value.retryable and not (gates / "overtaken").exists()
+    assert steps_in(root) == stored
 
 
 def test_a_failed_upload_does_not_refuse_the_save_that_answers_a_stop(gates, root):

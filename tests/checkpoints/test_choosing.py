@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from flytekitplugins.distributed import Distributed, DistributedError, Keep, get_context
 from flytekitplugins.distributed.checkpoints.exports import export
 from flytekitplugins.distributed.checkpoints.storage import Storage
+from flytekitplugins.distributed.testing import fake_context
 from tests.checkpoints.jobs import LOCAL, Job, steps_in
 
 #: The manifests have metrics and tags. It must open in every later release.
@@ -56,11 +58,24 @@ def test_a_checkpoint_stays_while_one_of_the_last_refers_to_it(job, root):
     assert steps_in(root) == [3, 4]
 
 
-def test_a_metric_that_no_checkpoint_has_is_warned_of(job):
+def test_while_no_checkpoint_has_the_metric_the_best_by_each_other_one_is_kept(job, root):
     writer = job(keep=LOWEST_LOSS)
-    writer.save(1, metrics={"val_loss": 1.0})
-    writer.save(2, metrics={"val_loss": 2.0})
+    for step, loss in enumerate([3.0, 1.0, 2.0, 4.0]):
+        writer.save(step, metrics={"val_loss": loss})
     assert "Keep(best='loss')" in writer.warnings[0] and "val_loss" in writer.warnings[0]
+    assert steps_in(root) == [1, 3]
+    writer.save(4, metrics={"loss": 9.0})
+    assert steps_in(root) == [4]
+
+
+@pytest.mark.parametrize("later", ["val_loss", "loss"])
+def test_a_task_that_got_no_best_checkpoint_fails_if_it_never_saves_that_metric(later):
+    fails = pytest.raises(DistributedError, match=r"asked for the .best.*Keep.best='loss'.*val_loss")
+    with fails if later == "val_loss" else nullcontext(), fake_context(keep_checkpoints=LOWEST_LOSS) as ctx:
+        for step, name in enumerate(["val_loss", later]):
+            with ctx.save_checkpoint(step, metrics={name: 1}) as folder:
+                (folder / "state").touch()
+            assert step or ctx.load_checkpoint("best") is None
 
 
 def test_stored_metrics_and_tags_keep_their_meaning(job, tmp_path):

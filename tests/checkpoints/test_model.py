@@ -1,5 +1,7 @@
 """Seeded sequences of saves, loads, kills and faults by overlapping jobs, checked against a model after every step.
 
+Each run has its own rule for keeping checkpoints, some metrics are NaN, and now and then the newest one is damaged.
+
 MODEL_SEQUENCES and MODEL_S3_SEQUENCES say how many are run, and MODEL_SEED where they start. `make soak` sets them.
 """
 
@@ -20,6 +22,7 @@ from flytekitplugins.distributed.checkpoints import folders
 from flytekitplugins.distributed.checkpoints.answers import Answers, Question
 from flytekitplugins.distributed.checkpoints.catalog import Catalog
 from flytekitplugins.distributed.checkpoints.layout import Labels, Manifest
+from flytekitplugins.distributed.errors import DamagedCheckpoint
 from tests.checkpoints.jobs import LOCAL, FakeTime, Job, flyte_attempt
 
 FIRST = int(os.environ.get("MODEL_SEED", 0))
@@ -30,6 +33,12 @@ STEPS = 30
 
 #: A job must carry on through these as if nothing had happened.
 PASSING = ["error", "error after the effect", "not found", "empty listing", "short listing", "stale listing", "overlap"]
+RULES = [
+    Keep(),
+    Keep(last=1),
+    Keep(last=3, every=4),
+    *(Keep(last=1, best="loss", mode=mode) for mode in ("min", "max")),
+]
 #: These may fail the step.
 FAILING = ["kill", "kill after the effect", "outage", "refusal", "no listing works"]
 
@@ -45,6 +54,13 @@ class Save:
     files: dict
     loss: float
     listing: dict | None = None
+
+    @property
+    def keep(self):
+        return self.member.job.keep
+
+    def score(self, keep):
+        return self.loss if keep.mode == "min" else -self.loss
 
     @property
     def is_rated(self):
@@ -80,12 +96,13 @@ class World:
     def __init__(self, seed, base, scratch, fs):
         self.random, self.base, self.scratch, self.fs = random.Random(seed), base, scratch, fs
         self.shares_a_folder = self.random.random() < 0.6
-        self.keep = self.random.choice([Keep(), Keep(last=1, best="loss", mode="min"), Keep(last=3, every=4)])
-        self.time, self.trace = FakeTime(), [repr(self.keep)]
+        self.time, self.trace = FakeTime(), []
         self.time.on_sleep = self.let_others_renew
         self.members, self.alive = [], []
         #: The saves whose manifests have been written, and those of them that are still there.
         self.finished, self.present = [], []
+        #: Those in which a job has found a wrong byte. They are in neither list, and stay in the store.
+        self.spoilt = []
         self.seen_paths, self.acting = {}, []
         self.reader = Job(base, scratch, fs=fs)
 
@@ -94,6 +111,8 @@ class World:
         for _ in range(STEPS):
             if not self.alive or self.random.random() < 0.12:
                 self.start()
+            elif self.random.random() < 0.1:
+                self.spoil_the_newest(self.random.choice(self.alive))
             else:
                 self.act(self.random.choice(self.alive), self.random.choice([None] * 8 + PASSING + FAILING))
             self.check_newest()
@@ -102,24 +121,24 @@ class World:
     def start(self):
         last = self.members[-1].job if self.members else None
         if last and self.random.random() < 0.7:
-            run, attempt = last.origin.run, last.origin.attempt + 1
+            run, attempt, keep = last.origin.run, last.origin.attempt + 1, last.keep
         else:
-            run, attempt = f"run-{len(self.members)}", 0
+            run, attempt, keep = f"run-{len(self.members)}", 0, self.random.choice(RULES)
         where = self.base
         if not self.shares_a_folder:
             where = flyte_attempt(self.base, attempt, execution=run, recovers=last and last.locations)
             self.alive = [each for each in self.alive if each.job.origin.run == run]  # Recover follows the end.
         skew = self.random.uniform(-1e6, 1e6)
-        shared = {"keep": self.keep, "grace": 20, "time": self.time, "fs": self.fs}
+        shared = {"keep": keep, "grace": 20, "time": self.time, "fs": self.fs}
         job = Job(where, self.scratch, run=run, attempt=attempt, skew=skew, **shared)
         job.locations.write_history(job.storage)
-        member = Member(job, Answers(job.store, self.keep))
+        member = Member(job, Answers(job.store, keep))
         if not self.shares_a_folder:
             member.came_after = set(self.members)
         job.intercept = lambda name, arguments, call: self.observe(member, name, arguments, call)
         self.members.append(member)
         self.alive.append(member)
-        self.trace.append(f"start {job.origin}")
+        self.trace.append(f"start {job.origin} with {keep}")
 
     def act(self, member, fault):
         actions = {self.advance_save: 14, self.load: 3, self.stop: 0.5, self.close: 0.5, self.restart: 0.5}
@@ -129,12 +148,7 @@ class World:
             fault = None
         at = int(self.random.expovariate(1 / 5))
         self.trace.append(f"{member.job.origin.run}/{member.job.origin.attempt} {action.__name__}, {fault} at {at}")
-        if self.shares_a_folder and not member.has_joined:
-            is_late = any(
-                each.has_joined and each.job.origin.run == member.job.origin.run
-                for each in self.members[self.members.index(member) + 1 :]
-            )
-            member.came_after = set() if is_late else {each for each in self.members if each.has_joined}
+        self.note_arrival(member)
         plain, member.is_acting = member.job.intercept, True
         member.job.intercept = self.with_fault(plain, fault, at)
         self.acting.append(member)
@@ -152,6 +166,14 @@ class World:
             self.acting.pop()
             member.job.intercept, member.is_acting = plain, False
             member.has_joined = member.has_joined or member.job.store.notice.uri is not None
+
+    def note_arrival(self, member):
+        if self.shares_a_folder and not member.has_joined:
+            is_late = any(
+                each.has_joined and each.job.origin.run == member.job.origin.run
+                for each in self.members[self.members.index(member) + 1 :]
+            )
+            member.came_after = set() if is_late else {each for each in self.members if each.has_joined}
 
     def advance_save(self, member):
         """Up to three saves are in flight, and they are committed in any order, as during a stop."""
@@ -190,6 +212,30 @@ class World:
         except DistributedError:
             if loaded in self.present:  # Otherwise another job, which cannot know what this one holds, removed it.
                 raise
+
+    def spoil_the_newest(self, member):
+        """A job finds a wrong byte in the checkpoint that it has loaded, and must get an older one instead."""
+        member.answers.forget()
+        self.note_arrival(member)
+        member.is_acting = True
+        save = self.save_of(latest(member))
+        member.is_acting, member.has_joined = False, True
+        # Only a checkpoint that the job may mark is taken, and only if another is left, to keep the model simple.
+        others = [each for each in self.present if each is not save and save and save.outranks(each)]
+        if not (
+            others and save.files and (self.shares_a_folder or save.member.job.origin.run == member.job.origin.run)
+        ):
+            return
+        self.trace.append(f"{member.job.origin} finds {save.folder.name} spoilt")
+        self.fs.pipe_file(f"{save.folder.files}/state", save.files["state"].swapcase().encode())
+        with pytest.raises(DamagedCheckpoint) as raised:
+            member.job.read(save.folder)
+        self.present.remove(save)
+        self.finished.remove(save)
+        self.spoilt.append(save)
+        member.answers.withdraw(save.folder)
+        member.job.store.mark_damaged(save.folder, raised.value.file)
+        assert self.save_of(latest(member)) in self.newest_for(member), "it did not go on from the one before"
 
     def stop(self, member):
         member.job.store.notice.stop()
@@ -258,12 +304,18 @@ class World:
         if name in ("rm", "rm_file", "mv", "pipe_file", "put_file") and not self.shares_a_folder:
             assert f"/{member.job.origin.run}" in target, "it changed an execution that it recovers"
         touched = [each for other in self.members for each in other.saves if each.folder.uri.split("/")[-1] in target]
+        if name in ("rm", "rm_file") and touched:
+            assert touched[0] not in self.spoilt, "it removed a damaged checkpoint"
         if name in ("rm", "rm_file") and touched and touched[0] in self.present:
             self.check_removal(member, touched[0], target)
         result = call()
         if name in ("ls", "find"):
             self.seen_paths.setdefault((target, type(result)), []).append(result)
-        elif name in ("mv", "pipe_file") and target.endswith("/manifest.json") and touched[0] not in self.finished:
+        elif (
+            name in ("mv", "pipe_file")
+            and target.endswith("/manifest.json")
+            and touched[0] not in [*self.finished, *self.spoilt]
+        ):
             self.finished.append(touched[0])
             self.present.append(touched[0])
         return result
@@ -274,16 +326,30 @@ class World:
         assert not any(save.outranks(own) for own in member.saves[-1:]), "it removed what outranks its own"
         self.present.remove(save)
         newer = [each for each in self.finished if each is not save and not save.outranks(each)]
-        assert len([each for each in newer if each.files or not save.files]) >= self.keep.last, "too few newer exist"
-        assert not (self.keep.every and save.folder.step % self.keep.every == 0), "it removed a multiple of every"
-        if self.keep.best and save.is_rated:
-            rivals = [each for each in self.present if each.is_rated and each.loss <= save.loss]
-            assert any(each.loss < save.loss or not each.outranks(save) for each in rivals), "it removed the best"
+        for keep in (save.keep, member.job.keep):
+            assert len([each for each in newer if each.files or not save.files]) >= keep.last, "too few newer exist"
+            assert not (keep.every and save.folder.step % keep.every == 0), "it removed a multiple of every"
+        if (keep := save.keep).best and save.is_rated:
+            rivals = [each for each in self.rated_under(keep) if each.score(keep) <= save.score(keep)]
+            assert any(each.loss != save.loss or not each.outranks(save) for each in rivals), "it removed the best"
+        if save.is_rated:
+            assert any(each.is_rated for each in newer), "it removed the last from before NaN"
+
+    def rated_under(self, keep):
+        return [
+            each
+            for each in self.present
+            if each.is_rated and (each.keep.best, each.keep.mode) == (keep.best, keep.mode)
+        ]
 
     def newest(self):
         """Two runs that arrived at the same moment have no order, so there can be several."""
-        tops = [save for save in self.finished if not any(other.outranks(save) for other in self.finished)]
-        return [save for save in self.finished if not any(top.outranks(save) for top in tops)] or [None]
+        # A spoilt checkpoint may have displaced some that it outranked. No other can have.
+        saves = [
+            each for each in self.finished if each in self.present or not any(one.outranks(each) for one in self.spoilt)
+        ]
+        tops = [save for save in saves if not any(other.outranks(save) for other in saves)]
+        return [save for save in saves if not any(top.outranks(save) for top in tops)] or [None]
 
     def newest_for(self, member):
         if own := [save for save in member.saves if save in self.present]:
@@ -308,13 +374,13 @@ class World:
             assert self.reader.read(found) == self.save_of(found).files
 
     def check_best(self):
-        if losses := [save.loss for save in self.finished if self.keep.best and save.is_rated]:
-            roots = self.members[-1].job.locations.find_roots(self.reader.storage)
-            catalog = Catalog(self.reader.storage)
-            entries = catalog.complete(catalog.contents((*roots.own, *roots.recovered)).folders)
-            [best] = Question("best").choose(entries, self.keep)
-            assert self.save_of(best.folder).loss == min(losses)
-            assert self.reader.read(best.folder) == self.save_of(best.folder).files
+        """Each rule's best is still there, unless it was a spoilt one that had displaced it."""
+        for keep in {save.keep for save in self.finished if save.keep.best and save.is_rated}:
+            best = min(save.score(keep) for save in self.finished if save.keep == keep and save.is_rated)
+            kept = [each for each in [*self.present, *self.spoilt] if each.is_rated and each.keep == keep]
+            assert min(each.score(keep) for each in kept) <= best
+            for save in self.rated_under(keep):
+                assert self.reader.read(save.folder) == save.files
 
 
 def latest(member):

@@ -148,10 +148,9 @@ def test_a_host_that_leaves_an_elastic_job_first_uploads_what_its_failed_ranks_h
     older, newest = (cluster.store.hold(f"*-step-{step}-*/files/*") for step in (1, 2))
     job = drain_host_1_of_an_elastic_job(cluster)
     time.sleep(2)  # A host that did not wait would have left by now.
-    newest.lift()
-    wait_until(lambda: fnmatch.filter(cluster.store.uploads, "*-step-2-*/manifest.json"), "step 2 to be committed")
     older.lift()
-
+    wait_until(lambda: fnmatch.filter(cluster.store.uploads, "*-step-1-*/manifest.json"), "step 1 to be committed")
+    newest.lift()
     assert job.wait().outputs == {"o0": 2}
     assert "was not stored" not in job.pods[0].output
     assert job.exit_codes() == {0: 0, 1: 143}

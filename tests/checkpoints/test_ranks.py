@@ -1,12 +1,11 @@
 import multiprocessing
 import os
-import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from flytekit import current_context, dynamic, task
+from flytekit import current_context, task
 
 from flytekitplugins.distributed import Distributed, DistributedError, RankError
 from tests.checkpoints.jobs import Job
@@ -58,7 +57,7 @@ FILLS = """
     from flytekit import current_context, task
     from flytekitplugins.distributed import Distributed
 
-    @task(task_config=Distributed(checkpoint_dir="/run/small"))
+    @task(task_config=Distributed(checkpoint_dir="/run/small", inputs_may_change=True))
     def fill(sizes: list[int]) -> int:
         ctx = current_context().distributed_training_context
         for size in sizes:
@@ -113,7 +112,7 @@ def misuses(how: str) -> None:
 @pytest.mark.parametrize(
     ("how", "kind", "message"),
     [
-        ("only rank 0", RankError, r"returned from the function.*Every rank must call save_checkpoint"),
+        ("only rank 0", RankError, r"rank 0 .* has called save_checkpoint\(1\), but rank 1 has returned"),
         ("other steps", RankError, r"save_checkpoint\(\d\), but rank \d has called save_checkpoint\(\d\)"),
         ("no number", ValueError, "whole number"),
         ("one name", DistributedError, "different bytes under one name in a checkpoint: state"),
@@ -204,23 +203,3 @@ def restarts() -> int:
 def test_restarts_keep_one_copy_and_never_get_a_changed_one(capsys):
     assert restarts() == 1
     assert "AssertionError" not in capsys.readouterr().err
-
-
-def test_a_sweep_on_one_checkpoint_dir_is_warned_of_in_the_log_and_the_deck(tmp_path, capsys):
-    @task(task_config=Distributed(checkpoint_dir=tmp_path, log_ranks=[]), enable_deck=True)
-    def fit(rate: int, steps: int) -> int:
-        if checkpoint := context().load_checkpoint():
-            return int((checkpoint.path / "state").read_text())
-        save_text(steps, str(rate * steps))
-        return rate * steps
-
-    @dynamic
-    def sweep() -> list[int]:
-        return [fit(rate=rate, steps=2) for rate in (1, 1, 10)]
-
-    assert sweep() == [2, 2, 2]
-    log = capsys.readouterr().err
-    warning = r"it differed in rate\. .* give each experiment its own checkpoint_dir"
-    assert len(re.findall(warning, log)) == 1
-    decks = [Path(path).read_text() for path in re.findall(r"file://(\S+)", log)]
-    assert [bool(re.search(warning, deck)) for deck in decks] == [False, False, True]

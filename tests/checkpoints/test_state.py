@@ -72,7 +72,9 @@ def whole(state):
 
 
 def trainer(root, kind, log):
-    @task(task_config=Distributed(nnodes=2, nproc_per_node=1, checkpoint_dir=root, max_restarts=1))
+    @task(
+        task_config=Distributed(nnodes=2, nproc_per_node=1, checkpoint_dir=root, max_restarts=1, inputs_may_change=True)
+    )
     def train(crash_at: int, stop_at: int) -> str:
         ctx, state = get_context(), build(kind)
         step = ctx.load_state(state) or 0
@@ -135,19 +137,26 @@ ALONE = """
 def test_the_state_of_four_ranks_loads_on_two_on_three_and_with_torch_alone(root, tmp_path, capsys):
     def resumes(kind: str) -> tuple[str, float]:
         ctx, state = get_context(), build(kind)
-        if ctx.load_state(state) is None:
+        if ctx.load_state(state, strict=False) is None:
             for batch in state["loader"]:
                 learn(state, batch)
             ctx.save_state(3, state)
         return whole(state), state["scheduler"].get_last_lr()[0]
 
     def on(ranks, kind):
-        return task(resumes, task_config=Distributed(nproc_per_node=ranks, checkpoint_dir=root))(kind=kind)
+        return task(
+            resumes, task_config=Distributed(nproc_per_node=ranks, checkpoint_dir=root, inputs_may_change=["kind"])
+        )(kind=kind)
 
     saved = on(4, "fsdp")
     assert saved[1] == pytest.approx(0.01 * 0.9**3)
     assert on(2, "ddp") == on(3, "fsdp") == saved
-    assert capsys.readouterr().err.count("was not restored: 'loader', the random generators.") == 2
+    assert (
+        capsys.readouterr().err.count(
+            "was restored in part: loader counts the batches of each rank's share of the data."
+        )
+        == 2
+    )
     [files] = root.glob("*/files")
     printed = python(tmp_path / "alone.py", ALONE.replace("URI", repr(str(files))))
     assert json.loads(printed.splitlines()[-1]) == json.loads(saved[0])[0]
@@ -188,7 +197,7 @@ def test_what_cannot_be_saved_or_does_not_fit_is_explained(root):
         for state, message in (
             ({"model": network(8)}, r"model.0.weight has the shape \[8, 4\], and \[16, 4\] in the checkpoint"),
             ({"model": model[:1]}, "has model.3.bias, .* which the model lacks"),
-            ({"net": model}, "has no module 'net', but only module 'model'"),
+            ({"net": model}, "has no module 'net'. It has module 'model'"),
         ):
             with pytest.raises(DistributedError, match=message):
                 ctx.load_state(state)
@@ -220,5 +229,5 @@ def test_a_stored_state_keeps_opening_and_a_changed_byte_is_noticed(root):
     [file] = root.glob("*/files/*.distcp")
     weights, changed = (torch.tensor(each).numpy().tobytes() for each in ([2.0, 1.0], [2.0, 7.0]))
     file.write_bytes(file.read_bytes().replace(weights, changed))
-    with pytest.raises(DistributedError, match="has changed since it was saved"):
+    with pytest.raises(DistributedError, match="Every checkpoint is damaged"):
         loads()

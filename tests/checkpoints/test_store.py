@@ -58,10 +58,11 @@ def test_the_documents_beside_a_checkpoint_keep_their_meaning(job, tmp_path, tim
     recovery = job(Locations(str(tmp_path / "new"), recovered=str(sample)))
     assert recovery.locations.find_roots(recovery.storage).recovered[1:] == ("s3://bucket/0", "s3://bucket/first")
 
-    rerun = job(sample, run="another", inputs={"rate": "another hash"})
+    rerun = job(sample, run="another")
     assert rerun.read(rerun.load()) == {"state.txt": "weights\n"}
     assert time.now == 7.5
-    assert "differed in rate" in rerun.warnings[0]
+    with pytest.raises(DistributedError, match="differed in rate"):
+        job(sample, run="third", inputs={"rate": "another hash"}).load()
 
 
 def test_the_two_last_saved_are_kept_whatever_their_steps_and_nothing_else_is_touched(job, root):
@@ -282,7 +283,8 @@ JSON = st.recursive(
 
 @settings(derandomize=True, deadline=None)
 @given(
-    st.binary() | st.builds(layout.encode, step=JSON, files=JSON | st.just({}), metrics=JSON, tag=JSON, refers_to=JSON)
+    st.binary()
+    | st.builds(layout.encode, step=JSON, files=JSON | st.just({}), metrics=JSON, tag=JSON, refers_to=JSON, keep=JSON)
 )
 def test_any_bytes_are_a_manifest_or_a_value_error(data):
     try:

@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import signal
 import sys
 
@@ -140,3 +141,40 @@ def test_no_other_program_can_take_the_port_while_a_script_imports_torch(tmp_pat
     """
     output = run("flyte-distributed", "run", write(tmp_path / "train.py", source))
     assert "EADDRINUSE" in output and "connected" in output
+
+
+@pytest.mark.parametrize("other_rank", ["pass", "os._exit(0)"])
+def test_the_hang_clock_stops_while_the_last_upload_of_a_script_runs(other_rank, tmp_path):
+    source = f"""
+        import os
+        from flytekitplugins.distributed import get_context
+        get_context().report(1)
+        with get_context().save_checkpoint(1, background=True) as folder:
+            (folder / "state").touch()
+        if get_context().rank == 1:
+            {other_rank}
+    """
+    slowly = """
+        import time
+        from fsspec.implementations.local import LocalFileSystem
+        from flytekitplugins.distributed import cli
+        put_file = LocalFileSystem.put_file
+        LocalFileSystem.put_file = lambda *arguments, **options: (time.sleep(3), put_file(*arguments, **options))
+        cli.main()
+    """
+    options = ["--nproc-per-node", 2, "--hang-timeout", 1, "--checkpoint-dir", tmp_path / "saved"]
+    run(sys.executable, write(tmp_path / "slowly.py", slowly), "run", *options, write(tmp_path / "saves.py", source))
+    assert len(list(tmp_path.glob("saved/*/manifest.json"))) == 1
+
+
+def test_a_signal_reaches_a_handler_that_python_has_not_set(background, tmp_path):
+    source = """
+        import faulthandler, signal, time
+        faulthandler.register(signal.SIGUSR2)
+        print("registered")
+        time.sleep(600)
+    """
+    job = background.start("flyte-distributed", "run", write(tmp_path / "dumps.py", source))
+    job.wait_for("registered")
+    os.kill(job.pid, signal.SIGUSR2)
+    job.wait_for(r'dumps.py", line \d+ in <module>')

@@ -35,7 +35,10 @@ configs = st.builds(
     target=st.builds(Kubernetes, active_deadline=st.none() | durations),
     output_rank=st.sampled_from([0, -1, 3, "all"]),
     join_timeout=durations,
-    checkpoint_dir=st.none() | st.text(min_size=1) | st.just(Path("/data")),
+    checkpoint_dir=st.none()
+    | st.text(st.characters(min_codepoint=32, codec="utf-8")).map("./{}".format).filter(lambda each: "://" not in each)
+    | st.just(Path("/data")),
+    inputs_may_change=st.booleans() | st.lists(st.text()),
     log_ranks=st.none() | st.lists(st.integers(0, 99)),
 )
 keys = st.sampled_from(["Distributed", "Kubernetes", "Duration", "seconds", "tuple", "dict", "timedelta", "nnodes"])

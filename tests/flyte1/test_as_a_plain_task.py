@@ -254,3 +254,42 @@ def test_a_mock_answers_and_the_task_runs_again_after_it():
         return train(n=5)
 
     assert (patched(), train(n=5)) == (8, 10)
+
+
+def test_no_result_is_cached_of_another_shape_or_of_code_that_was_edited_during_the_call(tmp_path):
+    write(tmp_path / "helper.py", "FACTOR = 1\n")
+    write(
+        tmp_path / "tasks.py",
+        """
+        import pathlib, uuid, helper
+        from flytekit import task
+        from flytekitplugins.distributed import Distributed, get_context
+
+        @task(task_config=Distributed(max_restarts=1), cache=True, cache_version="1")
+        def fit(n: int) -> str:
+            if pathlib.Path("edit").exists() and not get_context().restart_count:
+                pathlib.Path("helper.py").write_text("FACTOR = 10")
+                raise RuntimeError("This line plays a failure.")
+            return f"{helper.FACTOR} {get_context().world_size} {uuid.uuid4()}"
+        """,
+    )
+    source = """
+        import os, pathlib
+        from flytekit import map_task
+        from tasks import fit
+
+        os.environ["FLYTE_DISTRIBUTED_LOCAL"] = "1x2"
+        assert fit(n=1).startswith("1 2") and map_task(fit)(n=[1])[0].startswith("1 2")
+        del os.environ["FLYTE_DISTRIBUTED_LOCAL"]
+        assert fit(n=1) == fit(n=1) and fit(n=1).startswith("1 1") and map_task(fit)(n=[1])[0].startswith("1 1")
+
+        shrunk = fit.with_config(nnodes=9)
+        assert shrunk(n=1) != shrunk(n=1)
+
+        pathlib.Path("edit").touch()
+        assert fit(n=2).startswith("10 1")
+        pathlib.Path("edit").unlink()
+        pathlib.Path("helper.py").write_text("FACTOR = 1\\n")
+        assert fit(n=2).startswith("1 1")
+    """
+    python(tmp_path / "caller.py", source, cwd=tmp_path, env={"HOME": str(tmp_path)})

@@ -1,6 +1,5 @@
-"""With output_rank="all", every rank's part is in the output, or a warning says that it was dropped."""
+"""With output_rank="all", every rank's part is in the output, or the task fails and says why."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import torch
 from flytekit import FlyteDirectory, FlyteFile, StructuredDataset, current_context, task
 from flytekit.core.base_task import IgnoreOutputs
 
-from flytekitplugins.distributed import Distributed
+from flytekitplugins.distributed import Distributed, DistributedError
 from flytekitplugins.distributed.adapter.fingerprints import fingerprint
 from flytekitplugins.distributed.flyte1.conversions import FlytekitValues
 
@@ -83,9 +82,8 @@ def only_later_ranks_have_a_score() -> tuple[list[int], float]:
     return [context().rank], (0.5 if context().rank >= 2 else None)
 
 
-def test_a_required_output_comes_from_the_lowest_rank_that_has_it(capsys):
+def test_a_required_output_comes_from_the_lowest_rank_that_has_it():
     assert only_later_ranks_have_a_score() == ([0, 1, 2, 3], 0.5)
-    assert "dropped" not in capsys.readouterr().err
 
 
 def own_file(name, text):
@@ -95,45 +93,76 @@ def own_file(name, text):
     return str(path)
 
 
+@dataclass
+class Report:
+    total: int | None
+    by_rank: dict[int, float]
+    labels: list[str]
+
+
 class Results(NamedTuple):
     own_keys: dict[str, int]
     same_keys: dict[str, int]
+    nested: dict[str, dict[str, int | None]]
+    files: dict[str, FlyteFile]
+    report: Report
     same_tensor: torch.Tensor
-    own_object: Any
     only_rank_0: int | None
     not_rank_0: int | None
     same_file: FlyteFile
-    own_file: FlyteFile
     remote: FlyteDirectory
 
 
 @task(task_config=ALL)
-def unmergeable() -> Results:
+def joinable() -> Results:
     rank = context().rank
     return Results(
-        {f"{rank}-{n}": n for n in range(2)},
+        {f"{rank}-{n}": n for n in range(rank)},
         dict(sorted({"a": 1, "b": 2}.items(), reverse=rank % 2)),
+        {"scores": {str(rank): rank or None, "shared": 9}, f"of {rank // 2}": {}},
+        {str(rank): FlyteFile(own_file(f"own-{rank}", str(rank))), "same": FlyteFile(own_file(f"one-{rank}", "same"))},
+        Report(7 if rank == 3 else None, {rank: rank / 2}, ["cat", "dog"]),
         torch.ones(3),
-        {"weights": np.full(3, rank // 3)},
         None if rank else 5,
-        rank or None,
+        6 if rank else None,
         own_file(f"same-{rank}", "same"),
-        FlyteFile(own_file("own", context().current_host)),
-        FlyteDirectory(f"s3://bucket/{rank % 2}"),
+        FlyteDirectory("s3://bucket/data"),
     )
 
 
-def test_each_differing_value_that_is_dropped_is_warned_of_and_no_equal_one(capsys):
-    assert unmergeable().own_keys == {"0-0": 0, "0-1": 1}
-    assert dict(
-        re.findall(r"Output (\w+) is rank 0's, and the different value of (.*) is dropped", capsys.readouterr().err)
-    ) == {
-        "own_keys": "ranks 1-3",
-        "own_object": "rank 3",
-        "not_rank_0": "ranks 1-3",
-        "own_file": "ranks 2-3",
-        "remote": "ranks 1, 3",
+def test_dicts_are_joined_by_key_and_dataclasses_by_field_and_equal_values_count_once():
+    joined = joinable()
+    assert joined.own_keys == {f"{rank}-{n}": n for rank in range(4) for n in range(rank)}
+    assert joined.nested == {"scores": {"0": None, "1": 1, "2": 2, "3": 3, "shared": 9}, "of 0": {}, "of 1": {}}
+    assert {key: Path(file).read_text() for key, file in joined.files.items()} == {
+        key: key for key in [*"0123", "same"]
     }
+    assert joined.report == Report(7, {0: 0, 1: 0.5, 2: 1, 3: 1.5}, ["cat", "dog"])
+    assert (joined.same_keys, joined.only_rank_0, joined.not_rank_0) == ({"a": 1, "b": 2}, 5, 6)
+
+
+DIFFERING = {
+    "o0": lambda rank: (rank // 3, None),
+    r"o1\['weights'\]": lambda rank: (1, {"weights": np.full(3, rank // 3)}),
+    r"o1\['scores'\]": lambda rank: (1, {"scores": {"a": 1} if rank < 3 else [1]}),
+    "o1": lambda rank: (1, FlyteFile(own_file(f"own-{rank}", str(rank // 3)))),
+}
+
+
+@task(task_config=ALL)
+def differs(place: str) -> tuple[int, Any]:
+    return DIFFERING[place](context().rank) if place else (1, 2, 3) if context().rank == 2 else None
+
+
+@pytest.mark.parametrize("place", DIFFERING)
+def test_a_value_that_would_be_dropped_fails_the_task(place):
+    with pytest.raises(DistributedError, match=f"ranks 0 and 3 returned different values for {place}, .*return None"):
+        differs(place=place)
+
+
+def test_so_does_a_tuple_of_another_length():
+    with pytest.raises(DistributedError, match=r"rank 2 .* has 2 outputs, but this rank returned a tuple of length 3"):
+        differs(place="")
 
 
 @dataclass

@@ -212,7 +212,7 @@ def contents(directory):
 def merges() -> tuple[list[int], pd.DataFrame, StructuredDataset, FlyteDirectory, int, list[str]]:
     rank, folder = context().rank, write_files()
     frame, table = pd.DataFrame({"rank": [rank]}), StructuredDataset(dataframe=pa.table({"rank": [rank]}))
-    return [rank] * rank, frame, table, FlyteDirectory(str(folder)), rank, []
+    return [rank] * rank, frame, table, FlyteDirectory(str(folder)), None if rank else 0, []
 
 
 def test_all_joins_lists_frames_and_directories(capsys):
@@ -239,11 +239,10 @@ def optional_parts() -> tuple[list[int] | None, pd.DataFrame | None, FlyteDirect
     return [rank], pd.DataFrame({"rank": [rank]}), folder, Holder(folder)
 
 
-def test_optional_outputs_merge_too_and_a_directory_that_cannot_is_warned_of(capsys):
-    numbers, frame, directory, _ = optional_parts()
+def test_optional_outputs_merge_too():
+    numbers, frame, directory, holder = optional_parts()
     assert numbers == frame["rank"].tolist() == [1, 2, 3]
-    assert {"inner/shard[0]", "inner/shard[3]"} < set(contents(directory))
-    assert "Output o3 is the one on localhost, and lacks" in capsys.readouterr().err
+    assert {"inner/shard[0]", "inner/shard[3]"} < set(contents(directory)) == set(contents(holder.folder))
 
 
 def test_parts_that_together_are_too_large_say_so(monkeypatch):
@@ -263,9 +262,9 @@ def one_hosts_directory() -> FlyteDirectory:
     return write_files()
 
 
-def test_one_hosts_directory_is_complete_and_files_left_behind_are_named(capsys):
-    assert set(contents(one_hosts_directory())) == {"inner/shard[0]", "inner/shard[1]", "same", "differs"}
-    assert 'inner/shard[2], inner/shard[3]. Set output_rank="all"' in capsys.readouterr().err
+def test_a_directory_is_read_only_when_every_rank_has_finished_writing():
+    shards = {f"inner/shard[{rank}]": str(rank) for rank in range(4)}
+    assert contents(one_hosts_directory()) == {**shards, "same": "same", "differs": "localhost"}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ CASES = Path(__file__).with_name("tasks") / "local_cases.py"
 
 
 def test_every_local_case(tmp_path):
-    output = run(sys.executable, CASES, cwd=tmp_path)
+    output = run(sys.executable, CASES, cwd=tmp_path, env={"HOME": str(tmp_path)})
     expected = re.findall(r"^def (case_\w+)", CASES.read_text(), re.MULTILINE)
     assert re.findall(r"^(case_\w+) passed", output, re.MULTILINE) == expected != [], output
 

@@ -27,6 +27,14 @@ def test_success(flyte2):
     assert result == jobsets.Result({"o0": [f"{rank} of 2 on {run.pod(rank)}" for rank in range(2)]})
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "renamed"), [("shards_by_default", []), ("shards", ["config.rank-1"])])
+def test_a_directory_has_the_files_of_every_pod(task, renamed, network, blobstore):
+    for uri in jobsets.RigRun(network, blobstore, TASKS, task).finish().outputs.values():
+        assert blobstore.list(uri) == ["0", "1", "config", *renamed]
+        assert blobstore.read(f"{uri}/config") == b"0"
+
+
 def test_a_late_host_0_is_waited_for(flyte2):
     assert len((run := flyte2("late")).finish().outputs["o0"]) == 2
     assert "Waiting for" in run.log(1)

@@ -52,7 +52,11 @@ def weights_of(model):
 def trainer_task(root):
     keep = Keep(last=1, best="eval_error", mode="max")
 
-    @task(task_config=Distributed(nnodes=2, checkpoint_dir=root, keep_checkpoints=keep, max_restarts=1))
+    @task(
+        task_config=Distributed(
+            nnodes=2, inputs_may_change=True, checkpoint_dir=root, keep_checkpoints=keep, max_restarts=1
+        )
+    )
     def train(mishaps: dict[str, str]) -> str:
         torch.manual_seed(0)
         model, callback = Regression(), HuggingFaceCallback()

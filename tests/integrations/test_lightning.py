@@ -10,8 +10,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader
 
-from flytekitplugins.distributed import Distributed, Keep, get_context
+from flytekitplugins.distributed import Distributed, DistributedError, Keep, get_context
 from flytekitplugins.distributed.integrations import LightningCallback
+from flytekitplugins.distributed.testing import fake_context
 from tests.integrations.mishaps import befall, run_through
 
 pytestmark = pytest.mark.slow
@@ -45,7 +46,11 @@ class Regression(lightning.LightningModule):
 def trainer_task(root):
     keep = Keep(last=1, best="val_loss", mode="max")
 
-    @task(task_config=Distributed(nnodes=2, checkpoint_dir=root, keep_checkpoints=keep, max_restarts=1))
+    @task(
+        task_config=Distributed(
+            nnodes=2, checkpoint_dir=root, keep_checkpoints=keep, max_restarts=1, inputs_may_change=True
+        )
+    )
     def train(mishaps: dict[str, str]) -> str:
         ctx, callback = get_context(), LightningCallback()
         torch.manual_seed(0)
@@ -87,3 +92,17 @@ def test_a_crash_and_stops_in_training_and_in_validation_change_no_bit_of_the_la
 def test_format_1_resumes_and_brings_back_the_best_model(tmp_path, capsys):
     trainer_task(shutil.copytree(FORMAT_1, tmp_path / "checkpoints"))(mishaps={})
     assert re.findall(r"Found the checkpoint of step (\d+)", capsys.readouterr().err)[0] == "10"
+
+
+def test_a_trainer_that_ignores_the_checkpoint_is_refused_before_it_trains():
+    def fit():
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_steps=1, callbacks=[LightningCallback()], logger=False, default_root_dir=ctx.log_dir
+        )
+        loader = DataLoader(torch.randn(2, 4), batch_size=2)
+        trainer.fit(Regression({}), loader, loader)
+
+    with fake_context() as ctx:
+        fit()
+        with pytest.raises(DistributedError, match=r"the trainer got ckpt_path=None.*callback\.resume_path"):
+            fit()

@@ -10,7 +10,8 @@ _CONFIGURATION = """
 ClusterName=rig
 SlurmctldHost=control
 SlurmUser=root
-AuthInfo=socket=/run/munge.socket
+AuthInfo=socket=/run/munge.socket,cred_expire={requeue_delay}
+SchedulerParameters=sched_interval=1
 StateSaveLocation={root}/state
 SlurmctldPidFile={root}/slurmctld.pid
 SlurmdSpoolDir=/run
@@ -31,14 +32,14 @@ PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE
 class Slurm:
     """Commands run on a third host, the controller's. Everything ends with the network."""
 
-    def __init__(self, network):
+    def __init__(self, network, requeue_delay=120):
         for program in ("munged", "slurmctld", "slurmd", "srun"):
             require_program(program)
         if os.geteuid() != 0:
             missing("slurmd sets its tasks' groups, which only root may do")
         root = network.root / "slurm"
         (root / "state").mkdir(parents=True)
-        (root / "slurm.conf").write_text(_CONFIGURATION.format(root=root))
+        (root / "slurm.conf").write_text(_CONFIGURATION.format(root=root, requeue_delay=requeue_delay))
         # Naming a plugin stops slurmd from looking for a cgroup file system, which nothing here uses.
         (root / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (root / "munge.key").write_bytes(os.urandom(128))

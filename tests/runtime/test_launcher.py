@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import resource
 import shutil
@@ -14,7 +15,7 @@ from pathlib import Path
 import pytest
 from flytekit import current_context, task
 
-from flytekitplugins.distributed import Distributed, DistributedError
+from flytekitplugins.distributed import Distributed, DistributedError, get_context
 from flytekitplugins.distributed.monitor.history import History
 from flytekitplugins.distributed.runtime.coordinator.logic import Coordinator
 from flytekitplugins.distributed.runtime.host.starters import forked
@@ -179,3 +180,16 @@ def test_the_run_directory_goes_although_a_second_ctrl_c_ends_the_clean_up(backg
             os.kill(supervisor, signal.SIGCONT)
     background.await_no_process()
     assert not list(Path(short_temp).glob("distributed-*"))
+
+
+def test_a_process_that_is_itself_a_rank_can_fork_workers_without_stopping_the_job(monkeypatch):
+    @task(task_config=Distributed())
+    def forks() -> bool:
+        (worker := multiprocessing.get_context("fork").Process(target=int)).start()
+        worker.join()
+        with get_context().save_checkpoint(1) as folder:  # By its end, whatever the worker has sent has been heard.
+            (folder / "state").touch()
+        return get_context().should_stop(sync=False)
+
+    monkeypatch.setenv("FLYTE_DISTRIBUTED_LOCAL", "1x1")
+    assert forks() is False

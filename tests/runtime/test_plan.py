@@ -86,3 +86,15 @@ def test_a_loopback_master_is_refused_at_once_on_a_host_that_is_known_to_be_anot
     known = replace(placement, hosts=("a", "b"), master_addr=address)
     with pytest.raises(ClusterError, match=f"MASTER_ADDR is {address} on b.* host 0 is a"):
         planning.make_plan(Distributed(nnodes=2), known, {}, simulate=True)
+
+
+@pytest.mark.parametrize("signs", [{"PMIX_RANK": "1"}, {"PBS_JOBID": "7.server", "PALS_RANKID": "0"}])
+def test_under_a_launcher_that_is_not_understood_several_hosts_are_refused_and_one_goes_on(signs):
+    def plan(nnodes, **env):
+        env = {"PATH": "", **signs, **env}
+        return planning.make_plan(Distributed(nnodes=nnodes), clusters.detect(env), env, simulate=True)
+
+    with pytest.raises(ClusterError, match=r"2 hosts, and every copy would simulate.*_RANK.*PLATFORM=local"):
+        plan(2)
+    assert len(plan(1).warnings) == 1
+    assert len(plan(2, FLYTE_DISTRIBUTED_PLATFORM="local").members) == 2

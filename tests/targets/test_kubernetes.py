@@ -262,11 +262,10 @@ def test_an_overriding_template_keeps_the_time_to_save(mapped):
     assert mapped or dict(pod.metadata.labels) == {"queue": "gpu"}
 
 
-def test_an_overriding_template_that_cuts_the_grace_period_short_is_warned_of(capsys):
+def test_an_overriding_template_that_cuts_the_grace_period_short_is_refused():
     given = pod_template(termination_grace_period_seconds=5)
-    pod = overriding_pod(task(scale, task_config=Distributed()), given, number=1)
-    assert pod.pod_spec["terminationGracePeriodSeconds"] == 5
-    assert "raise it to 30" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="raise it to 30"):
+        overriding_pod(task(scale, task_config=Distributed()), given, number=1)
 
 
 def test_another_tasks_overriding_template_is_left_alone():

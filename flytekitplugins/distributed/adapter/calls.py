@@ -21,7 +21,8 @@ from ..checkpoints.layout import Origin
 from ..checkpoints.locations import Locations, as_root
 from ..checkpoints.service import CheckpointService
 from ..checkpoints.uploader import Uploader, remove_local_files
-from ..config import Distributed, Kubernetes, grace_seconds, node_range, seconds
+from ..clusters.batch_jobs import batch_job
+from ..config import Distributed, Kubernetes, changeable_inputs, grace_seconds, node_range, seconds
 from ..config.input_fields import fill
 from ..diagnosis.faults import name_some
 from ..errors import ClusterError, DistributedError
@@ -30,13 +31,25 @@ from ..log import logger
 from ..monitor.history import History
 from ..placement import Placement
 from ..record.keeping import RecordKeeper
-from ..runtime import Deadline, JobResult, JobSpec, Plan, Worker, inside_rank, launch, make_plan, plan_in_process
+from ..runtime import (
+    SECRET_VARIABLE,
+    Deadline,
+    JobResult,
+    JobSpec,
+    Plan,
+    Worker,
+    inside_rank,
+    launch,
+    make_plan,
+    plan_in_process,
+)
 from .ending import ForBackend, ForCaller
-from .facts import CallFacts, short_hash
+from .facts import CallFacts
 from .function import RankSettings
+from .input_hashes import hash_by_content, short_hash
 from .pages import HistoryWithTabs
 from .prefix import Prefix
-from .reference import mentions
+from .requeues import BatchPlace
 from .sources import edited_files
 
 
@@ -112,7 +125,13 @@ class TaskCall(ABC):
 
     def _launch(self, placement: Placement, ending: ForCaller | ForBackend) -> str | None:
         facts, config, prefix = self._facts, self._config, self._facts.prefix
-        plan, origin, locations = self._plan(placement), self._origin(), self._locations()
+        plan = self._plan(placement)
+        origin, locations = self._origin(plan), self._locations()
+        if place := self._batch_place(plan, origin):
+            origin, locations = (
+                replace(origin, run=place.run, attempt=place.attempt),
+                Locations(place.root, outlives_a_requeue=True),
+            )
         settings = RankSettings(
             locations=locations,
             keep=config.keep_checkpoints,
@@ -136,7 +155,6 @@ class TaskCall(ABC):
             keeps_output=facts.has_page,
             wants_gpus=bool(prefix) and _asks_for_gpus(facts, placement),
             preload=() if plan.in_place else self._preload(),
-            holds_ports=FRAMEWORKS[config.framework].binds_late(partial(mentions, facts.function)),
             share_results=settings.has_copies,
             service=checkpoints,
             host_service=uploader,
@@ -145,9 +163,15 @@ class TaskCall(ABC):
             deadline=_deadline(config) if prefix else None,
             cancellation=facts.cancellation,
         )
+        if prefix and job.has_logins and not os.environ.get(SECRET_VARIABLE):
+            # The wait for host 0 comes before the launch, while a stop signal still ends this process at once.
+            secret = prefix.secret(is_host_0=plan.leads, join_timeout=seconds(config.join_timeout))
+            job = replace(job, secret=lambda: secret)
         with ExitStack() as running:
             if facts.has_page and plan.leads:
                 running.enter_context(self._live_page(history))
+            if place:
+                running.callback(lambda: place.leave(has_succeeded=history.snapshot().state == "succeeded"))
             running.callback(checkpoints.close)
             running.callback(uploader.close)
             return self._see_through(job, history, self._keep_record(job, history, origin.run), running, ending)
@@ -194,15 +218,45 @@ class TaskCall(ABC):
             placement = clusters.complete(placement)
         return make_plan(self._config, placement, os.environ, simulate=self._facts.prefix is None)
 
-    def _origin(self) -> Origin:
-        facts, prefix = self._facts, self._facts.prefix
+    def _origin(self, plan: Plan) -> Origin:
+        facts, prefix, config = self._facts, self._facts.prefix, self._config
         identity = (prefix.node or prefix.uri) if prefix else facts.local_identity or secrets.token_hex(16)
-        return Origin(short_hash(identity.encode()), prefix.attempt if prefix else 0, facts.input_hashes)
+        may_change = changeable_inputs(config, facts.inputs)
+        # Reading the inputs' files takes time, and only a place that outlasts the call needs it.
+        may_be_compared = plan.leads and (config.checkpoint_dir is not None or batch_job(os.environ))
+        contents = {
+            name: hash_by_content(each)
+            for name, each in facts.inputs.items()
+            if may_be_compared and name not in may_change
+        }
+        return Origin(
+            run=short_hash(identity.encode()),
+            attempt=prefix.attempt if prefix else 0,
+            inputs=facts.input_hashes,
+            contents={name: each for name, each in contents.items() if each},
+            may_change=sorted(may_change),
+        )
+
+    def _batch_place(self, plan: Plan, origin: Origin) -> BatchPlace | None:
+        facts, job = self._facts, batch_job(os.environ)
+        if not (job and plan.leads) or facts.prefix or self._config.checkpoint_dir is not None:
+            return None
+        call = facts.name, sorted({**origin.inputs, **origin.contents}.items())
+        try:
+            return BatchPlace.take(job, call, facts.local_identity, facts.raw_prefix, facts.storage)
+        except DistributedError as error:
+            logger.warning("%s If the job is requeued, it starts afresh.", error)  # It may not use checkpoints at all.
+            return None
 
     def _locations(self) -> Locations:
         def text_of(name: str | None) -> str:
-            all_inputs = repr(sorted(self._facts.input_hashes.items())).encode()
-            return short_hash(all_inputs) if name is None else self._input_text(name)
+            hashes = self._facts.input_hashes
+            fixed = sorted(hashes.keys() - changeable_inputs(self._config, hashes))
+            return (
+                short_hash(repr([(each, hashes[each]) for each in fixed]).encode())
+                if name is None
+                else self._input_text(name)
+            )
 
         chosen = self._config.checkpoint_dir
         return self._default_locations() if chosen is None else Locations(as_root(fill(os.fspath(chosen), text_of)))
@@ -227,8 +281,7 @@ class TaskCall(ABC):
 
     def _preload(self) -> tuple[str, ...]:
         # The framework comes first: torch touches every module as it loads, which would wake an SDK's lazy ones.
-        framework = FRAMEWORKS[self._config.framework]
-        return (*framework.preload(partial(mentions, self._facts.function)), self.rank_imports)
+        return (*FRAMEWORKS[self._config.framework].preload(), self.rank_imports)
 
 
 def _age() -> float:

@@ -1,7 +1,5 @@
 """What an adapter tells the shared code about one call of a task."""
 
-import hashlib
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,16 +10,11 @@ from ..config import Distributed
 from .prefix import Prefix
 
 
-def short_hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
-
-
 @dataclass(frozen=True, kw_only=True)
 class CallFacts:
     """What an SDK knows of one call."""
 
     name: str
-    function: Callable[..., Any]
     config: Distributed
     storage: Storage
     #: ``None`` in a local run.
@@ -31,6 +24,8 @@ class CallFacts:
     folder: Path
     has_page: bool
     asks_for_gpus: bool
+    #: Each input's ``Literal`` message, and a hash of it in which a file counts by its URI.
+    inputs: dict[str, Any]
     input_hashes: dict[str, str]
     #: For a local run that its SDK may retry, a text that is the same in each try.
     local_identity: str | None = None

@@ -16,7 +16,7 @@ from ..context import DistributedTrainingContext
 from ..errors import ClusterError
 from ..frameworks import portable
 from ..placement import Placement
-from ..runtime import RETURNED, Worker
+from ..runtime import Worker
 from .output_types import Values
 from .outputs import IGNORED, Outputs
 
@@ -66,12 +66,10 @@ class FunctionCall:
         except SystemExit:
             # An elastic job lets the stopped host go as soon as its ranks have ended.
             if client.stopping:
-                self._checkpoints.finish()
+                self._checkpoints.await_saves()
             raise
         # A rank's value may be a folder that the host's other ranks are still writing.
-        client.gather(RETURNED)
-        if self._worker.place.rank == 0:
-            self._checkpoints.finish()
+        self._checkpoints.finish()
         return value
 
     def choose(self, value: Any, sdk: Values) -> Any:

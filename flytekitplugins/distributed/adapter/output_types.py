@@ -12,34 +12,35 @@ if TYPE_CHECKING:
     from .merging import Part
 
 _PICKLE = "PythonPickle"
+#: The simple types of ``None``, and of dataclasses, models and most dicts.
+_NONE, _STRUCT = 0, 9
 
 
 @dataclass(frozen=True)
 class OutputKind:
-    """An output's declared type. The first three look past ``Optional``, and the last three at any depth."""
+    """An output's declared type. The first two look past ``Optional``, and the last three at any depth."""
 
+    #: The ``LiteralType`` message, whose fields are the same in both versions of Flyte.
+    declared: Any
     is_list: bool
     is_frame: bool
-    is_directory: bool
     is_optional: bool
     holds_files: bool
-    holds_directories: bool
+    may_hold_directories: bool
     #: Whether any part of a value is kept in a file, which a pickle and a data frame also are.
     is_file_backed: bool
 
     @classmethod
     def of(cls, declared: Any) -> "OutputKind":
-        """``declared`` is a ``LiteralType`` message, whose fields are the same in both versions of Flyte."""
-        variants, inner = declared.union_type.variants, list(_types_in(declared))
-        present = [each for each in variants if not (each.HasField("simple") and each.simple == 0)]
+        variants, inner, present = declared.union_type.variants, list(_types_in(declared)), variants_of(declared)
         kind = present[0] if len(present) == 1 else declared
         return cls(
+            declared=declared,
             is_list=kind.HasField("collection_type"),
             is_frame=kind.HasField("structured_dataset_type"),
-            is_directory=_is_directory(kind),
             is_optional=len(present) < len(variants),
             holds_files=any(each.HasField("blob") and each.blob.format != _PICKLE for each in inner),
-            holds_directories=any(map(_is_directory, inner)),
+            may_hold_directories=any(is_directory(each) or each.simple == _STRUCT for each in inner),
             is_file_backed=any(
                 each.WhichOneof("type") in ("blob", "schema", "structured_dataset_type") for each in inner
             ),
@@ -75,11 +76,8 @@ class Values(ABC):
     def is_directory(self, value: Any) -> bool: ...
 
     @abstractmethod
-    def local_folder(self, value: Any) -> Path | None:
-        """The local folder that a value declared as a directory stands for."""
-
-    def folder_to_unite(self, value: Any) -> Path | None:
-        return self.local_folder(value)
+    def source_of(self, value: Any) -> tuple[Path | None, str | None]:
+        """For a directory that this task has made: its local folder, and its URI if it is in the store already."""
 
     @abstractmethod
     def place_for_directory(self, chosen: str | None) -> str:
@@ -89,7 +87,13 @@ class Values(ABC):
     def directory_at(self, uri: str) -> Any: ...
 
 
-def _is_directory(kind: Any) -> bool:
+def variants_of(declared: Any) -> list[Any]:
+    """The types other than ``None`` that a value of the declared type may have."""
+    variants = declared.union_type.variants or [declared]
+    return [each for each in variants if not (each.HasField("simple") and each.simple == _NONE)]
+
+
+def is_directory(kind: Any) -> bool:
     return bool(kind.HasField("blob") and kind.blob.dimensionality == kind.blob.MULTIPART)
 
 

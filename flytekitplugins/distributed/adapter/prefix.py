@@ -1,5 +1,6 @@
 """An attempt's output prefix: the files from which Flyte learns how the attempt ended."""
 
+import secrets
 import tempfile
 import threading
 import time
@@ -11,14 +12,19 @@ from typing import ClassVar
 
 from google.protobuf.message import DecodeError
 
+from ..checkpoints import layout
+from ..checkpoints.failures import explained
 from ..checkpoints.layout import Origin
 from ..checkpoints.locations import Locations
 from ..checkpoints.notices import RENEWAL_SECONDS, Notice, await_save
 from ..checkpoints.storage import Storage
+from ..diagnosis.faults import of_join_timeout
 from ..diagnosis.verdict import Verdict
+from ..errors import ClusterError
 from .prefix_rules import Stored
 
 _OUTPUTS, _ERROR, _NOTICE, _POINTER = "outputs.pb", "error.pb", "finishing.json", "checkpoints.json"
+_SECRET = "secret.json"
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,19 @@ class Prefix(ABC):
 
     def store(self, verdict: Verdict) -> None:
         self.storage.write(f"{self.uri}/{_ERROR}", self._error_document(verdict))
+
+    def secret(self, *, is_host_0: bool, join_timeout: float) -> str:
+        """Returns a random value that only this attempt's hosts know. Host 0 makes it, and the others wait for that."""
+        uri, deadline = f"{self.uri}/{_SECRET}", time.monotonic() + join_timeout
+        with explained(f"share the job's secret through {uri}", checkpoints=False):
+            while (data := self.storage.read(uri)) is None:
+                if is_host_0:
+                    self.storage.write(uri, layout.encode(secret=secrets.token_hex(32)))
+                elif time.monotonic() < deadline:
+                    time.sleep(0.5)
+                else:
+                    raise ClusterError(of_join_timeout("Host 0 did not start", join_timeout).summary, retryable=True)
+            return str(layout.decode(uri, data, secret=str)["secret"])
 
     def locations(self, root: str, previous: str | None) -> Locations:
         """For checkpoints in ``root``. ``previous`` is the last attempt's root, or that of a recovered execution."""

@@ -5,7 +5,6 @@ import importlib
 import importlib.machinery
 import importlib.util
 import io
-import linecache
 import marshal
 import multiprocessing  # noqa: F401  (it makes __mp_main__ another name of __main__, for what ranks pickle)
 import os
@@ -112,12 +111,6 @@ def refer_to(task: Any, home: str, kind: type, is_it: Callable[[Any], bool], *el
             f"The ranks cannot import {task.name}, and it cannot be pickled either ({error}). Define it at the top "
             'level of a file, and call it under `if __name__ == "__main__":`.'
         ) from error
-
-
-def mentions(function: Callable[..., Any], *words: str) -> bool:
-    """Whether the source of the function's file, or of its notebook cell, has one of ``words``."""
-    file = _file_of(sys.modules.get(function.__module__)) or function.__code__.co_filename
-    return any(word in line for line in linecache.getlines(file) for word in words)
 
 
 def _file_of(module: ModuleType | None) -> str | None:

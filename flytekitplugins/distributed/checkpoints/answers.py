@@ -1,13 +1,14 @@
 """Which checkpoints a rank's question means, and how all ranks get the same answer to it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..config import Keep
 from ..errors import DistributedError
 from . import retention
-from .catalog import Entry
+from .catalog import Entry, State
+from .layout import Folder
 from .store import Store
 
 
@@ -20,6 +21,20 @@ class Question:
     value: int | str | None = None
 
     def choose(self, newest_first: Sequence[Entry], keep: Keep) -> list[Entry]:
+        """Returns the answer. It raises rather than let another checkpoint pass for the best one or for a step's."""
+        found = self._among([each for each in newest_first if each.counts], keep)
+        if self.kind == "best" or (self.kind == "step" and not found):
+            damaged = [replace(each, state=State.WHOLE) for each in newest_first if each.state is State.DAMAGED]
+            for rival in {each.folder for each in self._among([*damaged, *found], keep)} - {
+                each.folder for each in found
+            }:
+                raise DistributedError(
+                    f"The {'best checkpoint' if self.kind == 'best' else f'checkpoint of step {self.value}'}, at "
+                    f"{rival.uri}, is damaged. Restore its files, or remove that folder to go on without it."
+                )
+        return found
+
+    def _among(self, newest_first: Sequence[Entry], keep: Keep) -> list[Entry]:
         match self.kind:
             case "all":
                 return list(reversed(newest_first))
@@ -41,6 +56,8 @@ class Answers:
     def __init__(self, store: Store, keep: Keep) -> None:
         self._store, self._keep = store, keep
         self._given: dict[Question, dict[str, list[Entry] | DistributedError]] = {}
+        #: Why the ranks were last told that there is no best checkpoint, if the metric's name seems to be the reason.
+        self.doubt_about_best: str | None = None
 
     def to(self, question: Question, call: str, failure: DistributedError | None = None) -> list[Entry]:
         """``failure`` is that of an earlier save. It becomes the answer, unless the call has one."""
@@ -59,17 +76,26 @@ class Answers:
         """Drops the remembered answers. Call it at points that all ranks pass: a save's begin and end, a restart."""
         self._given.clear()
 
+    def withdraw(self, folder: Folder) -> None:
+        """Drops the answers that have a checkpoint which has turned out to be damaged."""
+        for given in self._given.values():
+            for call, answer in given.copy().items():
+                if isinstance(answer, list) and any(each.folder == folder for each in answer):
+                    del given[call]
+
     def _decide(self, question: Question, earlier: list[Entry] | None) -> list[Entry]:
         if question.kind == "latest":
             found = [latest] if (latest := self._store.load()) else []
         else:
-            found = question.choose(self._store.load_all(), self._keep)
+            found = question.choose(entries := self._store.load_all(), self._keep)
+            if question.kind == "best":
+                self.doubt_about_best = retention.doubt_about_best(entries, self._keep)
         # A rank may ask once more than its peers, so a late save of an earlier attempt must not change the answer.
         # Another run's save does change it: a job may poll for the checkpoints that another one writes.
         if earlier is not None:
             new = {each.folder for each in found} - {each.folder for each in earlier}
             if new and all(map(self._store.is_of_this_run, new)):
                 return earlier
-        if found and question.kind != "all":
-            self._store.compare_inputs(found[0].folder)
+        for entry in found:
+            self._store.refuse_other_inputs(entry.folder)
         return found

@@ -1,10 +1,11 @@
 """Reading a checkpoint location: what is in it, and which of its checkpoints count. It never writes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from ..config import Keep
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..log import logger
@@ -23,7 +24,7 @@ class State(Enum):
     WHOLE = auto()
     #: Finished, with no files. It may be meant as the marker of a step.
     EMPTY = auto()
-    #: It has a manifest, but that is unreadable or does not match the files.
+    #: It has a manifest, but that is unreadable, does not match the files, or says that a file's bytes are wrong.
     DAMAGED = auto()
     #: It has no manifest: it is being stored, or its save or its removal was cut short.
     UNFINISHED = auto()
@@ -38,6 +39,8 @@ class Entry:
     labels: Labels = field(default_factory=Labels)
     #: Of all its files, in bytes.
     size: int = 0
+    #: The rule under which it was saved, if that is known.
+    keep: Keep | None = None
 
     @property
     def counts(self) -> bool:
@@ -57,8 +60,9 @@ class Contents:
 class Catalog:
     """Reads what a location holds, in any process. A failure of the store is raised, and never taken for damage."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, storage: Storage, damaged: Mapping[Folder, str] | None = None) -> None:
+        """``damaged`` has the files that this job has found to be wrong, where it may have no right to mark them."""
+        self._storage, self._damaged = storage, {} if damaged is None else damaged
 
     def contents(self, roots: Sequence[str]) -> Contents:
         """``roots`` are newest first, and every checkpoint of a newer root outranks those of an older one."""
@@ -83,10 +87,10 @@ class Catalog:
         _refuse_if_only_damaged(read)
         return found, searched
 
-    def complete(self, folders: Sequence[Folder]) -> list[Entry]:
-        """Returns those of the folders that count, in their order."""
+    def finished(self, folders: Sequence[Folder]) -> list[Entry]:
+        """Returns those of the folders that count or are damaged, in their order."""
         _refuse_if_only_damaged(entries := in_parallel(self.entry, folders))
-        return [entry for entry in entries if entry.counts]
+        return [entry for entry in entries if entry.state is not State.UNFINISHED]
 
     def entry(self, folder: Folder) -> Entry:
         try:
@@ -94,10 +98,12 @@ class Catalog:
                 return Entry(folder, State.UNFINISHED)
         except DamagedManifest as damage:
             return _damaged(folder, str(damage))
+        if file := manifest.damaged or self._damaged.get(folder):
+            return _damaged(folder, f"{file} has changed since it was saved", manifest.labels)
         if absent := self.absent(folder, manifest.files):
-            return _damaged(folder, f"it lacks all or part of {name_some(absent)}")
+            return _damaged(folder, f"it lacks all or part of {name_some(absent)}", manifest.labels)
         size = sum(file["size"] for file in manifest.files.values())
-        return Entry(folder, State.WHOLE if manifest.files else State.EMPTY, manifest.labels, size)
+        return Entry(folder, State.WHOLE if manifest.files else State.EMPTY, manifest.labels, size, manifest.keep)
 
     def manifest(self, folder: Folder) -> Manifest | None:
         data = self._storage.read(folder.manifest)
@@ -121,9 +127,9 @@ class DamagedManifest(Exception):
     """A manifest could be read, but its content is not valid."""
 
 
-def _damaged(folder: Folder, why: str) -> Entry:
+def _damaged(folder: Folder, why: str, labels: Labels | None = None) -> Entry:
     logger.warning("Setting aside the damaged checkpoint at %s: %s. It stays until you remove it.", folder.uri, why)
-    return Entry(folder, State.DAMAGED)
+    return Entry(folder, State.DAMAGED, labels or Labels())
 
 
 def _refuse_if_only_damaged(entries: Sequence[Entry]) -> None:

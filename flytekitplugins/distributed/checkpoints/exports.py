@@ -21,6 +21,9 @@ def export(storage: Storage, folder: Folder, destination: str, is_wanted: Callab
         def copy(name: str) -> bool:
             if not is_wanted():
                 return False
+            if "://" not in destination:  # The bytes pass through this host in any case, so they are checked.
+                fetch(storage, folder, name, files, Path(destination), None)
+                return True
             if is_one_store:
                 try:
                     storage.copy(f"{folder.files}/{name}", f"{destination}/{name}")

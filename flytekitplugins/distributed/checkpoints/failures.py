@@ -18,8 +18,12 @@ _LONGEST_PAUSE_SECONDS = 5
 #: A network file system can report a file as missing once and find it the next time.
 _TRIES_FOR_A_MISSING_FILE = 2
 
-_LASTING_NUMBERS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENAMETOOLONG}
-_LASTING_CLASSES = (PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError, NotImplementedError)
+_LASTING_NUMBERS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP}
+_LASTING_CLASSES = (
+    *(PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError),
+    # The file system cannot do this, or was given an argument or a name that it cannot take.
+    *(NotImplementedError, TypeError, UnicodeEncodeError),
+)
 
 
 @dataclass(frozen=True)

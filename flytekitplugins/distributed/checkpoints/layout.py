@@ -4,19 +4,20 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
 
+from ..config import Keep
 from ..errors import DistributedError
 from .folders import Listing
 
 FORMAT = 1
 #: A folder's number is its writer's generation followed by six digits that count the writer's saves.
 _SAVES_PER_GENERATION = 10**6
-_Tags = tuple[str | None, tuple[str, ...]]
+_Names = tuple[str | None, tuple[str, ...], tuple[str, ...]]
 _FOLDER = re.compile(r"([0-9]{6,})-step-([0-9]+)-([0-9a-f]{8})")
 _NOTICE = re.compile(r"([0-9]{6,})-writer-([0-9a-f]{8})\.json")
 
@@ -30,6 +31,23 @@ class Origin:
     attempt: int = 0
     #: A hash of each input, by name.
     inputs: Mapping[str, str] = field(default_factory=dict)
+    #: For the inputs that are local files, a hash that goes by their content instead of by their paths.
+    contents: Mapping[str, str] = field(default_factory=dict)
+    #: The inputs in which this run may differ from the one whose checkpoints it continues.
+    may_change: Sequence[str] = ()
+
+    def differences_from(self, other: "Origin | None") -> list[str]:
+        """Returns the names of the inputs that keep this run from continuing the other."""
+        if other is None or other.run == self.run:
+            return []
+
+        def differs(name: str) -> bool:
+            by_content = name in self.contents and name in other.contents
+            return (
+                self.contents[name] != other.contents[name] if by_content else self.inputs[name] != other.inputs[name]
+            )
+
+        return sorted(filter(differs, self.inputs.keys() & other.inputs.keys() - {*self.may_change}))
 
     def is_superseded_by(self, other: "Origin | None") -> bool:
         return other is not None and other.run == self.run and other.attempt > self.attempt
@@ -44,16 +62,23 @@ class Labels:
     tag: str | None = None
     #: The tags of the checkpoints that are kept for as long as this one is, such as the trainer's best.
     refers_to: Sequence[str] = ()
+    #: The metrics whose last value was NaN, whether that was given to ``report()`` or to an earlier checkpoint.
+    turned_nan: Sequence[str] = ()
+
+    @property
+    def nan_metrics(self) -> set[str]:
+        return {*self.turned_nan, *(name for name, value in self.metrics.items() if math.isnan(value))}
 
     def to_json(self) -> dict[str, Any]:
         metrics = {name: value if math.isfinite(value) else str(value) for name, value in self.metrics.items()}
-        return {"metrics": metrics, "tag": self.tag, "refers_to": list(self.refers_to)}
+        return {**asdict(self), "metrics": metrics}
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> "Labels":
         try:
             metrics = {name: float(value) for name, value in document.get("metrics", {}).items()}
-            return cls(metrics, *msgspec.convert([document.get("tag"), document.get("refers_to", ())], _Tags))
+            names = [document.get("tag"), document.get("refers_to", ()), document.get("turned_nan", ())]
+            return cls(metrics, *msgspec.convert(names, _Names))
         except (AttributeError, OverflowError, TypeError, ValueError, msgspec.ValidationError) as error:
             raise ValueError(f"its metrics or tags are not valid ({error})") from None
 
@@ -64,6 +89,10 @@ class Manifest:
 
     files: Listing
     labels: Labels = field(default_factory=Labels)
+    #: The rule under which it was saved. Manifests from before version 0.2 have none.
+    keep: Keep | None = None
+    #: The file whose stored bytes a load has found to be wrong.
+    damaged: str | None = None
 
 
 @dataclass(frozen=True)
@@ -150,17 +179,18 @@ def encode(**fields: Any) -> bytes:
 
 def decode(uri: str, data: bytes, **kinds: Any) -> dict[str, Any]:
     """Returns the fields named in ``kinds``, or raises ``ValueError`` unless each is there and is of its kind."""
-    document = _checked(uri, data, **kinds)
+    document = read_document(uri, data, FORMAT, **kinds)
     return {name: document[name] for name in kinds}
 
 
-def _checked(uri: str, data: bytes, **kinds: Any) -> dict[str, Any]:
+def read_document(uri: str, data: bytes, newest_format: int, **kinds: Any) -> dict[str, Any]:
+    """Like :func:`decode`, but returns all fields, and takes any format up to ``newest_format``."""
     document = json.loads(data)
     if not isinstance(document, dict) or "format" not in document:
         raise ValueError(f"{uri} names no format")
-    if document["format"] != FORMAT:
+    if document["format"] not in range(1, newest_format + 1):
         raise DistributedError(
-            f"{uri} has format {document['format']!r}, and this release reads format {FORMAT}. Upgrade "
+            f"{uri} has format {document['format']!r}, and this release reads format {newest_format}. Upgrade "
             "flytekitplugins-distributed."
         )
     if wrong := [name for name, kind in kinds.items() if not isinstance(document.get(name, ...), kind)]:
@@ -169,18 +199,27 @@ def _checked(uri: str, data: bytes, **kinds: Any) -> dict[str, Any]:
 
 
 def encode_manifest(step: int, manifest: Manifest) -> bytes:
-    return encode(step=step, **manifest.labels.to_json(), files=manifest.files)
+    keep = manifest.keep and asdict(manifest.keep)
+    return encode(step=step, **manifest.labels.to_json(), keep=keep, damaged=manifest.damaged, files=manifest.files)
 
 
 def decode_manifest(uri: str, data: bytes) -> Manifest:
-    document = _checked(uri, data, step=int, files=dict)
+    document = read_document(uri, data, FORMAT, step=int, files=dict)
     for name, file in document["files"].items():
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise ValueError("it names a file outside its folder")
         if not (isinstance(file, dict) and isinstance(file.get("size"), int) and isinstance(file.get("sha256"), str)):
             raise ValueError(f"its manifest has no size or checksum for {name}")
-    return Manifest(document["files"], Labels.from_json(document))
+    try:
+        rest = msgspec.convert([document.get("keep"), document.get("damaged")], tuple[Keep | None, str | None])
+    except msgspec.ValidationError as error:
+        raise ValueError(f"its rule for keeping it is not valid ({error})") from None
+    return Manifest(document["files"], Labels.from_json(document), *rest)
 
 
 def decode_origin(uri: str, data: bytes) -> Origin:
-    return Origin(**decode(uri, data, run=str, attempt=int, inputs=dict))
+    document = read_document(uri, data, FORMAT, run=str, attempt=int, inputs=dict)
+    contents = document.get("contents")
+    return Origin(
+        document["run"], document["attempt"], document["inputs"], contents if isinstance(contents, dict) else {}
+    )

@@ -43,6 +43,8 @@ class Locations:
     earlier_pointers: tuple[str, ...] = ()
     #: Where the next attempt will write its pointer.
     next_pointer: str | None = None
+    #: Whether a batch job would come back to this root after a requeue.
+    outlives_a_requeue: bool = False
 
     def find_roots(self, storage: Storage) -> Roots:
         if self.recovered:

@@ -1,21 +1,22 @@
 """A rank's side of saving and loading. Host 0's task process decides, and each host's task process uploads."""
 
+import math
 import operator
 import os
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any, SupportsFloat
 
 from ..config import Keep
 from ..context import as_number
-from ..errors import DistributedError
+from ..errors import DamagedCheckpoint, DistributedError
 from ..job_handles import Checkpoint, Which
 from ..log import logger
-from ..runtime import Worker
+from ..runtime import RETURNED, Worker
 from .answers import Question
 from .catalog import Catalog
 from .failures import explained
@@ -34,9 +35,10 @@ class _Files:
     folder: Folder
     #: The same on all ranks for the same call.
     call: str
+    is_latest: bool
 
     def download(self) -> Path:
-        return self.checkpoints.download(self.folder, self.call)
+        return self.checkpoints.download(self)
 
     def export(self) -> str:
         return self.checkpoints.export(self.folder)
@@ -54,6 +56,10 @@ class Checkpoints:
         #: the two numbers name a call in a way that all ranks share.
         self._asked: tuple[int, Counter[Question]] = (0, Counter())
         self._held: weakref.WeakSet[_Files] = weakref.WeakSet()
+        #: The step of the state that this rank has last saved or loaded.
+        self._last_good_step: int | None = None
+        #: Whether the last ``load_state()`` would have refused what belongs to each rank at another world size.
+        self._loads_strictly = False
 
     @contextmanager
     def save(
@@ -64,13 +70,16 @@ class Checkpoints:
         *,
         tag: str | None = None,
         refers_to: Sequence[str] = (),
+        call: str = "save_checkpoint",
     ) -> Iterator[Path]:
-        if not hasattr(step, "__index__") or (step := operator.index(step)) < 0:
-            raise ValueError(f"A checkpoint's step is a whole number from 0, got {step!r}.")
         client, decides, background = self._client, self._place.rank == 0, bool(background)
-        labels = Labels(_checked(metrics) if decides else {}, tag, refers_to)
+        with client.together():
+            if not hasattr(step, "__index__") or (step := operator.index(step)) < 0:
+                raise ValueError(f"A checkpoint's step is a whole number from 0, got {step!r}.")
+            labels = Labels(_checked(metrics) if decides else {}, tag, refers_to)
+        client.note_metrics(labels.metrics)
         # The hang clock runs until all ranks are here, so that it still catches one that never comes.
-        client.gather(f"called save_checkpoint({step})")
+        client.gather(f"called {call}({step})")
         with self._stopwatch.timing("saving"), client.busy(), client.together():
             try:
                 # If this fails, no rank enters the user's block, where it might wait for the others in a collective.
@@ -79,24 +88,30 @@ class Checkpoints:
                 with explained(f"make a folder for the checkpoint in {source.parent}"):
                     source.mkdir(parents=True, exist_ok=True)
                 yield source
-                held = client.gather(f"written checkpoint {step}", [each.folder.uri for each in self._held])
+                own = [each.folder.uri for each in self._held], list(client.nan_metrics)
+                by_rank = client.gather(f"written checkpoint {step}", own)
             except Exception:
                 if decides:
                     client.request(action="abandon")
                 raise
             if decides:
-                uris = sorted(set().union(*held))
-                client.request(action="submit", labels=labels.to_json(), held=uris, background=background)
+                held, turned_nan = (sorted(set().union(*each)) for each in zip(*by_rank, strict=True))
+                labels = replace(labels, turned_nan=turned_nan)
+                client.request(action="submit", labels=labels.to_json(), held=held, background=background)
             client.gather(f"handed over checkpoint {step}")
             self._stopwatch.step = step
 
     def save_state(
         self, step: int, state: Mapping[str, Any], metrics: Mapping[str, SupportsFloat] | None, background: bool
     ) -> None:
-        from . import states  # It imports torch.
+        with self.save(step, metrics, background, call="save_state") as folder:
+            from . import states  # It imports torch's compiler, for which the hang clock has to be paused.
 
-        with self._stopwatch.timing("saving"):
-            states.save(state, self.save(step, metrics, background), self._worker)
+            of_each_rank = states.save(state, folder, self._worker, self._last_good_step)
+        self._last_good_step = operator.index(step)
+        if self._worker.is_elastic and self._loads_strictly:
+            names = self._client.broadcast("compared its state", [] if self._client.stopping else of_each_rank)
+            states.refuse_in_an_elastic_job(names, states.FOR_ELASTIC_STATE)
 
     def load(self, which: Which = "latest") -> Checkpoint | None:
         return next(iter(self._find(self._question(which))), None)
@@ -107,25 +122,43 @@ class Checkpoints:
     def load_all(self) -> list[Checkpoint]:
         return self._find(Question("all"))
 
-    def load_state(self, state: Mapping[str, Any], which: Which) -> int | None:
-        from . import states
-
-        question = self._question(which)
+    def load_state(self, state: Mapping[str, Any], which: Which, *, strict: bool) -> int | None:
+        client, self._loads_strictly = self._client, strict
+        with client.together():
+            question = self._question(which)
 
         def find() -> Folder | None:
             return next((Folder.at(each.uri.rpartition("/")[0]) for each in self._find(question)), None)
 
-        with self._stopwatch.timing("loading"):
-            return states.load(state, find, self._storage, self._worker)
+        client.gather(f"called load_state({'' if which == 'latest' else repr(question.value or which)})")
+        with self._stopwatch.timing("loading"), client.busy(), client.together():
+            from . import states
+
+            step = states.load(state, find, self._storage, self._worker, strict=strict)
+        self._last_good_step = self._last_good_step if step is None else step
+        return step
 
     def finish(self) -> None:
-        """Call it when the function has ended. It waits for the background saves, and raises their failure."""
+        """Call it when the rank's work has ended. It waits for the other ranks and then for the background saves."""
+        self._client.gather(RETURNED)
+        if self._place.rank == 0:
+            self.await_saves()
+
+    def await_saves(self) -> None:
+        """Raises the failure of a background save that no call has raised yet."""
         with self._stopwatch.timing("saving"):
             self._client.request(action="finish")
 
-    def download(self, folder: Folder, call: str) -> Path:
+    def download(self, files: _Files) -> Path:
         with self._stopwatch.timing("loading"), self._busy():
-            return self._downloads.path(folder, call)
+            try:
+                return self._downloads.path(files.folder, files.call)
+            except DamagedCheckpoint as damage:
+                if not self._is_forked:
+                    self._client.request(action="damaged", uri=damage.uri, file=damage.file)
+                    # Other ranks may have gone on with this checkpoint's step, so all have to begin again.
+                    damage.needs_restart = files.is_latest
+                raise
 
     def export(self, folder: Folder) -> str:
         if self._is_forked:
@@ -149,7 +182,8 @@ class Checkpoints:
         if which == "best" and not self._keep.best:
             raise ValueError(
                 'The task does not say which checkpoint is the "best". Name a metric, as in '
-                'Distributed(keep_checkpoints=Keep(best="val_loss", mode="min")), and save it in metrics=.'
+                'Distributed(keep_checkpoints=Keep(best="val_loss", mode="min")), and save it in metrics=. '
+                "fake_context() takes keep_checkpoints too."
             )
         return Question(which)
 
@@ -165,9 +199,11 @@ class Checkpoints:
             found = self._ask(question, call)
         if found and question.kind != "all" and self._place.rank == 0 and not self._is_forked:
             logger.info("Found the checkpoint of step %d at %s.", found[0][0].step, found[0][0].uri)
+            if question.kind == "latest":
+                self._client.note_metrics(dict.fromkeys(found[0][1].nan_metrics, math.nan))
         checkpoints = []
         for folder, labels in found:
-            self._held.add(files := _Files(self, folder, f"{call}-{folder.name}"))
+            self._held.add(files := _Files(self, folder, f"{call}-{folder.name}", question.kind == "latest"))
             checkpoints.append(Checkpoint(folder.step, folder.files, dict(labels.metrics), files))
         return checkpoints
 
@@ -190,7 +226,7 @@ class Checkpoints:
             if question.kind == "latest":
                 entries = [newest] if (newest := catalog.newest(roots)[0]) else []
             else:
-                entries = catalog.complete(catalog.contents(roots).folders)
+                entries = catalog.finished(catalog.contents(roots).folders)
         return [(each.folder, each.labels) for each in question.choose(entries, self._keep)]
 
 

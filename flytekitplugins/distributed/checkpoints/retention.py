@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..config import Keep
 from ..diagnosis.faults import name_some
@@ -17,8 +18,16 @@ def best(entries: Sequence[Entry], keep: Keep) -> Entry | None:
     return min(whole, key=lambda each: sign * each.labels.metrics[name], default=None) if keep.best else None
 
 
+def last_before_nan(entries: Sequence[Entry]) -> dict[str, Entry]:
+    """For each metric that is NaN in the newest checkpoint, returns the newest one from before it turned to NaN."""
+    whole = [each for each in entries if each.state is State.WHOLE]
+    names = sorted(whole[0].labels.nan_metrics) if whole else []
+    found = {name: next((each for each in whole if name not in each.labels.nan_metrics), None) for name in names}
+    return {name: entry for name, entry in found.items() if entry}
+
+
 def expendable(entries: Sequence[Entry], keep: Keep) -> list[Folder]:
-    """The folders that newer, good checkpoints make needless, and that ``keep`` has no other reason to keep."""
+    """Returns the folders that neither ``keep`` nor the rule under which each was saved has a reason to keep."""
     kept = _contested(entries, keep) | {each.folder for each in entries if _is_permanent(each, keep)}
     return [each.folder for each in entries if each.folder not in kept]
 
@@ -30,22 +39,34 @@ def settled(entries: Sequence[Entry], keep: Keep) -> list[Folder]:
 
 
 def doubt_about_best(entries: Sequence[Entry], keep: Keep) -> str | None:
-    """A warning, if the name of the metric seems to be misspelt."""
-    names = {name for each in entries for name in each.labels.metrics}
+    """Says so if checkpoints have metrics but none has the one that ``keep`` names, which then seems misspelt."""
+    names = _metric_names(entries)
     if not (keep.best and names) or keep.best in names:
         return None
-    return (
-        f"Keep(best={keep.best!r}) has no checkpoint to keep, since none has that metric, and older ones are being "
-        f"removed. Their metrics are {name_some(sorted(names))}."
-    )
+    return f"No checkpoint has the metric of Keep(best={keep.best!r}). Theirs are {name_some(sorted(names))}."
 
 
 def _is_permanent(entry: Entry, keep: Keep) -> bool:
-    return entry.state is State.DAMAGED or bool(entry.counts and keep.every and entry.folder.step % keep.every == 0)
+    """A checkpoint whose rule is unknown may be the best of its run."""
+    if not entry.counts:
+        return entry.state is State.DAMAGED
+    return entry.keep is None or any(rule.every and entry.folder.step % rule.every == 0 for rule in (keep, entry.keep))
 
 
 def _contested(entries: Sequence[Entry], keep: Keep) -> set[Folder]:
     """The folders that are kept until a later checkpoint takes their place."""
+    last, kept = [*_last(entries, keep), *last_before_nan(entries).values()], _best_of(entries, keep)
+    for rule in {each.keep for each in entries if each.keep}:
+        last += [each for each in _last(entries, rule) if each.keep == rule]
+        # Only a checkpoint that is itself kept for being the best can take the best one's place.
+        rivals = [each for each in entries if each.keep and (each.keep.best, each.keep.mode) == (rule.best, rule.mode)]
+        kept += _best_of(rivals, rule)
+    by_tag = {each.labels.tag: each for each in reversed(entries) if each.counts}
+    referred_to = [by_tag[tag] for each in last for tag in each.labels.refers_to if tag in by_tag]
+    return {each.folder for each in (*last, *kept, *referred_to)}
+
+
+def _last(entries: Sequence[Entry], keep: Keep) -> list[Entry]:
     last, whole, counting = [], 0, 0
     for entry in entries:
         # An empty checkpoint can replace only another empty one.
@@ -53,6 +74,18 @@ def _contested(entries: Sequence[Entry], keep: Keep) -> set[Folder]:
             last.append(entry)
         whole += entry.state is State.WHOLE
         counting += entry.counts
-    by_tag = {each.labels.tag: each for each in reversed(entries) if each.counts}
-    referred_to = [by_tag[tag] for each in last for tag in each.labels.refers_to if tag in by_tag]
-    return {each.folder for each in (*last, *referred_to, best(entries, keep)) if each}
+    return last
+
+
+def _best_of(entries: Sequence[Entry], keep: Keep) -> list[Entry]:
+    """While the name of the metric seems misspelt, any of those that the checkpoints have may be meant."""
+    rules = (
+        [replace(keep, best=name) for name in _metric_names(entries) if name]
+        if doubt_about_best(entries, keep)
+        else [keep]
+    )
+    return list(filter(None, (best(entries, rule) for rule in rules)))
+
+
+def _metric_names(entries: Sequence[Entry]) -> set[str]:
+    return {name for each in entries for name in each.labels.metrics}

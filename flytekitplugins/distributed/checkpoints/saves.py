@@ -58,6 +58,8 @@ class Saves:
         self._newest: _Save | None = None
         #: The saves that are written, oldest first, with the task that stores each.
         self._in_flight: dict[_Save, asyncio.Task[DistributedError | None]] = {}
+        #: Of those, the one that has begun its upload. The others wait for it, also during a stop.
+        self._uploading: _Save | None = None
         self._changed = asyncio.Event()
         self._failure: DistributedError | None = None
         self._held: Collection[str] = ()
@@ -139,7 +141,12 @@ class Saves:
         return self._store.notice.stopping
 
     def _has_turn(self, save: _Save) -> bool:
-        """The oldest goes first, so that it frees its disk. During a stop there may be time for only the newest."""
+        """The oldest goes first, so that it frees its disk. During a stop there may be time for only the newest.
+
+        An upload that is running is never overtaken, since the newer one might not finish either.
+        """
+        if self._uploading in self._in_flight:
+            return False
         saves = list(self._in_flight)
         if self._is_stopping or self._departures:
             # The newest cannot be resumed from without those that it refers to.
@@ -168,8 +175,7 @@ class Saves:
         files, shares = assemble([host.name for host in save.hosts], await save.ask_all("list"))
         folder = await _result(save.begun)
         await self._confirm_visible(save, folder)
-        while not await self._upload_in_turn(save, folder, shares):
-            pass
+        await self._upload_in_turn(save, folder, shares)
         await save.ask_all("check")
         if lost := self._lost.intersection(save.labels.refers_to):
             raise DistributedError(
@@ -195,30 +201,24 @@ class Saves:
                 raise
             raise removed(folder) from None
 
-    async def _upload_in_turn(self, save: _Save, folder: Folder, shares: Sequence[list[str]]) -> bool:
-        """Returns whether all files are stored. It returns sooner if another save takes the turn."""
+    async def _upload_in_turn(self, save: _Save, folder: Folder, shares: Sequence[list[str]]) -> None:
         while not self._has_turn(save):
             await self._changed.wait()
+        self._uploading = save
+        failures: list[DistributedError] = []
 
-        async def upload(host: Host, names: list[str]) -> Any:
+        async def upload(host: Host, names: list[str]) -> None:
             try:
-                return await host.ask(action="upload", save=save.number, uri=folder.uri, names=names)
+                await host.ask(action="upload", save=save.number, uri=folder.uri, names=names)
             except DistributedError as error:
                 failures.append(DistributedError(f"On {host.name}: {error}", retryable=error.retryable))
-            finally:
-                self.reconsider()
+                if len(failures) == 1:  # The other hosts' files are of no use now.
+                    await save.tell_all("interrupt")
 
-        failures: list[DistributedError] = []
-        uploads = [asyncio.create_task(upload(*each)) for each in zip(save.hosts, shares, strict=True)]
-        while self._has_turn(save) and not failures and not all(each.done() for each in uploads):
-            await self._changed.wait()
-        if not all(each.done() for each in uploads):
-            await save.tell_all("interrupt")
         # Every host has ended its upload before the folder is given up, so that none leaves files behind.
-        are_stored = all(await asyncio.gather(*uploads))
+        await asyncio.gather(*map(upload, save.hosts, shares))
         if failures:
             raise failures[0]
-        return are_stored
 
     def _give_up(self, save: _Save) -> None:
         def abandon() -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from ..config import Distributed, grace_seconds
+from ..errors import DamagedCheckpoint, DistributedError
 from ..log import logger
 from ..monitor.observer import Observer, guarded
 from ..runtime import Host, Service, on_daemon_thread
@@ -41,8 +42,10 @@ class CheckpointService(Service):
         self._answers, self._saves = Answers(self._store, keep), Saves(self._threads, observer)
         #: The copy of each checkpoint that has been exported, by its URI.
         self._exports: dict[str, asyncio.Task[str]] = {}
-        self._locations = locations
-        self._is_kept_for_next_attempt = config.checkpoint_dir is not None or locations.pointer is not None
+        self._locations, self._keep, self._origin = locations, keep, origin
+        self._is_kept_for_next_attempt = bool(
+            config.checkpoint_dir or locations.pointer or locations.outlives_a_requeue
+        )
         self._is_closed = False
 
     async def answer(self, request: Mapping[str, Any], hosts: Callable[[], Sequence[Host]]) -> Any:
@@ -53,6 +56,8 @@ class CheckpointService(Service):
                 return [[each.folder.uri, each.labels.to_json()] for each in await self._threads.run(ask)]
             case {"action": "sees", "uri": uri}:
                 return await self._threads.run(partial(self._store.sees, uri))
+            case {"action": "damaged", "uri": uri, "file": file}:
+                return await self._set_aside(Folder.at(uri), file)
             case {"action": "export", "uri": uri}:
                 return await self._export(Folder.at(uri))
             case {"action": "begin", "step": step, "background": background}:
@@ -60,6 +65,8 @@ class CheckpointService(Service):
                 return await self._saves.begin(step, hosts(), background=background)
             case {"action": "submit", "labels": labels, "held": held, "background": background}:
                 self._threads.submit(self._answers.forget)
+                if self._keep.best in labels["metrics"]:
+                    self._answers.doubt_about_best = None
                 return await self._saves.submit(Labels.from_json(labels), held, background=background)
             case {"action": "abandon"}:
                 return self._saves.abandon()
@@ -67,6 +74,11 @@ class CheckpointService(Service):
                 await self._saves.wait()
                 if failure := self._saves.take_failure():
                     raise failure
+                if (doubt := self._answers.doubt_about_best) and not self._store.notice.stopping:
+                    raise DistributedError(
+                        f'The task asked for the "best" checkpoint and got none. {doubt} Correct the name. The best '
+                        "by each of those has been kept."
+                    )
                 return None
         raise ValueError(f"Unknown checkpoint request {request!r:.200}.")
 
@@ -114,8 +126,9 @@ class CheckpointService(Service):
     def _search(self, limit: float) -> Folder | None:
         storage = self._storage.hurried(limit / 2)
         roots = self._locations.find_roots(storage)
-        found, _ = Catalog(storage).newest((*roots.own, *roots.recovered))
-        return found.folder if found else None
+        found, _ = (catalog := Catalog(storage)).newest((*roots.own, *roots.recovered))
+        is_usable = found and not self._origin.differences_from(catalog.origin(found.folder.origin))
+        return found.folder if found and is_usable else None
 
     async def _export(self, folder: Folder) -> str:
         def is_wanted() -> bool:
@@ -127,4 +140,12 @@ class CheckpointService(Service):
         if copy is None or (copy.done() and (copy.exception() or copy.result() == folder.files)):
             copying = on_daemon_thread(partial(export, self._storage, folder, self._new_output(), is_wanted))
             copy = self._exports[folder.uri] = asyncio.create_task(copying)
-        return await asyncio.shield(copy)
+        try:
+            return await asyncio.shield(copy)
+        except DamagedCheckpoint as damage:
+            await self._set_aside(folder, damage.file)
+            raise
+
+    async def _set_aside(self, folder: Folder, file: str) -> None:
+        self._threads.submit(partial(self._answers.withdraw, folder))
+        await self._threads.run(partial(self._store.mark_damaged, folder, file))

@@ -1,17 +1,33 @@
 """``save_state()`` and ``load_state()`` in a rank: what all ranks do together around torch's reading and writing."""
 
+import json
 import shutil
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch.utils.data import DataLoader
+
 from ..diagnosis.faults import name_some
-from ..errors import DistributedError
-from ..frameworks.torch_state import per_rank, sharded
-from ..frameworks.torch_state.parts import Parts
+from ..errors import DamagedCheckpoint, DistributedError
+from ..frameworks.torch_random import random_state, set_random_state
+from ..frameworks.torch_state import format_1
+from ..frameworks.torch_state.entries import (
+    FOR_A_LOADER,
+    GeneratorEntry,
+    ObjectEntry,
+    StateEntry,
+    TensorEntry,
+    has_nan,
+)
+from ..frameworks.torch_state.loaders import LoaderEntry
+from ..frameworks.torch_state.modules import ModuleEntry
+from ..frameworks.torch_state.optimizers import OptimizerEntry
+from ..frameworks.torch_state.reading import ANOTHER_MODEL, ANOTHER_SIZE, Misfit, Reading, StoredEntry, unpickle
+from ..frameworks.torch_state.trees import DTensor, Layout, Leaves, keys_in
+from ..frameworks.torch_state.writing import layout_key, write
 from ..runtime import Worker
 from . import layout
 from .failures import explained
@@ -20,90 +36,258 @@ from .partial_copy import PartialCopy
 from .storage import Storage
 from .transfers import LOADED, SAVING
 
-_INDEX = "state.json"
+_INDEX, _FORMAT = "state.json", 2
+FOR_ELASTIC_STATE = (
+    "Make it equal on all ranks before the save, leave it out of state, keep the number of ranks fixed, or load with "
+    "strict=False to do without it after such a change."
+)
 
 
-@dataclass(frozen=True)
-class _Index:
-    """What a saved state holds. Rank 0 writes it among the checkpoint's files, and every rank reads it."""
-
-    world_size: int
-    #: "module", "optimizer", "tensor" or "object", by name.
-    kinds: dict[str, str]
-    #: The objects whose state was equal on all ranks, and so can be restored at another world size.
-    equal: list[str]
-
-
-def save(state: Mapping[str, Any], saving: AbstractContextManager[Path], worker: Worker) -> None:
-    rank, world_size = worker.place.rank or 0, worker.place.world_size or 1
-    parts = Parts.of(state, world_size)
-    with saving as folder:
-        try:
-            sharded.write(parts, folder, rank)
-            hashes = worker.client.gather("written its state", per_rank.write(parts.per_rank, folder / _own_file(rank)))
-            if rank == 0:
-                equal = [name for name, own in hashes[0].items() if all(each.get(name) == own for each in hashes)]
-                (folder / _INDEX).write_bytes(layout.encode(**asdict(_Index(world_size, parts.kinds, equal))))
-        except OSError:
-            with explained(f"write the state to {folder}"):
-                raise
-
-
-def load(state: Mapping[str, Any], find: Callable[[], Folder | None], storage: Storage, worker: Worker) -> int | None:
-    client, place = worker.client, worker.place
-    parts = Parts.of(state, place.world_size or 1)
-    client.gather("called load_state()")
-    path = worker.folder / LOADED / f"parts-{place.restart_count}-{client.barriers_passed}"
-    for left_by_a_failure in set(path.parent.glob("parts-*")) - {path} if place.local_rank == 0 else ():
-        shutil.rmtree(left_by_a_failure, ignore_errors=True)
-    with client.busy(), client.together():
-        folder = find()
-        unused = (
-            _restore(parts, PartialCopy(storage, folder, path, worker.folder / SAVING), folder, worker)
-            if folder
-            else []
+def entries_of(state: Mapping[str, Any], world_size: int) -> list[StateEntry]:
+    """Checks the state, and returns its entries with the modules first and the loaders last."""
+    if not (isinstance(state, Mapping) and state and all(isinstance(name, str) for name in state)):
+        raise TypeError(f'state maps names to objects, as in {{"model": model}}, got {state!r:.80}.')
+    if (ranks := torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1) != world_size:
+        raise DistributedError(
+            f"The ranks need a process group of all {world_size} for their state, and torch's has {ranks}. Call "
+            "init_process_group() first."
         )
-        # The stages of a pipeline each use a part of a module's keys.
-        unused_by_rank = client.gather(f"loaded the state of step {folder and folder.step}", unused)
-        if unused_by_rank and (surplus := set(unused).intersection(*unused_by_rank)):
-            raise DistributedError(
-                f"The checkpoint has {name_some(sorted(surplus))}, which the model lacks. {sharded.ANOTHER_MODEL}"
+    entries = [_entry(name, value, state) for name, value in state.items()]
+    for name, tensor in (each for entry in entries for each in entry.tensors()):
+        if tensor.is_meta:
+            raise TypeError(f"{name} is on the meta device, where it has no values. Call to_empty() on its module.")
+    return sorted(entries, key=lambda each: (not isinstance(each, ModuleEntry), isinstance(each, LoaderEntry)))
+
+
+def _entry(name: str, value: Any, state: Mapping[str, Any]) -> StateEntry:
+    if isinstance(value, torch.nn.Module):
+        return ModuleEntry(name, value)
+    if isinstance(value, torch.optim.Optimizer):
+        return OptimizerEntry(name, value, state)
+    if isinstance(value, torch.Tensor):
+        return TensorEntry(name, value)
+    if isinstance(value, torch.Generator):
+        return GeneratorEntry(name, value)
+    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        return LoaderEntry(name, value) if isinstance(value, DataLoader) else ObjectEntry(name, value)
+    if isinstance(value, DataLoader):
+        raise TypeError(
+            f"state[{name!r}] is a DataLoader, which does not know its position, so a resumed run would see its "
+            "samples again. Use StatefulDataLoader from torchdata.stateful_dataloader, with the same arguments."
+        )
+    raise TypeError(
+        f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place. Pass a module, an "
+        "optimizer, a tensor, a torch.Generator, or an object with state_dict() and load_state_dict(). Pass the "
+        "object itself and not its state_dict(), and a number as a tensor."
+    )
+
+
+def save(state: Mapping[str, Any], folder: Path, worker: Worker, last_good_step: int | None) -> list[str]:
+    """Writes the state into ``folder``. Rank 0 gets the names of what could not be loaded at another world size."""
+    client, rank, world_size = worker.client, worker.place.rank or 0, worker.place.world_size or 1
+    entries, leaves = entries_of(state, world_size), Leaves()
+    _refuse_nan(entries, last_good_step)
+    layouts = {entry.name: entry.collect(leaves) for entry in entries}
+    # A rank that has failed so far will not come to torch's collectives, so its peers must hear of that first.
+    kinds = client.gather("collected its state", {name: each.kind for name, each in layouts.items()})
+
+    try:
+        if written := write(leaves, layouts, folder, rank):
+            with (folder / _rank_file(rank)).open("wb") as file:
+                # The generators are read last, because a loader draws from them when it is first asked for its state.
+                torch.save({"entries": list(layouts), "keys": written.own_keys, "random": random_state()}, file)
+        if written and rank == 0:
+            all_kinds = {name: kind for each in reversed(kinds) for name, kind in each.items()}
+            index = {
+                "format": _FORMAT,
+                "world_size": world_size,
+                "kinds": all_kinds,
+                "on_some_ranks": [name for name in all_kinds if not all(name in each for each in kinds)],
+                "differing": written.differing,
+            }
+            (folder / _INDEX).write_text(json.dumps(index, indent=1))
+    except OSError:
+        with explained(f"write the state to {folder}"):
+            raise
+    client.gather("written its state")  # If another rank could not write, this raises its error.
+    assert written
+    differing = set(written.differing)
+    return [each.name for each in entries if _is_tied_to_the_size(each, layouts[each.name], differing)]
+
+
+def _refuse_nan(entries: Sequence[StateEntry], last_good_step: int | None) -> None:
+    names = [name for entry in entries for name, each in entry.tensors() if each.requires_grad and has_nan(each)]
+    if names:
+        last = (
+            "No state has been saved" if last_good_step is None else f"The last good state is step {last_good_step}'s"
+        )
+        raise DistributedError(
+            f"The state was not saved, because training has diverged: there is NaN in {name_some(names, 4)}. {last}. "
+            "Look for the cause after that step, such as too high a learning rate or a bad sample."
+        )
+
+
+def _is_tied_to_the_size(entry: StateEntry, saved: Layout, differing: set[str]) -> bool:
+    items = saved.items.keys() - {*saved.buffers}
+    # An optimizer's lists of parameters differ between the stages of a pipeline, and are not read.
+    keys = (key for item in items if len(item) < 3 for key in keys_in(saved.items[item]))
+    return not isinstance(entry, GeneratorEntry) and (
+        saved.details.get("counts_batches") or not differing.isdisjoint(keys)
+    )
+
+
+def refuse_in_an_elastic_job(names: Sequence[str], advice: str = FOR_A_LOADER) -> None:
+    if names:
+        raise DistributedError(
+            f"The job is elastic, but {name_some(list(map(repr, names)))} in its state belongs to each rank, so "
+            f"load_state() would refuse it as soon as a host had left or joined. {advice}"
+        )
+
+
+def load(
+    state: Mapping[str, Any], find: Callable[[], Folder | None], storage: Storage, worker: Worker, *, strict: bool
+) -> int | None:
+    """Restores the checkpoint that ``find`` gives. If any rank finds it damaged, all ask ``find`` again."""
+    client, place = worker.client, worker.place
+    entries = entries_of(state, place.world_size or 1)
+    if strict and worker.is_elastic:
+        refuse_in_an_elastic_job([each.name for each in entries if isinstance(each, LoaderEntry)])
+
+    while True:
+        path = worker.folder / LOADED / f"parts-{place.restart_count}-{client.barriers_passed}"
+        for unneeded in set(path.parent.glob("parts-*")) - {path} if place.local_rank == 0 else ():
+            shutil.rmtree(unneeded, ignore_errors=True)
+        folder, loading = find(), None
+        try:
+            loading = folder and _Loading(
+                entries, PartialCopy(storage, folder, path, worker.folder / SAVING), folder, worker
             )
-        client.gather("checked the loaded state")
+        except DamagedCheckpoint as damage:
+            client.request(action="damaged", uri=damage.uri, file=damage.file)
+        if loading and strict:
+            loading.refuse_misfits()
+        reports = client.gather("read its state", loading and vars(loading.report))
+        is_whole = not folder or all(reports)
+        if loading and reports and is_whole:
+            loading.judge([_Report(**each) for each in reports], strict=strict)
+        if client.broadcast("checked the state", is_whole):
+            break
+
+    if loading:
+        loading.restore(state)
+    names = client.gather("restored its state", [each.name for each in entries])
+    # A collective needs every member, so a module that only some ranks have named goes without.
+    on_all_ranks = client.broadcast("compared the names in its state", [*set(state).intersection(*names)])
+    for entry in entries:
+        if isinstance(entry, ModuleEntry) and entry.name in on_all_ranks:
+            entry.regroup_gradients()
     if place.local_rank == 0:
         shutil.rmtree(path, ignore_errors=True)
     return folder.step if folder else None
 
 
-def _restore(parts: Parts, copy: PartialCopy, folder: Folder, worker: Worker) -> list[str]:
-    index, rank, world_size = _read_index(copy, folder), worker.place.rank or 0, worker.place.world_size
-    if absent := [f"{kind} {name!r}" for name, kind in parts.kinds.items() if index.kinds.get(name) != kind]:
-        held = name_some([f"{kind} {name!r}" for name, kind in index.kinds.items()], 8)
-        raise DistributedError(
-            f"The checkpoint at {folder.uri} has no {name_some(absent)}, but only {held}. Leave the others out of "
-            "state, or set another checkpoint_dir to start afresh."
-        )
-    copy.whole(sharded.METADATA)
-    unused = sharded.read(parts, copy.path, partial(copy.parts, is_intact=sharded.is_intact))
-    if index.world_size == world_size:
-        per_rank.read(parts.per_rank, copy.whole(_own_file(rank)), with_random=True)
-        return unused
-    if equal := {name: each for name, each in parts.per_rank.items() if name in index.equal}:
-        per_rank.read(equal, copy.whole(_own_file(0)), with_random=False)
-    if rank == 0:
-        rest = [*(repr(name) for name in parts.per_rank if name not in equal), "the random generators"]
-        worker.client.warn(
-            f"The state of step {folder.step} was saved by {index.world_size} rank(s) and is loaded by {world_size}. "
-            f"What belonged to each rank was not restored: {', '.join(rest)}."
-        )
-    return unused
+@dataclass(frozen=True)
+class _Report:
+    """What one rank tells rank 0 before anything is restored."""
+
+    #: By the name of each of the rank's entries, the stored keys for which the rank has no use.
+    unused: dict[str, list[str]] = field(default_factory=dict)
+    misfits: list[str] = field(default_factory=list)
 
 
-def _read_index(copy: PartialCopy, folder: Folder) -> _Index:
+class _Loading:
+    """One rank's load of one checkpoint. Making it fetches and checks the bytes, and changes none of the objects."""
+
+    def __init__(self, entries: Sequence[StateEntry], copy: PartialCopy, folder: Folder, worker: Worker) -> None:
+        self._entries, self._folder, self._worker = entries, folder, worker
+        self._index = index = _read_index(copy, folder)
+        self._is_same_size = index["world_size"] == worker.place.world_size
+        rank = (worker.place.rank or 0) if self._is_same_size else 0
+        self._rank_file = unpickle(copy.whole(_rank_file(rank)))
+        own_keys = self._rank_file.get("keys", {}) if self._is_same_size else {}
+        self._reading = Reading(copy, index.get("differing", ()), own_keys)
+
+        meshes = {
+            id(each.device_mesh): each.device_mesh
+            for entry in entries
+            for _, each in entry.tensors()
+            if isinstance(each, DTensor)
+        }
+        self._restorers = []
+        layouts = self._read_layouts()
+        for entry in entries:
+            found, own = layouts.get(entry.name, ([], None))
+            if found and (own or found[0]).kind == entry.kind:
+                stored = StoredEntry(entry.name, found, own, self._reading, list(meshes.values()))
+                self._restorers.append(entry.prepare(stored))
+            else:
+                held = name_some([f"{kind} {name!r}" for name, kind in index["kinds"].items()], 8)
+                advice = (
+                    f"It has {held}. Pass strict=False to restore those, or set another checkpoint_dir to start afresh."
+                )
+                self._reading.misfits.append(Misfit(f"it has no {entry.kind} {entry.name!r}", advice))
+        self._reading.fetch()
+        self.report = _Report(
+            {each.name: each.unused if isinstance(each, ModuleEntry) else [] for each in entries},
+            [each.what for each in self._reading.misfits],
+        )
+
+    def refuse_misfits(self) -> None:
+        if misfits := [each for each in self._reading.misfits if each.advice]:
+            alike = [each.what for each in misfits if each.advice == misfits[0].advice]
+            raise DistributedError(f"{self._subject} cannot be loaded: {name_some(alike, 4)}. {misfits[0].advice}")
+
+    def judge(self, reports: Sequence[_Report], *, strict: bool) -> None:
+        """On rank 0: refuses or names what is in the checkpoint and would be restored by no rank."""
+        names = {name for each in reports for name in each.unused}
+        for name in sorted(names):
+            # The stages of a pipeline each use a part of a module's keys.
+            if surplus := set.intersection(*(set(each.unused[name]) for each in reports if name in each.unused)):
+                what = f"it has {name_some(sorted(surplus))}, which the model lacks"
+                self._reading.misfits.append(Misfit(what, ANOTHER_MODEL))
+        of_some = set(self._index.get("on_some_ranks", ()))
+        if not self._is_same_size and of_some & names and (left := sorted(of_some - names)):
+            what = f"no rank would get {name_some(list(map(repr, left)))}, which only some ranks had"
+            self._reading.misfits.append(Misfit(what, ANOTHER_SIZE))
+        if strict:
+            self.refuse_misfits()
+        rest = [*(each.what for each in self._reading.misfits), *(what for each in reports for what in each.misfits)]
+        if rest:
+            self._worker.client.warn(f"{self._subject} was restored in part: {name_some(list(dict.fromkeys(rest)))}.")
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._reading.read()
+        for restore in self._restorers:
+            restore()
+        for entry in self._entries:
+            if isinstance(entry, LoaderEntry):
+                entry.expect_first_pass(self._folder.step, dict(state))
+        if self._is_same_size:
+            set_random_state(self._rank_file["random"])
+
+    @property
+    def _subject(self) -> str:
+        sizes = f", saved by {self._index['world_size']} rank(s) and read by {self._worker.place.world_size},"
+        return f"The checkpoint at {self._folder.uri}{'' if self._is_same_size else sizes}"
+
+    def _read_layouts(self) -> dict[str, tuple[list[Layout], Layout | None]]:
+        """Returns by name the layouts of all ranks, and this rank's own if it has one."""
+        reading = self._reading
+        if self._index["format"] == 1:
+            found = format_1.read_layouts(reading, self._index["kinds"], self._index["equal"], self._rank_file)
+            return {name: ([each], each if self._is_same_size else None) for name, each in found.items()}
+        own = {name: layout_key(name) for name in self._rank_file["entries"] if self._is_same_size}
+        return {
+            name: (list(by_key.values()), by_key[reading.own_keys.get(own[name], own[name])] if name in own else None)
+            for name, by_key in reading.layouts([each.name for each in self._entries]).items()
+        }
+
+
+def _read_index(copy: PartialCopy, folder: Folder) -> dict[str, Any]:
     try:
         if _INDEX in copy.files:
-            data = copy.whole(_INDEX).read_bytes()
-            return _Index(**layout.decode(f"{folder.files}/{_INDEX}", data, world_size=int, kinds=dict, equal=list))
+            uri, data = f"{folder.files}/{_INDEX}", copy.whole(_INDEX).read_bytes()
+            return layout.read_document(uri, data, _FORMAT, world_size=int, kinds=dict)
     except ValueError:
         pass  # The name may be that of a file of the user's own.
     raise DistributedError(
@@ -111,5 +295,5 @@ def _read_index(copy: PartialCopy, folder: Folder) -> _Index:
     )
 
 
-def _own_file(rank: int) -> str:
+def _rank_file(rank: int) -> str:
     return f"rank-{rank}.pt"

@@ -47,8 +47,8 @@ class Storage:
 
         return self._call(folder, listed) | self._call(folder, listed)
 
-    def absent(self, folder: str, sizes: Mapping[str, int]) -> list[str]:
-        """Those of the files that are missing from the folder or have another size."""
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The size of each file in a folder and its subfolders, by its path there."""
 
         def listed(fs: Any) -> dict[str, int]:
             start = f"{fs._strip_protocol(folder)}/"
@@ -56,7 +56,11 @@ class Storage:
                 return {path.removeprefix(start): file["size"] for path, file in fs.find(folder, detail=True).items()}
             return {}
 
-        found = self._call(folder, listed) if sizes else {}
+        return self._call(folder, listed)
+
+    def absent(self, folder: str, sizes: Mapping[str, int]) -> list[str]:
+        """Those of the files that are missing from the folder or have another size."""
+        found = self.sizes(folder) if sizes else {}
         # fsspec's find() skips a subfolder that it cannot read, so only asking for the file itself proves its absence.
         doubtful = [name for name, size in sizes.items() if found.get(name) != size]
         confirmed = in_parallel(lambda name: self.size(f"{folder}/{name}"), doubtful)

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
 from functools import cached_property
+from itertools import islice
 
 from ..config import Keep
 from ..diagnosis.faults import name_some
@@ -32,7 +33,9 @@ class Store:
         warn: Callable[[str], None],
     ) -> None:
         self._locations, self._storage, self._origin, self._warn = locations, storage, origin, warn
-        self._catalog, self._keep = Catalog(storage), keep
+        #: For each checkpoint in which this job has found a wrong byte, the name of that file.
+        self._damaged: dict[Folder, str] = {}
+        self._catalog, self._keep = Catalog(storage, self._damaged), keep
         self.notice = Notice(storage, origin, grace)
         self._writer = Writer(locations.root, 0, secrets.token_hex(4))
         self._saves = 0
@@ -72,14 +75,14 @@ class Store:
             return found
 
     def load_all(self) -> list[Entry]:
-        """All checkpoints that count, newest first. As in :meth:`load`, this job's own come before any other's."""
+        """All finished checkpoints, newest first. As in :meth:`load`, this job's own come before any other's."""
         with explained(f"look for checkpoints in {self._locations.root}"):
             self._await_earlier_jobs()
             seen = self._catalog.contents((*self._roots.own, *self._roots.recovered)).folders
             if not self._saves:
                 self._inherit(seen)
             own = sorted({*self._own, *(each for each in seen if each.writer == self._writer)}, reverse=True)
-            return self._catalog.complete(list(dict.fromkeys([*own, *seen])))
+            return self._catalog.finished(list(dict.fromkeys([*own, *seen])))
 
     def sees(self, uri: str) -> bool:
         with explained(f"read {uri}"):
@@ -90,25 +93,40 @@ class Store:
             origin = self._origin_of(folder.writer, folder.origin)
         return origin is not None and origin.run == self._origin.run
 
-    def compare_inputs(self, folder: Folder) -> None:
-        """Warns if the checkpoint that the ranks are about to get comes from a run with other inputs."""
-        if folder.writer == self._writer:
-            return
+    def refuse_other_inputs(self, folder: Folder) -> None:
+        """Raises if the checkpoint comes from another experiment, whose result this run would pass off as its own."""
         with explained(f"read the checkpoint at {folder.uri}"):
-            theirs, ours = self._origin_of(folder.writer, folder.origin), self._origin
-        if theirs is None or theirs.run == ours.run:
-            return
-        if differing := [name for name, value in ours.inputs.items() if theirs.inputs.get(name, value) != value]:
-            self._warn(
-                f"Resuming from the checkpoint of step {folder.step} in {folder.writer.root}, which a run with other "
-                f"inputs saved: it differed in {name_some(sorted(differing))}. If this run is another experiment, "
-                "its result will be wrong: give each experiment its own checkpoint_dir, or leave checkpoint_dir out."
+            differing = self._differences(folder)
+        if differing:
+            self.newest = None if self.newest == folder else self.newest
+            raise DistributedError(
+                f"The checkpoint of step {folder.step} in {folder.writer.root} was saved by a run with other inputs: "
+                f"it differed in {name_some(differing)}. Nothing has been loaded or removed. If this run is another "
+                "experiment, give it its own checkpoint_dir, for example with {inputs} in it. If it continues that "
+                f"run, set inputs_may_change={tuple(sorted({*differing, *self._origin.may_change}))!r}, or for a "
+                "script --inputs-may-change."
             )
+
+    def mark_damaged(self, folder: Folder, file: str) -> None:
+        """From now on the checkpoint is passed over, by later jobs too if this one may write to it."""
+        self._damaged[folder] = file
+        self.newest = None if self.newest == folder else self.newest
+        try:
+            if folder.writer.root in self._roots.own and (manifest := self._catalog.manifest(folder)):
+                self._storage.write(
+                    folder.manifest, layout.encode_manifest(folder.step, replace(manifest, damaged=file))
+                )
+        except Exception as error:
+            logger.warning("The checkpoint at %s could not be marked as damaged: %s", folder.uri, error)
 
     def begin(self, step: int) -> Folder:
         """Makes the folder of a new checkpoint, which outranks this job's earlier ones whatever its step."""
         with explained(f"begin a checkpoint in {self._locations.root}"):
             self._join()
+            if not self._saves and any(map(self._differences, self._inherited)):
+                # This job's checkpoints would outrank the other run's, so that it could no longer be resumed.
+                for folder in islice((each for each in self._inherited if self._catalog.entry(each).counts), 1):
+                    self.refuse_other_inputs(folder)
             self._remove_abandoned()  # First, since they may be what has filled the disk.
             self._saves += 1
             folder = self._writer.folder(self._saves, step)
@@ -141,7 +159,8 @@ class Store:
                     )
                 self._in_flight.remove(folder)
                 self._own = sorted([folder, *self._own], reverse=True)  # During a stop, the newest is committed first.
-                self._storage.write(folder.manifest, layout.encode_manifest(folder.step, manifest))
+                document = layout.encode_manifest(folder.step, replace(manifest, keep=self._keep))
+                self._storage.write(folder.manifest, document)
                 self.newest = max(folder, self.newest) if self.newest and self.newest in self._own else folder
         finally:
             self.abandon(folder)
@@ -199,18 +218,33 @@ class Store:
             self._origins[writer] = origin
         return self._origins.get(writer)
 
+    def _differences(self, folder: Folder) -> list[str]:
+        is_own = folder.writer == self._writer
+        return [] if is_own else self._origin.differences_from(self._origin_of(folder.writer, folder.origin))
+
+    def _with_rule(self, entry: Entry) -> Entry:
+        """Another experiment's checkpoint gets no rule, and so stays. One of this run's with none gets this job's."""
+        if self._differences(entry.folder):
+            return replace(entry, keep=None)
+        return replace(entry, keep=self._keep) if not entry.keep and self.is_of_this_run(entry.folder) else entry
+
     def _prune(self, storage: Storage, held: Collection[str]) -> None:
-        catalog = Catalog(storage)
+        catalog = Catalog(storage, self._damaged)
         self._look_for_other_jobs(storage, catalog)
         if self._is_superseded:
             return
         # Every state is read before anything is removed, so that a read that fails removes nothing.
-        entries = [catalog.entry(folder) for folder in (*self._own, *self._inherited)]
+        entries = [self._with_rule(catalog.entry(folder)) for folder in (*self._own, *self._inherited)]
         unfinished = (each.folder for each in entries[len(self._own) :] if each.state is State.UNFINISHED)
         in_flight = [folder for folder in unfinished if storage.read(folder.writer.notice) is not None]
         needless = [each for each in retention.expendable(entries, self._keep) if each.uri not in held]
         if needless and (doubt := retention.doubt_about_best(entries, self._keep)):
-            self._warn(doubt)
+            self._warn(f"{doubt} Until one has it, the best by each of those is kept.")
+        for name, good in retention.last_before_nan(entries).items():
+            self._warn(
+                f"{name} has turned to NaN, so the newer checkpoints may be of no use. The last one from before, of "
+                f"step {good.folder.step}, is kept beside them at {good.folder.uri}."
+            )
         for folder in (each for each in needless if each not in in_flight):
             # The manifest goes first, so that a removal that is cut short leaves nothing that seems to count.
             storage.remove(folder.manifest)
@@ -231,7 +265,8 @@ class Store:
         if any((origin := others[folder.writer]) and origin.run != self._origin.run for folder in new):
             self._warn(
                 f"Another run is saving checkpoints to {self._locations.root} at the same time. A new attempt of "
-                "either run will resume from whichever of the two started later. Give each run its own checkpoint_dir."
+                "either run gets those of whichever started later, and is refused if its inputs differ. Give "
+                "each run its own checkpoint_dir."
             )
 
     def _forget(self, folder: Folder) -> None:

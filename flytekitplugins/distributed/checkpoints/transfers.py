@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..diagnosis.faults import name_some
-from ..errors import DistributedError
+from ..errors import DamagedCheckpoint, DistributedError
 from ..limits import LIMITS
 from . import folders
 from .catalog import Catalog
@@ -43,7 +43,6 @@ class Upload:
 
     def __init__(self, source: Path) -> None:
         self._source = source
-        self._sent: set[str] = set()
         self._before = self._stamps()
         try:
             with explained(f"read the checkpoint's files in {source}"):
@@ -55,16 +54,15 @@ class Upload:
     def send(
         self, storage: Storage, folder: Folder, names: Collection[str], on_progress: Callable[[], object] = lambda: None
     ) -> None:
-        """If ``on_progress`` raises, the upload ends, and a later call sends the files that are left."""
+        """If ``on_progress`` raises, the upload ends."""
 
         def send_file(name: str) -> None:
             on_progress()
             storage.upload(self._source / name, f"{folder.files}/{name}", on_progress)
-            self._sent.add(name)
 
         try:
             with explained(f"store the checkpoint at {folder.uri}"):
-                folders.in_parallel(send_file, [name for name in names if name not in self._sent])
+                folders.in_parallel(send_file, names)
         except DistributedError:
             self.check_unchanged()
             raise
@@ -147,10 +145,12 @@ def fetch(storage: Storage, folder: Folder, name: str, files: folders.Listing, i
     raise changed(folder, name)
 
 
-def changed(folder: Folder, name: str) -> DistributedError:
-    return DistributedError(
-        f"{name} in the checkpoint at {folder.uri} has changed since it was saved. Remove that folder to resume "
-        "from the checkpoint before it."
+def changed(folder: Folder, name: str) -> DamagedCheckpoint:
+    return DamagedCheckpoint(
+        f"{name} in the checkpoint at {folder.uri} has changed since it was saved, so the checkpoint is set aside as "
+        "damaged. The next load gets the one before it.",
+        folder.uri,
+        name,
     )
 
 

@@ -24,10 +24,6 @@ def remove_local_files(host_folder: Path, *, has_failed: bool) -> None:
         shutil.rmtree(host_folder / name, ignore_errors=True)
 
 
-class _Interrupted(DistributedError):
-    """Ends an upload, on whichever thread notices first."""
-
-
 class Uploader(HostService):
     """Hashes and uploads what a host's ranks have written, as host 0 asks. A save is known by its number."""
 
@@ -71,18 +67,13 @@ class Uploader(HostService):
         self._uploads[source] = upload = await on_daemon_thread(partial(Upload, source))
         return upload.files
 
-    def _send(self, source: Path, folder: Folder, names: Collection[str], interrupt: threading.Event) -> bool:
-        """Returns whether all the files are stored, which they are unless the upload was interrupted."""
-
+    def _send(self, source: Path, folder: Folder, names: Collection[str], interrupt: threading.Event) -> None:
         def pause(seconds: float = 0) -> None:
             if interrupt.wait(seconds):
-                raise _Interrupted("The upload was interrupted.")
+                raise DistributedError("The upload was given up.")
 
         upload = self._uploads[source]
-        with suppress(_Interrupted):
-            upload.send(replace(self._storage, clock=Clock(sleep=pause)), folder, upload.files.keys() & names, pause)
-            return True
-        return False
+        upload.send(replace(self._storage, clock=Clock(sleep=pause)), folder, upload.files.keys() & names, pause)
 
     def _retire(self, source: Path, uri: str | None) -> None:
         self._uploads.pop(source, None)

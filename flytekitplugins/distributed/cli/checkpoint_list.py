@@ -51,7 +51,8 @@ def _read(root: str) -> list[dict[str, Any]]:
                 "metrics": entry.labels.to_json()["metrics"],
                 "uri": entry.folder.files,
             }
-            for entry in reversed(catalog.complete(catalog.contents([root]).folders))
+            for entry in reversed(catalog.finished(catalog.contents([root]).folders))
+            if entry.counts
         ]
 
 

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterable
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -103,7 +104,7 @@ def _job(placement: Placement, timeout: int, folder: Path) -> JobSpec:
     # With no cluster, two simulated hosts show that a local run works.
     nnodes = 2 if placement.role == "local" else placement.nnodes or 1
     config = Distributed(nnodes=nnodes, join_timeout=timeout, hang_timeout=timeout + 10)
-    planned = make_plan(config, placement, os.environ, simulate=True)
+    planned = make_plan(config, replace(placement, warnings=()), os.environ, simulate=True)
     return JobSpec(
         config=config,
         plan=planned,

@@ -7,10 +7,11 @@ import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,8 +21,9 @@ from click import get_current_context
 from click.core import ParameterSource
 
 from .. import signals
+from ..adapter.input_hashes import short_hash
 from ..clusters.variables import json_object
-from ..config import Distributed, SageMaker, node_range, seconds
+from ..config import Distributed, SageMaker, changeable_inputs, node_range, seconds
 from ..diagnosis.faults import Kind
 from ..errors import DistributedError
 from ..frameworks import FRAMEWORKS, devices
@@ -84,8 +86,17 @@ def _job(argv: tuple[str, ...], options: Options, folder: Path) -> JobSpec:
     is_host = _rendezvous_settings(options).get("is_host")
     is_host_0 = None if is_host is None else is_host.strip().lower() in ("1", "true", "t", "yes", "y")
     patience = seconds(config.join_timeout)
-    ask_host_0 = partial(enrol, name=name, identity=identity, patience=patience, is_host_0=is_host_0)
+    ask_host_0 = partial(
+        enrol,
+        name=name,
+        identity=identity,
+        patience=patience,
+        is_host_0=is_host_0,
+        has_logins=FRAMEWORKS[config.framework].needs_mpirun,
+    )
     plan = _plan(config, find_placement(config, options, typed, ask_host_0), options)
+    if work.kind == "program" and plan.loopback and not plan.in_place and config.framework == "torch":
+        work = replace(work, serves_store=find_spec("torch") is not None)
     return JobSpec(
         config=replace(plan.config, log_ranks=_shown_ranks(options, plan)),
         plan=plan,
@@ -99,7 +110,6 @@ def _job(argv: tuple[str, ...], options: Options, folder: Path) -> JobSpec:
         keeps_output=bool(options["log_dir"]),
         # The framework is not among them, since a script may set its variables before it imports it.
         preload=(ScriptWork.__module__,),
-        holds_ports=FRAMEWORKS[config.framework].binds_late(lambda *_: True),  # A script may import anything.
     )
 
 
@@ -125,7 +135,10 @@ def _rendezvous_settings(options: Options) -> dict[str, str]:
 
 
 def _config(options: Options) -> Distributed:
-    conf = _rendezvous_settings(options)
+    conf, changeable = (
+        _rendezvous_settings(options),
+        list(map(_input_name, re.findall(r"[^,\s]+", options["inputs_may_change"] or ""))),
+    )
     waits = [options["join_timeout"], conf.get("join_timeout"), conf.get("timeout"), 900]
     return Distributed(
         nnodes=options["nnodes"] or 1,
@@ -136,6 +149,7 @@ def _config(options: Options) -> Distributed:
         hang_timeout=options["hang_timeout"],
         grace_period=options["shutdown_timeout"] if options["grace_period"] is None else options["grace_period"],
         checkpoint_dir=options["checkpoint_dir"] or None,
+        inputs_may_change=changeable == ["all"] or changeable,
     )
 
 
@@ -186,7 +200,8 @@ def _with_checkpoints(job: JobSpec, history: History, running: ExitStack) -> Job
     from ..checkpoints.uploader import Uploader
 
     assert isinstance(job.work, ScriptWork)
-    root, storage, origin = as_root(os.fspath(job.config.checkpoint_dir)), plain_storage(), Origin(job.work.run_id)
+    root, storage, inputs = as_root(os.fspath(job.config.checkpoint_dir)), plain_storage(), _inputs_of(job.work.argv)
+    origin = Origin(job.work.run_id, inputs=inputs, may_change=sorted(changeable_inputs(job.config, inputs)))
     service = CheckpointService(
         job.config, Locations(root), storage, origin, history, lambda: f"{root}/exported/{secrets.token_hex(8)}"
     )
@@ -194,6 +209,24 @@ def _with_checkpoints(job: JobSpec, history: History, running: ExitStack) -> Job
     running.callback(service.close)
     running.callback(uploader.close)
     return replace(job, work=replace(job.work, checkpoint_root=root), service=service, host_service=uploader)
+
+
+def _inputs_of(argv: Sequence[str]) -> dict[str, str]:
+    """Returns a hash of the value of each of a script's named arguments: ``--rate 1``, ``--rate=1`` or ``rate=1``."""
+    values: dict[str, list[str]] = {}
+    following: list[str] = []
+    for argument in argv[1:]:
+        if named := re.fullmatch(r"(--?[^\W\d][\w.-]*)(?:=(.*))?|\+*([^\W\d][\w.]*)=(.*)", argument, re.DOTALL):
+            own = values.setdefault(_input_name(named[1] or named[3]), [])
+            own += [value for value in (named[2], named[4]) if value is not None]
+            following = own if argument == named[1] else []
+        else:
+            following.append(argument)
+    return {name: short_hash(ascii(each).encode()) for name, each in values.items()}
+
+
+def _input_name(option: str) -> str:
+    return option.lstrip("-").replace("-", "_")
 
 
 def _tell(result: JobResult) -> int:

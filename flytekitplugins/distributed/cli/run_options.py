@@ -55,6 +55,9 @@ _OWN: dict[str, dict[str, Any]] = {
     "grace-period": {"type": float, "help": "Seconds that the ranks have to save after a stop signal."},
     "log-ranks": {"help": "The ranks whose output is shown, such as 0,8. By default all."},
     "checkpoint-dir": {"help": "A folder or a URI for the script's checkpoints. A later run resumes from it."},
+    "inputs-may-change": {
+        "help": 'The script\'s options that may differ in that later run, such as steps,workers, or "all".'
+    },
 }
 _SHORT = {"module": ["-m"], "redirects": ["-r"], "tee": ["-t"]}
 

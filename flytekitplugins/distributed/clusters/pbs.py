@@ -28,7 +28,7 @@ def detect(env: Env) -> Placement | None:
     if not text(env, "PBS_NODEFILE"):
         warning = (
             f"A launcher of PBS started this process ({', '.join(evidence)}), but PBS_NODEFILE is not set, so each "
-            "copy runs the whole job alone. To make them one job, copy the node file to a folder that all nodes share "
+            "copy is on its own. To make them one job, copy the node file to a folder that all nodes share "
             "and start the command with `env PBS_NODEFILE=COPY`. If they are meant to be separate, set "
             "FLYTE_DISTRIBUTED_PLATFORM=local."
         )

@@ -32,7 +32,7 @@ _NUMBERINGS = {
 
 
 def warnings(env: Env) -> tuple[str, ...]:
-    """What to tell the user of a local run. It is no error, because the copies may be independent jobs."""
+    """What to tell the user of a local run. For a job of one host it is no error, since array jobs look like this."""
     names = ["LSF_PM_TASKID"] if _exceeds(env, "LSF_PM_TASKID", 1) else []
     for index, count in _NUMBERINGS.items():
         if _exceeds(env, index, 0) or (count and text(env, index) and _exceeds(env, count, 1)):
@@ -41,7 +41,7 @@ def warnings(env: Env) -> tuple[str, ...]:
         return ()
     return (
         f"A launcher seems to have started several copies of this command ({', '.join(quoted(env, *names))}), but its "
-        "variables do not describe a whole job, so each copy runs the whole job alone. To make them one job, give "
+        "variables do not describe a whole job, so each copy is on its own. To make them one job, give "
         "every copy RANK, WORLD_SIZE and MASTER_ADDR, and also LOCAL_RANK if each copy is a rank and not a host. If "
         "they are meant to be separate, set FLYTE_DISTRIBUTED_PLATFORM=local.",
     )

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Literal, get_args
@@ -38,6 +38,8 @@ class Distributed:
         grace_period: The time ranks have to save after a stop signal. By default it fits the target.
         checkpoint_dir: A path or URI that all hosts reach. By default Flyte's checkpoint storage. ``{inputs.NAME}``
             in it stands for that input's value, and ``{inputs}`` for a hash of all inputs.
+        inputs_may_change: The inputs that may differ from those of the run which saved a checkpoint in
+            ``checkpoint_dir``, or ``True`` for all. Any other difference is refused. ``{inputs}`` leaves them out.
         keep_checkpoints: Which checkpoints are kept. By default the last two.
         log_ranks: The ranks whose output is shown. By default all.
     """
@@ -53,6 +55,7 @@ class Distributed:
     hang_timeout: Duration | None = None
     grace_period: Duration | None = None
     checkpoint_dir: str | os.PathLike[str] | None = None
+    inputs_may_change: Sequence[str] | bool = ()
     keep_checkpoints: Keep = field(default_factory=Keep)
     log_ranks: Sequence[int] | None = None
 
@@ -79,9 +82,12 @@ class Distributed:
                     f"signal, and storing the error takes time too. Use at most {SageMaker._longest_grace:g} s."
                 )
         if self.checkpoint_dir is not None:
-            if not isinstance(self.checkpoint_dir, str | os.PathLike) or not os.fspath(self.checkpoint_dir):
-                raise ValueError(f"checkpoint_dir must be a path or a URI, got {self.checkpoint_dir!r}.")
-            object.__setattr__(self, "checkpoint_dir", os.fspath(self.checkpoint_dir))
+            object.__setattr__(self, "checkpoint_dir", _checked_location(self.checkpoint_dir))
+        if self.inputs_may_change is not True:
+            names = self.inputs_may_change or ()
+            if not (isinstance(names, list | tuple | set | frozenset) and all(isinstance(each, str) for each in names)):
+                raise ValueError(f'inputs_may_change must be True, or names such as ("steps",), got {names!r}.')
+            object.__setattr__(self, "inputs_may_change", tuple(sorted(set(names))))
         if not isinstance(self.keep_checkpoints, Keep):
             raise ValueError(f"keep_checkpoints must be a Keep, such as Keep(last=3), got {self.keep_checkpoints!r}.")
         self._check_shape()
@@ -124,6 +130,29 @@ class Distributed:
                     f"{name} names rank {rank}, but {hosts} host(s) x {self.nproc_per_node} rank(s) are numbered "
                     f"0 to {hosts * self.nproc_per_node - 1}."
                 )
+
+
+def _checked_location(given: object) -> str:
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not (isinstance(text, str) and text.strip()) or re.search(r"[\x00-\x1f]", text):
+        raise ValueError(f"checkpoint_dir must be a path or a URI, with no control characters, got {given!r}.")
+    # Any of these would be taken for a folder in the working directory, which a pod takes with it.
+    is_mistyped = re.match(r"\s*([a-z][a-z0-9+.-]+:[/\\]|(s3a?|gs|gcs|abfss?|az)(:|//))", text, re.IGNORECASE)
+    if (is_mistyped or "://" in text) and not re.match(
+        r"file:///|[a-z][a-z0-9+.-]*://[^/\s]|(?!s3|gs|gcs|abfs|az)\w+:///", text
+    ):
+        advice = " A pathlib.Path drops one of the two slashes, so pass a string." if text is not given else ""
+        raise ValueError(
+            f'checkpoint_dir={text!r} is no valid URI. Write it as in "s3://bucket/folder", or begin a local '
+            f'folder\'s name with "./".{advice}'
+        )
+    return text
+
+
+def changeable_inputs(config: Distributed, names: Iterable[str]) -> set[str]:
+    """Returns those of a task's inputs that ``inputs_may_change`` covers."""
+    allowed = config.inputs_may_change
+    return {name for name in names if (allowed if isinstance(allowed, bool) else name in allowed)}
 
 
 def node_range(config: Distributed) -> tuple[int, int]:

@@ -1,9 +1,11 @@
-"""The fields ``{inputs}`` and ``{inputs.NAME}`` in ``checkpoint_dir``. Any other braces are part of the name."""
+"""The inputs that a config names. ``checkpoint_dir`` has ``{inputs}`` and ``{inputs.NAME}``; other braces are text."""
 
 import hashlib
 import re
 from collections.abc import Callable, Mapping
 from urllib.parse import quote
+
+from .distributed import Distributed
 
 _FIELD = re.compile(r"\{inputs(?:\.([^{}]*))?\}")
 #: A file system allows 255 bytes for a name, which may hold several fields.
@@ -29,8 +31,14 @@ def _as_path_part(text: str) -> str:
     return part
 
 
-def check_fields(template: object, task: str, is_usable: Mapping[str, bool]) -> None:
-    """Refuses a ``checkpoint_dir`` that names an input which the task lacks, or which has no short text."""
+def check_fields(config: Distributed, task: str, is_usable: Mapping[str, bool]) -> None:
+    """Refuses a config that names an input which the task lacks, or in ``checkpoint_dir`` one with no short text."""
+    changeable, template = config.inputs_may_change, config.checkpoint_dir
+    for unknown in () if isinstance(changeable, bool) else sorted({*changeable} - {*is_usable}):
+        raise ValueError(
+            f"inputs_may_change names {unknown!r}, which is no input of {task}. "
+            f"It has {', '.join(is_usable) or 'none'}."
+        )
     usable = [name for name in is_usable if is_usable[name]]
     for name in fields_in(str(template)):
         if name is not None and name not in usable:

@@ -16,6 +16,10 @@ _OUT_OF_STEP = (
     "Every rank must call the same collectives in the same order, with tensors of one size. Look for one that is "
     "called under a condition, such as `if ctx.is_main`, or that some ranks skip."
 )
+SAME_CALLS = (
+    "Every rank must make that call at the same point, with the same step. Look for one that is made under a "
+    "condition, such as `if ctx.is_main`."
+)
 _MOST_WAITS_SHOWN = 5
 
 
@@ -65,7 +69,9 @@ def prove(ranks: Mapping[int, Whereabouts], hosts: Sequence[str], *, has_failed:
     Once the job ``has_failed``, all records are of one moment, and there is no healthy job to end by mistake.
     """
     waits = find_waits(ranks, len(hosts))
-    found = [_mismatch(wait, ranks, has_failed) for wait in waits] + [_deserted(wait, ranks) for wait in waits]
+    found = [_mismatch(wait, ranks, has_failed) for wait in waits] + [
+        _deserted(wait, ranks, has_failed) for wait in waits
+    ]
     for rank, summary, advice in filter(None, found):
         return Fault(kind=Kind.DEADLOCK, summary=summary, rank=rank, host=hosts[rank], advice=advice)
     return None
@@ -108,9 +114,9 @@ def _mismatch(wait: Wait, ranks: Mapping[int, Whereabouts], has_failed: bool) ->
     return min(odd), summary, _OUT_OF_STEP
 
 
-def _deserted(wait: Wait, ranks: Mapping[int, Whereabouts]) -> tuple[int, str, str] | None:
+def _deserted(wait: Wait, ranks: Mapping[int, Whereabouts], has_failed: bool) -> tuple[int, str, str] | None:
     """A member has gone to a barrier that it cannot leave without the ranks that wait for it in the collective."""
-    gone = [rank for rank in wait.absent if ranks[rank].barrier]
+    gone = [rank for rank in wait.absent if ranks[rank].barrier and (has_failed or not _may_still_enter(ranks[rank]))]
     barrier = ranks[gone[0]].barrier if gone else None
     waiting = [
         rank
@@ -122,7 +128,12 @@ def _deserted(wait: Wait, ranks: Mapping[int, Whereabouts]) -> tuple[int, str, s
     if len(gone) > len(wait.entered):  # Most ranks agree that there is no such collective.
         return min(waiting), f"waits in {wait.describe()}, but {name_ranks(gone)} have {barrier}", _UNEVEN
     verb = "waits" if len(waiting) == 1 else "wait"
-    return gone[0], f"has {barrier}, but {name_ranks(waiting)} {verb} for it in {wait.describe()}", _UNEVEN
+    advice = SAME_CALLS if str(barrier).startswith("called") else _UNEVEN
+    return gone[0], f"has {barrier}, but {name_ranks(waiting)} {verb} for it in {wait.describe()}", advice
+
+
+def _may_still_enter(rank: Whereabouts) -> bool:
+    return rank.record is not None and rank.record.has_users_thread
 
 
 def _describe(call: Collective) -> str:

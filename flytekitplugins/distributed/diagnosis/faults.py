@@ -44,6 +44,8 @@ class Fault:
     retryable: bool = False
     #: False if not even one of ``max_restarts`` is worth spending.
     restartable: bool = True
+    #: True if the failure has removed its own cause, so that the ranks start again whatever ``max_restarts`` says.
+    needs_restart: bool = False
     exit_code: int = 1
     exception: Mapping[str, Any] | None = None
 

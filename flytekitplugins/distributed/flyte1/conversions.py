@@ -82,10 +82,13 @@ class FlytekitValues(Values):
     def is_directory(self, value: Any) -> bool:
         return isinstance(value, FlyteDirectory)
 
-    def local_folder(self, value: Any) -> Path | None:
-        if isinstance(value, FlyteDirectory):
-            value = None if value.remote_source else value.path
-        return Path(value).absolute() if isinstance(value, str | Path) and os.path.isdir(value) else None
+    def source_of(self, value: Any) -> tuple[Path | None, str | None]:
+        access = self._ctx.file_access
+        path = str(value.remote_source or value.path if isinstance(value, FlyteDirectory) else value)
+        if access.is_remote(path):
+            return None, path.rstrip("/") if path.startswith(f"{access.raw_output_prefix.rstrip('/')}/") else None
+        path = access.strip_file_header(path)
+        return Path(path) if os.path.isdir(path) else None, None
 
     def place_for_directory(self, chosen: str | None) -> str:
         access = self._ctx.file_access

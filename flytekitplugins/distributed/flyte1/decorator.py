@@ -12,14 +12,14 @@ from flytekit.core.base_task import Task
 
 from .. import clusters
 from ..clusters.variables import text
-from ..context import DISTRIBUTED_TRAINING_CONTEXT_KEY, context_of
+from ..context import DISTRIBUTED_TRAINING_CONTEXT_KEY, context_of, running_as
 from .state import params_of, with_context
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def with_distributed_context(function: F) -> F:
-    """Under any ``@task``: provide ``current_context().distributed_training_context``, and launch nothing.
+    """Under any ``@task``: provide the context, as in a ``Distributed`` task, and launch nothing.
 
     For tasks that ``Elastic``, ``MPIJob``, ``TfJob`` or a scheduler already starts.
     """
@@ -58,7 +58,7 @@ def _detected() -> Iterator[None]:
     blanks = {name: os.environ[name] for name in exported if name in os.environ}
     os.environ.update(exported)
     try:
-        with with_context(context_of(placement)):
+        with running_as(context := context_of(placement)), with_context(context):
             yield
     finally:
         for name in exported:

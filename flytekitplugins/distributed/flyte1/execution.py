@@ -10,8 +10,9 @@ from flytekit.core.context_manager import ExecutionState
 from flytekit.models.literals import Literal, LiteralMap
 
 from ..adapter.calls import TaskCall, refuse_in_a_rank
-from ..adapter.facts import CallFacts, short_hash
+from ..adapter.facts import CallFacts
 from ..adapter.function import RankSettings
+from ..adapter.input_hashes import short_hash
 from ..adapter.reference import Loaded, Reference, refer_to
 from ..checkpoints.locations import Locations, as_root
 from ..config import Distributed, Kubernetes
@@ -36,7 +37,6 @@ def execute(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralM
         return submit(task, ctx, inputs)
     facts = CallFacts(
         name=task.name,
-        function=task.task_function,
         config=config,
         storage=storage_of(ctx),
         prefix=FlytekitPrefix.of(ctx) if is_registered else None,
@@ -44,6 +44,7 @@ def execute(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralM
         folder=Path(ctx.file_access.get_random_local_directory()),
         has_page=params_of(ctx).enable_deck,
         asks_for_gpus=any(str(each.gpu or 0) != "0" for each in (task.resources.requests, task.resources.limits)),
+        inputs={name: literal.to_flyte_idl() for name, literal in inputs.literals.items()},
         input_hashes={name: _hash(literal) for name, literal in inputs.literals.items()},
     )
     if (packed := _FlytekitCall(facts, task, ctx, inputs).run()) is None:

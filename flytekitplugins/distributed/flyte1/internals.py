@@ -15,6 +15,7 @@ from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.context_manager import FlyteEntities
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.core.legacy_map_task import MapPythonTask
+from flytekit.core.local_cache import LocalTaskCache
 from flytekit.core.node import Node
 from flytekit.models.literals import Literal, LiteralMap
 from flytekit.types.directory.types import FlyteDirToMultipartBlobTransformer
@@ -120,6 +121,23 @@ def inspect_map_tasks(kind: type[T], inspect: Callable[[T, Any], None]) -> None:
 
     for mapper_class in (ArrayNodeMapTask, MapPythonTask):
         mapper_class.__init__ = followed(mapper_class.__init__)  # type: ignore[method-assign]
+
+
+@contextmanager
+def guarding_cache(task: Any, is_cacheable: Callable[[], bool]) -> Iterator[None]:
+    """In the block, the local cache is read and filled for that task only at moments at which ``is_cacheable()``."""
+    if not task.metadata.cache:
+        yield
+        return
+
+    def guarded(use: Callable[..., Any]) -> Any:
+        return staticmethod(lambda name, *rest: use(name, *rest) if name != task.name or is_cacheable() else None)
+
+    with ExitStack() as patches:
+        for method in ("get", "set"):
+            patches.callback(setattr, LocalTaskCache, method, vars(LocalTaskCache)[method])
+            setattr(LocalTaskCache, method, guarded(getattr(LocalTaskCache, method)))
+        yield
 
 
 def copy_of(task: PythonFunctionTask[Any], name: str, config: object) -> Any:

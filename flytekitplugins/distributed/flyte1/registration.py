@@ -16,11 +16,13 @@ from flytekit.core.tracker import extract_task_module
 from flytekit.models.task import K8sPod
 from flytekit.models.types import SimpleType
 
-from ..config import Distributed
+from ..adapter.caching import is_cacheable
+from ..config import Distributed, changeable_inputs
 from ..config.input_fields import check_fields, fields_in
 from ..config.transport import CONFIG_VARIABLE, dump_config, load_config
 from ..targets import target_of
 from . import internals, variants
+from .state import reseed_paths
 
 _IN_A_PATH = (SimpleType.INTEGER, SimpleType.FLOAT, SimpleType.STRING, SimpleType.BOOLEAN)
 T = TypeVar("T", bound="RegisteredTask")
@@ -114,7 +116,7 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
 
     def overriding_template(self, given: PodTemplate) -> PodTemplate:
         """What ``with_overrides(pod_template=given)`` registers. It replaces the task's template as a whole."""
-        template = self._completed(given, overrides=True) or given
+        template = self._completed(given) or given
         containers = [each for each in template.pod_spec.containers if each.name == template.primary_container_name]  # type: ignore[union-attr]
         twice = self.environment.keys() & {variable.name for each in containers for variable in each.env or ()}
         if twice and self.task_type == "pytorch":
@@ -124,8 +126,8 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
             )
         return template
 
-    def _completed(self, given: PodTemplate | None, *, overrides: bool = False) -> PodTemplate | None:
-        template = target_of(self.task_config).pod_template(self.task_config, given, overrides=overrides)
+    def _completed(self, given: PodTemplate | None) -> PodTemplate | None:
+        template = target_of(self.task_config).pod_template(self.task_config, given)
         if template is None:
             return None
         # The task's labels win over the template's, as Flyte has it on one host.
@@ -157,11 +159,13 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         config = self.task_config
         if reason := target_of(config).map_refusal:
             raise ValueError(f"map_task cannot run {self.name}: {reason}")
-        if config.checkpoint_dir is not None and not set(fields_in(str(config.checkpoint_dir))) - mapper.bound_inputs:
+        mapped, named = self.interface.inputs.keys() - mapper.bound_inputs, fields_in(str(config.checkpoint_dir))
+        hashed = mapped - changeable_inputs(config, mapped) if None in named else set()
+        if config.checkpoint_dir is not None and not (hashed or mapped.intersection(named)):
             raise ValueError(
                 f"map_task cannot run {self.name} with checkpoint_dir={config.checkpoint_dir!r}: the elements would "
                 "resume from each other's checkpoints. Put {inputs} or a mapped input's {inputs.NAME} in it, or remove "
-                "checkpoint_dir, and each gets its own from Flyte."
+                "checkpoint_dir, and each gets its own from Flyte. {inputs} leaves out those of inputs_may_change."
             )
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -171,12 +175,17 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         super().__setattr__(name, value)
 
     def local_execute(self, ctx: FlyteContext, **kwargs: Any) -> Any:
-        return self._refusing_overrides(super().local_execute(ctx, **kwargs))
+        return self._execute_locally(self, super().local_execute, ctx, **kwargs)
 
     def _execute_mapper_locally(self, mapper: Any, ctx: FlyteContext, /, **kwargs: Any) -> Any:
-        return self._refusing_overrides(type(mapper).local_execute(mapper, ctx, **kwargs))
+        return self._execute_locally(mapper, partial(type(mapper).local_execute, mapper), ctx, **kwargs)
 
-    def _refusing_overrides(self, result: Any) -> Any:
+    def _execute_locally(self, caller: Any, execute: Callable[..., Any], ctx: FlyteContext, /, **kwargs: Any) -> Any:
+        """``caller`` is this task or a ``map_task`` of it, either of which may have flytekit's local cache."""
+        reseed_paths()  # The inputs are converted before dispatch_execute().
+        with internals.guarding_cache(caller, partial(is_cacheable, self.task_config)):
+            result = execute(ctx, **kwargs)
+
         # A local @dynamic is never compiled, so an override there would be dropped without a word.
         def with_overrides(*args: object, task_config: object = None, **kwargs: object) -> Any:
             if task_config is not None:
@@ -192,7 +201,7 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
     def _check_input_fields(self, config: Distributed) -> None:
         types = {name: each.type for name, each in self.interface.inputs.items()}
         is_usable = {name: bool(kind.simple in _IN_A_PATH or kind.enum_type) for name, kind in types.items()}
-        check_fields(config.checkpoint_dir, self.name, is_usable)
+        check_fields(config, self.name, is_usable)
 
     def _check_override(self, config: object) -> None:
         if config == self.task_config:

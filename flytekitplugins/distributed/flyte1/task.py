@@ -12,13 +12,12 @@ from flytekit.exceptions.user import FlyteUserRuntimeException
 from flytekit.extend import TaskPlugins
 from flytekit.models.literals import LiteralMap
 
-from .. import clusters
 from ..adapter import sources
 from ..config import Distributed
 from ..runtime import inside_rank
 from .execution import execute
 from .registration import RegisteredTask
-from .state import params_of, reseed_paths, state_of, with_params
+from .state import params_of, state_of, with_params
 
 __all__ = ["Distributed", "DistributedTask"]
 
@@ -38,18 +37,6 @@ class DistributedTask(RegisteredTask, AsyncPythonFunctionTask[Distributed]):  # 
         if inspect.iscoroutinefunction(self.task_function):
             return AsyncPythonFunctionTask.__call__(self, *args, **kwargs)
         return PythonFunctionTask.__call__(self, *args, **kwargs)
-
-    def local_execute(self, ctx: FlyteContext, **kwargs: Any) -> Any:
-        reseed_paths()  # The inputs are converted before dispatch_execute().
-        # If a launcher has started several copies, one that found the result in its cache would leave the others
-        # waiting. If the source has been edited, the new code's result would be cached under the old version.
-        if not self.metadata.cache or (clusters.detect().role == "local" and not sources.edited_files()):
-            return super().local_execute(ctx, **kwargs)
-        self.metadata.cache = False
-        try:
-            return super().local_execute(ctx, **kwargs)
-        finally:
-            self.metadata.cache = True
 
     def dispatch_execute(self, ctx: FlyteContext, input_literal_map: LiteralMap) -> Any:
         """The literals go to the ranks as they are: this process downloads and loads no input."""

@@ -1,9 +1,12 @@
-"""Every use of a name that Flyte 2's SDK keeps private. setup.py bounds its version for their sake."""
+"""Every use of a name that Flyte 2's SDK keeps private, and every patch of it. setup.py bounds its version for them."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+import flyte.storage
 from flyte._context import internal_ctx
 from flyte._initialize import _get_init_config
 from flyte._internal.resolvers.default import DefaultTaskResolver
@@ -21,6 +24,51 @@ def entering(context: TaskContext) -> Iterator[None]:
     """In the block, ``flyte.ctx()`` gives ``context``."""
     with internal_ctx().replace_task_context(context):
         yield
+
+
+@contextmanager
+def noting_uploads() -> Iterator[dict[str, str]]:
+    """Yields the local path of all that is uploaded in the block, by its URI. A ``Dir`` forgets where it came from."""
+    uploads: dict[str, str] = {}
+    put = flyte.storage.put
+
+    async def put_and_note(from_path: str, *arguments: Any, **options: Any) -> str:
+        uri = await put(from_path, *arguments, **options)
+        uploads[uri.rstrip("/")] = from_path
+        return uri
+
+    flyte.storage.put = put_and_note
+    try:
+        yield uploads
+    finally:
+        flyte.storage.put = put
+
+
+@functools.cache
+def guard_local_cache(is_cacheable: Callable[[Any], bool]) -> None:
+    """From now on, a local run reads and fills the cache only at moments at which ``is_cacheable(task)``."""
+    from flyte._internal.controllers._local_controller import LocalController
+    from flyte._persistence._task_cache import LocalTaskCache
+
+    submitted: ContextVar[Any] = ContextVar("submitted", default=None)
+    submit = LocalController.submit
+
+    async def submit_and_note(controller: Any, task: Any, /, *arguments: Any, **options: Any) -> Any:
+        token = submitted.set(task)
+        try:
+            return await submit(controller, task, *arguments, **options)
+        finally:
+            submitted.reset(token)
+
+    def guarded(use: Callable[..., Any]) -> Any:
+        async def use_if_cacheable(*arguments: Any) -> Any:
+            return await use(*arguments) if is_cacheable(submitted.get()) else None
+
+        return staticmethod(use_if_cacheable)
+
+    LocalController.submit = submit_and_note  # type: ignore[method-assign]
+    for method in ("get", "set"):
+        setattr(LocalTaskCache, method, guarded(getattr(LocalTaskCache, method)))
 
 
 def storage_settings() -> Any:

@@ -19,8 +19,9 @@ from flyte.models import TaskContext
 from .. import signals
 from ..adapter.calls import TaskCall, refuse_in_a_rank
 from ..adapter.ending import ForCaller
-from ..adapter.facts import CallFacts, short_hash
+from ..adapter.facts import CallFacts
 from ..adapter.function import RankSettings
+from ..adapter.input_hashes import short_hash
 from ..adapter.pages import TAB, publishing
 from ..adapter.reference import Loaded, Reference, refer_to
 from ..checkpoints.locations import Locations, as_root
@@ -43,7 +44,6 @@ async def execute(task: Template, config: Distributed, values: dict[str, Any]) -
     inputs, is_in_pod = await private_names.inputs_of(context, task.interface, values), context.mode == "remote"
     facts = CallFacts(
         name=task.name,
-        function=task.func,
         config=config,
         storage=storage,
         prefix=Flyte2Prefix.of(context, storage) if is_in_pod else None,
@@ -51,6 +51,7 @@ async def execute(task: Template, config: Distributed, values: dict[str, Any]) -
         folder=Path(flyte.storage.get_random_local_directory()),
         has_page=task.report,
         asks_for_gpus=bool(task.resources and task.resources.gpu),
+        inputs={each.name: each.value for each in inputs.literals},
         input_hashes={
             each.name: short_hash(each.value.SerializeToString(deterministic=True)) for each in inputs.literals
         },

@@ -70,7 +70,7 @@ class Flyte2Work:
             data={DISTRIBUTED_TRAINING_CONTEXT_KEY: call.context},
             output_path=tempfile.mkdtemp(prefix="rank-", dir=worker.folder),  # A flush also writes an empty page there.
         )
-        with running_as(call.context), private_names.entering(context):
+        with running_as(call.context), private_names.entering(context), private_names.noting_uploads() as uploads:
             try:
                 value = call.run(task.func, result_of(private_names.to_inputs(task.interface, self.inputs)))
             except Exception as error:
@@ -83,7 +83,8 @@ class Flyte2Work:
             finally:
                 if self.has_report:
                     report.get_final_report()
-            if (value := call.choose(value, Flyte2Values(task.name, task.interface, context, storage))) is ELSEWHERE:
+            sdk = Flyte2Values(task.name, task.interface, context, storage, uploads)
+            if (value := call.choose(value, sdk)) is ELSEWHERE:
                 return None
             outputs = result_of(private_names.from_outputs(task.interface, value, task.name))
             return {"outputs": base64.b64encode(outputs).decode()}

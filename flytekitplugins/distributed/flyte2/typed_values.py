@@ -1,7 +1,7 @@
 """Flyte 2's files, directories, data frames and literals, for choosing and joining the ranks' values."""
 
 import os
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,8 +33,16 @@ def result_of(call: Awaitable[T]) -> T:
 class Flyte2Values(Values):
     """Converts with the rank's ``context`` in force."""
 
-    def __init__(self, task_name: str, interface: NativeInterface, context: TaskContext, storage: Storage) -> None:
-        self._types, self._context = interface.outputs, context
+    def __init__(
+        self,
+        task_name: str,
+        interface: NativeInterface,
+        context: TaskContext,
+        storage: Storage,
+        uploads: Mapping[str, str],
+    ) -> None:
+        """``uploads`` has the local path of each folder that this rank has uploaded, by its URI."""
+        self._types, self._context, self._uploads = interface.outputs, context, uploads
         self._literal_types = {name: TypeEngine.to_literal_type(each) for name, each in self._types.items()}
         super().__init__(task_name, {name: OutputKind.of(each) for name, each in self._literal_types.items()}, storage)
 
@@ -57,17 +65,22 @@ class Flyte2Values(Values):
         return frames.join_arrow(parts, may_be_pandas=False) if is_arrow else frames.join_pandas(parts)
 
     def content_of(self, value: Any) -> Any:
-        return content_at(value.path) if isinstance(value, File | Dir) else NotImplemented
+        if not isinstance(value, File | Dir):
+            return NotImplemented
+        if isinstance(value, File) and self.source_of(value.path)[1]:  # Each rank has uploaded its own copy.
+            return content_at(value.download_sync())
+        return content_at(value.path)
 
     def is_directory(self, value: Any) -> bool:
         return isinstance(value, Dir)
 
-    def local_folder(self, value: Any) -> Path | None:
-        return Path(value.path).absolute() if isinstance(value, Dir) and os.path.isdir(value.path) else None
-
-    def folder_to_unite(self, value: Any) -> Path | None:
-        """In a pod, ``Dir.from_local()`` has already uploaded each rank's folder to a place of its own."""
-        return Path(value.download_sync()).absolute() if isinstance(value, Dir) else None
+    def source_of(self, value: Any) -> tuple[Path | None, str | None]:
+        path = str(value.path if isinstance(value, Dir) else value).rstrip("/")
+        if "://" not in path:
+            return Path(path) if os.path.isdir(path) else None, None
+        if path in self._uploads:  # In a pod, Dir.from_local() uploads at once.
+            return Path(self._uploads[path]), path
+        return None, path if path.startswith(self._context.raw_data_path.path) else None
 
     def place_for_directory(self, chosen: str | None) -> str:
         return as_root(self._context.raw_data_path.get_random_remote_path())

@@ -49,6 +49,8 @@ class CollectiveRecord:
     groups: Mapping[str, GroupRecord]
     #: False once old calls have been forgotten, so that the rank may have used a group that is not listed.
     is_complete: bool
+    #: Whether another thread than the function's is running code that may yet call a collective.
+    has_users_thread: bool = False
 
     @property
     def has_open(self) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
@@ -51,19 +51,16 @@ class Framework:
             raise missing(*cls.requires)
 
     @staticmethod
-    def preload(is_mentioned: Callable[..., bool]) -> tuple[str, ...]:
-        """The modules for the fork server to import. ``is_mentioned(*words)`` searches the user's source.
+    def preload() -> tuple[str, ...]:
+        """The modules for the fork server to import. It is asked in the task process.
 
         A package that starts threads as it loads, as TensorFlow and JAX do, cannot be preloaded.
         """
         return ()
 
     @staticmethod
-    def binds_late(is_mentioned: Callable[..., bool]) -> bool:
-        """Whether the user's code may start the framework's server on a rank's port, so that the port has to be held.
-
-        Only a server that sets SO_REUSEADDR can listen on a held port, so other code is left a free one.
-        """
+    def binds_late() -> bool:
+        """Whether the user's code may start the framework's server on a rank's port, so that it has to be held."""
         return False
 
     @staticmethod

@@ -4,7 +4,7 @@ import json
 import os
 import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -31,7 +31,7 @@ class TensorFlow(Framework):
     )
 
     @staticmethod
-    def binds_late(is_mentioned: Callable[..., bool]) -> bool:
+    def binds_late() -> bool:
         return True
 
     @staticmethod

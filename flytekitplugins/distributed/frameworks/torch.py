@@ -11,7 +11,10 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
+import wrapt
+
 from ..log import logger
+from ..placement import Placement
 from . import torch_values
 from .collectives import Recorder
 from .devices import GpuShare, UsableGpus, guess_share
@@ -19,13 +22,10 @@ from .framework import Framework, missing
 from .torch_ddp import keep_groups_beyond_models
 from .torch_errors import KNOWN_ERRORS
 from .torch_recorder import FlightRecorder
-from .torch_store import serving_store
+from .torch_store import stores_on
 
 if TYPE_CHECKING:
     import torch
-
-#: The beginnings of the names of variables that torch, or a library under it, reads once as it loads.
-_READ_AT_IMPORT = ("OMP_", "MKL_", "OPENBLAS_", "TORCH_", "PYTORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "ATEN_", "C10_")
 
 
 def has_process_group() -> bool:
@@ -39,25 +39,18 @@ class Torch(Framework):
     read_at_import = ("TORCH", "PYTORCH", "ATEN_", "C10_")
     known_errors = KNOWN_ERRORS
     _found_group = False
+    _store: object = None
     _patches: ExitStack | None = None
 
     @staticmethod
-    def preload(is_mentioned: Callable[..., bool]) -> tuple[str, ...]:
-        is_loaded = "torch" in sys.modules
-        # A script may set such a variable just before it imports torch, and so may a function that imports it late.
-        quoted = [f"{quote}{each}" for each in _READ_AT_IMPORT for quote in "'\""]
-        if is_mentioned("run_script(", *([] if is_loaded else quoted)):
-            return ()
-        if not ((is_loaded or is_mentioned("torch", "init_process_group")) and find_spec("torch")):
-            return ()
-        if is_mentioned("save_state", "load_state"):
-            return ("torch", "torch._dynamo", f"{__package__}.torch_state.sharded")
+    def preload() -> tuple[str, ...]:
+        # Code that has not imported torch yet may set a variable that torch reads as it loads, or may never need it.
         # The first optimizer or DDP model imports torch._dynamo, which takes as long as torch itself.
-        return ("torch", "torch._dynamo") if is_mentioned("optim", "DistributedDataParallel", "Trainer") else ("torch",)
+        return ("torch", "torch._dynamo") if sys.modules.get("torch") else ()
 
     @staticmethod
-    def binds_late(is_mentioned: Callable[..., bool]) -> bool:
-        return is_mentioned("torch", "init_process_group", "run_script(") and bool(find_spec("torch"))
+    def binds_late() -> bool:
+        return find_spec("torch") is not None
 
     @staticmethod
     def usable_gpus() -> UsableGpus | None:
@@ -99,11 +92,23 @@ class Torch(Framework):
         if self.place.world_size != 1 and not (self.gpus.visible or _is_for_another_accelerator()):
             # Without it accelerate lets every CPU rank train alone, silently.
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")
-        if not sys.modules.get("torch"):
-            return
-        self._patches.callback(keep_groups_beyond_models(_torch().nn.parallel.DistributedDataParallel))
-        if self.place.rank == 0 and not self._found_group and _torch().distributed.is_available():
-            self._patches.enter_context(serving_store(_torch(), self.place, reserved))
+        patches, is_loaded = self._patches, bool(sys.modules.get("torch"))
+        own = patches.enter_context(reserved.dup()) if self.place.rank == 0 and self.binds_late() else None
+
+        def patch(torch: ModuleType) -> None:
+            has_ended = self._patches is not patches  # A task process that was itself a rank goes on after its work.
+            if has_ended or "torch.distributed" not in sys.modules or not torch.distributed.is_available():
+                return
+            patches.callback(keep_groups_beyond_models(torch.nn.parallel.DistributedDataParallel))
+            if own and not self._found_group:
+                patches.enter_context(stores_on(torch, own))
+                # It is served before the user's code asks for it, if it can be, so that no rank has to dial twice.
+                self._store = serve_store(self.place) if is_loaded else None
+
+        if is_loaded:
+            patch(_torch())
+        elif self.binds_late():
+            wrapt.register_post_import_hook(patch, "torch")
 
     def finish(self) -> None:
         if has_process_group() and not self._found_group:
@@ -113,9 +118,15 @@ class Torch(Framework):
     def abandon(self) -> None:
         if self._patches:
             self._patches.close()
+            self._patches = self._store = None
 
 
 FRAMEWORK = Torch
+
+
+def serve_store(place: Placement) -> object:
+    """For rank 0. Returns a store on the master port, which is served for as long as the result is held."""
+    return _torch().distributed.TCPStore(place.master_addr, place.master_port, is_master=True, wait_for_workers=False)
 
 
 def share_outside_a_job(local_rank: int, local_ranks: int) -> GpuShare:
@@ -176,7 +187,7 @@ def noticing_late_variables(warn: Callable[[str], None]) -> Iterator[None]:
             if before is not None and re.fullmatch(pattern, name) and before.get(name) != value:
                 warn(
                     f"The script set {name}={value} too late, since torch had been imported before it began. Set it "
-                    "with @task(environment=...), or do not import torch in the task's file."
+                    "with @task(environment=...), or do not import torch before the task is called."
                 )
 
 

@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from .collectives import Arrivals, Collective, CollectiveRecord, GroupRecord, Recorder
@@ -56,6 +57,8 @@ class FlightRecorder(Recorder):
 
     def read(self, *, has_failed: bool = False) -> CollectiveRecord | None:
         with suppress(Exception):
+            # This is asked first, because a thread could enter a collective and end while the record is being read.
+            has_users_thread = self._has_users_thread()
             # For the frames torch imports its compiler, which would take seconds and race with the user's own imports.
             has_compiler = "_inductor" in vars(sys.modules["torch"])
             dumps = [_entries(backend, with_frames=has_compiler) for backend in _BACKENDS]
@@ -67,7 +70,8 @@ class FlightRecorder(Recorder):
                 if not _has_been_replaced(entries[-1]["process_group"][0])
             }
             has_forgotten = any(entries[0]["record_id"] > 0 for entries in dumps if entries)
-            return CollectiveRecord(groups, is_complete=not has_forgotten and len(groups) == len(found))
+            is_complete = not has_forgotten and len(groups) == len(found)
+            return CollectiveRecord(groups, is_complete, has_users_thread)
         return None
 
     def arrivals(self) -> Arrivals:
@@ -123,6 +127,16 @@ class FlightRecorder(Recorder):
             is_awaited=is_workers and (entry["retired"] or _is_waiting(called, now)),
             holds_device=is_workers and backend == "nccl",
         )
+
+    def _has_users_thread(self) -> bool:
+        """Libraries keep threads too, for progress bars and queues, and those must not stand in the way of a proof."""
+        frames = sys._current_frames()
+        for thread in threading.enumerate():
+            if thread is not self._worker and (innermost := frames.get(thread.ident or 0)):
+                stack = [frame for frame, _ in traceback.walk_stack(innermost)]
+                if isinstance(thread, threading.Timer) or any(map(_may_call_a_collective, stack)):
+                    return True
+        return False
 
     def _workers_frames(self) -> list[_Frame]:
         walked = traceback.walk_stack(sys._current_frames()[self._worker.ident or 0])
@@ -193,6 +207,17 @@ def _is_waiting(called: Sequence[_Frame] | None, now: Sequence[_Frame]) -> bool:
     if called is None:
         return "/torch/distributed/" in now[0][0] or "/torch/autograd/" in now[0][0]
     return not called or _users_line(called) == _users_line(now)  # Autograd's own thread has no frames.
+
+
+def _may_call_a_collective(frame: FrameType) -> bool:
+    """The user's code may be an installed package, so any library that has imported torch counts as well."""
+    file, torch = frame.f_code.co_filename, sys.modules["torch"]
+    if file.startswith((_PACKAGE, "<frozen")):
+        return False
+    if file.startswith(f"{torch.__path__[0]}/"):
+        return "/torch/distributed/" in file
+    uses_torch = any(each is torch or each is torch.distributed for each in list(frame.f_globals.values()))
+    return uses_torch or not file.startswith(_LIBRARIES)
 
 
 def _users_line(frames: Sequence[_Frame]) -> str:

@@ -1,40 +1,34 @@
-"""The store through which torch's ranks find each other. Rank 0 serves it before the user's code begins."""
+"""The store through which torch's ranks find each other. By itself, torch would serve it on every address."""
 
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..placement import Placement
-
-_PARAMETERS = ("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers", "multi_tenant")
+_PARAMETERS = (
+    *("host_name", "port", "world_size", "is_master", "timeout"),
+    *("wait_for_workers", "multi_tenant", "master_listen_fd", "use_libuv"),
+)
 
 
 @contextmanager
-def serving_store(torch: Any, place: Placement, reserved: socket.socket) -> Iterator[None]:
-    """Serves on a socket that is already bound, so that the port is never free and no rank has to dial twice.
+def stores_on(torch: Any, reserved: socket.socket) -> Iterator[None]:
+    """In the block, a ``TCPStore`` that this process serves on the socket's port uses that socket.
 
-    torch lets stores in one process share a server if each is made with ``multi_tenant``, as that of
-    ``init_process_group()`` is. Code that serves its own ``TCPStore`` on ``MASTER_PORT`` works under torchrun, so in
-    the block such a store is made that way too.
+    The port is then never free, and in a local run the store listens on loopback alone.
     """
-    kind = torch.distributed.TCPStore
-    reserved.listen(socket.SOMAXCONN)
-    _server = kind(
-        place.master_addr,
-        place.master_port,
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=reserved.detach(),
-        use_libuv=torch.__version__ >= (2, 8),  # In older releases that backend may refuse a socket.
-    )
+    kind, port = torch.distributed.TCPStore, reserved.getsockname()[1]
     original = vars(kind)["__init__"]
 
     def initialise(store: object, *arguments: Any, **options: Any) -> None:
         named = {**dict(zip(_PARAMETERS, arguments, strict=False)), **options}
-        if named.get("port") == place.master_port and len(arguments) <= len(_PARAMETERS):
-            arguments, options = (), {**named, "multi_tenant": True}
+        if named.get("port") == port and named.get("is_master") and named.get("master_listen_fd") is None:
+            reserved.listen(socket.SOMAXCONN)
+            # Stores in one process share a server only if each is multi-tenant, as that of init_process_group() is.
+            arguments, options = (), {**named, "multi_tenant": True, "master_listen_fd": os.dup(reserved.fileno())}
+            if torch.__version__ < (2, 8):  # In those releases that backend may refuse a socket.
+                options["use_libuv"] = False
         original.__get__(store)(*arguments, **options)
 
     kind.__init__ = initialise

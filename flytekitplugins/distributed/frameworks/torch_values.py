@@ -74,8 +74,8 @@ class _Search(cloudpickle.Pickler):  # type: ignore[misc]
         if names & _SHARDED:
             self.refusal = (
                 f"The task returned a {type(value).__name__} that is sharded across the ranks, so this rank holds "
-                "only a part of it. Save it with torch.distributed.checkpoint and return the FlyteDirectory, with "
-                'output_rank="all", or gather it on every rank first, as DTensor.full_tensor() does.'
+                "only a part of it. Save it with torch.distributed.checkpoint and return the FlyteDirectory, or "
+                "gather it on every rank first, as DTensor.full_tensor() does."
             )
         elif names & _BOUND_TO_THE_GROUP:
             self.refusal = (

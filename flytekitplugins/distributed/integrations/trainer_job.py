@@ -64,9 +64,10 @@ class TrainerJob:
         if is_first and (resumption := self.resumption):
             if isinstance(path, str | Path) and Path(path).is_relative_to(resumption.folder):
                 return resumption
-            self.warn(
-                f"This task has a checkpoint, but the trainer got {argument}={path!r} and does not resume from it. "
-                f"Pass {argument}=callback.resume_path."
+            raise DistributedError(
+                f"This task has a checkpoint, but the trainer got {argument}={path!r}, so it would start again and its "
+                f"saves would replace that checkpoint. Pass {argument}=callback.resume_path, or to start from other "
+                f"weights, {argument}=callback.resume_path or PATH."
             )
         return None
 

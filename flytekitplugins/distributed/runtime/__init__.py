@@ -13,9 +13,11 @@ from .launcher import JobResult, launch
 from .plan import SHAPE_VARIABLE, Plan, make_plan, plan_in_process
 from .rank.stop_signal import end_on_sigterm, inside_rank
 from .scripts import become_script, run_program, run_script, to_arguments
+from .secret import SECRET_VARIABLE
 
 __all__ = [
     "RETURNED",
+    "SECRET_VARIABLE",
     "SHAPE_VARIABLE",
     "Deadline",
     "Host",

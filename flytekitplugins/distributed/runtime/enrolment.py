@@ -11,12 +11,15 @@ from .host.dialling import dial
 from .job import shared_key
 from .protocol.framing import Closed
 from .protocol.messages import Enrol
+from .secret import ADVICE, secret_in_home
 
 #: Stays open for as long as this process is host 0.
 _claims: list[socket.socket] = []
 
 
-def enrol(address: str, port: int, name: str, identity: str, patience: float, is_host_0: bool | None) -> int:
+def enrol(
+    address: str, port: int, name: str, identity: str, patience: float, is_host_0: bool | None, has_logins: bool
+) -> int:
     """Returns this host's number. ``name`` and ``identity`` are those of the job, and host 0 is at ``address``.
 
     The user has to say which host that is if the address is not its own, as behind a service or NAT.
@@ -25,7 +28,7 @@ def enrol(address: str, port: int, name: str, identity: str, patience: float, is
         return 0
 
     async def ask() -> int | None:
-        key, deadline = shared_key(name, identity), time.monotonic() + patience
+        key, deadline = shared_key(name, identity, secret_in_home if has_logins else None), time.monotonic() + patience
         channel, welcome = await dial(address, [port], key, Enrol(), deadline)
         channel.abort()
         return welcome.index
@@ -34,7 +37,9 @@ def enrol(address: str, port: int, name: str, identity: str, patience: float, is
         index = asyncio.run(ask())
     except Closed as obstacle:
         what = f"Host 0 could not be reached at {host_port(address, port)} ({obstacle})"
-        raise ClusterError(of_join_timeout(what, patience).summary) from None
+        raise ClusterError(
+            f"{of_join_timeout(what, patience).summary} {ADVICE if has_logins else ''}".rstrip()
+        ) from None
     assert index
     return index
 

@@ -16,12 +16,14 @@ from .. import clusters
 from ..config import Distributed
 from ..context import DistributedTrainingContext, context_of
 from ..diagnosis.verdict import Verdict
+from ..frameworks import FRAMEWORKS
 from ..frameworks.devices import GpuShare
 from ..job_handles import CheckpointCalls, Runtime
 from ..placement import Placement
 from .job_service import HostService, Service
 from .plan import Member, Plan
 from .rank.client import RankClient
+from .secret import SECRET_VARIABLE, secret_in_home
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Worker:
     folder: Path
     log_dir: Path
     gpus: GpuShare
+    #: Whether the world size may change at a restart.
+    is_elastic: bool = False
     #: What the work leaves to be done after its threads and exit handlers, before the rank counts as finished.
     last_steps: list[Callable[[], object]] = field(default_factory=list)
 
@@ -73,6 +77,8 @@ class JobSpec:
     name: str
     #: By default the scheduler's job id, the master port and the number of jobs that this process has run.
     identity: str = ""
+    #: Gives the random value that the hosts share if the job's key guards ssh logins.
+    secret: Callable[[], str] = secret_in_home
     #: Each member's ranks share a folder in this one.
     folder: Path
     #: Whether the work includes the threads and exit handlers that it leaves behind, as a script's does.
@@ -87,8 +93,6 @@ class JobSpec:
     keeps_output: bool = False
     #: Modules for the fork server to import. None of them may be the user's.
     preload: tuple[str, ...] = ()
-    #: Whether each rank keeps its port bound, for a server that the framework starts later.
-    holds_ports: bool = False
     #: Whether every task process needs the results, or only host 0's.
     share_results: bool = False
     #: Answers the ranks' requests. Only host 0's is used.
@@ -104,6 +108,11 @@ class JobSpec:
     deadline: Deadline | None = None
     #: Lets another thread end the ranks at once, as Ctrl-C does for the main one.
     cancellation: "Future[None] | None" = None
+
+    @property
+    def has_logins(self) -> bool:
+        """Whether host 0's mpirun reaches the other hosts over ssh."""
+        return FRAMEWORKS[self.config.framework].needs_mpirun and not (self.plan.alone or self.plan.in_place)
 
     def log_dir(self, host: str) -> Path:
         return log_dir_of(self.folder / host, self.logs)
@@ -121,11 +130,11 @@ class RankSetup:
     framework: str
     max_restarts: int
     in_place: bool
+    is_elastic: bool
     loopback: bool
     #: The port for rank 0's framework; 0 is any.
     port: int
     preload: tuple[str, ...]
-    holds_ports: bool
     work_ends_at_exit: bool
     shrinking: str
     #: The log folder that the job has chosen for all hosts, if any.
@@ -148,10 +157,10 @@ def make_setup(job: JobSpec, member: Member) -> RankSetup:
         framework=job.config.framework,
         max_restarts=job.config.max_restarts,
         in_place=plan.in_place,
+        is_elastic=plan.membership.is_elastic,
         loopback=plan.loopback,
         port=plan.placement.master_port if keeps_port else 0,
         preload=job.preload,
-        holds_ports=job.holds_ports,
         work_ends_at_exit=job.work_ends_at_exit,
         shrinking=plan.shrinking,
         logs=job.logs,
@@ -171,11 +180,12 @@ def make_key(job: JobSpec) -> bytes:
     if plan.alone:
         return secrets.token_bytes(32)
     # All copies of one program call their distributed tasks in the same order, and may use one port for all of them.
-    return shared_key(job.name, job.identity or [place.job_id, place.master_port, next(_calls)])
+    identity = job.identity or [place.job_id, place.master_port, next(_calls)]
+    return shared_key(job.name, identity, job.secret if job.has_logins else None)
 
 
-def shared_key(name: str, identity: object) -> bytes:
-    secret = os.environ.get("FLYTE_DISTRIBUTED_SECRET")
+def shared_key(name: str, identity: object, find_secret: Callable[[], str] | None) -> bytes:
+    secret = os.environ.get(SECRET_VARIABLE) or (find_secret and find_secret())
     return hashlib.sha256(json.dumps([name, identity, secret]).encode()).digest()
 
 

@@ -144,7 +144,7 @@ class _ControlThread(threading.Thread):
         self._main = self._loop.create_task(self._run_job())
 
     def forward_stop(self) -> None:
-        self._call_soon(self._stop)
+        self._call_soon(self._stop_job)
 
     def forward_signal(self, number: int) -> None:
         if stops := number in self._job.stop_signals:
@@ -182,7 +182,8 @@ class _ControlThread(threading.Thread):
             self._loop.run_until_complete(asyncio.wait(unwinding, timeout=LIMITS.clean_up))
             self._loop.close()
 
-    def _stop(self) -> None:
+    def _stop_job(self) -> None:
+        # Thread has a _stop() of its own, which Python calls in each forked child, such as a DataLoader's worker.
         # _run_job() makes the agents before it first yields to the loop, so no signal can come too early for them.
         if self.agents and not self.outcome.done():
             self.agents[0].stop()

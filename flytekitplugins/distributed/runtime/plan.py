@@ -158,6 +158,10 @@ def _simulation(config: Distributed, placement: Placement, env: Mapping[str, str
     elif hosts * ranks > _MOST_LOCAL_RANKS:
         hosts, ranks = min(hosts, 2), min(ranks, 2)
         notices.append(_describe_shrinking(asked, (hosts, ranks)))
+    if placement.warnings and hosts > 1:
+        raise ClusterError(
+            f"The job has {hosts} hosts, and every copy would simulate them all. {placement.warnings[0]}"
+        )
     share = len(gpus) // hosts if len(gpus) >= hosts * ranks else 0
     if gpus and not share:
         notices.append(

@@ -63,7 +63,7 @@ def run_program(command: Sequence[str]) -> None:
         with suppress(psutil.Error):
             for process in [*child.children(recursive=True), child]:
                 with suppress(psutil.Error, OSError):
-                    if number not in signals.USER_SIGNALS or _catches(process.pid, number):
+                    if number not in signals.USER_SIGNALS or signals.is_caught(number, process.pid):
                         process.send_signal(number)
 
     passed = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, *signals.USER_SIGNALS)
@@ -76,11 +76,6 @@ def run_program(command: Sequence[str]) -> None:
                 child.wait(signals.WAKE_SECONDS)
     if code := int(child.returncode):
         sys.exit(code if code > 0 else 128 - code)
-
-
-def _catches(pid: int, number: int) -> bool:
-    mask = Path(f"/proc/{pid}/status").read_bytes().partition(b"\nSigCgt:")[2].split()[0]
-    return bool(int(mask, 16) >> (number - 1) & 1)
 
 
 @contextmanager

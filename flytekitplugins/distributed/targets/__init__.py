@@ -35,10 +35,8 @@ class Target(ABC):
     def check(self, config: "Distributed", task: "PythonFunctionTask[Distributed]") -> None:
         """Raise ``ValueError`` for options of the task that cannot work here. Local runs are not checked."""
 
-    def pod_template(
-        self, config: "Distributed", given: "PodTemplate | None", *, overrides: bool = False
-    ) -> "PodTemplate | None":
-        """The template to register. ``given`` is the task's own or one that ``overrides`` it, and stays as it is."""
+    def pod_template(self, config: "Distributed", given: "PodTemplate | None") -> "PodTemplate | None":
+        """The template to register. ``given`` is the task's own or one that overrides it, and stays as it is."""
         return given
 
     def shared_memory(self, task: "PythonFunctionTask[Distributed]") -> Literal[True] | str | None:

@@ -74,7 +74,7 @@ class KubernetesTarget(Target):
                 *(task.name, ", ".join(sidecars)),
             )
 
-    def pod_template(self, config: Distributed, given: PodTemplate | None, *, overrides: bool = False) -> PodTemplate:
+    def pod_template(self, config: Distributed, given: PodTemplate | None) -> PodTemplate:
         """Every task gets one. Flyte applies defaults differently to a task without, so no setting may decide that."""
         grace = grace_seconds(config)
         needed = math.ceil(grace) + TIME_TO_REPORT
@@ -89,14 +89,11 @@ class KubernetesTarget(Target):
         if spec.termination_grace_period_seconds is None:
             spec.termination_grace_period_seconds = needed
         elif spec.termination_grace_period_seconds < needed:
-            problem = (
+            raise ValueError(
                 f"The pod template has termination_grace_period_seconds={spec.termination_grace_period_seconds}, but "
                 f"the ranks have a grace_period of {grace:g} s and storing the error takes {TIME_TO_REPORT} s more. "
                 f"Remove it from the template, raise it to {needed}, or shorten grace_period."
             )
-            if not overrides:
-                raise ValueError(problem)
-            logger.warning("%s", problem)  # Programs written for the first release may override it so.
         if deadline is not None:
             spec.active_deadline_seconds = min(deadline, spec.active_deadline_seconds or deadline)
         # Propeller tells only the first container its pod's name, which is how a host knows its rank.

@@ -199,6 +199,32 @@ def case_what_flyte_2_lacks_is_refused_with_a_reason():
             places.override(plugin_config=Distributed(**fields))
 
 
+@two.task
+def shards() -> Dir:
+    ctx = get_context()
+    (folder := ctx.log_dir.parents[1] / ctx.current_host / "model").mkdir()  # In the host's own folder.
+    (folder / str(ctx.rank)).touch()
+    return Dir.from_local_sync(folder) if ctx.rank == 1 else None
+
+
+def case_a_directory_has_every_hosts_files():
+    assert sorted(os.listdir(run(shards)[0].path)) == ["0", "1"]
+
+
+@two.task(cache="auto")
+def size(call: str) -> str:
+    return f"{get_context().world_size} {random.random()}"
+
+
+def case_a_run_in_another_shape_is_not_cached():
+    call, os.environ["FLYTE_DISTRIBUTED_LOCAL"] = str(time.time()), "1x3"
+    try:
+        assert run(size, call)[0].startswith("3 ")
+    finally:
+        del os.environ["FLYTE_DISTRIBUTED_LOCAL"]
+    assert (first := run(size, call)[0]).startswith("2 ") and run(size, call)[0] == first
+
+
 @two.task(retries=3)
 def until_stopped() -> int:
     print("training")

@@ -2,10 +2,14 @@
 
 import os
 import sys
+import tempfile
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import flyte
 from flyte.errors import NonRecoverableError
+from flyte.io import Dir
 
 from flytekitplugins.distributed import get_context
 from flytekitplugins.distributed.flyte2 import Distributed
@@ -25,6 +29,20 @@ def places() -> list[str]:
     assert "flytekit" not in sys.modules
     ctx.report(1, loss=0.5)
     return [f"{ctx.rank} of {ctx.world_size} on {ctx.current_host}"]
+
+
+@two.task
+def shards() -> tuple[Dir, Dir]:
+    """Every rank returns the first folder, and rank 0 alone the second."""
+    rank, folders = get_context().rank, [Path(tempfile.gettempdir(), name) for name in ("of-all", "of-one")]
+    for folder in folders:
+        folder.mkdir()
+        (folder / str(rank)).touch()
+        (folder / "config").write_text(str(rank))
+    return Dir.from_local_sync(folders[0]), None if rank else Dir.from_local_sync(folders[1])
+
+
+shards_by_default = shards.override(plugin_config=replace(TWO, output_rank=0))
 
 
 @plain.task

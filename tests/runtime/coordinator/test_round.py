@@ -33,8 +33,19 @@ def test_ranks_at_different_barriers_fail_the_job():
     stage = Stage().start()
     stage.enter_barrier(0, "called save_checkpoint(1)")
     stage.returns(2)
+    stage.wait(1)  # The third rank has yet to show which of the two is the odd one.
+    stage.enter_barrier(1, "called save_checkpoint(1)")
     text = stage.wait(1).verdict.text
-    assert text.startswith("rank 2 on h2 has returned from the function, but rank 0 has called save_checkpoint(1).")
+    assert text.startswith(
+        "rank 2 on h2 has returned from the function, but ranks 0-1 have called save_checkpoint(1)\n"
+    )
+
+
+def test_between_equal_parties_the_rank_that_has_made_a_call_is_blamed():
+    stage = Stage().start()
+    stage.enter_barrier(0, "called load_state()")
+    stage.returns(2)
+    assert stage.wait(6).verdict.text.startswith("rank 0 on h0 has called load_state(), but rank 2 has returned")
 
 
 def test_all_ranks_stop_one_call_after_the_highest_count_and_a_failed_rank_is_not_awaited():

@@ -141,3 +141,14 @@ def test_without_the_recorder_the_stacks_name_the_rank(how, seen):
     with pytest.raises(HangError, match=r"^rank 0 on localhost is the odd one out") as raised:
         has_no_recorder(how=how)
     assert seen in str(raised.value).split("Stack of ")[1] and "Unfinished" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("main", "kind"), [("returns", "thread"), ("saves", "thread"), ("returns", "timer")])
+def test_there_is_no_proof_while_a_thread_of_the_users_may_still_enter(main, kind):
+    assert deadlocking.enters_from_a_thread(main=main, kind=kind) == 1
+
+
+def test_there_is_one_once_that_thread_has_ended():
+    assert headline(deadlocking.enters_from_a_thread, main="returns", kind="idle")[0].startswith(
+        "rank 0 on localhost has"
+    )

@@ -1,5 +1,6 @@
 """framework="mpi" across hosts: the real mpirun over the job's own sshd."""
 
+import json
 from pathlib import Path
 
 from tests.rigs.components import require_module, require_program
@@ -24,4 +25,5 @@ def test_one_world_spans_the_hosts_also_after_a_restart(cluster):
     assert job.exit_codes() == {0: 0, 1: 0, 2: 0}
     assert "the exit handler has ended" in job.pods[2].output
     assert job.survivors() == []
+    assert len(json.loads(job.files()["secret.json"])["secret"]) == 64
     assert [path for host in job.hosts.values() for path in host.tmp.rglob("*_key")] == []

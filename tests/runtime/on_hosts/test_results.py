@@ -84,3 +84,10 @@ def test_a_dynamic_workflow_submits_a_job(cluster):
     verdict = cluster.job(JOBS, "chosen", {"number": 1}).start().wait()
     [template] = DynamicJobSpec.FromString(verdict.files["futures.pb"]).tasks
     assert (template.type, pytorch_job(template).worker_replicas.replicas) == ("pytorch", 2)
+
+
+def test_a_workflow_hands_a_model_that_is_sharded_over_the_hosts_disks_to_a_plain_task(cluster):
+    file = JOBS.with_name("handing_over.py")
+    model = cluster.run(file, "train", {"seed": 3}).literals["o0"]
+    assert cluster.store.list(model.scalar.blob.uri) == [".metadata", "__0_0.distcp", "__1_0.distcp"]
+    assert cluster.run(file, "is_whole", {"model": model, "seed": 3}).outputs == {"o0": True}

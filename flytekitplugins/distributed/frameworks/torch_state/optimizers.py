@@ -1,79 +1,220 @@
-"""An optimizer's state in the layout of torch's ``get_state_dict()``, where parameters have names instead of numbers.
+"""An optimizer in a state. As in torch's ``get_state_dict()``, its parameters are known by name instead of by number.
 
 That function is not used, because it makes an optimizer that has no state take a step. Adam would then count one step
 too many, and a parameter that has never had a gradient would get state that no checkpoint has.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch import nn
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.nn.parameter import is_lazy
 
-from ...errors import DistributedError
+from .entries import Restore, StateEntry, nothing, want_parameter
+from .modules import CHECKPOINTED, COMPILED
+from .reading import StoredEntry
+from .trees import DTensor, Layout, Leaves, as_torch_does, is_dense, keys_in, map_leaves
 
-
-def by_name(optimizer: torch.optim.Optimizer, names: Sequence[str]) -> dict[str, Any]:
-    plain = optimizer.state_dict()
-    groups = [{**group, "params": [names[index] for index in group["params"]]} for group in plain["param_groups"]]
-    return {**plain, "state": {names[index]: slots for index, slots in plain["state"].items()}, "param_groups": groups}
-
-
-def by_number(optimizer: torch.optim.Optimizer, stored: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """The inverse of :func:`by_name`, for the optimizer's own ``load_state_dict()``."""
-    numbers, own_groups = {name: index for index, name in enumerate(names)}, optimizer.state_dict()["param_groups"]
-    if len(stored["param_groups"]) != len(own_groups):
-        raise DistributedError(
-            f"The optimizer has {len(own_groups)} parameter group(s), and {len(stored['param_groups'])} in the "
-            "checkpoint. Build it as it was when the checkpoint was saved."
-        )
-    groups = [{**group, "params": own["params"]} for group, own in zip(stored["param_groups"], own_groups, strict=True)]
-    return {
-        **stored,
-        "state": {numbers[name]: slots for name, slots in stored["state"].items()},
-        "param_groups": groups,
-    }
+#: The keys of a parameter group that list its parameters. The others are its options, such as the learning rate.
+MEMBERS = ("params", "param_names")
+#: Begins the name of a parameter that is in no module of the state, such as a master weight. Its number follows.
+_UNNAMED = "#"
+_REBUILD = "Build the optimizer as it was when the checkpoint was saved, and pass the same modules in state."
 
 
-def to_fill(name: str, parameters: Mapping[str, torch.Tensor], metadata: Metadata) -> dict[str, Any]:
-    """A state like the one stored under ``name``, with tensors of this rank's shapes, for torch to read into."""
-    paths = {key: path[1:] for key, path in metadata.planner_data.items() if path[0] == name}
-    stored_names = {path[1] for path in paths.values() if path[0] == "state"}
-    if stored_names and stored_names.isdisjoint(parameters):
-        raise DistributedError(
-            f"The checkpoint's {name!r} is for other parameters, such as {min(stored_names)}. Parameters are known by "
-            "their modules, so pass the same modules in state as when it was saved."
-        )
-    result: dict[str, Any] = {"state": {}}
-    for key, path in paths.items():
-        stored, value = metadata.state_dict_metadata[key], None
-        if path[0] == "state" and path[1] not in parameters:
-            continue
-        if isinstance(stored, TensorStorageMetadata):
-            parameter = parameters[path[1]] if path[0] == "state" and path[2] != "step" else None
-            value = _tensor_for(stored, parameter)
-        _put(result, path, value)
-    return result
+class OptimizerEntry(StateEntry):
+    """An optimizer. ``state`` has the modules and tensors after which its parameters are named."""
+
+    kind = "optimizer"
+
+    def __init__(self, name: str, value: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
+        super().__init__(name, value)
+        self._state = state
+        # A ZeroRedundancyOptimizer has all parameters, and leaves this rank's share of them to an ordinary optimizer.
+        is_zero = any(each.__name__ == "ZeroRedundancyOptimizer" for each in type(value).__mro__)
+        self._local: torch.optim.Optimizer = value.optim if is_zero else value  # type: ignore[attr-defined]
+
+    def collect(self, leaves: Leaves) -> Layout:
+        names = self._names(owners := self._owners())
+        parameters, plain = _parameters_of(self._local), self._local.state_dict()
+        layout = Layout(self.kind, details={"owners": owners, "groups": [], "like_parameter": set()})
+        add = partial(leaves.add_item, layout, self.name, opens=as_torch_does)
+
+        for index, slots in plain["state"].items():
+            if not isinstance(index, int):
+                add(("other state", index), slots)
+                continue
+            add(item := ("state", names[id(parameters[index])]), slots)
+            layout.details["like_parameter"].update(
+                key for key in keys_in(layout.items[item]) if _is_like(leaves.values[key], parameters[index], key)
+            )
+        # A scheduler changes the groups of a ZeroRedundancyOptimizer, which passes that on only at its next step.
+        for index, (packed, group) in enumerate(zip(plain["param_groups"], self.value.param_groups, strict=True)):
+            options = packed if self._local is self.value else {**packed, **group}
+            members = {key: group[key] for key in MEMBERS if key in group}
+            members["params"] = [names[id(each)] for each in group["params"]]
+            add(("param_groups", index), {key: each for key, each in options.items() if key not in MEMBERS})
+            for key, each in members.items():  # Only dcp.load() reads these.
+                add(("param_groups", index, key), each)
+            layout.details["groups"].append(members)
+        for key in plain.keys() - {"state", "param_groups"}:
+            add((key,), plain[key])
+        for name, parameter in self._unnamed(names):
+            add(("parameters", name), parameter)
+        return layout
+
+    def prepare(self, stored: StoredEntry) -> Restore:
+        names = self._names(stored.layout.details.get("owners") or self._owners())
+        by_name = {
+            names[id(each)]: each for each in (*self._candidates(), *_parameters_of(self.value)) if id(each) in names
+        }
+        if (new_groups := self._groups_to_add(stored, names, by_name)) is None:
+            return nothing
+
+        # This rank's own parameters have the state that they had on this rank, which may be none.
+        own = {name for group in stored.own.details["groups"] for name in group["params"]} if stored.own else set()
+        parameters = [*_parameters_of(self._local), *(each for group in new_groups for each in group["params"])]
+        for parameter in parameters:
+            item = ("state", name := names[id(parameter)])
+            if item in (stored.layout.items if name in own else stored.items):
+                stored.want(item, parameter, partial(self._slot_for, parameter))
+        for index in range(len(self.value.param_groups) + len(new_groups)):
+            stored.want(("param_groups", index))
+        for item in stored.layout.items:
+            if len(item) == 1 or item[0] == "other state":
+                stored.want(item)
+        copies = []
+        for name, parameter in self._unnamed(names):
+            if ("parameters", name) in stored.items:
+                copies.append(want_parameter(stored, ("parameters", name), parameter))
+            else:  # Format 1 left these out, and its checkpoints have to keep loading.
+                advice = _REBUILD if "owners" in stored.layout.details else None
+                stored.misfit(f"it has no value for {self.name}'s parameter {name}, which is in no module", advice)
+
+        def restore() -> None:
+            for copy in copies:
+                copy()
+            for group in new_groups:
+                self.value.add_param_group(group)
+            self._load(stored, names)
+
+        return restore
+
+    def tensors(self) -> Iterable[tuple[str, torch.Tensor]]:
+        return [(f"{self.name}'s parameter {name}", each) for name, each in self._unnamed(self._names(self._owners()))]
+
+    def _load(self, stored: StoredEntry, names: Mapping[int, str]) -> None:
+        plain, parameters = self._local.state_dict(), _parameters_of(self._local)
+        items = {index: ("state", names[id(each)]) for index, each in enumerate(parameters)}
+        items |= {item[1]: item for item in stored.items if item[0] == "other state"}
+        plain["state"] = {index: stored.value(item) for index, item in items.items() if stored.has(item)}
+        for index, group in enumerate(plain["param_groups"]):
+            if stored.has(item := ("param_groups", index)):
+                plain["param_groups"][index] = stored.value(item) | {key: group[key] for key in MEMBERS if key in group}
+                self.value.param_groups[index].update(stored.value(item))
+        plain |= {item[0]: stored.value(item) for item in stored.items if len(item) == 1 and stored.has(item)}
+        self._local.load_state_dict(plain)
+
+        # torch has converted every tensor to its parameter's type, and has garbled every string.
+        for index, parameter in enumerate(parameters):
+            if index in plain["state"] and parameter in self._local.state:
+                self._local.state[parameter] = map_leaves(
+                    _as_saved, self._local.state[parameter], plain["state"][index]
+                )
+
+    def _groups_to_add(
+        self, stored: StoredEntry, names: Mapping[int, str], by_name: Mapping[str, torch.Tensor]
+    ) -> list[dict[str, Any]] | None:
+        """Returns the groups that the run added with ``add_param_group()``, or ``None`` if the optimizer is another."""
+        groups, layouts = self.value.param_groups, [stored.own] if stored.own else stored.layouts
+        present = {names[id(each)]: index for index, group in enumerate(groups) for each in group["params"]}
+        saved = [each for layout in layouts for each in enumerate(layout.details["groups"])]
+        places = {(name, index) for index, group in saved for name in group["params"]}
+        known = {name for name, _ in places} | {item[1] for item in stored.items if item[0] == "state"}
+        added: dict[int, Any] = {}
+        for index, group in saved:
+            # Without a layout of its own, a rank also sees the groups of a pipeline's other stages.
+            if index >= len(groups) and (stored.own or by_name.keys() & group["params"]):
+                added.setdefault(index, group)
+
+        count, most = len(groups), max((index + 1 for index, _ in saved), default=0)
+        moved = [name for name, index in present.items() if name in dict(places) and (name, index) not in places]
+        lacking = [name for group in added.values() for name in group["params"] if name not in by_name]
+        if known and known.isdisjoint(present):
+            stored.misfit(f"its {self.name!r} is for other parameters, such as {min(known)}", _REBUILD)
+        elif count > most or lacking or any(not group["params"] and not stored.own for group in added.values()):
+            stored.misfit(f"its {self.name!r} has {most} parameter group(s), and the optimizer has {count}", _REBUILD)
+        elif moved:
+            stored.misfit(f"its {self.name!r} has {moved[0]} in another parameter group", _REBUILD)
+        else:
+            return [
+                {**group, "params": [by_name[name] for name in group["params"]]} for _, group in sorted(added.items())
+            ]
+        return None
+
+    @staticmethod
+    def _slot_for(parameter: torch.Tensor, key: str, saved: TensorStorageMetadata, layout: Layout) -> Any:
+        """Returns a tensor that follows the parameter's sharding and precision, if the saved one did."""
+        like, dtype = layout.details.get("like_parameter"), saved.properties.dtype
+        if is_lazy(parameter) or not is_dense(parameter):
+            return None
+        if saved.size == parameter.shape and (not key.endswith(".step") if like is None else key in like):
+            return torch.empty_like(parameter)
+        # The parameter has been sharded since, and the optimizer will compute with both.
+        return parameter.new_empty(saved.size, dtype=dtype) if saved.size and not layout.shardings else None
+
+    def _owners(self) -> list[str]:
+        """The names of the modules that have any of the optimizer's parameters."""
+        own, modules = set(map(id, _parameters_of(self.value))), self._modules()
+        return [name for name in sorted(modules) if not own.isdisjoint(map(id, modules[name].parameters()))]
+
+    def _names(self, owners: Collection[str]) -> dict[int, str]:
+        """Names for parameters, by their ids, that no wrapper and no world size changes.
+
+        With one owner, these are the names that torch's own ``get_state_dict()`` gives.
+        """
+        names = {id(each): f"{_UNNAMED}{index}" for index, each in enumerate(_parameters_of(self.value))}
+        names |= {id(each): name for name, each in self._state.items() if isinstance(each, torch.Tensor)}
+        for owner, module in sorted(self._modules().items()):
+            if owner in owners:
+                prefix = f"{owner}." if len(owners) > 1 else ""
+                names |= {id(each): name for name, each in reversed(list(_named(module, prefix)))}
+        return names
+
+    def _unnamed(self, names: Mapping[int, str]) -> list[tuple[str, torch.Tensor]]:
+        named = [(names[id(each)], each) for each in _parameters_of(self.value)]
+        return [(name, each) for name, each in named if name.startswith(_UNNAMED) and not is_lazy(each)]
+
+    def _modules(self) -> dict[str, nn.Module]:
+        return {name: each for name, each in self._state.items() if isinstance(each, nn.Module)}
+
+    def _candidates(self) -> Iterator[torch.Tensor]:
+        for each in self._state.values():
+            yield from each.parameters() if isinstance(each, nn.Module) else [each]
 
 
-def _tensor_for(stored: TensorStorageMetadata, parameter: torch.Tensor | None) -> torch.Tensor:
-    if parameter is not None and parameter.shape == stored.size:
-        return torch.empty_like(parameter, dtype=stored.properties.dtype)  # Sharded, if the parameter is.
-    if parameter is not None and stored.size:
-        return parameter.new_empty(stored.size, dtype=stored.properties.dtype)
-    return torch.empty(stored.size, dtype=stored.properties.dtype)
+def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
-def _put(container: Any, path: Sequence[str | int], value: object) -> None:
-    """A number in the path stands for a place in a list, and a string for a key."""
-    key, *rest = path
-    if isinstance(key, int):
-        container.extend([None] * (key + 1 - len(container)))
-    else:
-        container.setdefault(key, None)
-    if not rest:
-        container[key] = value
-        return
-    if container[key] is None:
-        container[key] = [] if isinstance(rest[0], int) else {}
-    _put(container[key], rest, value)
+def _named(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Parameter]]:
+    is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    yield from ((prefix + name, each) for name, each in module.named_parameters(recurse=False))
+    for name, child in module.named_children():
+        yield from _named(child, prefix if is_wrapper or name in (COMPILED, CHECKPOINTED) else f"{prefix}{name}.")
+
+
+def _is_like(slot: Any, parameter: torch.Tensor, key: str) -> bool:
+    def describe(tensor: torch.Tensor) -> tuple[object, ...]:
+        return tensor.shape, tensor.dtype, tensor.placements if isinstance(tensor, DTensor) else None
+
+    return is_dense(slot) and not key.endswith(".step") and describe(slot) == describe(parameter)
+
+
+def _as_saved(loaded: Any, saved: Any) -> Any:
+    if isinstance(loaded, torch.Tensor) and isinstance(saved, torch.Tensor):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    return saved if type(saved) is type(loaded) else loaded

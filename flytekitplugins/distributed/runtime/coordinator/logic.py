@@ -255,7 +255,8 @@ class Coordinator:
         if decision is Recovery.FINISH:
             return False
         if decision is Recovery.REGROUP:
-            logger.info("Restarting the ranks to admit a host.")
+            purpose = "without the damaged checkpoint" if verdict.cause.needs_restart else "to admit a host"
+            logger.info("Restarting the ranks %s.", purpose)
         else:
             self._restarts_spent += 1
             self._observer.failed(failed.restart, verdict.cause.rank, verdict.text)

@@ -9,18 +9,19 @@ from ...config import Distributed, grace_seconds, seconds
 from ...diagnosis import hangs
 from ...diagnosis.faults import Fault, Kind, name_ranks, of_join_timeout, of_stop
 from ...diagnosis.stacks import RETURNED, Whereabouts
+from ...limits import LIMITS
 from ...log import logger
 from ...monitor.observer import Observer
 from ..job import Outcome
 from ..protocol import messages as m
 from .assignment import assign
-from .barrier import Barrier, Mismatch
+from .barrier import Barrier
 from .evidence import Evidence
 from .stop_agreement import StopAgreement
 from .watchdog import Watchdog
 from .whereabouts import StackCollection, Standstills
 
-#: A rank that has sent its result is as good as at this barrier, which it may never have been to if it runs a script.
+#: A script's rank may end without having come to this barrier, as by ``os._exit()``. Its end counts as its arrival.
 _DONE = m.AtBarrier(0, RETURNED, None, 0, False)
 
 
@@ -61,6 +62,9 @@ class Round:
         self._hosts: list[str] = []
         self._results: dict[int, Any] = {}
         self._barrier = Barrier(0)
+        self._has_returned = False
+        #: When the ranks at different barriers are judged. The more of them have come, the clearer the odd one is.
+        self._mismatch_due = float("inf")
         self._evidence = Evidence()
         self._watchdog = Watchdog(None if config.hang_timeout is None else seconds(config.hang_timeout), now)
         self._stop_agreement: StopAgreement | None = None
@@ -111,7 +115,7 @@ class Round:
             case m.Pages():
                 self._observer.made_pages(rank, event.html)
             case m.AtBarrier():
-                self._arrive_at_barrier(peer, rank, event)
+                self._arrive_at_barrier(rank, event)
             case m.LeftBarrier():
                 for order in self._barrier.abandon(event.number, f"Rank {rank} on {peer.host} {event.reason}"):
                     self._send(order)
@@ -123,6 +127,8 @@ class Round:
                 self.stop(peer, rank)
             case m.Done():
                 self._results[rank] = event.result
+                if not (self._has_returned or is_starting):
+                    self._arrive_at_barrier(rank, _DONE)
             case m.Failed() if rank not in self._results:
                 # Once the job is stopping, a rank that dies of SIGTERM is no sign that its own host was signalled.
                 if event.fault.kind is Kind.STOPPED and not self._evidence.stop:
@@ -163,12 +169,16 @@ class Round:
         if self._stop_agreement and (call := self._stop_agreement.agreed_call(evidence.failed_ranks)):
             self._send(m.ToRanks(m.StopAt(call)))
             self._stop_agreement = None
+        if self._barrier.is_mismatched and self._now >= self._mismatch_due:
+            fault, self._mismatch_due = self._barrier.mismatch(), float("inf")
+            self.fail(replace(fault, host=self._hosts[fault.rank or 0]))
         if not evidence:
             self._watch()
             return None
         # Ranks at a barrier can never pass it once one has failed, so they have nothing more to tell either.
-        stuck = len(self._barrier.waiting) if evidence.failed_ranks else 0
-        all_heard = 0 < world_size <= len(evidence.failed_ranks) + len(self._results) + stuck
+        stuck = self._barrier.waiting.keys() if evidence.failed_ranks else ()
+        may_be_all = 0 < world_size <= len(evidence.failed_ranks) + len(self._results) + len(stuck)
+        all_heard = may_be_all and world_size <= len({*evidence.failed_ranks, *self._results, *stuck})
         is_due = not is_paused and (evidence.is_due(self._now) or now >= self._grace_ends)
         if is_due and self.phase is RoundPhase.STOPPING and now >= self._grace_ends and evidence.stop:
             evidence.stop = replace(evidence.stop, advice=self._describe_cut_off())
@@ -209,13 +219,14 @@ class Round:
         self._send(m.ToRanks(assign([(self.peers[rank], self._ready[rank].port) for rank in ranks])))
         self._observer.started(self.restart, self._hosts)
 
-    def _arrive_at_barrier(self, peer: m.Peer, rank: int, arrival: m.AtBarrier) -> None:
-        try:
-            for order in self._barrier.arrive(rank, arrival):
-                self._send(order)
-        except Mismatch as mismatch:
-            self.fail(Fault(kind=Kind.RAISED, summary=str(mismatch), rank=rank, host=peer.host))
+    def _arrive_at_barrier(self, rank: int, arrival: m.AtBarrier) -> None:
+        for order in self._barrier.arrive(rank, arrival):
+            self._send(order)
+        if self._barrier.is_mismatched:
+            wait = 0 if self._barrier.has_all_ranks else LIMITS.settle_after_collective
+            self._mismatch_due = min(self._mismatch_due, self._now + wait)
         if self._barrier.passed == RETURNED:
+            self._has_returned = True
             self._watchdog.stop_hang_clock()
             if self.phase is RoundPhase.RUNNING:
                 self.phase = RoundPhase.RETURNED

@@ -1,5 +1,7 @@
 """Notices that a job has hung, or that it has been quiet for long."""
 
+from collections import Counter
+
 from ...diagnosis.faults import Fault, Kind
 from ...limits import LIMITS
 from ...monitor.observer import Progress
@@ -15,7 +17,8 @@ class Watchdog:
         self._hang_timeout = hang_timeout
         self._last_progress: float | None = None
         self._last_sign_of_life = now
-        self._busy_ranks: set[int] = set()
+        #: By rank, how many checkpoint calls it is in. They nest, and several threads may make them.
+        self._busy_ranks: Counter[int] = Counter()
         #: Seconds between two reports, once a rank has made two.
         self._step: float | None = None
         self._longest_silence = 0.0
@@ -44,7 +47,9 @@ class Watchdog:
         self._has_logged = True
 
     def set_busy(self, rank: int, is_busy: bool, now: float) -> None:
-        (self._busy_ranks.add if is_busy else self._busy_ranks.discard)(rank)
+        self._busy_ranks[rank] += 1 if is_busy else -1
+        if self._busy_ranks[rank] <= 0:
+            del self._busy_ranks[rank]
         self.saw_life(now)
         if self._last_progress is not None:
             self._last_progress = now

@@ -26,6 +26,7 @@ from ..plan import Member
 from ..protocol import messages as m
 from ..protocol.framing import Channel, Closed
 from ..run_directory import RunDirectory
+from ..secret import ADVICE, secret_in_home
 from .starters.starter import HostContext, Starter
 from .uplink import Uplink
 from .worker_group import WorkerGroup
@@ -127,7 +128,9 @@ class Agent:
         except Closed as obstacle:
             at = "" if self._host_0 == job.plan.address else f" at {job.plan.address}"
             unreached = f"{self._host_0} could not be reached{at} ({obstacle})"
-            self._give_up(of_loopback_master(unreached) if patience < limit else of_join_timeout(unreached, limit))
+            late = of_loopback_master(unreached) if patience < limit else of_join_timeout(unreached, limit)
+            may_lack_secret = job.has_logins and job.secret is secret_in_home and not late.advice
+            self._give_up(replace(late, advice=ADVICE) if may_lack_secret else late)
             return
         except ClusterError as error:
             self._give_up(Fault(kind=Kind.CLUSTER, summary=str(error)))

@@ -13,7 +13,7 @@ from .session import Liveness
 
 T = TypeVar("T")
 
-PROTOCOL = 4
+PROTOCOL = 5
 _HANDSHAKE_BYTES = 4096
 #: The most that Linux takes for TCP_KEEPCNT.
 _MOST_PROBES = 127

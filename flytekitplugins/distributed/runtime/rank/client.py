@@ -20,11 +20,14 @@ from ...diagnosis.stacks import RETURNED, format_stack
 from ...errors import DistributedError, PeerError
 from ...frameworks.collectives import Recorder
 from ...limits import LIMITS
+from ...signals import is_caught
 from ..protocol import messages as m
 from ..protocol.framing import BlockingChannel, Closed
 from .motion import Motion
 from .reports import Reports
 from .stop_signal import has_users_handler
+
+_MOST_NAN_METRICS = 64
 
 
 class Ended(BaseException):
@@ -62,16 +65,26 @@ class RankClient:
         self._stop_agreed = threading.Event()
 
         self._reports = Reports()
+        #: The metrics whose last value on this rank was NaN.
+        self.nan_metrics: set[str] = set()
         self._pid = os.getpid()
         self._listener.start()
 
     def report(self, step: float | None, metrics: Mapping[str, float]) -> None:
         previous = self._reports.last_call
         self._reports.add(step, metrics)
+        self.note_metrics(metrics)
         # A long step may hold the interpreter's lock, and the listener would then send this report a whole step late.
         if self._reports.last_call - previous > LIMITS.batch and os.getpid() == self._pid:
             self._send()
             time.sleep(0.001)  # If this is also the task process, its agent needs the lock to pass the report on.
+
+    def note_metrics(self, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            if value == value:
+                self.nan_metrics.discard(name)
+            elif len(self.nan_metrics) < _MOST_NAN_METRICS:
+                self.nan_metrics.add(name)
 
     def should_stop(self, sync: bool) -> bool:
         self._asks_to_stop = True
@@ -149,11 +162,15 @@ class RankClient:
 
     def finish(self, ending: m.Done | m.Failed, *, leaves_if_stopped: bool = False) -> None:
         """Returns once the job has succeeded, and raises ``Ended`` if it has failed."""
-        self._send()  # This notices a signal that has just come.
-        if leaves_if_stopped and self._was_signalled:
+        if self.was_signalled and leaves_if_stopped:
             self._send(ending)
-        else:
-            self._ask(ending)
+            return
+        self._ask(ending)
+
+    @property
+    def was_signalled(self) -> bool:
+        self._send()  # This notices a signal that has just come.
+        return self._was_signalled
 
     def close(self) -> None:
         # Closing alone would not wake the listener, and a forked child may hold the socket too.
@@ -231,7 +248,7 @@ class RankClient:
                 survives = self._asks_to_stop and not has_users_handler(order.number)
                 self._signal_worker(signal.SIGTERM if survives else order.number)
             case m.PassSignal():
-                if callable(signal.getsignal(order.number)) and self._worker.ident:  # It would end any other rank.
+                if is_caught(order.number) and self._worker.ident:  # It would end any other rank.
                     signal.pthread_kill(self._worker.ident, order.number)
             case m.Abort():
                 self._abort()
@@ -243,6 +260,8 @@ class RankClient:
             case m.Reply():
                 if replies := self._requests.get(order.id):
                     replies.put(order)
+            case m.PassedBarrier() if isinstance(self._waiting_with, m.Done):
+                pass  # The rank's end has counted as its arrival at the last barrier.
             case m.SendStack():
                 frames = traceback.extract_stack(sys._current_frames()[self._worker.ident or 0])
                 stack = format_stack([(frame.filename, frame.lineno or 0, frame.name) for frame in frames])

@@ -18,6 +18,7 @@ from ... import frameworks
 from ...clusters import network
 from ...diagnosis.exceptions import capture, of_breakpoint, of_shrunk_run
 from ...diagnosis.faults import Fault, Kind
+from ...errors import DamagedCheckpoint
 from ...frameworks.devices import GpuShare, share_of
 from ...frameworks.framework import Framework
 from ..job import RankSetup, Work, Worker, log_dir_of
@@ -169,6 +170,8 @@ class Rank:
     def _describe(self, error: BaseException) -> Fault:
         has_terminal = self._setup.in_place and self._world_size == 1
         fault = of_shrunk_run(capture(error), self._setup.shrinking)
+        if isinstance(error, DamagedCheckpoint) and error.needs_restart and not self._setup.in_place:
+            fault = replace(fault, needs_restart=True)
         return of_breakpoint(fault) if type(error).__name__ == "BdbQuit" and not has_terminal else fault
 
     def _join(self) -> Worker:
@@ -189,9 +192,10 @@ class Rank:
             gpus = share_of(self._number, assignment.gpus) if assignment.gpus else GpuShare()
             self._framework = kind(place, addresses, gpus, in_place=setup.in_place)
             self._framework.start(reserved)
-            if setup.holds_ports and reserved.fileno() != -1 and sys.platform == "linux":
+            if kind.binds_late() and reserved.fileno() != -1 and sys.platform == "linux":
                 # Linux gives a bound port to nobody who asks for a free one, yet lets a framework listen on it.
                 self._cleanup.enter_context(reserved.dup())
         # A framework may have set a handler of its own, as JAX does.
         self._cleanup.enter_context(surviving_sigterm(client.wakeup_fd))
-        return Worker(place, client, Path(folder), log_dir_of(Path(folder), setup.logs), gpus, self._last_steps)
+        log_dir = log_dir_of(Path(folder), setup.logs)
+        return Worker(place, client, Path(folder), log_dir, gpus, setup.is_elastic, self._last_steps)

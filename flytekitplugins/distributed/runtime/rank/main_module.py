@@ -55,7 +55,8 @@ def restoring_main() -> Iterator[None]:
     try:
         yield
     finally:
-        names, sys.modules["__main__"] = vars(sys.modules["__main__"]), before
+        names = vars(sys.modules["__main__"])
+        _make_main(before)
         _left_behind.update({name: each for name, each in names.items() if isinstance(each, type | FunctionType)})
         vars(before).setdefault("__getattr__", _find_left_behind)
 
@@ -86,5 +87,10 @@ def _run_spec(spec: Any, absence: str) -> None:
 def _run(main: ModuleType, code: CodeType | None) -> None:
     assert code
     vars(main).update(__builtins__=builtins, __annotations__={})
-    sys.modules["__main__"] = main
+    _make_main(main)
     exec(code, vars(main))
+
+
+def _make_main(main: ModuleType) -> None:
+    # A spawned worker runs the script under the second name, and so pickles the script's classes under it.
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = main

@@ -205,3 +205,18 @@ HEALTHY = [
     *("join", "subgroups", "point to point", "rooted", "uneven", "saving"),
     *("a thread outlasts the function", "a world per host", "a flag is polled"),
 ]
+
+
+@task(task_config=Distributed(nproc_per_node=2))
+def enters_from_a_thread(main: str, kind: str) -> int:
+    """Rank 0's main thread has gone to a barrier of the plugin's, while another of its threads is still to enter."""
+    ctx, total = join(0.2), torch.ones(1)
+    if ctx.rank == 1:
+        dist.all_reduce(total)
+    elif kind == "timer":
+        threading.Timer(2, dist.all_reduce, [total]).start()
+    else:
+        threading.Thread(target=lambda: (time.sleep(2), kind == "idle" or dist.all_reduce(total)), daemon=True).start()
+    if main == "saves":
+        ctx.save_state(1, {"weights": torch.ones(1)})
+    return 1

@@ -50,7 +50,10 @@ class TorchrunStarter(Starter):
             "max-restarts": 2**30,
             "log-dir": self.host.directory.path / "torchrun",
         }
-        arguments = [sys.executable, "-m", "torch.distributed.run", *(f"--{k}={v}" for k, v in options.items())]
+        arguments = [sys.executable, "-m", "torch.distributed.run"]
+        if job.plan.loopback and member.index == 0:
+            arguments = command("local_torchrun", self._reserved.getsockname()[1])
+        arguments += [f"--{name}={value}" for name, value in options.items()]
         arguments += ["--no-python", *command("supervisor", self.host.directory.path, "torchrun")]
         # The ranks make their own store, so torchrun need not make one for them.
         env = {**self.host.env, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}

@@ -1,0 +1,156 @@
+"""A module in a state. Its keys are stored without those of its wrappers, so it loads with or without them."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from . import ddp_buckets
+from .entries import Restore, StateEntry, want_parameter
+from .reading import StoredEntry
+from .trees import Layout, Leaves, around_shards, as_torch_does, is_dense
+
+#: The attributes under which torch.compile and activation checkpointing hold the module that they wrap. The latter
+#: leaves its own out of a state dict.
+COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
+#: Begins the items that hold the running totals of torchmetrics' metrics, which a state dict leaves out.
+_METRIC = "@metric"
+
+
+class ModuleEntry(StateEntry):
+    """A module: plain, compiled, or under DDP, FSDP2 or tensor parallelism."""
+
+    kind = "module"
+
+    def __init__(self, name: str, value: nn.Module) -> None:
+        super().__init__(name, value)
+        if any(type(each).__name__ == "FullyShardedDataParallel" for each in value.modules()):
+            raise TypeError(
+                f"state[{name!r}] uses FullyShardedDataParallel, whose flattened parameters cannot be saved here. "
+                "Use fully_shard(), or call torch.distributed.checkpoint.save() inside save_checkpoint()."
+            )
+        # This comes first because FSDP2 then puts its sharded parameters back, which are the ones an optimizer has.
+        self._state_dict = value.state_dict()
+        submodules = list(_submodules(value))
+        #: By the prefix of its stored keys, each submodule and the prefix of its keys in the state dict.
+        self._owners = {stored: (own, module) for own, stored, module in submodules}
+        prefixes = {own: stored for own, stored, _ in submodules}
+        #: The state dict's keys, by the keys under which they are stored.
+        self._keys: dict[str, str] = {}
+        for key in self._state_dict:
+            prefix = _longest_prefix(key, prefixes)
+            self._keys[prefixes[prefix] + key.removeprefix(prefix)] = key
+        #: After :meth:`prepare`, the stored keys for which this rank has no use.
+        self.unused: list[str] = []
+        self._ddp_orders: list[list[int]] = []
+
+    def collect(self, leaves: Leaves) -> Layout:
+        layout = Layout(self.kind, details={"ddp_orders": ddp_buckets.orders_in(self.value)})
+        for key, own in self._keys.items():
+            if not is_lazy(value := self._state_dict[own]):
+                leaves.add_item(layout, self.name, (key,), value, as_torch_does)
+                if self._is_buffer(key):
+                    layout.buffers.append((key,))
+        for prefix, metric in self._metrics():
+            totals = {**metric.metric_state, "_update_count": metric.update_count}
+            leaves.add_item(layout, self.name, (_METRIC, prefix), totals, around_shards)
+        return layout
+
+    def prepare(self, stored: StoredEntry) -> Restore:
+        new_buffers = [key for (key,) in stored.layout.buffers if key not in self._keys and self._can_add_buffer(key)]
+        for key in new_buffers:
+            stored.want((key,))
+        in_place = [key for key in self._keys if self._want(stored, key)]
+        for prefix, _ in self._metrics():
+            if (_METRIC, prefix) in stored.items:
+                stored.want((_METRIC, prefix))
+        self._ddp_orders = stored.own.details.get("ddp_orders", []) if stored.own else []
+        known = {*self._keys, *new_buffers}
+        self.unused = [stored.key_of(item) for item in stored.items if len(item) == 1 and item[0] not in known]
+        return lambda: self._restore(stored, known.difference(in_place))
+
+    def regroup_gradients(self) -> None:
+        """All ranks call it after the module has been restored."""
+        ddp_buckets.show_orders(self.value, self._ddp_orders)
+
+    def tensors(self) -> Iterable[tuple[str, torch.Tensor]]:
+        for prefix, (_, module) in self._owners.items():
+            for name, each in module.named_parameters(recurse=False):
+                if not is_lazy(each):
+                    yield f"{self.name}.{prefix}{name}", each
+
+    def _want(self, stored: StoredEntry, key: str) -> bool:
+        """Returns whether the value is read into the module's own tensor."""
+        present, item = self._state_dict[self._keys[key]], (key,)
+        if item not in stored.items:
+            if not is_lazy(present):
+                stored.misfit(f"it has no {stored.key_of(item)}")
+            return False
+        owner, attribute = self._owner_of(key)
+        if is_dense(present) and not is_lazy(present) and (saved := stored.tensor(item)):
+            dtype = saved.properties.dtype
+            # A module whose precision has been changed keeps the new one, as with torch's load_state_dict().
+            fits = saved.size == present.shape and (
+                dtype == present.dtype or (dtype.is_floating_point and present.is_floating_point())
+            )
+            if attribute in owner._parameters or (fits and self._is_buffer(key)):
+                want_parameter(stored, item, present)
+                return True
+        stored.want(item, present)
+        return False
+
+    def _restore(self, stored: StoredEntry, keys: Iterable[str]) -> None:
+        for key in (each for each in keys if stored.has((each,))):
+            value, prefix = stored.value((key,)), _longest_prefix(key, self._owners)
+            (own_prefix, owner), attribute = self._owners[prefix], key.removeprefix(prefix)
+            if key not in self._keys or self._is_buffer(key):
+                # The run has made this buffer or has changed its shape, as quantization's observers do.
+                present = getattr(owner, attribute, None)
+                owner.register_buffer(attribute, value if present is None else value.to(present.device))
+            self._state_dict[own_prefix + attribute] = value
+        self.value.load_state_dict(self._state_dict)
+        for prefix, metric in self._metrics():
+            if stored.has((_METRIC, prefix)):
+                metric.reset()  # This drops the result that it may have cached.
+                for name, total in stored.value((_METRIC, prefix)).items():
+                    setattr(metric, name, total)
+
+    def _owner_of(self, key: str) -> tuple[nn.Module, str]:
+        prefix = _longest_prefix(key, self._owners)
+        return self._owners[prefix][1], key.removeprefix(prefix)
+
+    def _is_buffer(self, key: str) -> bool:
+        owner, attribute = self._owner_of(key)
+        return attribute in owner._buffers
+
+    def _can_add_buffer(self, key: str) -> bool:
+        owner, attribute = self._owner_of(key)
+        if attribute in owner._buffers:
+            return attribute not in owner._non_persistent_buffers_set
+        return "." not in attribute and not hasattr(owner, attribute)
+
+    def _metrics(self) -> Iterator[tuple[str, Any]]:
+        for prefix, (_, module) in self._owners.items():
+            if hasattr(type(module), "metric_state"):
+                yield prefix, module
+
+
+def _submodules(module: nn.Module, own: str = "", stored: str = "") -> Iterator[tuple[str, str, nn.Module]]:
+    """Yields each submodule, a wrapper before what it wraps, after the prefixes of its own and of its stored keys."""
+    yield own, stored, module
+    for name, child in module._modules.items():  # named_children() would leave out a module's second name.
+        is_wrapped = name in (COMPILED, CHECKPOINTED) or isinstance(module, nn.parallel.DistributedDataParallel)
+        if child is not None:
+            yield from _submodules(
+                child, own if name == CHECKPOINTED else f"{own}{name}.", stored if is_wrapped else f"{stored}{name}."
+            )
+
+
+def _longest_prefix(key: str, prefixes: Any) -> str:
+    """A module's own hooks may put further dots into its keys."""
+    prefix = key
+    while (prefix := prefix[: prefix.rfind(".", 0, -1) + 1]) not in prefixes:
+        pass
+    return prefix

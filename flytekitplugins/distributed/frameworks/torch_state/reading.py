@@ -1,0 +1,233 @@
+"""Reads one rank's part of a stored state. Entries first ask for their items, so that a refusal changes nothing."""
+
+import io
+import math
+import pickle
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, create_default_local_load_plan
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
+from torch.distributed.checkpoint.utils import find_state_dict_object
+
+from .trees import DTensor, Layout, Path, empty, keys_in, map_leaves, storable
+from .writing import OF_RANK, layout_key
+
+ANOTHER_MODEL = "It is of another model. To start afresh, set another checkpoint_dir."
+ANOTHER_SIZE = (
+    "Run on as many ranks as saved it, leave that out of state, or pass strict=False to go on without restoring it."
+)
+
+
+class Files(Protocol):
+    """A checkpoint's files, which come into the local folder ``path`` as they are asked for."""
+
+    path: Any
+
+    def whole(self, name: str) -> Any: ...
+
+    def parts(self, spans: Mapping[str, Sequence[tuple[int, int]]], is_intact: Callable[[bytes], bool]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """A part of the state that cannot be restored."""
+
+    what: str
+    #: ``None`` if the load goes on even under ``strict``.
+    advice: str | None
+
+
+class Reading:
+    """One rank's reading of a checkpoint.
+
+    ``differing`` has the keys whose values differed between the ranks. At the same world size, ``own_keys`` says under
+    which key this rank's value for each is stored.
+    """
+
+    def __init__(self, files: Files, differing: Collection[str], own_keys: Mapping[str, str]) -> None:
+        files.whole(".metadata")
+        self._files, self._reader = files, FileSystemReader(files.path)
+        self.metadata = self._reader.read_metadata()
+        self._reader.set_up_storage_reader(self.metadata, False)
+        self.differing, self.own_keys = set(differing), own_keys
+        #: By stored key, the tensors that are read into and the values that have been read.
+        self.values: dict[str, Any] = {}
+        self._wanted: list[ReadItem] = []
+        self.misfits: list[Misfit] = []
+
+    def layouts(self, names: Collection[str]) -> dict[str, dict[str, Layout]]:
+        """Returns the different layouts that the ranks had for each entry, by stored key, the lowest rank's first."""
+        names_by_key = {layout_key(name): name for name in names}
+        keys = [key for key in self.metadata.state_dict_metadata if key.rpartition(OF_RANK)[0] in names_by_key]
+        keys = [*(key for key in names_by_key if key in self.metadata.state_dict_metadata), *keys]
+        for key in keys:
+            self.want(key, None)
+        self.fetch()
+        self.read()
+        found: defaultdict[str, dict[str, Layout]] = defaultdict(dict)
+        for key in keys:
+            found[names_by_key.get(key) or names_by_key[key.rpartition(OF_RANK)[0]]][key] = Layout(**self.values[key])
+        return found
+
+    def want(self, key: str, target: torch.Tensor | None) -> None:
+        if key not in self.values:
+            self._wanted += self.items_for(key, target)
+            self.values[key] = target
+
+    def items_for(self, key: str, target: torch.Tensor | None) -> list[ReadItem]:
+        return create_default_local_load_plan({key: storable(target)}, self.metadata).items
+
+    def fetch(self) -> None:
+        """Brings the bytes of all that is wanted to this host, and checks them."""
+        spans = defaultdict(list)
+        for place in (self.metadata.storage_data[item.storage_index] for item in self._wanted):
+            spans[place.relative_path].append((place.offset, place.offset + place.length))
+        self._files.parts(spans, is_intact)
+
+    def read(self) -> None:
+        self._reader.read_data(LoadPlan(self._wanted), _Filler(self.values)).wait()
+        self._wanted = []
+
+
+class StoredEntry:
+    """One entry as this rank sees it in a checkpoint.
+
+    ``own`` is the layout that this rank saved, if the world size is the same. The items of the other ranks' ``layouts``
+    are there too, since the stages of a pipeline may have been cut elsewhere.
+    """
+
+    def __init__(
+        self, name: str, layouts: Sequence[Layout], own: Layout | None, reading: Reading, meshes: Sequence[Any]
+    ) -> None:
+        self.name, self.layouts, self.own, self._reading, self._meshes = name, layouts, own, reading, meshes
+        self.layout = own or layouts[0]
+        self._sources = {item: layout for layout in (*reversed(layouts), self.layout) for item in layout.items}
+        self._wanted: set[Path] = set()
+
+    @property
+    def items(self) -> Collection[Path]:
+        return self._sources
+
+    def key_of(self, item: Path) -> str:
+        return ".".join(map(str, (self.name, *item)))
+
+    def misfit(self, what: str, advice: str | None = ANOTHER_MODEL) -> None:
+        self._reading.misfits.append(Misfit(what, advice))
+
+    def is_shared(self, item: Path) -> bool:
+        """Whether all ranks that had the item had the same."""
+        tree = self._sources[item].items[item]
+        is_alike = all(layout.items.get(item, tree) == tree for layout in self.layouts)
+        return is_alike and self._reading.differing.isdisjoint(keys_in(tree))
+
+    def tensor(self, item: Path) -> TensorStorageMetadata | None:
+        """Describes the item, if it is one dense tensor and this rank can have it."""
+        tree = self._sources[item].items[item]
+        return self._tensor(tree) if isinstance(tree, str) else None
+
+    def want(
+        self,
+        item: Path,
+        present: Any = None,
+        target_for: Callable[[str, TensorStorageMetadata, Layout], torch.Tensor | None] = lambda *_: None,
+    ) -> bool:
+        """Asks for an item, and returns whether it can be had. If not, it is noted as a misfit.
+
+        ``target_for`` may give the tensor that a leaf is read into. Any other is read into a new one, which is sharded
+        like its counterpart in ``present``, or else as it was.
+        """
+        layout = self._sources[item]
+        if not (layout is self.own or item in layout.buffers or self.is_shared(item)):
+            self.misfit(f"{self.key_of(item)} differed between the ranks", ANOTHER_SIZE)
+            return False
+        targets: dict[str, torch.Tensor | None] = {}
+
+        def choose(key: str, counterpart: Any) -> None:
+            target = None
+            if (stored := self._tensor(key)) and (target := target_for(key, stored, layout)) is None:
+                target = self.new_tensor(key, stored, layout, counterpart)
+            targets[self._stored_key(key)] = target
+
+        map_leaves(choose, layout.items[item], present)
+        if not all(map(self._is_covered, targets, targets.values())):
+            self.misfit(f"{self.key_of(item)} differed between the ranks, and is sharded in another way now")
+            return False
+        for key, target in targets.items():
+            self._reading.want(key, target)
+        self._wanted.add(item)
+        return True
+
+    def has(self, item: Path) -> bool:
+        """Whether the item has been asked for, and can be had."""
+        return item in self._wanted
+
+    def value(self, item: Path) -> Any:
+        return map_leaves(lambda key, _: self._reading.values[self._stored_key(key)], self._sources[item].items[item])
+
+    def new_tensor(self, key: str, stored: TensorStorageMetadata, layout: Layout, like: Any) -> torch.Tensor:
+        dtype = stored.properties.dtype
+        if isinstance(like, DTensor) and like.shape == stored.size and key in layout.shardings:
+            return torch.empty_like(like, dtype=dtype)
+        if key in layout.shardings:
+            ranks, names, placements = layout.shardings[key]
+            fitting = [mesh for mesh in self._meshes if mesh.mesh.tolist() == ranks]
+            fitting += [mesh for mesh in self._meshes if mesh.mesh_dim_names == names]  # At another world size.
+            for mesh in fitting:
+                if mesh.ndim == len(placements_ := pickle.loads(placements)):
+                    return empty(stored.size, dtype=dtype, device_mesh=mesh, placements=placements_)
+        kind = layout.devices.get(key, "cpu")
+        is_here = hasattr(torch, kind) and getattr(torch, kind).is_available()
+        return torch.empty(stored.size, dtype=dtype, device=kind if is_here else "cpu")
+
+    def _stored_key(self, key: str) -> str:
+        return self._reading.own_keys.get(key, key)
+
+    def _tensor(self, key: str) -> TensorStorageMetadata | None:
+        stored = self._reading.metadata.state_dict_metadata.get(self._stored_key(key))
+        return stored if isinstance(stored, TensorStorageMetadata) else None
+
+    def _is_covered(self, key: str, target: torch.Tensor | None) -> bool:
+        """A rank's own value may be only its shard, and torch would leave the rest of a larger target as it is."""
+        if target is None or not (OF_RANK in key or key in self._reading.differing):
+            return True
+        local = target.to_local() if isinstance(target, DTensor) else target
+        return sum(math.prod(each.lengths) for each in self._reading.items_for(key, target)) == local.numel()
+
+
+def unpickle(file: Any) -> Any:
+    """Like ``torch.load``, but what was on any GPU goes to this rank's, or to the CPU if it has none."""
+
+    def to_own_device(storage: Any, location: str) -> Any:
+        return storage.cuda() if location.startswith("cuda") and torch.cuda.is_available() else storage
+
+    return torch.load(file, map_location=to_own_device, weights_only=False)
+
+
+def is_intact(item: bytes) -> bool:
+    """Each stored item is a zip archive, with checksums that ``torch.load`` itself does not look at."""
+    with suppress(Exception):  # Damage to the archive's directory can cause almost any error.
+        return zipfile.ZipFile(io.BytesIO(item)).testzip() is None
+    return False
+
+
+class _Filler(DefaultLoadPlanner):
+    """Has torch's reader put what it reads into ``values``."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.state_dict = values
+
+    def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
+        part: torch.Tensor = find_state_dict_object({index.fqn: storable(self.state_dict[index.fqn])}, index)
+        return part
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        self.state_dict[read_item.dest_index.fqn] = unpickle(value)

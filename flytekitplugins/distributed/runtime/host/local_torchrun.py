@@ -1,0 +1,13 @@
+"""torchrun for host 0 of a local elastic job. Its rendezvous store listens on loopback instead of on every address."""
+
+import sys
+
+import torch
+from torch.distributed.run import main
+
+from ...clusters.network import bind
+from ...frameworks.torch_store import stores_on
+
+if __name__ == "__main__":
+    with bind([int(sys.argv[1])], loopback=True, purpose="torchrun") as reserved, stores_on(torch, reserved):
+        main(sys.argv[2:])

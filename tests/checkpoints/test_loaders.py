@@ -1,0 +1,78 @@
+"""A loader that is saved at any batch loses and repeats no sample, in each of the usual loops."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils.data import DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from flytekitplugins.distributed import Keep
+from flytekitplugins.distributed.testing import fake_context
+from tests.checkpoints.state_cases import Holder
+
+EPOCHS, BATCHES = 3, 3
+
+
+def by_step(state, step, begin):
+    for epoch in range(step // len(state["loader"]), EPOCHS):
+        begin(epoch)
+        yield from state["loader"]
+
+
+def by_tensor(state, step, begin):
+    while state["epoch"] < EPOCHS:
+        begin(int(state["epoch"]))
+        yield from state["loader"]
+        state["epoch"] += 1
+
+
+def by_object(state, step, begin):
+    for epoch in range(state["progress"].value, EPOCHS):
+        state["progress"].value = epoch
+        begin(epoch)
+        yield from state["loader"]
+
+
+def without_epochs(state, step, begin):
+    yield from itertools.islice(
+        itertools.chain.from_iterable(itertools.repeat(state["loader"])), EPOCHS * BATCHES - step
+    )
+
+
+def build(loop, order, workers):
+    data = range(2 * BATCHES)
+    options = {"sampler": DistributedSampler(data, 1, 0)} if "sampler" in order else {"shuffle": order == "shuffled"}
+    state = {
+        "loader": StatefulDataLoader(data, batch_size=2, num_workers=workers, **options),
+        "tokens": torch.tensor(999),
+    }
+    state["scheduler"] = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1)
+    return state | {by_tensor: {"epoch": torch.tensor(0)}, by_object: {"progress": Holder(0)}}.get(loop, {})
+
+
+def run(ctx, loop, order, workers, first):
+    """Returns each step's samples and a random number. The undisturbed run, whose ``first`` is 0, saves every step."""
+    torch.manual_seed(first)
+    state, seen = build(loop, order, workers), []
+    assert not first or ctx.load_state(state, first) == first
+    begin = state["loader"].sampler.set_epoch if order == "sampler with set_epoch" else lambda epoch: None
+    for step, batch in enumerate(loop(state, first, begin), first + 1):
+        seen.append((batch.tolist(), torch.rand(1).item()))
+        if not first:
+            ctx.save_state(step, state)
+    assert type(state["loader"]) is StatefulDataLoader
+    return seen
+
+
+@pytest.mark.parametrize("loop", [by_step, by_tensor, by_object, without_epochs])
+@pytest.mark.parametrize(
+    ("order", "workers"),
+    [("sampler with set_epoch", 0), ("sampler", 0), ("shuffled", 0), ("in order", 0), ("shuffled", 1)],
+)
+def test_the_rest_of_the_run_is_that_of_an_undisturbed_one(loop, order, workers):
+    with fake_context(keep_checkpoints=Keep(every=1)) as ctx:
+        undisturbed = run(ctx, loop, order, workers, 0)
+        assert len(undisturbed) == EPOCHS * BATCHES
+        for first in (BATCHES - 1, BATCHES, 2 * BATCHES):
+            assert run(ctx, loop, order, workers, first) == undisturbed[first:]
