@@ -1,5 +1,6 @@
 """``save_state()`` and ``load_state()`` when training diverges, a byte is wrong, or one rank fails or stays away."""
 
+import itertools
 import math
 import random
 import resource
@@ -35,12 +36,27 @@ def test_nan_in_a_trainable_parameter_is_refused_with_its_name_and_the_last_good
     state = {"model": model, "optimizer": torch.optim.SGD([outside]), "best": torch.tensor(math.nan)}
     with fake_context() as ctx:
         ctx.save_state(20, state)
-        for parameter, name in ((outside, "optimizer's parameter #0"), (model[0].weight, "model.0.weight")):
+        for parameter, name in ((outside, "optimizer.parameters.#0"), (model[0].weight, "model.0.weight")):
             parameter.data[1] = math.nan
             with pytest.raises(DistributedError, match=rf"NaN in {name}\b.*last good state is step 20's") as raised:
                 ctx.save_state(30, state)
             assert not raised.value.retryable
         assert stored_steps() == [20]
+
+
+def test_nan_on_one_rank_or_in_a_replica_that_another_rank_writes_is_refused_on_all():
+    @task(task_config=Distributed(**PAIR))
+    def train() -> int:
+        ctx = get_context()
+        ctx.init_process_group()
+        for spoilt, ranks in itertools.product(range(2), [(0,), (1,), (0, 1)]):
+            model = nn.ParameterList([torch.ones(3), torch.ones(3)])
+            model[spoilt].data[0] = math.nan if ctx.rank in ranks else 1
+            with pytest.raises(DistributedError, match=f"NaN in model.{spoilt}"):
+                ctx.save_state(1, {"model": model})
+        return len(ctx.list_checkpoints())
+
+    assert train() == 0
 
 
 @pytest.mark.parametrize("told", ["report", "metrics", "metrics, and then none"])

@@ -2,8 +2,9 @@
 
 import json
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -82,17 +83,18 @@ def _entry(name: str, value: Any, state: Mapping[str, Any]) -> StateEntry:
     )
 
 
+@torch.no_grad()  # Otherwise each look at a DTensor's shard goes through autograd.
 def save(state: Mapping[str, Any], folder: Path, worker: Worker, last_good_step: int | None) -> list[str]:
     """Writes the state into ``folder``. Rank 0 gets the names of what could not be loaded at another world size."""
     client, rank, world_size = worker.client, worker.place.rank or 0, worker.place.world_size or 1
     entries, leaves = entries_of(state, world_size), Leaves()
-    _refuse_nan(entries, last_good_step)
+    check = partial(_refuse_nan, entries, last_good_step)
     layouts = {entry.name: entry.collect(leaves) for entry in entries}
     # A rank that has failed so far will not come to torch's collectives, so its peers must hear of that first.
     kinds = client.gather("collected its state", {name: each.kind for name, each in layouts.items()})
 
     try:
-        if written := write(leaves, layouts, folder, rank):
+        if written := write(leaves, layouts, folder, rank, check):
             with (folder / _rank_file(rank)).open("wb") as file:
                 # The generators are read last, because a loader draws from them when it is first asked for its state.
                 torch.save({"entries": list(layouts), "keys": written.own_keys, "random": random_state()}, file)
@@ -109,14 +111,14 @@ def save(state: Mapping[str, Any], folder: Path, worker: Worker, last_good_step:
     except OSError:
         with explained(f"write the state to {folder}"):
             raise
-    client.gather("written its state")  # If another rank could not write, this raises its error.
-    assert written
-    differing = set(written.differing)
+    # If another rank could not write, this one gets its error at the save's next barrier.
+    differing = set(written.differing if written else ())
     return [each.name for each in entries if _is_tied_to_the_size(each, layouts[each.name], differing)]
 
 
-def _refuse_nan(entries: Sequence[StateEntry], last_good_step: int | None) -> None:
-    names = [name for entry in entries for name, each in entry.tensors() if each.requires_grad and has_nan(each)]
+def _refuse_nan(entries: Sequence[StateEntry], last_good_step: int | None, keys: Collection[str]) -> None:
+    trainable = ((key, each) for entry in entries for key, each in entry.tensors() if each.requires_grad)
+    names = [key for key, each in trainable if key in keys and has_nan(each)]
     if names:
         last = (
             "No state has been saved" if last_good_step is None else f"The last good state is step {last_good_step}'s"

@@ -30,7 +30,7 @@ class StateEntry(ABC):
         """Asks ``stored`` for what is needed, and tells it what does not fit. The object is not changed yet."""
 
     def tensors(self) -> Iterable[tuple[str, torch.Tensor]]:
-        """The parameters and other tensors that the object is known to have, by a name for the user."""
+        """The tensors that the object is known to have, such as its parameters, by their stored keys."""
         return ()
 
 

@@ -104,7 +104,7 @@ class OptimizerEntry(StateEntry):
         return restore
 
     def tensors(self) -> Iterable[tuple[str, torch.Tensor]]:
-        return [(f"{self.name}'s parameter {name}", each) for name, each in self._unnamed(self._names(self._owners()))]
+        return [(f"{self.name}.parameters.{name}", each) for name, each in self._unnamed(self._names(self._owners()))]
 
     def _load(self, stored: StoredEntry, names: Mapping[int, str]) -> None:
         plain, parameters = self._local.state_dict(), _parameters_of(self._local)

@@ -49,6 +49,8 @@ class Leaves:
 
     values: dict[str, Any] = field(default_factory=dict)
     paths: dict[str, Path] = field(default_factory=dict)
+    #: Describing a mesh is slow, and most tensors have the same.
+    _shardings: dict[tuple[int, Any], tuple[Any, Any, bytes]] = field(default_factory=dict)
 
     def add_item(self, layout: Layout, name: str, item: Path, value: Any, opens: Callable[[Any], bool]) -> None:
         """Adds the leaves of ``value``, and its tree to ``layout``. ``opens`` says which containers are no leaves."""
@@ -60,15 +62,22 @@ class Leaves:
             key = ".".join(map(str, path))
             while key in self.values:  # The keys 0 and "0" are written alike, for example.
                 key += "'"
-            self.values[key], self.paths[key] = storable(value.detach()) if is_dense(value) else value, path
-            if is_dense(value) and not value.is_cpu:
-                layout.devices[key] = value.device.type
+            self.values[key], self.paths[key] = value, path
+            if is_dense(value):
+                self.values[key] = storable(value.detach() if value.requires_grad else value)
+                if not value.is_cpu:
+                    layout.devices[key] = value.device.type
             if isinstance(value, DTensor):
-                mesh = value.device_mesh
-                layout.shardings[key] = mesh.mesh.tolist(), mesh.mesh_dim_names, pickle.dumps(value.placements)
+                layout.shardings[key] = self._sharding_of(value)
             return key
 
         layout.items[item] = add(value, (name, *item))
+
+    def _sharding_of(self, tensor: DTensor) -> tuple[Any, Any, bytes]:
+        mesh = tensor.device_mesh
+        if (known := (id(mesh), tensor.placements)) not in self._shardings:
+            self._shardings[known] = mesh.mesh.tolist(), mesh.mesh_dim_names, pickle.dumps(tensor.placements)
+        return self._shardings[known]
 
 
 def is_dense(value: Any) -> bool:
@@ -85,8 +94,9 @@ def storable(value: Any) -> Any:
     if not (isinstance(value, DTensor) and any(each.is_partial() for each in value.placements)):
         return value
     placements = [Replicate() if each.is_partial() else each for each in value.placements]
-    whole = {"shape": value.shape, "stride": value.stride()}
-    return DTensor.from_local(value.to_local(), value.device_mesh, placements, run_check=False, **whole)
+    return DTensor.from_local(
+        value.to_local(), value.device_mesh, placements, run_check=False, shape=value.shape, stride=value.stride()
+    )
 
 
 def as_torch_does(container: Any) -> bool:
