@@ -51,6 +51,8 @@ class TimeLimits:
     # On one host.
     #: For a rank's reports and lines to be sent as one batch.
     batch: float = 0.5
+    #: For a fork server to have had no request, before it imports what a restart would otherwise wait for.
+    idle_server: float = 15
     #: For the console to read a failed rank's last lines.
     console: float = 0.1
     #: For the log's reader to take anything, before the ranks and the verdict stop waiting for it.

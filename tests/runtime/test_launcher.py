@@ -21,7 +21,7 @@ from flytekitplugins.distributed.runtime.coordinator.logic import Coordinator
 from flytekitplugins.distributed.runtime.host.starters import forked
 from flytekitplugins.distributed.runtime.host.worker_group import WorkerGroup
 from flytekitplugins.distributed.runtime.rank.reports import Reports
-from tests.rigs.commands import without_torch, write
+from tests.rigs.commands import python, without_torch, write
 
 
 def context():
@@ -193,3 +193,25 @@ def test_a_process_that_is_itself_a_rank_can_fork_workers_without_stopping_the_j
 
     monkeypatch.setenv("FLYTE_DISTRIBUTED_LOCAL", "1x1")
     assert forks() is False
+
+
+@pytest.mark.slow
+def test_an_idle_fork_server_imports_torchs_compiler_for_restarts_and_no_word_in_the_source_matters(tmp_path):
+    source = """
+        import sys, time, torch
+        from flytekit import task
+        from flytekitplugins.distributed import Distributed, get_context
+
+        @task(task_config=Distributed(max_restarts=1))
+        def train() -> bool:  # It has no optimizer, and does not call run_script() or save_state().
+            if get_context().restart_count:
+                return "torch._dynamo" in sys.modules
+            assert "torch._dynamo" not in sys.modules
+            time.sleep(16)
+            raise RuntimeError("This line plays a failure.")
+
+        if __name__ == "__main__":
+            print("preloaded:", train())
+    """
+    output = python(tmp_path / "job.py", source)
+    assert "This line plays a failure" in output and "preloaded: True" in output

@@ -20,6 +20,10 @@ def recognise(class_names: set[str], text: str) -> KnownError | None:
     return next((error for error in known if error.matches(class_names, text)), None)
 
 
+def preload_when_idle() -> list[str]:
+    return [module for each in FRAMEWORKS.values() for module in each.preload_when_idle()]
+
+
 def is_safe_to_fork() -> bool:
     return all(each.is_safe_to_fork() for each in FRAMEWORKS.values())
 

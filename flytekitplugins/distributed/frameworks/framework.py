@@ -59,6 +59,11 @@ class Framework:
         return ()
 
     @staticmethod
+    def preload_when_idle() -> tuple[str, ...]:
+        """Asked in the fork server: modules that restarted ranks probably need, but no short job should wait for."""
+        return ()
+
+    @staticmethod
     def binds_late() -> bool:
         """Whether the user's code may start the framework's server on a rank's port, so that it has to be held."""
         return False

@@ -45,8 +45,12 @@ class Torch(Framework):
     @staticmethod
     def preload() -> tuple[str, ...]:
         # Code that has not imported torch yet may set a variable that torch reads as it loads, or may never need it.
-        # The first optimizer or DDP model imports torch._dynamo, which takes as long as torch itself.
-        return ("torch", "torch._dynamo") if sys.modules.get("torch") else ()
+        return tuple(name for name in ("torch", "torch._dynamo") if sys.modules.get(name))
+
+    @staticmethod
+    def preload_when_idle() -> tuple[str, ...]:
+        # The first optimizer or DDP model imports it, which takes as long as torch itself.
+        return ("torch._dynamo",) if sys.modules.get("torch") else ()
 
     @staticmethod
     def binds_late() -> bool:

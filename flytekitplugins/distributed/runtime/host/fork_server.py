@@ -14,6 +14,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 
 from ... import frameworks
+from ...limits import LIMITS
 from ...signals import USER_SIGNALS
 from ..protocol.framing import BlockingChannel, Closed
 from ..protocol.messages import Fork
@@ -45,14 +46,16 @@ def serve(descriptor: int, modules: Sequence[str]) -> Sequence[str]:
         signal.signal(each, signal.SIG_IGN)
     requests = BlockingChannel(descriptor)
     before = dict(os.environ)
-    is_safe = _preload(modules)
-    set_by_imports = {name: value for name, value in os.environ.items() if before.get(name) != value}
+    is_safe, later = _preload(modules), frameworks.preload_when_idle()
     descendants.adopt_orphans()
     signals, wakeup = descendants.watch_signals(signal.SIGCHLD)
     supervisors: set[int] = set()
     with suppress(Closed):
         while True:
-            if signals in wait([descriptor, signals]):
+            if not (ready := wait([descriptor, signals], LIMITS.idle_server if later and is_safe else None)):
+                is_safe, later = _preload(later), []
+                continue
+            if signals in ready:
                 os.read(signals, 4096)
                 ended = dict(descendants.reap())
                 supervisors -= ended.keys()
@@ -69,6 +72,7 @@ def serve(descriptor: int, modules: Sequence[str]) -> Sequence[str]:
                 os.close(inherited)
             if not is_safe:
                 os.execve(request.command[0], request.command, request.env)
+            set_by_imports = {name: value for name, value in os.environ.items() if before.get(name) != value}
             os.environ.clear()
             os.environ.update({**set_by_imports, **request.env})
             return request.arguments

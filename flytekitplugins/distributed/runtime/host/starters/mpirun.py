@@ -72,6 +72,8 @@ class MpirunStarter(Starter):
             defaults["OMPI_MCA_btl_tcp_if_include"] = interface
             if self._across_hosts:  # The runtime refuses loopback, and needs no network on one machine.
                 defaults["OMPI_MCA_oob_tcp_if_include"] = defaults["PRTE_MCA_prte_if_include"] = interface
+        if not self._across_hosts:  # The ranks use shared memory, and would listen for TCP on every address.
+            defaults["OMPI_MCA_btl"] = "^tcp"
         slots: dict[str, int] = {}
         for name, host in zip(names, hosts, strict=True):
             slots[name] = slots.get(name, 0) + host.ranks
