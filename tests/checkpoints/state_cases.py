@@ -30,7 +30,8 @@ def snapshot(value):
         local = getattr(value, "optim", value)
         return snapshot([local.state_dict(), [group["params"] for group in value.param_groups]])
     if isinstance(value, nn.Module):
-        totals = [(each.metric_state, each.update_count) for each in value.modules() if hasattr(each, "metric_state")]
+        metrics = [each for each in value.modules() if hasattr(each, "update_count")]
+        totals = [(each.metric_state, each.update_count, each.update_count and each.compute()) for each in metrics]
         return snapshot([value.state_dict(), totals])
     return snapshot(value.state_dict()) if hasattr(value, "state_dict") else (type(value), value)
 
@@ -250,10 +251,14 @@ def changing_buffers():
     model.register_buffer("edges", torch.eye(WIDTH).to_sparse())
     model.register_buffer("cache", None)
     model.register_buffer("queue", torch.zeros(0))
+    model.register_buffer("promoted", torch.tensor(2.0**24))
+    model.register_buffer("dropped", torch.zeros(1))
 
     def change(step):
         model.edges = (model.edges.to_dense() + (batch(step).T @ batch(step) > 2)).to_sparse()
         model.cache = batch(step) + (0 if model.cache is None else model.cache)
+        model.promoted = model.promoted.double() + 1
+        model.dropped = None if step == 2 else model.dropped
         model.queue = torch.cat([model.queue, batch(step)[0]])
         model[0].register_buffer("late", getattr(model[0], "late", torch.zeros(1)) + 1)
 
@@ -297,13 +302,30 @@ def master_weights():
 def metrics():
     import torchmetrics
 
-    mean, history = torchmetrics.MeanMetric(), torchmetrics.CatMetric()
+    alone = {"sync_on_compute": False}
+    mean, history = torchmetrics.MeanMetric(**alone), torchmetrics.CatMetric(**alone)
+    running = torchmetrics.wrappers.Running(torchmetrics.SumMetric(**alone), window=4)
+    extremes = torchmetrics.wrappers.MinMaxMetric(torchmetrics.MeanMetric(**alone), **alone)
+    several = torchmetrics.MetricCollection(
+        {"mse": torchmetrics.MeanSquaredError(**alone), "rmse": torchmetrics.MeanSquaredError(False, **alone)}
+    )
 
     def step(number):
-        mean.update(batch(number))
+        for metric in (mean, running):
+            metric.update(batch(number))
         history.update(batch(number)[0])
+        several.update(batch(number), batch(0))
+        extremes.update(torch.tensor(10.0 - number))
+        extremes.compute()
 
-    return {"mean": mean, "inside a module": nn.ModuleDict({"history": history})}, step
+    inner = nn.ModuleDict({"history": history, "running": running, "extremes": extremes})
+    return {"mean": mean, "several": several, "inside a module": inner}, step
+
+
+def namesakes():
+    model, other = nn.Linear(WIDTH, WIDTH), torch.ones(WIDTH, requires_grad=True)
+    model.register_forward_hook(lambda _, __, output: output * other)
+    return training(model, optim.Adam([*model.parameters(), other]), shared=True, bias=other)
 
 
 def sharded(model=None, over=None):
@@ -404,6 +426,7 @@ CASES = {
     "an average of the weights": averaged,
     "slots of any type": with_optimizer(lambda model: Preconditioned(model.parameters())),
     "master weights": master_weights,
+    "a tensor and a parameter of one name": namesakes,
     "torchmetrics": metrics,
     "FSDP2 with tied weights": lambda: training(sharded(tied(network()))),
     "FSDP2 with empty shards": lambda: training(sharded(network(1))),

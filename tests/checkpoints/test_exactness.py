@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import traceback
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -239,6 +240,22 @@ def test_at_another_world_size_what_differed_is_refused_and_strict_false_restore
     on_ranks(2, loads_mixed_state, root)
     [warning] = [line for line in capsys.readouterr().err.splitlines() if "was restored in part" in line]
     assert "model.expert.weight differed" in warning and "no tensor 'added'" in warning
+
+
+def test_a_stored_state_of_format_1_keeps_its_containers_and_says_that_it_has_no_master_weights(root):
+    def loads() -> None:
+        ctx, master = get_context(), torch.zeros(1, requires_grad=True)
+        layers = nn.ModuleList(map(cases.Remembering, [{}, {"cache": {}, "n": 0}, Counter(a=0), {7: 0}]))
+        assert ctx.load_state({"model": layers}) == 1
+        saved = [{}, {"cache": {}, "n": 1}, Counter(a=1), {7: 1}]
+        assert snapshot([each.memory for each in layers]) == snapshot(saved)
+        state = {"model": layers, "optimizer": torch.optim.SGD([master])}
+        with pytest.raises(DistributedError, match=r"no value for optimizer's parameter #0.*strict=False"):
+            ctx.load_state(state)
+        assert ctx.load_state(state, strict=False) == 1 and state["optimizer"].param_groups[0]["lr"] == 0.5
+
+    shutil.copytree(Path(__file__).with_name("format-1-with-extra-state"), root)
+    on_ranks(1, loads, root)
 
 
 def sample_state():

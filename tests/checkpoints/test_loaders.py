@@ -34,6 +34,22 @@ def by_object(state, step, begin):
         yield from state["loader"]
 
 
+def by_buffer(state, step, begin):
+    yield from by_tensor(state | {"epoch": state["model"].epoch}, step, begin)
+
+
+def by_scheduler(state, step, begin):
+    for epoch in range(state["scheduler"].last_epoch, EPOCHS):
+        begin(epoch)
+        yield from state["loader"]
+        state["scheduler"].optimizer.step()
+        state["scheduler"].step()
+
+
+def by_step_beside_other_numbers(state, step, begin):
+    yield from by_step(state, step, begin)
+
+
 def without_epochs(state, step, begin):
     yield from itertools.islice(
         itertools.chain.from_iterable(itertools.repeat(state["loader"])), EPOCHS * BATCHES - step
@@ -48,7 +64,15 @@ def build(loop, order, workers):
         "tokens": torch.tensor(999),
     }
     state["scheduler"] = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1)
-    return state | {by_tensor: {"epoch": torch.tensor(0)}, by_object: {"progress": Holder(0)}}.get(loop, {})
+    (model := torch.nn.Module()).register_buffer("epoch", torch.tensor(0))
+    others = Holder({"bad": 0, "patience": 1, "warmup_epochs": 5, "steps_per_epoch": 3, "best_epoch": 0})
+    own = {
+        by_tensor: {"epoch": torch.tensor(0)},
+        by_object: {"progress": Holder(0)},
+        by_buffer: {"model": model},
+        by_step_beside_other_numbers: {"others": others},
+    }
+    return state | own.get(loop, {})
 
 
 def run(ctx, loop, order, workers, first):
@@ -65,7 +89,9 @@ def run(ctx, loop, order, workers, first):
     return seen
 
 
-@pytest.mark.parametrize("loop", [by_step, by_tensor, by_object, without_epochs])
+@pytest.mark.parametrize(
+    "loop", [by_step, by_tensor, by_object, by_buffer, by_scheduler, by_step_beside_other_numbers, without_epochs]
+)
 @pytest.mark.parametrize(
     ("order", "workers"),
     [("sampler with set_epoch", 0), ("sampler", 0), ("shuffled", 0), ("in order", 0), ("shuffled", 1)],

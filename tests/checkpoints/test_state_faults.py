@@ -20,6 +20,7 @@ from flytekitplugins.distributed.checkpoints.storage import Storage
 from flytekitplugins.distributed.limits import LIMITS
 from flytekitplugins.distributed.testing import fake_context
 from tests.checkpoints.jobs import steps_in
+from tests.checkpoints.state_cases import Holder
 
 PAIR = {"nnodes": 2, "nproc_per_node": 1}
 
@@ -151,6 +152,54 @@ def test_a_wrong_byte_that_one_rank_finds_sends_all_to_the_checkpoint_before_wit
     for which, named in (("best", "best checkpoint"), ("step", "checkpoint of step 2")):
         with pytest.raises(DistributedError, match=f"The {named}, at .* is damaged"):
             train(how=which)
+
+
+def test_a_rank_that_is_slow_to_ask_gets_the_same_checkpoint_as_the_one_that_has_found_the_wrong_byte(root):
+    @task(task_config=Distributed(nproc_per_node=2, checkpoint_dir=root, inputs_may_change=True))
+    def train(saves: bool) -> int:
+        ctx, model = get_context(), nn.Linear(2, 2)
+        ctx.init_process_group()
+        for step in (1, 2) if saves else ():
+            ctx.save_state(step, {"losses": Holder([ctx.rank] * 50 * step), "model": model})
+        model.register_state_dict_pre_hook(lambda *_: time.sleep(0.5 * ctx.rank))
+        return 0 if saves else ctx.load_state({"losses": Holder([]), "model": model})
+
+    train(saves=True)
+    spoil(next(root.glob("*-step-2-*/files/rank-0.pt")))
+    assert [train(saves=False) for _ in range(2)] == [1, 1]
+
+
+def test_an_optimizer_for_fewer_parameters_than_the_run_has_trained_is_refused():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    with fake_context() as ctx:
+        ctx.save_state(1, {"model": model, "optimizer": torch.optim.Adam(model.parameters(), lr=0.5)})
+        state = {"model": model, "optimizer": torch.optim.Adam(model[1].parameters())}
+        with pytest.raises(DistributedError, match=r"'optimizer' also trains 0.bias, 0.weight"):
+            ctx.load_state(state)
+        assert ctx.load_state(state, strict=False) == 1 and state["optimizer"].param_groups[0]["lr"] == 0.5
+
+
+def test_without_strict_a_layer_of_another_width_keeps_its_own_buffers_and_slots():
+    def trained(state):
+        state["model"](torch.randn(4, 2)).square().sum().backward()
+        state["optimizer"].step()
+        return state
+
+    def build(width):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, width), nn.BatchNorm1d(width))
+        return {"optimizer": torch.optim.Adam(model.parameters()), "model": model}
+
+    with fake_context() as ctx:
+        ctx.save_state(1, trained(build(3)))
+        ctx.load_state(wider := build(5), strict=False)
+        assert [each["step"] for each in trained(wider)["optimizer"].state_dict()["state"].values()] == [
+            2,
+            2,
+            1,
+            1,
+            1,
+            1,
+        ]
 
 
 def test_a_rank_that_cannot_restart_is_told_that_a_retry_resumes_from_the_one_before(root, monkeypatch, capsys):
@@ -290,6 +339,8 @@ def test_an_elastic_job_hears_at_once_what_it_could_not_load_after_losing_a_host
         ctx.save_state(1, {"norm": nn.BatchNorm1d(1).apply(lambda each: each.running_mean.fill_(ctx.rank))})
         with pytest.raises(DistributedError, match=r"elastic, but 'count' .*strict=False"):
             ctx.save_state(2, own)
+        with pytest.raises(DistributedError, match=r"elastic, but 'stage 1'"):
+            ctx.save_state(2, {f"stage {ctx.rank}": torch.tensor(0), "count": torch.tensor(0)})
         assert ctx.load_state(own, strict=False) == 2
         ctx.save_state(3, loading | own)
         listening = [

@@ -30,7 +30,7 @@ class Question:
             }:
                 raise DistributedError(
                     f"The {'best checkpoint' if self.kind == 'best' else f'checkpoint of step {self.value}'}, at "
-                    f"{rival.uri}, is damaged. Restore its files, or remove that folder to go on without it."
+                    f"{rival.uri}, is damaged. Restore that folder with its manifest, or remove it to go on without it."
                 )
         return found
 

@@ -136,7 +136,6 @@ def _refuse_if_only_damaged(entries: Sequence[Entry]) -> None:
     damaged = [entry.folder.uri for entry in entries if entry.state is State.DAMAGED]
     if damaged and not any(entry.counts for entry in entries):
         raise DistributedError(
-            f"Every checkpoint is damaged, and training would start afresh: {name_some(damaged, 4)}. They have "
-            "been left as they are. Restore their files, or, to start afresh, remove those folders or set "
-            "another checkpoint_dir."
+            f"Every checkpoint is damaged, and training would start afresh: {name_some(damaged, 4)}. Restore "
+            "those folders with their manifests, or, to start afresh, remove them or set another checkpoint_dir."
         )

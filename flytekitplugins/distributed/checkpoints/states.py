@@ -45,7 +45,7 @@ FOR_ELASTIC_STATE = (
 
 
 def entries_of(state: Mapping[str, Any], world_size: int) -> list[StateEntry]:
-    """Checks the state, and returns its entries with the modules first and the loaders last."""
+    """Checks the state, and returns its entries in the order in which they are restored."""
     if not (isinstance(state, Mapping) and state and all(isinstance(name, str) for name in state)):
         raise TypeError(f'state maps names to objects, as in {{"model": model}}, got {state!r:.80}.')
     if (ranks := torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1) != world_size:
@@ -57,7 +57,8 @@ def entries_of(state: Mapping[str, Any], world_size: int) -> list[StateEntry]:
     for name, tensor in (each for entry in entries for each in entry.tensors()):
         if tensor.is_meta:
             raise TypeError(f"{name} is on the meta device, where it has no values. Call to_empty() on its module.")
-    return sorted(entries, key=lambda each: (not isinstance(each, ModuleEntry), isinstance(each, LoaderEntry)))
+    order = {ModuleEntry: 0, TensorEntry: 0, LoaderEntry: 2}
+    return sorted(entries, key=lambda each: order.get(type(each), 1))
 
 
 def _entry(name: str, value: Any, state: Mapping[str, Any]) -> StateEntry:
@@ -113,7 +114,8 @@ def save(state: Mapping[str, Any], folder: Path, worker: Worker, last_good_step:
             raise
     # If another rank could not write, this one gets its error at the save's next barrier.
     differing = set(written.differing if written else ())
-    return [each.name for each in entries if _is_tied_to_the_size(each, layouts[each.name], differing)]
+    tied = [each.name for each in entries if _is_tied_to_the_size(each, layouts[each.name], differing)]
+    return [*tied, *sorted(set().union(*kinds) - {*layouts})]
 
 
 def _refuse_nan(entries: Sequence[StateEntry], last_good_step: int | None, keys: Collection[str]) -> None:
@@ -159,13 +161,13 @@ def load(
         path = worker.folder / LOADED / f"parts-{place.restart_count}-{client.barriers_passed}"
         for unneeded in set(path.parent.glob("parts-*")) - {path} if place.local_rank == 0 else ():
             shutil.rmtree(unneeded, ignore_errors=True)
-        folder, loading = find(), None
+        folder, loading, damage = find(), None, None
         try:
             loading = folder and _Loading(
                 entries, PartialCopy(storage, folder, path, worker.folder / SAVING), folder, worker
             )
-        except DamagedCheckpoint as damage:
-            client.request(action="damaged", uri=damage.uri, file=damage.file)
+        except DamagedCheckpoint as found:
+            damage = found
         if loading and strict:
             loading.refuse_misfits()
         reports = client.gather("read its state", loading and vars(loading.report))
@@ -174,6 +176,10 @@ def load(
             loading.judge([_Report(**each) for each in reports], strict=strict)
         if client.broadcast("checked the state", is_whole):
             break
+        # Only now, or else a rank that is slow to ask would get another checkpoint than its peers.
+        if damage:
+            client.request(action="damaged", uri=damage.uri, file=damage.file)
+        client.gather("set a damaged checkpoint aside")
 
     if loading:
         loading.restore(state)
@@ -235,7 +241,7 @@ class _Loading:
         )
 
     def refuse_misfits(self) -> None:
-        if misfits := [each for each in self._reading.misfits if each.advice]:
+        if misfits := self._reading.misfits:
             alike = [each.what for each in misfits if each.advice == misfits[0].advice]
             raise DistributedError(f"{self._subject} cannot be loaded: {name_some(alike, 4)}. {misfits[0].advice}")
 
@@ -276,7 +282,7 @@ class _Loading:
         """Returns by name the layouts of all ranks, and this rank's own if it has one."""
         reading = self._reading
         if self._index["format"] == 1:
-            found = format_1.read_layouts(reading, self._index["kinds"], self._index["equal"], self._rank_file)
+            found = format_1.read_layouts(reading, self._index, self._rank_file, self._entries)
             return {name: ([each], each if self._is_same_size else None) for name, each in found.items()}
         own = {name: layout_key(name) for name in self._rank_file["entries"] if self._is_same_size}
         return {

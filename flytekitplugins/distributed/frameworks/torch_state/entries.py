@@ -115,6 +115,7 @@ def nothing() -> None:
 def want_parameter(stored: StoredEntry, item: Path, parameter: torch.Tensor) -> Restore:
     """Has the item read into ``parameter`` itself, if it has the same shape."""
     if (saved := stored.tensor(item)) and saved.size != parameter.shape:
+        stored.reshaped.add(id(parameter))
         stored.misfit(
             f"{stored.key_of(item)} has the shape {list(parameter.shape)}, and {list(saved.size)} in the checkpoint"
         )

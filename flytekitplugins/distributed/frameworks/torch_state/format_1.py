@@ -1,15 +1,20 @@
 """The layouts of a state in format 1, which stored none. They follow from the paths that torch keeps for its keys."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .entries import StateEntry
 from .optimizers import MEMBERS
 from .reading import Reading
-from .trees import Layout, Path
+from .trees import Layout, Leaves, Path, keys_in
 
 
-def read_layouts(reading: Reading, kinds: Mapping[str, str], equal: list[str], rank_file: Any) -> dict[str, Layout]:
-    """``rank_file`` has the objects of this rank, or at another world size of rank 0. ``equal`` names shared ones."""
+def read_layouts(
+    reading: Reading, index: Mapping[str, Any], rank_file: Any, entries: Sequence[StateEntry]
+) -> dict[str, Layout]:
+    """``rank_file`` has the objects of this rank, or at another world size of rank 0."""
+    kinds = index["kinds"]
     layouts = {name: Layout(kind, details={"counts_batches": False, "groups": []}) for name, kind in kinds.items()}
     for key, (name, *path) in reading.metadata.planner_data.items():
         layout = layouts.setdefault(name, Layout("tensor"))  # Only rank 0's names were listed.
@@ -22,8 +27,24 @@ def read_layouts(reading: Reading, kinds: Mapping[str, str], equal: list[str], r
         if name in layouts:
             layouts[name].items[()], reading.values[name] = name, value
             layouts[name].details["epoch"] = rank_file["sampler_epochs"].get(name)
-            reading.differing |= {name} - {*equal}
+            reading.differing |= {name} - {*index["equal"]}
+    for entry in (each for each in entries if each.kind == kinds.get(each.name) == "module"):
+        stored = layouts[entry.name].items
+        stored.update(_with_containers_of(entry.collect(Leaves()).items, stored))
     return layouts
+
+
+def _with_containers_of(present: Any, stored: Any) -> Any:
+    """The paths show neither empty containers nor the types of dicts and keys, so the module's present ones count."""
+    if isinstance(present, list) and isinstance(stored, list):
+        return [*map(_with_containers_of, present, stored), *stored[len(present) :]]
+    if not (isinstance(present, dict) and isinstance(stored, dict)):
+        return present if stored is None else stored
+    merged, keys = copy.copy(present), {str(key): key for key in present}
+    merged.clear()
+    for key, part in {**{key: None for key in present if not keys_in(present[key])}, **stored}.items():
+        merged[own] = _with_containers_of(present.get(own := keys.get(key, key)), part)
+    return merged
 
 
 def _put(container: Any, path: Path, key: str) -> None:

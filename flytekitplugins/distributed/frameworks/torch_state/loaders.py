@@ -6,16 +6,21 @@ computes the epoch from the step is already in the next one, and would find that
 restored loader has to tell the two apart.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DistributedSampler
 
 from .entries import FOR_A_LOADER, ObjectEntry, Restore
 from .reading import StoredEntry
 from .trees import Layout, Leaves
+
+#: The path of an epoch number, as opposed to ``warmup_epochs``, ``steps_per_epoch`` or ``best_epoch``.
+_EPOCH = re.compile(r"(?<!per_)(?<!best_)epoch(?!s)|epochs_(done|completed|trained)", re.IGNORECASE)
 
 
 class LoaderEntry(ObjectEntry):
@@ -53,20 +58,22 @@ class LoaderEntry(ObjectEntry):
         """Call it once all of ``state`` has been restored to ``step``."""
         if not self._is_restored:
             return
-        finished_epochs = None
+        last_epoch = None
         with suppress(TypeError, ZeroDivisionError):  # The loader may have no length.
-            finished_epochs = step // len(self.value)
-        has_own_number = _holds_epoch_number(state, "", finished_epochs and finished_epochs - 1)
+            last_epoch = step // len(self.value) - 1
+        numbers = dict(_numbers_in(state, ""))
+        names_the_epoch, may_hold_it = any(map(_EPOCH.search, numbers)), last_epoch in numbers.values()
         sampler = self._sampler
         saved = _SavedEpoch(0 if sampler is None else sampler.epoch)
         if sampler is not None:
             sampler.epoch = saved
 
-        def is_in_next_epoch() -> bool:
-            if sampler is None:
-                return not has_own_number
-            has_been_set, sampler.epoch = sampler.epoch is not saved, int(sampler.epoch)
-            return sampler.epoch != saved if has_been_set else not has_own_number
+        def is_in_next_epoch(has_asked_for_length: bool) -> bool:
+            if sampler is not None:
+                has_been_set, sampler.epoch = sampler.epoch is not saved, int(sampler.epoch)
+                if has_been_set:
+                    return sampler.epoch != saved
+            return not names_the_epoch and (has_asked_for_length or not may_hold_it)
 
         _wrap_first_pass(self.value, is_in_next_epoch)
 
@@ -75,31 +82,41 @@ class _SavedEpoch(int):
     """An epoch whose identity shows whether the loop has called ``set_epoch()``, even with the same number."""
 
 
-def _holds_epoch_number(value: Any, name: str, last_epoch: int | None) -> bool:
-    """Whether the user's own tensors and objects have a number that is called an epoch or equals the last one."""
+def _numbers_in(value: Any, name: str) -> Iterator[tuple[str, float]]:
+    """Yields the numbers that could count a loop's epochs, with their paths."""
     if isinstance(value, torch.Tensor):
-        is_count = value.numel() == 1 and not value.requires_grad
-        return is_count and ("epoch" in name.lower() or (not value.is_floating_point() and value.item() == last_epoch))
-    if type(value) in (int, float):
-        return "epoch" in name.lower() or (type(value) is int and value == last_epoch)
-    if isinstance(value, dict):
-        return any(_holds_epoch_number(each, f"{name}.{key}", last_epoch) for key, each in value.items())
-    is_library_s = any(each.__module__.startswith("torch") for each in type(value).__mro__)
-    return (
-        hasattr(value, "state_dict") and not is_library_s and _holds_epoch_number(value.state_dict(), name, last_epoch)
-    )
+        if type(value) is torch.Tensor and value.numel() == 1:
+            yield name, value.item()
+    elif type(value) in (int, float):
+        yield name, value
+    elif isinstance(value, dict):
+        for key, each in value.items():
+            yield from _numbers_in(each, f"{name}.{key}")
+    elif isinstance(value, LRScheduler):  # Its last_epoch may count steps, so only the value can tell.
+        yield f"{name}.count", value.last_epoch
+    elif isinstance(value, torch.nn.Module) or (
+        hasattr(value, "state_dict") and not any(each.__module__.startswith("torch") for each in type(value).__mro__)
+    ):
+        yield from _numbers_in(value.state_dict(), name)
 
 
-def _wrap_first_pass(loader: Any, is_in_next_epoch: Callable[[], bool]) -> None:
+def _wrap_first_pass(loader: Any, is_in_next_epoch: Callable[[bool], bool]) -> None:
     """Has the loader's next pass go on to a new epoch if it turns out empty and the loop has left the old one."""
     original: Any = getattr(type(loader), "_unwrapped", type(loader))
+    has_asked_for_length = False
+
+    def length(self: Any) -> Any:
+        nonlocal has_asked_for_length
+        has_asked_for_length = True
+        return original.__len__(self)
 
     def first_pass(self: Any) -> Iterator[Any]:
         self.__class__ = original
-        return _with_next_epoch(self, iter(self)) if is_in_next_epoch() else iter(self)
+        return _with_next_epoch(self, iter(self)) if is_in_next_epoch(has_asked_for_length) else iter(self)
 
-    # Python looks __iter__ up on the class, so the loader gets a subclass until then.
-    loader.__class__ = type(original)(original.__name__, (original,), {"__iter__": first_pass, "_unwrapped": original})
+    # Python looks these methods up on the class, so the loader gets a subclass until then.
+    methods = {"__len__": length, "__iter__": first_pass, "_unwrapped": original}
+    loader.__class__ = type(original)(original.__name__, (original,), methods)
 
 
 def _with_next_epoch(loader: Any, rest: Iterator[Any]) -> Iterator[Any]:

@@ -47,29 +47,35 @@ class ModuleEntry(StateEntry):
         self._ddp_orders: list[list[int]] = []
 
     def collect(self, leaves: Leaves) -> Layout:
-        layout = Layout(self.kind, details={"ddp_orders": ddp_buckets.orders_in(self.value)})
+        layout = Layout(self.kind, details={"ddp_orders": ddp_buckets.orders_in(self.value), "unset": []})
         for key, own in self._keys.items():
             if not is_lazy(value := self._state_dict[own]):
                 leaves.add_item(layout, self.name, (key,), value, as_torch_does)
                 if self._is_buffer(key):
                     layout.buffers.append((key,))
+        for prefix, (_, module) in self._owners.items():
+            # The state dict leaves out a buffer that is None, which a new module's may not be.
+            unset = (prefix + name for name, each in module._buffers.items() if each is None)
+            layout.details["unset"] += filter(self._can_add_buffer, unset)
         for prefix, metric in self._metrics():
-            totals = {**metric.metric_state, "_update_count": metric.update_count}
-            leaves.add_item(layout, self.name, (_METRIC, prefix), totals, around_shards)
+            leaves.add_item(layout, self.name, (_METRIC, prefix), _totals_of(metric), around_shards)
         return layout
 
     def prepare(self, stored: StoredEntry) -> Restore:
         new_buffers = [key for (key,) in stored.layout.buffers if key not in self._keys and self._can_add_buffer(key)]
         for key in new_buffers:
             stored.want((key,))
-        in_place = [key for key in self._keys if self._want(stored, key)]
+        unset = [key for key in stored.layout.details.get("unset", ()) if key in self._keys and self._is_buffer(key)]
+        # If the module's precision has been changed, its buffers keep the new one, as with torch's load_state_dict().
+        is_cast = any(self._has_another_type(stored, key) for key in self._keys if not self._is_buffer(key))
+        in_place = [key for key in self._keys if key not in unset and self._want(stored, key, is_cast)]
         for prefix, _ in self._metrics():
             if (_METRIC, prefix) in stored.items:
                 stored.want((_METRIC, prefix))
         self._ddp_orders = stored.own.details.get("ddp_orders", []) if stored.own else []
         known = {*self._keys, *new_buffers}
         self.unused = [stored.key_of(item) for item in stored.items if len(item) == 1 and item[0] not in known]
-        return lambda: self._restore(stored, known.difference(in_place))
+        return lambda: self._restore(stored, known.difference(in_place), unset)
 
     def regroup_gradients(self) -> None:
         """All ranks call it after the module has been restored."""
@@ -81,8 +87,12 @@ class ModuleEntry(StateEntry):
                 if not is_lazy(each):
                     yield f"{self.name}.{prefix}{name}", each
 
-    def _want(self, stored: StoredEntry, key: str) -> bool:
-        """Returns whether the value is read into the module's own tensor."""
+    def _has_another_type(self, stored: StoredEntry, key: str) -> bool:
+        present, saved = self._state_dict[self._keys[key]], (key,) in stored.items and stored.tensor((key,))
+        return bool(saved and is_dense(present) and saved.properties.dtype != present.dtype)
+
+    def _want(self, stored: StoredEntry, key: str, is_cast: bool) -> bool:
+        """Returns whether the value is read into the module's own tensor, if it is read at all."""
         present, item = self._state_dict[self._keys[key]], (key,)
         if item not in stored.items:
             if not is_lazy(present):
@@ -91,17 +101,20 @@ class ModuleEntry(StateEntry):
         owner, attribute = self._owner_of(key)
         if is_dense(present) and not is_lazy(present) and (saved := stored.tensor(item)):
             dtype = saved.properties.dtype
-            # A module whose precision has been changed keeps the new one, as with torch's load_state_dict().
-            fits = saved.size == present.shape and (
-                dtype == present.dtype or (dtype.is_floating_point and present.is_floating_point())
-            )
-            if attribute in owner._parameters or (fits and self._is_buffer(key)):
+            fits = saved.size == present.shape and (dtype == present.dtype or (is_cast and dtype.is_floating_point))
+            is_another_layer = not stored.reshaped.isdisjoint(map(id, owner._parameters.values()))
+            if attribute in owner._parameters or ((fits or is_another_layer) and self._is_buffer(key)):
                 want_parameter(stored, item, present)
+                if id(present) in stored.reshaped:  # An optimizer knows the parameter itself.
+                    stored.reshaped.add(id(getattr(owner, attribute)))
                 return True
         stored.want(item, present)
         return False
 
-    def _restore(self, stored: StoredEntry, keys: Iterable[str]) -> None:
+    def _restore(self, stored: StoredEntry, keys: Iterable[str], unset: Iterable[str]) -> None:
+        for key in unset:
+            setattr(*self._owner_of(key), None)
+            del self._state_dict[self._keys[key]]
         for key in (each for each in keys if stored.has((each,))):
             value, prefix = stored.value((key,)), _longest_prefix(key, self._owners)
             (own_prefix, owner), attribute = self._owners[prefix], key.removeprefix(prefix)
@@ -133,8 +146,18 @@ class ModuleEntry(StateEntry):
 
     def _metrics(self) -> Iterator[tuple[str, Any]]:
         for prefix, (_, module) in self._owners.items():
-            if hasattr(type(module), "metric_state"):
+            if hasattr(type(module), "metric_state") and hasattr(type(module), "update_count"):
                 yield prefix, module
+
+
+def _totals_of(metric: Any) -> dict[str, Any]:
+    """Wrappers such as ``Running`` and ``MinMaxMetric`` keep counters and tensors beside the declared state."""
+    others = {
+        name: each
+        for name, each in vars(metric).items()
+        if (is_dense(each) or (type(each) is int and name[0] == "_")) and name not in ("_computed", "_forward_cache")
+    }
+    return {**others, **metric.metric_state}
 
 
 def _submodules(module: nn.Module, own: str = "", stored: str = "") -> Iterator[tuple[str, str, nn.Module]]:

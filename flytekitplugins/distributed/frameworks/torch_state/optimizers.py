@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.nn.parameter import is_lazy
 
+from ...diagnosis.faults import name_some
 from .entries import Restore, StateEntry, nothing, want_parameter
 from .modules import CHECKPOINTED, COMPILED
 from .reading import StoredEntry
@@ -22,6 +23,10 @@ from .trees import DTensor, Layout, Leaves, as_torch_does, is_dense, keys_in, ma
 MEMBERS = ("params", "param_names")
 #: Begins the name of a parameter that is in no module of the state, such as a master weight. Its number follows.
 _UNNAMED = "#"
+_UNSAVED = (
+    "Pass the same modules in state as the run that saved it. If that run had version 0.1, which left such parameters "
+    "out, pass strict=False and set them after the load, such as master weights from the model's."
+)
 _REBUILD = "Build the optimizer as it was when the checkpoint was saved, and pass the same modules in state."
 
 
@@ -74,10 +79,16 @@ class OptimizerEntry(StateEntry):
         if (new_groups := self._groups_to_add(stored, names, by_name)) is None:
             return nothing
 
+        copies = []
+        for name, parameter in self._unnamed(names):
+            if ("parameters", name) in stored.items:
+                copies.append(want_parameter(stored, ("parameters", name), parameter))
+            else:
+                stored.misfit(f"it has no value for {self.name}'s parameter {name}, which is in no module", _UNSAVED)
         # This rank's own parameters have the state that they had on this rank, which may be none.
         own = {name for group in stored.own.details["groups"] for name in group["params"]} if stored.own else set()
         parameters = [*_parameters_of(self._local), *(each for group in new_groups for each in group["params"])]
-        for parameter in parameters:
+        for parameter in (each for each in parameters if id(each) not in stored.reshaped):
             item = ("state", name := names[id(parameter)])
             if item in (stored.layout.items if name in own else stored.items):
                 stored.want(item, parameter, partial(self._slot_for, parameter))
@@ -86,13 +97,6 @@ class OptimizerEntry(StateEntry):
         for item in stored.layout.items:
             if len(item) == 1 or item[0] == "other state":
                 stored.want(item)
-        copies = []
-        for name, parameter in self._unnamed(names):
-            if ("parameters", name) in stored.items:
-                copies.append(want_parameter(stored, ("parameters", name), parameter))
-            else:  # Format 1 left these out, and its checkpoints have to keep loading.
-                advice = _REBUILD if "owners" in stored.layout.details else None
-                stored.misfit(f"it has no value for {self.name}'s parameter {name}, which is in no module", advice)
 
         def restore() -> None:
             for copy in copies:
@@ -150,6 +154,10 @@ class OptimizerEntry(StateEntry):
         elif moved:
             stored.misfit(f"its {self.name!r} has {moved[0]} in another parameter group", _REBUILD)
         else:
+            # The run may have put more parameters into a group, or have made a new optimizer for more of them.
+            kept = (name for name, index in places if index < count and (stored.own or name in by_name))
+            if dropped := sorted(set(kept) - present.keys()):
+                stored.misfit(f"its {self.name!r} also trains {name_some(dropped, 4)}", _REBUILD)
             return [
                 {**group, "params": [by_name[name] for name in group["params"]]} for _, group in sorted(added.items())
             ]
@@ -176,12 +184,19 @@ class OptimizerEntry(StateEntry):
 
         With one owner, these are the names that torch's own ``get_state_dict()`` gives.
         """
-        names = {id(each): f"{_UNNAMED}{index}" for index, each in enumerate(_parameters_of(self.value))}
-        names |= {id(each): name for name, each in self._state.items() if isinstance(each, torch.Tensor)}
-        for owner, module in sorted(self._modules().items()):
-            if owner in owners:
-                prefix = f"{owner}." if len(owners) > 1 else ""
-                names |= {id(each): name for name, each in reversed(list(_named(module, prefix)))}
+        modules = [(owner, module) for owner, module in sorted(self._modules().items()) if owner in owners]
+        several = len(owners) > 1
+        candidates = [
+            *(each for owner, module in modules[::-1] for each in _named(module, f"{owner}." if several else "")),
+            *((name, each) for name, each in reversed([*self._state.items()]) if isinstance(each, torch.Tensor)),
+            *((f"{_UNNAMED}{index}", each) for index, each in enumerate(_parameters_of(self.value))),
+        ]
+        names: dict[int, str] = {}
+        taken = set()
+        for name, parameter in candidates:
+            while name in taken:  # A tensor of the state may be called "bias" too.
+                name += "'"
+            taken.add(names.setdefault(id(parameter), name))
         return names
 
     def _unnamed(self, names: Mapping[int, str]) -> list[tuple[str, torch.Tensor]]:

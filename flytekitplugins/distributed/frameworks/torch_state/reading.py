@@ -41,8 +41,7 @@ class Misfit:
     """A part of the state that cannot be restored."""
 
     what: str
-    #: ``None`` if the load goes on even under ``strict``.
-    advice: str | None
+    advice: str
 
 
 class Reading:
@@ -62,6 +61,8 @@ class Reading:
         self.values: dict[str, Any] = {}
         self._wanted: list[ReadItem] = []
         self.misfits: list[Misfit] = []
+        #: The ids of the parameters that have another shape in the checkpoint.
+        self.reshaped: set[int] = set()
 
     def layouts(self, names: Collection[str]) -> dict[str, dict[str, Layout]]:
         """Returns the different layouts that the ranks had for each entry, by stored key, the lowest rank's first."""
@@ -111,6 +112,7 @@ class StoredEntry:
         self.layout = own or layouts[0]
         self._sources = {item: layout for layout in (*reversed(layouts), self.layout) for item in layout.items}
         self._wanted: set[Path] = set()
+        self.reshaped = reading.reshaped
 
     @property
     def items(self) -> Collection[Path]:
@@ -119,7 +121,7 @@ class StoredEntry:
     def key_of(self, item: Path) -> str:
         return ".".join(map(str, (self.name, *item)))
 
-    def misfit(self, what: str, advice: str | None = ANOTHER_MODEL) -> None:
+    def misfit(self, what: str, advice: str = ANOTHER_MODEL) -> None:
         self._reading.misfits.append(Misfit(what, advice))
 
     def is_shared(self, item: Path) -> bool:
