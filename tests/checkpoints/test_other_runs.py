@@ -1,13 +1,16 @@
 """A run never takes another experiment's checkpoints for its own, and never removes what another run has kept."""
 
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from flytekit import FlyteDirectory, FlyteFile, map_task, task
 
 from flytekitplugins.distributed import Distributed, DistributedError, Keep, get_context
+from flytekitplugins.distributed.adapter import input_hashes
 from flytekitplugins.distributed.config.transport import dump_config, load_config
 from tests.checkpoints.jobs import steps_in
 from tests.rigs.commands import run, without_torch, write
@@ -108,6 +111,50 @@ def test_local_files_count_by_their_content(root, tmp_path):
         train(**inputs | {"rows": rows + 1})
 
 
+@dataclass
+class Settings:
+    data: FlyteFile
+    options: dict
+
+
+@pytest.mark.usefixtures("in_this_process")
+def test_so_do_linked_folders_tensors_and_files_in_a_dataclass_and_the_order_of_a_dict_does_not(root, tmp_path):
+    def reads(folder: FlyteDirectory, weights: torch.Tensor, settings: Settings) -> int:
+        return count_on()
+
+    def call(options, fill=1.0):
+        settings = Settings(FlyteFile(str(file)), options)
+        folder = FlyteDirectory(str(tmp_path / "links"))
+        return declared(reads, root)(folder=folder, weights=torch.full([3], fill), settings=settings)
+
+    file = write(tmp_path / "data" / "a.csv", "1")
+    (tmp_path / "links").mkdir()
+    for name, target in (("train", "data"), ("loop", "links")):
+        (tmp_path / "links" / name).symlink_to(tmp_path / target)
+    assert [call({"a": 1, "b": 2}), call({"b": 2, "a": 1})] == [1, 2]
+    with pytest.raises(DistributedError, match=r"differed in settings, weights\."):
+        call({"a": 2, "b": 1}, 2.0)
+    file.write_text("2")
+    with pytest.raises(DistributedError, match=r"differed in folder, settings\."):
+        call({"a": 1, "b": 2})
+
+
+@pytest.mark.usefixtures("in_this_process")
+@pytest.mark.parametrize("limit", ["_MOST_FILES", "_MOST_BYTES"])
+def test_data_sets_that_differ_only_beyond_what_is_read_whole_are_told_apart(limit, root, tmp_path, monkeypatch):
+    def reads(folder: FlyteDirectory) -> int:
+        return count_on()
+
+    monkeypatch.setattr(input_hashes, limit, 1)
+    for version in "12":
+        write(tmp_path / version / "test", "same")
+        for number in range(100):
+            write(tmp_path / version / "train" / str(number), version)
+    assert [declared(reads, root)(folder=str(tmp_path / "1")) for _ in range(2)] == [1, 2]
+    with pytest.raises(DistributedError, match="differed in folder"):
+        declared(reads, root)(folder=str(tmp_path / "2"))
+
+
 def test_a_name_that_is_no_input_is_refused_as_the_task_is_declared(root):
     with pytest.raises(ValueError, match=r"inputs_may_change names 'step', which is no input.*It has rate, steps"):
         declared(fit, root, inputs_may_change=("step",))
@@ -134,9 +181,12 @@ def test_a_scripts_named_arguments_are_its_inputs(root, tmp_path):
     options = {"env": without_torch(tmp_path)}
     run(*command, script, "--rate", "-1", "--max-steps=2", "model.depth=3", "--layers", "1", "2", **options)
     changed = ["--rate=-2", "--max_steps", "3", "model.depth=4", "--layers", "1", "2", "--resume"]
-    assert "differed in max_steps, model.depth, rate." in run(*command, script, *changed, code=1, **options)
-    run(*command, "--inputs-may-change", "rate,max-steps,model.depth", script, *changed, **options)
-    assert steps_in(root) == [1, 2]
+    assert "differed in max_steps, model.depth, rate, resume." in run(*command, script, *changed, code=1, **options)
+    run(*command, "--inputs-may-change", "rate,max-steps,model.depth,resume", script, *changed, **options)
+    assert "differed in positional, resume." in run(*command, script, "data", *changed[:-1], code=1, **options)
+    run(*command, "--inputs-may-change", "all", script, "--rate=5", **options)
+    run(*command, shutil.copy(script, tmp_path / "evaluate.py"), "--split", "test", **options)
+    assert steps_in(root) == [3, 4]
 
 
 def test_a_checkpoint_goes_only_if_the_rule_that_it_was_saved_under_agrees(job, root):

@@ -262,8 +262,12 @@ def test_no_result_is_cached_of_another_shape_or_of_code_that_was_edited_during_
         tmp_path / "tasks.py",
         """
         import pathlib, uuid, helper
-        from flytekit import task
+        from flytekit import dynamic, task
         from flytekitplugins.distributed import Distributed, get_context
+
+        @dynamic(cache=True, cache_version="1")
+        def sweep() -> str:
+            return fit(n=3)
 
         @task(task_config=Distributed(max_restarts=1), cache=True, cache_version="1")
         def fit(n: int) -> str:
@@ -276,11 +280,13 @@ def test_no_result_is_cached_of_another_shape_or_of_code_that_was_edited_during_
     source = """
         import os, pathlib
         from flytekit import map_task
-        from tasks import fit
+        from tasks import fit, sweep
 
         os.environ["FLYTE_DISTRIBUTED_LOCAL"] = "1x2"
         assert fit(n=1).startswith("1 2") and map_task(fit)(n=[1])[0].startswith("1 2")
+        assert sweep().startswith("1 2")
         del os.environ["FLYTE_DISTRIBUTED_LOCAL"]
+        assert sweep().startswith("1 1")
         assert fit(n=1) == fit(n=1) and fit(n=1).startswith("1 1") and map_task(fit)(n=[1])[0].startswith("1 1")
 
         shrunk = fit.with_config(nnodes=9)

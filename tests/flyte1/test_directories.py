@@ -1,15 +1,16 @@
 """A returned directory has the files of every host, wherever it is in the value and whichever ranks return it."""
 
+import importlib
 import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from flytekit import FlyteDirectory, current_context, task
+from flytekit import FlyteContext, FlyteDirectory, current_context, task
 from pydantic import BaseModel
 
-from flytekitplugins.distributed import Distributed, get_context
+from flytekitplugins.distributed import Distributed, DistributedError, get_context
 
 FOUR = Distributed(nnodes=2, nproc_per_node=2)
 SHARDS = {f"shards/{rank}": f"of {rank}" for rank in range(4)}
@@ -103,3 +104,56 @@ def test_the_same_holds_for_all_ranks_values():
     for name, folder in zip("abc", (alone, result.inner.folder, listed), strict=True):
         assert content(folder) == {**SHARDS, "config": f"{name} on host 0", "config.rank-2": f"{name} on host 1"}
     assert sorted(result.by_name) == list("0123")
+
+
+@task(task_config=FOUR)
+def beside(placeholder: str) -> FlyteDirectory:
+    folder, work = Path(written("a")), current_context().working_directory
+    Path(work, "notes").touch()
+    return FlyteDirectory(str(folder.resolve()) if get_context().rank == 0 else placeholder or work)
+
+
+@pytest.mark.parametrize("placeholder", [".", "..", ""])
+def test_a_folder_behind_a_link_is_found_and_another_ranks_placeholder_adds_nothing(placeholder, tmp_path, monkeypatch):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    (tmp_path / ".env").touch()
+    monkeypatch.chdir(tmp_path / "real" if placeholder == ".." else tmp_path)
+    access = FlyteContext.current_context().file_access
+    monkeypatch.setattr(type(access), "get_random_local_directory", lambda _: tempfile.mkdtemp(dir=tmp_path / "link"))
+    assert content(beside(placeholder=placeholder)) == {**SHARDS, "config": "a on host 0"}
+
+
+def test_a_sharded_model_whose_other_shards_cannot_be_found_is_refused():
+    @task(task_config=Distributed(nproc_per_node=2))
+    def train() -> FlyteDirectory:
+        ctx, folder = get_context(), tempfile.mkdtemp(dir=current_context().working_directory)
+        ctx.init_process_group()
+        importlib.import_module("torch.distributed.checkpoint").save({str(ctx.rank): 1}, checkpoint_id=folder)
+        return FlyteDirectory(folder) if ctx.rank == 0 else None
+
+    with pytest.raises(DistributedError, match=r"would lack a part of its model: its .metadata names __1_0.distcp"):
+        train()
+
+
+@pytest.mark.parametrize("other", ["s3://another-tasks/model", "absent"])
+def test_a_ranks_directory_that_cannot_be_united_is_not_dropped(other):
+    @task(task_config=Distributed(nnodes=2, output_rank="all"))
+    def train() -> FlyteDirectory:
+        return FlyteDirectory(other if get_context().rank else written("a"))
+
+    with pytest.raises(DistributedError, match="ranks 0 and 1 returned different values for o0"):
+        train()
+
+
+class Open(BaseModel, extra="allow"):
+    name: str
+
+
+def test_nor_is_a_models_undeclared_field():
+    @task(task_config=Distributed(nnodes=2, output_rank="all"))
+    def train() -> Open:
+        return Open(name="a", **({"loss": 1} if get_context().rank else {}))
+
+    with pytest.raises(DistributedError, match="different values for the extra fields of o0"):
+        train()

@@ -6,6 +6,7 @@ of the same name on each other host.
 """
 
 import os
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 from ..checkpoints import folders
 from ..checkpoints.failures import explained
 from ..diagnosis.faults import name_some
+from ..errors import DistributedError
 from ..runtime import Worker
 from .nested import named_parts, with_parts
 from .output_types import Values, is_directory, variants_of
@@ -37,6 +39,10 @@ class _Source(NamedTuple):
     uri: str = ""
     #: Where the user wants it to go, if anywhere.
     destination: str = ""
+    #: The local folder as the rank wrote it, which it may have sent to the other hosts, as Lightning does.
+    path: str = ""
+    #: If it is the output rank's and holds a torch.distributed.checkpoint, the files that it must have.
+    shards: Sequence[str] = ()
 
 
 def unite_directories(values: dict[str, Any], root: int | None, sdk: Values, worker: Worker) -> dict[str, Any]:
@@ -58,9 +64,11 @@ def unite_directories(values: dict[str, Any], root: int | None, sdk: Values, wor
 
     def note(place: str, value: Any) -> Any:
         folder, uri = sdk.source_of(value)
-        if folder or uri:
+        if (folder or uri) and (root in (None, rank) or not _is_a_placeholder(folder, worker)):
+            source = _Source(rank, worker.place.node_rank, place, _name_of(folder, worker), uri or "")
             destination = str(getattr(value, "remote_directory", None) or "")
-            own.append(_Source(rank, worker.place.node_rank, place, _name_of(folder, worker), uri or "", destination))
+            shards = _shards_named_in(folder) if folder and rank == root else []
+            own.append(source._replace(destination=destination, path=str(folder or ""), shards=shards))
         return value
 
     convert_each(note)
@@ -70,7 +78,9 @@ def unite_directories(values: dict[str, Any], root: int | None, sdk: Values, wor
         for group in client.broadcast("matched the directories", _match(gathered, root))
     ]
     uris = _Union(groups, root, sdk, worker).store() if groups else {}
-    return convert_each(lambda place, value: sdk.directory_at(uris[place]) if place in uris else value)
+    # A directory that was no source, such as another task's, stays as it is, so that it is not taken for the union.
+    united = {each.place: sdk.directory_at(uris[each.place]) for each in own if each.place in uris}
+    return convert_each(united.get)
 
 
 def _convert(value: Any, declared: Any, place: str, convert: Callable[[str, Any], Any], sdk: Values) -> Any:
@@ -96,13 +106,25 @@ def _inner_types(kinds: Sequence[Any], key: Any) -> Iterator[Any]:
 
 
 def _name_of(folder: Path | None, worker: Worker) -> str:
-    if folder and folder.absolute().is_relative_to(worker.folder):
-        return f"{_HOST_FOLDER}{folder.absolute().relative_to(worker.folder)}"
+    if folder and folder.resolve().is_relative_to(host_folder := worker.folder.resolve()):
+        return f"{_HOST_FOLDER}{folder.resolve().relative_to(host_folder)}"
     return str(folder or "")
 
 
+def _is_a_placeholder(folder: Path | None, worker: Worker) -> bool:
+    """A rank whose value does not count may return any folder that is at hand, such as "." or "/tmp"."""
+    at_hand = (Path.cwd(), worker.folder / "work", Path(tempfile.gettempdir()), Path.home())
+    return bool(folder and any(each.resolve().is_relative_to(folder.resolve()) for each in at_hand))
+
+
+def _shards_named_in(folder: Path) -> list[str]:
+    index = folder / ".metadata"
+    names = re.findall(rb"__\d+_\d+\.distcp", index.read_bytes()) if index.is_file() else []
+    return sorted({each.decode() for each in names})
+
+
 def _match(gathered: Sequence[Any], root: int | None) -> list[list[_Source]]:
-    """Returns the sources of each directory that has several, with the one whose files count first."""
+    """Returns the sources of each directory that may not be whole, with the one whose files count first."""
     returned = [_Source(*each) for _, sources in gathered for each in sources]
     first_ranks = {node: rank for rank, (node, _) in reversed(list(enumerate(gathered)))}
     leaders = {each.place: each for each in reversed(returned) if root in (None, each.rank)}
@@ -117,8 +139,9 @@ def _match(gathered: Sequence[Any], root: int | None) -> list[list[_Source]]:
     found = []
     for leader, *others in groups.values():
         others += [
-            _Source(rank, node, leader.place, leader.name)
+            _Source(rank, node, leader.place, name)
             for node, rank in sorted(first_ranks.items())
+            for name in (leader.name, leader.name if node == leader.node else leader.path)
             if leader.name and (root is not None or (node, leader.name) not in has_returned)
         ]
         # A host's ranks mostly return one folder, which only the first of them need read.
@@ -128,7 +151,7 @@ def _match(gathered: Sequence[Any], root: int | None) -> list[list[_Source]]:
             if each.uri or (each.node, each.name) not in seen:
                 distinct.setdefault(each.uri or (each.node, each.name), each)
                 seen.add((each.node, each.name))
-        if len(distinct) > 1:
+        if len(distinct) > 1 or leader.shards:
             found.append(list(distinct.values()))
     return found
 
@@ -173,7 +196,8 @@ class _Union:
 
     def _sizes(self, folder: str) -> dict[str, int]:
         if "://" in folder:
-            return self._sdk.storage.sizes(folder)
+            # It is listed twice, since a listing can omit files without reporting an error.
+            return self._sdk.storage.sizes(folder) | self._sdk.storage.sizes(folder)
         files = {name: Path(folder, name) for name in (folders.names_in(Path(folder)) if os.path.isdir(folder) else ())}
         return {name: file.stat().st_size for name, file in files.items() if file.is_file()}
 
@@ -203,6 +227,12 @@ class _Union:
     def _plan(self, number: int, listings: dict[int, folders.Listing], described: Mapping[str, folders.Listing]) -> Any:
         """Returns the directory's URI and each (source, its file, the stored name), or ``None`` if it is whole."""
         group = self._groups[number]
+        if absent := set(group[0].shards).difference(*listings.values()):
+            raise DistributedError(
+                f"Output {group[0].place} would lack a part of its model: its .metadata names "
+                f"{name_some(sorted(absent))}, which no host has in {group[0].path}. Have all ranks save to a folder "
+                "of one name, such as one in working_directory, or have each return the folder that it has written."
+            )
         if self._root is not None and not any(files for index, files in listings.items() if index):
             return None
         owners, conflicts = folders.unite(

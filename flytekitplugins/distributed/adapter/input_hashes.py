@@ -2,12 +2,20 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
-from itertools import islice
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
+
+import msgspec
+from google.protobuf.json_format import MessageToDict
 
 #: A data set may be a local folder, and the task should not wait long for it to be read.
 _MOST_FILES, _MOST_BYTES = 10_000, 2**30
+#: Beyond those limits, one file in so many is still opened, and so much of it is read.
+_SAMPLED, _LEAST_BYTES = 100, 2**16
+#: In a dataclass or a dict, the SDKs write a file, a directory or a data frame as a dict with some of these keys.
+_KEYS_OF_A_FILE = {"path", "uri", "name", "format", "file_format", "metadata", "hash", "hash_method"}
 
 
 def short_hash(data: bytes) -> str:
@@ -15,32 +23,60 @@ def short_hash(data: bytes) -> str:
 
 
 def hash_by_content(literal: Any) -> str | None:
-    """Hashes a ``Literal`` message with its local files' content in place of their paths, if it has any.
+    """Hashes a ``Literal`` message with its local files' content in place of their paths, and its dicts in order.
 
     A path says little: the file may have been edited, and a data frame gets a new one in every run.
     """
-    copy, has_files = type(literal).FromString(literal.SerializeToString()), False
+    copy, nested = type(literal).FromString(literal.SerializeToString()), []
     for message in _messages(copy):
-        if isinstance(uri := getattr(message, "uri", None), str) and os.path.exists(
-            path := uri.removeprefix("file://")
-        ):
-            message.uri, has_files = _hash_files(path), True
-    return short_hash(copy.SerializeToString(deterministic=True)) if has_files and not literal.hash else None
+        if message.DESCRIPTOR.name == "Scalar" and message.HasField("generic"):
+            nested.append(_canonical(MessageToDict(message.generic)))
+            message.generic.Clear()
+        elif message.DESCRIPTOR.name == "Binary" and message.tag == "msgpack":
+            with suppress(msgspec.DecodeError):
+                nested.append(_canonical(msgspec.msgpack.decode(message.value)))
+                message.value = b""
+        elif isinstance(uri := getattr(message, "uri", None), str):
+            message.uri = _by_content(uri)
+    data = copy.SerializeToString(deterministic=True) + (ascii(nested).encode() if nested else b"")
+    return None if literal.hash or copy == literal else short_hash(data)
 
 
-def _messages(message: Any) -> Iterator[Any]:
-    yield message
-    for field, value in message.ListFields():
-        if field.message_type:
-            several = value.values() if hasattr(value, "items") and not hasattr(value, "ListFields") else value
-            for each in [value] if hasattr(value, "ListFields") else several:
-                yield from _messages(each) if hasattr(each, "ListFields") else ()
+def _canonical(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return list(map(_canonical, value)) if isinstance(value, list) else value
+    places = {"path", "uri"} if value.keys() <= _KEYS_OF_A_FILE else set()
+    parts = {key: _by_content(each) if key in places and isinstance(each, str) else each for key, each in value.items()}
+    return {key: _canonical(parts[key]) for key in sorted(parts, key=ascii)}
 
 
-def _hash_files(path: str) -> str:
+def _messages(value: Any) -> Iterator[Any]:
+    """Yields all protobuf messages in the value, in an order that does not depend on how it was built."""
+    parts: Iterable[Any] = ()
+    if hasattr(value, "ListFields"):
+        yield value
+        parts = [each for field, each in value.ListFields() if field.message_type]
+    elif isinstance(value, Mapping):
+        parts = [value[key] for key in sorted(value)]
+    elif not isinstance(value, str):  # A repeated field, and not a value in a map of strings.
+        parts = value
+    for part in parts:
+        yield from _messages(part)
+
+
+def _by_content(uri: str) -> str:
+    if not os.path.exists(path := uri.removeprefix("file://")):
+        return uri
     digest, left = hashlib.sha256(), _MOST_BYTES
-    for file in islice(_files_at(path), _MOST_FILES):
-        digest.update(repr((os.path.relpath(file, path), os.path.getsize(file))).encode(errors="replace"))
+    for number, file in enumerate(_files_in(path, set()) if os.path.isdir(path) else [path]):
+        digest.update(ascii(file.removeprefix(path).lstrip("/")).encode())
+        if (number >= _MOST_FILES and number % _SAMPLED) or not (os.path.isfile(file) and os.access(file, os.R_OK)):
+            continue
+        if file.endswith(".pt") and zipfile.is_zipfile(file):
+            digest.update(ascii(_torchs_records(file)).encode())
+            continue
+        digest.update(str(os.path.getsize(file)).encode())
+        left = max(left, _LEAST_BYTES)
         with open(file, "rb") as content:
             while block := content.read(min(left, 2**20)):
                 digest.update(block)
@@ -48,10 +84,16 @@ def _hash_files(path: str) -> str:
     return digest.hexdigest()
 
 
-def _files_at(path: str) -> Iterator[str]:
-    if os.path.isfile(path) and os.access(path, os.R_OK):
-        yield path
-    for parent, folders, names in os.walk(path):
-        folders.sort()
-        for name in sorted(names):
-            yield from _files_at(os.path.join(parent, name))
+def _torchs_records(file: str) -> list[tuple[str, int, int]]:
+    """A tensor input is saved under a random name, which torch writes into the archive beside a random id."""
+    with zipfile.ZipFile(file) as archive:
+        records = [(each.filename.partition("/")[2], each.file_size, each.CRC) for each in archive.infolist()]
+    return [each for each in records if each[0] != ".data/serialization_id"]
+
+
+def _files_in(folder: str, seen: set[str]) -> Iterator[str]:
+    """Follows links, and enters no folder twice."""
+    if os.access(folder, os.R_OK | os.X_OK) and (real := os.path.realpath(folder)) not in seen:
+        seen.add(real)
+        for entry in sorted(os.scandir(folder), key=lambda each: each.name):
+            yield from _files_in(entry.path, seen) if entry.is_dir() else [entry.path]

@@ -61,6 +61,8 @@ class Part:
         """Yields each place in the value, with a text that is equal for values that can be joined."""
         if (parts := named_parts(value)) is not None:
             yield place, "dict" if isinstance(value, dict) else type(value).__qualname__
+            if (extra := getattr(value, "model_extra", None)) is not None:  # Only declared fields are joined.
+                yield f"the extra fields of {place}", fingerprint(extra, self.sdk.content_of)
             for key, part in parts.items():
                 if part is None and isinstance(value, dict):
                     yield f"{place}[{key!r}] is None", ""  # The key has to reach the whole, with or without a value.

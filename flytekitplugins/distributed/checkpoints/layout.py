@@ -15,6 +15,8 @@ from ..errors import DistributedError
 from .folders import Listing
 
 FORMAT = 1
+#: In ``Origin.may_change``, it also covers the inputs that only the other run has.
+ALL_INPUTS = "*"
 #: A folder's number is its writer's generation followed by six digits that count the writer's saves.
 _SAVES_PER_GENERATION = 10**6
 _Names = tuple[str | None, tuple[str, ...], tuple[str, ...]]
@@ -35,19 +37,22 @@ class Origin:
     contents: Mapping[str, str] = field(default_factory=dict)
     #: The inputs in which this run may differ from the one whose checkpoints it continues.
     may_change: Sequence[str] = ()
+    #: The name of a script. An option that one of its runs leaves out has a default, and so is an input of both.
+    script: str | None = None
 
     def differences_from(self, other: "Origin | None") -> list[str]:
         """Returns the names of the inputs that keep this run from continuing the other."""
-        if other is None or other.run == self.run:
+        if other is None or other.run == self.run or ALL_INPUTS in self.may_change:
             return []
 
         def differs(name: str) -> bool:
-            by_content = name in self.contents and name in other.contents
-            return (
-                self.contents[name] != other.contents[name] if by_content else self.inputs[name] != other.inputs[name]
-            )
+            if name in self.contents and name in other.contents:
+                return self.contents[name] != other.contents[name]
+            return self.inputs.get(name) != other.inputs.get(name)
 
-        return sorted(filter(differs, self.inputs.keys() & other.inputs.keys() - {*self.may_change}))
+        is_one_script = self.script is not None and self.script == other.script
+        names = self.inputs.keys() | other.inputs.keys() if is_one_script else self.inputs.keys() & other.inputs.keys()
+        return sorted(filter(differs, names.difference(self.may_change)))
 
     def is_superseded_by(self, other: "Origin | None") -> bool:
         return other is not None and other.run == self.run and other.attempt > self.attempt
@@ -219,7 +224,5 @@ def decode_manifest(uri: str, data: bytes) -> Manifest:
 
 def decode_origin(uri: str, data: bytes) -> Origin:
     document = read_document(uri, data, FORMAT, run=str, attempt=int, inputs=dict)
-    contents = document.get("contents")
-    return Origin(
-        document["run"], document["attempt"], document["inputs"], contents if isinstance(contents, dict) else {}
-    )
+    contents = document["contents"] if isinstance(document.get("contents"), dict) else {}
+    return Origin(document["run"], document["attempt"], document["inputs"], contents, script=document.get("script"))

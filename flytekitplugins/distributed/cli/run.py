@@ -23,7 +23,7 @@ from click.core import ParameterSource
 from .. import signals
 from ..adapter.input_hashes import short_hash
 from ..clusters.variables import json_object
-from ..config import Distributed, SageMaker, changeable_inputs, node_range, seconds
+from ..config import Distributed, SageMaker, node_range, seconds
 from ..diagnosis.faults import Kind
 from ..errors import DistributedError
 from ..frameworks import FRAMEWORKS, devices
@@ -135,10 +135,8 @@ def _rendezvous_settings(options: Options) -> dict[str, str]:
 
 
 def _config(options: Options) -> Distributed:
-    conf, changeable = (
-        _rendezvous_settings(options),
-        list(map(_input_name, re.findall(r"[^,\s]+", options["inputs_may_change"] or ""))),
-    )
+    conf = _rendezvous_settings(options)
+    changeable = list(map(_input_name, re.findall(r"[^,\s]+", options["inputs_may_change"] or "")))
     waits = [options["join_timeout"], conf.get("join_timeout"), conf.get("timeout"), 900]
     return Distributed(
         nnodes=options["nnodes"] or 1,
@@ -194,14 +192,15 @@ def _read_ranks(option: str, text: str) -> list[int]:
 def _with_checkpoints(job: JobSpec, history: History, running: ExitStack) -> JobSpec:
     if job.config.checkpoint_dir is None:
         return job
-    from ..checkpoints.layout import Origin
+    from ..checkpoints.layout import ALL_INPUTS, Origin
     from ..checkpoints.locations import Locations, as_root
     from ..checkpoints.service import CheckpointService
     from ..checkpoints.uploader import Uploader
 
     assert isinstance(job.work, ScriptWork)
-    root, storage, inputs = as_root(os.fspath(job.config.checkpoint_dir)), plain_storage(), _inputs_of(job.work.argv)
-    origin = Origin(job.work.run_id, inputs=inputs, may_change=sorted(changeable_inputs(job.config, inputs)))
+    root, storage, argv = as_root(os.fspath(job.config.checkpoint_dir)), plain_storage(), job.work.argv
+    may_change = [ALL_INPUTS] if isinstance(allowed := job.config.inputs_may_change, bool) else allowed
+    origin = Origin(job.work.run_id, inputs=_inputs_of(argv), may_change=may_change, script=os.path.basename(argv[0]))
     service = CheckpointService(
         job.config, Locations(root), storage, origin, history, lambda: f"{root}/exported/{secrets.token_hex(8)}"
     )
@@ -212,17 +211,17 @@ def _with_checkpoints(job: JobSpec, history: History, running: ExitStack) -> Job
 
 
 def _inputs_of(argv: Sequence[str]) -> dict[str, str]:
-    """Returns a hash of the value of each of a script's named arguments: ``--rate 1``, ``--rate=1`` or ``rate=1``."""
-    values: dict[str, list[str]] = {}
-    following: list[str] = []
+    """Returns a hash of each of a script's options, such as ``--rate 1`` or ``rate=1``, and of the rest."""
+    values: dict[str, list[str]] = {"positional": []}
+    following = values["positional"]
     for argument in argv[1:]:
         if named := re.fullmatch(r"(--?[^\W\d][\w.-]*)(?:=(.*))?|\+*([^\W\d][\w.]*)=(.*)", argument, re.DOTALL):
             own = values.setdefault(_input_name(named[1] or named[3]), [])
             own += [value for value in (named[2], named[4]) if value is not None]
-            following = own if argument == named[1] else []
+            following = own if argument == named[1] else values["positional"]
         else:
             following.append(argument)
-    return {name: short_hash(ascii(each).encode()) for name, each in values.items()}
+    return {name: short_hash(ascii(each).encode()) for name, each in values.items() if each or name != "positional"}
 
 
 def _input_name(option: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from flytekit import ExecutionParameters, FlyteContext, FlyteDirectory, FlyteFile, PodTemplate, PythonFunctionTask
 from flytekit.core.array_node_map_task import ArrayNodeMapTask
+from flytekit.core.base_task import Task
 from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.context_manager import FlyteEntities
 from flytekit.core.data_persistence import FileAccessProvider
@@ -21,6 +22,8 @@ from flytekit.models.literals import Literal, LiteralMap
 from flytekit.types.directory.types import FlyteDirToMultipartBlobTransformer
 from flytekit.types.file.file import FlyteFilePathTransformer
 from flytekit.utils.asyn import run_sync
+
+from ..adapter import caching
 
 T = TypeVar("T")
 
@@ -123,21 +126,22 @@ def inspect_map_tasks(kind: type[T], inspect: Callable[[T, Any], None]) -> None:
         mapper_class.__init__ = followed(mapper_class.__init__)  # type: ignore[method-assign]
 
 
-@contextmanager
-def guarding_cache(task: Any, is_cacheable: Callable[[], bool]) -> Iterator[None]:
-    """In the block, the local cache is read and filled for that task only at moments at which ``is_cacheable()``."""
-    if not task.metadata.cache:
-        yield
-        return
+@functools.cache
+def guard_local_cache() -> None:
+    """From now on, a local call reads and fills the cache only if the distributed tasks in it run as declared."""
+    local_execute = Task.local_execute
+
+    @functools.wraps(local_execute)
+    def noted(task: Task, ctx: FlyteContext, /, **kwargs: Any) -> Any:
+        with caching.calling(getattr(getattr(task, "_run_task", task), "task_config", None)):  # map_task wraps one.
+            return local_execute(task, ctx, **kwargs)
 
     def guarded(use: Callable[..., Any]) -> Any:
-        return staticmethod(lambda name, *rest: use(name, *rest) if name != task.name or is_cacheable() else None)
+        return staticmethod(lambda *args, **kwargs: use(*args, **kwargs) if caching.may_use_cache() else None)
 
-    with ExitStack() as patches:
-        for method in ("get", "set"):
-            patches.callback(setattr, LocalTaskCache, method, vars(LocalTaskCache)[method])
-            setattr(LocalTaskCache, method, guarded(getattr(LocalTaskCache, method)))
-        yield
+    Task.local_execute = noted  # type: ignore[method-assign,assignment]
+    for method in ("get", "set"):
+        setattr(LocalTaskCache, method, guarded(getattr(LocalTaskCache, method)))
 
 
 def copy_of(task: PythonFunctionTask[Any], name: str, config: object) -> Any:

@@ -16,7 +16,6 @@ from flytekit.core.tracker import extract_task_module
 from flytekit.models.task import K8sPod
 from flytekit.models.types import SimpleType
 
-from ..adapter.caching import is_cacheable
 from ..config import Distributed, changeable_inputs
 from ..config.input_fields import check_fields, fields_in
 from ..config.transport import CONFIG_VARIABLE, dump_config, load_config
@@ -72,6 +71,7 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
             self.metadata.annotations = {**(given.annotations or {}), **self._declared_annotations}
         internals.adjust_overriding_templates(RegisteredTask, RegisteredTask.overriding_template)
         internals.inspect_map_tasks(RegisteredTask, RegisteredTask.adopt_mapper)
+        internals.guard_local_cache()
 
     def with_config(self: T, **fields: Any) -> T:
         """A task with the same function, a name of its own, and these fields of ``Distributed`` changed."""
@@ -175,16 +175,14 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         super().__setattr__(name, value)
 
     def local_execute(self, ctx: FlyteContext, **kwargs: Any) -> Any:
-        return self._execute_locally(self, super().local_execute, ctx, **kwargs)
+        return self._execute_locally(super().local_execute, ctx, **kwargs)
 
     def _execute_mapper_locally(self, mapper: Any, ctx: FlyteContext, /, **kwargs: Any) -> Any:
-        return self._execute_locally(mapper, partial(type(mapper).local_execute, mapper), ctx, **kwargs)
+        return self._execute_locally(partial(type(mapper).local_execute, mapper), ctx, **kwargs)
 
-    def _execute_locally(self, caller: Any, execute: Callable[..., Any], ctx: FlyteContext, /, **kwargs: Any) -> Any:
-        """``caller`` is this task or a ``map_task`` of it, either of which may have flytekit's local cache."""
+    def _execute_locally(self, execute: Callable[..., Any], ctx: FlyteContext, /, **kwargs: Any) -> Any:
         reseed_paths()  # The inputs are converted before dispatch_execute().
-        with internals.guarding_cache(caller, partial(is_cacheable, self.task_config)):
-            result = execute(ctx, **kwargs)
+        result = execute(ctx, **kwargs)
 
         # A local @dynamic is never compiled, so an override there would be dropped without a word.
         def with_overrides(*args: object, task_config: object = None, **kwargs: object) -> Any:

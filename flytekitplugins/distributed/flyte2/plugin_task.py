@@ -14,7 +14,6 @@ from flyte.models import SerializationContext
 
 from .. import signals
 from ..adapter import sources
-from ..adapter.caching import is_cacheable
 from ..config import Distributed, Kubernetes, grace_seconds, node_range, seconds
 from ..config.input_fields import check_fields
 from ..config.on_kubernetes import SHORTEST_TTL, TIME_TO_REPORT
@@ -48,8 +47,7 @@ class DistributedTemplate(AsyncFunctionTaskTemplate[..., Any, Any]):
             self.resources = replace(self.resources or flyte.Resources(), shm="auto")
         self._leave_time_to_save(math.ceil(grace_seconds(config)) + TIME_TO_REPORT)
         sources.record_imports()
-        if isinstance(self.cache, flyte.Cache) and self.cache.is_enabled():
-            private_names.guard_local_cache(_is_cacheable)
+        private_names.guard_local_cache()
         # A local run calls execute() on another thread, which cannot set a handler.
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             signals.exit_on_sigterm()
@@ -93,11 +91,6 @@ def _refuse_what_a_jobset_lacks(name: str, config: Distributed) -> None:
             f"{name} has nnodes={config.nnodes!r}, but Flyte 2 runs the hosts as a JobSet, which fails as soon as it "
             "loses a pod. Give nnodes one number, and set retries so that the task resumes from its checkpoint."
         )
-
-
-def _is_cacheable(task: object) -> bool:
-    config = getattr(task, "plugin_config", None)
-    return not isinstance(config, Distributed) or is_cacheable(config)
 
 
 def _has_short_text(kind: object) -> bool:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import flyte.storage
@@ -15,6 +14,8 @@ from flyte.models import NativeInterface, TaskContext
 from flyte.report import Report
 from flyte.syncify import syncify
 from flyteidl2.task import common_pb2
+
+from ..adapter import caching
 
 __all__ = ["DefaultTaskResolver", "Report"]
 
@@ -45,24 +46,20 @@ def noting_uploads() -> Iterator[dict[str, str]]:
 
 
 @functools.cache
-def guard_local_cache(is_cacheable: Callable[[Any], bool]) -> None:
-    """From now on, a local run reads and fills the cache only at moments at which ``is_cacheable(task)``."""
+def guard_local_cache() -> None:
+    """From now on, a local call reads and fills the cache only if the distributed tasks in it run as declared."""
     from flyte._internal.controllers._local_controller import LocalController
     from flyte._persistence._task_cache import LocalTaskCache
 
-    submitted: ContextVar[Any] = ContextVar("submitted", default=None)
     submit = LocalController.submit
 
     async def submit_and_note(controller: Any, task: Any, /, *arguments: Any, **options: Any) -> Any:
-        token = submitted.set(task)
-        try:
+        with caching.calling(getattr(task, "plugin_config", None)):
             return await submit(controller, task, *arguments, **options)
-        finally:
-            submitted.reset(token)
 
     def guarded(use: Callable[..., Any]) -> Any:
         async def use_if_cacheable(*arguments: Any) -> Any:
-            return await use(*arguments) if is_cacheable(submitted.get()) else None
+            return await use(*arguments) if caching.may_use_cache() else None
 
         return staticmethod(use_if_cacheable)
 

@@ -216,13 +216,19 @@ def size(call: str) -> str:
     return f"{get_context().world_size} {random.random()}"
 
 
+@flyte.TaskEnvironment("caller").task(cache="auto")
+def calls_size(call: str) -> str:
+    return size(call)
+
+
 def case_a_run_in_another_shape_is_not_cached():
-    call, os.environ["FLYTE_DISTRIBUTED_LOCAL"] = str(time.time()), "1x3"
-    try:
-        assert run(size, call)[0].startswith("3 ")
-    finally:
-        del os.environ["FLYTE_DISTRIBUTED_LOCAL"]
-    assert (first := run(size, call)[0]).startswith("2 ") and run(size, call)[0] == first
+    for task in (size, calls_size):
+        call, os.environ["FLYTE_DISTRIBUTED_LOCAL"] = str(time.time()), "1x3"
+        try:
+            assert run(task, call)[0].startswith("3 ")
+        finally:
+            del os.environ["FLYTE_DISTRIBUTED_LOCAL"]
+        assert (first := run(task, call)[0]).startswith("2 ") and run(task, call)[0] == first
 
 
 @two.task(retries=3)

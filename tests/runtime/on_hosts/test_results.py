@@ -91,3 +91,8 @@ def test_a_workflow_hands_a_model_that_is_sharded_over_the_hosts_disks_to_a_plai
     model = cluster.run(file, "train", {"seed": 3}).literals["o0"]
     assert cluster.store.list(model.scalar.blob.uri) == [".metadata", "__0_0.distcp", "__1_0.distcp"]
     assert cluster.run(file, "is_whole", {"model": model, "seed": 3}).outputs == {"o0": True}
+
+
+def test_the_shards_are_also_found_if_all_hosts_write_to_rank_0s_path(cluster):
+    model = cluster.run(JOBS.with_name("handing_over.py"), "to_rank_0s_path", {}).literals["o0"]
+    assert cluster.store.list(model.scalar.blob.uri) == [".metadata", "__0_0.distcp", "__1_0.distcp"]
