@@ -325,7 +325,8 @@ def metrics():
 def namesakes():
     model, other = nn.Linear(WIDTH, WIDTH), torch.ones(WIDTH, requires_grad=True)
     model.register_forward_hook(lambda _, __, output: output * other)
-    return training(model, optim.Adam([*model.parameters(), other]), shared=True, bias=other)
+    optimizer = optim.Adam([*model.parameters(), other])
+    return training(model, optimizer, shared=True, before=lambda _: optimizer.zero_grad(), bias=other)
 
 
 def sharded(model=None, over=None):

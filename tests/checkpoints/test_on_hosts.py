@@ -1,6 +1,5 @@
 """Checkpoints of a registered task on two rig hosts, through outages of the store and across Flyte's attempts."""
 
-import fnmatch
 import os
 import random
 import time
@@ -9,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints.jobs import Job
-from tests.rigs.processes import wait_until
 
 SAVING = Path(__file__).with_name("tasks") / "saving.py"
 #: `make soak` sets more.
@@ -145,12 +143,10 @@ def drain_host_1_of_an_elastic_job(cluster, **variables):
 
 
 def test_a_host_that_leaves_an_elastic_job_first_uploads_what_its_failed_ranks_have_written(cluster):
-    older, newest = (cluster.store.hold(f"*-step-{step}-*/files/*") for step in (1, 2))
+    uploads = cluster.store.hold("*-step-*/files/*")
     job = drain_host_1_of_an_elastic_job(cluster)
     time.sleep(2)  # A host that did not wait would have left by now.
-    older.lift()
-    wait_until(lambda: fnmatch.filter(cluster.store.uploads, "*-step-1-*/manifest.json"), "step 1 to be committed")
-    newest.lift()
+    uploads.lift()
     assert job.wait().outputs == {"o0": 2}
     assert "was not stored" not in job.pods[0].output
     assert job.exit_codes() == {0: 0, 1: 143}

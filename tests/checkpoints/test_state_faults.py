@@ -174,7 +174,7 @@ def test_an_optimizer_for_fewer_parameters_than_the_run_has_trained_is_refused()
     with fake_context() as ctx:
         ctx.save_state(1, {"model": model, "optimizer": torch.optim.Adam(model.parameters(), lr=0.5)})
         state = {"model": model, "optimizer": torch.optim.Adam(model[1].parameters())}
-        with pytest.raises(DistributedError, match=r"'optimizer' also trains 0.bias, 0.weight"):
+        with pytest.raises(DistributedError, match=r"'optimizer' trains more parameters, such as 0.bias"):
             ctx.load_state(state)
         assert ctx.load_state(state, strict=False) == 1 and state["optimizer"].param_groups[0]["lr"] == 0.5
 

@@ -49,6 +49,7 @@ from .function import RankSettings
 from .input_hashes import hash_by_content, short_hash
 from .pages import HistoryWithTabs
 from .prefix import Prefix
+from .reference import imports
 from .requeues import BatchPlace
 from .sources import edited_files
 
@@ -281,7 +282,10 @@ class TaskCall(ABC):
 
     def _preload(self) -> tuple[str, ...]:
         # The framework comes first: torch touches every module as it loads, which would wake an SDK's lazy ones.
-        return (*FRAMEWORKS[self._config.framework].preload(), self.rank_imports)
+        modules = FRAMEWORKS[self._config.framework].preload()
+        # Other code may set a variable that the framework reads as it loads, and only then import it.
+        is_needed = modules and imports(self._facts.module, modules[0])
+        return (*(modules if is_needed else ()), self.rank_imports)
 
 
 def _age() -> float:

@@ -15,6 +15,8 @@ class CallFacts:
     """What an SDK knows of one call."""
 
     name: str
+    #: The name of the function's module.
+    module: str
     config: Distributed
     storage: Storage
     #: ``None`` in a local run.

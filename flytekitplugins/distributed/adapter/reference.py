@@ -113,6 +113,23 @@ def refer_to(task: Any, home: str, kind: type, is_it: Callable[[Any], bool], *el
         ) from error
 
 
+def imports(module: str, package: str) -> bool:
+    """Whether a loaded module's globals show that it imports the package, by itself or through other modules."""
+    # Flyte and this plugin import a framework only where they find it loaded.
+    skipped = {*sys.stdlib_module_names, "flyte", "flytekit", "flytekitplugins"}
+    pending, seen = [module], {module}
+    while pending:
+        for value in list(getattr(sys.modules.get(pending.pop()), "__dict__", {}).values()):
+            is_defined = type(value) is FunctionType or issubclass(type(value), type)
+            name = value.__name__ if type(value) is ModuleType else (value if is_defined else type(value)).__module__
+            if (top := str(name).partition(".")[0]) == package:
+                return True
+            if name not in seen and top not in skipped:
+                seen.add(name)
+                pending.append(name)
+    return False
+
+
 def _file_of(module: ModuleType | None) -> str | None:
     file = getattr(module, "__file__", None)
     return os.path.abspath(file) if file and os.path.isfile(file) else None

@@ -37,6 +37,7 @@ def execute(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralM
         return submit(task, ctx, inputs)
     facts = CallFacts(
         name=task.name,
+        module=task.task_function.__module__,
         config=config,
         storage=storage_of(ctx),
         prefix=FlytekitPrefix.of(ctx) if is_registered else None,

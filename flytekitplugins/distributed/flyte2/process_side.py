@@ -44,6 +44,7 @@ async def execute(task: Template, config: Distributed, values: dict[str, Any]) -
     inputs, is_in_pod = await private_names.inputs_of(context, task.interface, values), context.mode == "remote"
     facts = CallFacts(
         name=task.name,
+        module=task.func.__module__,
         config=config,
         storage=storage,
         prefix=Flyte2Prefix.of(context, storage) if is_in_pod else None,

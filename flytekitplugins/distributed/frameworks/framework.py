@@ -52,7 +52,7 @@ class Framework:
 
     @staticmethod
     def preload() -> tuple[str, ...]:
-        """The modules for the fork server to import. It is asked in the task process.
+        """The modules for the fork server to import, if the task's module imports the first of them.
 
         A package that starts threads as it loads, as TensorFlow and JAX do, cannot be preloaded.
         """

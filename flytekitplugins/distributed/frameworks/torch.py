@@ -44,7 +44,6 @@ class Torch(Framework):
 
     @staticmethod
     def preload() -> tuple[str, ...]:
-        # Code that has not imported torch yet may set a variable that torch reads as it loads, or may never need it.
         return tuple(name for name in ("torch", "torch._dynamo") if sys.modules.get(name))
 
     @staticmethod
@@ -191,7 +190,7 @@ def noticing_late_variables(warn: Callable[[str], None]) -> Iterator[None]:
             if before is not None and re.fullmatch(pattern, name) and before.get(name) != value:
                 warn(
                     f"The script set {name}={value} too late, since torch had been imported before it began. Set it "
-                    "with @task(environment=...), or do not import torch before the task is called."
+                    "with @task(environment=...), or do not import torch in the task's file."
                 )
 
 

@@ -106,11 +106,12 @@ def test_under_enroots_hook_a_task_that_names_no_hosts_has_a_rank_on_each_node(n
 
 
 @pytest.fixture
-def mpi_command(script):
+def mpi_command(script, tmp_path):
     require_module("mpi4py")
     require_program("mpirun")
     require_sshd()
-    return [*script.command("--framework=mpi", "--nproc-per-node=2"), "mpi"]
+    home = f"HOME={tmp_path}"  # As on a real cluster, the nodes share it, and with it the job's secret.
+    return ["env", home, *script.command("--framework=mpi", "--nproc-per-node=2"), "mpi"]
 
 
 def test_mpirun_ignores_slurms_allocation_and_the_ranks_keep_its_variables(network, script, mpi_command):

@@ -43,7 +43,8 @@ def _with_containers_of(present: Any, stored: Any) -> Any:
     merged, keys = copy.copy(present), {str(key): key for key in present}
     merged.clear()
     for key, part in {**{key: None for key in present if not keys_in(present[key])}, **stored}.items():
-        merged[own] = _with_containers_of(present.get(own := keys.get(key, key)), part)
+        own = keys.get(key, key)
+        merged[own] = _with_containers_of(present.get(own), part)
     return merged
 
 

@@ -13,7 +13,6 @@ from torch import nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.nn.parameter import is_lazy
 
-from ...diagnosis.faults import name_some
 from .entries import Restore, StateEntry, nothing, want_parameter
 from .modules import CHECKPOINTED, COMPILED
 from .reading import StoredEntry
@@ -157,7 +156,7 @@ class OptimizerEntry(StateEntry):
             # The run may have put more parameters into a group, or have made a new optimizer for more of them.
             kept = (name for name, index in places if index < count and (stored.own or name in by_name))
             if dropped := sorted(set(kept) - present.keys()):
-                stored.misfit(f"its {self.name!r} also trains {name_some(dropped, 4)}", _REBUILD)
+                stored.misfit(f"its {self.name!r} trains more parameters, such as {dropped[0]}", _REBUILD)
             return [
                 {**group, "params": [by_name[name] for name in group["params"]]} for _, group in sorted(added.items())
             ]
