@@ -159,7 +159,8 @@ class World:
         except DistributedError as error:
             # A job that overstays its grace period, or has seemed dead, may find its unfinished save removed.
             is_given_up = member.job.store.notice.stopping or member.was_frozen
-            assert fault in FAILING or (is_given_up and "lost" in str(error)), error
+            is_refused = "Every checkpoint is damaged" in str(error) and self.sees_only_spoilt(member)
+            assert fault in FAILING or is_refused or (is_given_up and "lost" in str(error)), error
             assert fault != "outage" or error.retryable
             self.restart(member)
         finally:
@@ -215,6 +216,8 @@ class World:
 
     def spoil_the_newest(self, member):
         """A job finds a wrong byte in the checkpoint that it has loaded, and must get an older one instead."""
+        if self.sees_only_spoilt(member):
+            return
         member.answers.forget()
         self.note_arrival(member)
         member.is_acting = True
@@ -236,6 +239,14 @@ class World:
         member.answers.withdraw(save.folder)
         member.job.store.mark_damaged(save.folder, raised.value.file)
         assert self.save_of(latest(member)) in self.newest_for(member), "it did not go on from the one before"
+
+    def can_see(self, member, save):
+        """With a root each, an attempt cannot see those after it, which may have removed all its good checkpoints."""
+        return self.shares_a_folder or self.members.index(save.member) <= self.members.index(member)
+
+    def sees_only_spoilt(self, member):
+        good, spoilt = (any(self.can_see(member, each) for each in saves) for saves in (self.present, self.spoilt))
+        return spoilt and not good
 
     def stop(self, member):
         member.job.store.notice.stop()
@@ -356,9 +367,8 @@ class World:
             return own[-1:]
         if self.shares_a_folder or member is self.members[-1]:
             return self.newest()
-        # With a root each, an attempt cannot see those after it.
-        seen = [save for save in self.finished if self.members.index(save.member) <= self.members.index(member)]
-        if any(self.members.index(save.member) > self.members.index(member) for save in self.finished):
+        seen = [save for save in self.finished if self.can_see(member, save)]
+        if seen != self.finished:
             return [None, *seen]
         return self.newest()
 
