@@ -129,7 +129,7 @@ def test_starting_afresh_beside_damaged_checkpoints_is_an_error(job, root):
     writer = job()
     for folder in [writer.save(step, {"state": "s", "other": "o"}) for step in (1, 2)]:
         DAMAGES["no file"](folder)
-    with pytest.raises(DistributedError, match=r"Every checkpoint is damaged.*step-2.*step-1.*remove those") as raised:
+    with pytest.raises(DistributedError, match=r"Every checkpoint is damaged.*step-2.*step-1.*remove them") as raised:
         job().step()
     assert not raised.value.retryable
     assert steps_in(root) == [1, 2]

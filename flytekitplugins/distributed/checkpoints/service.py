@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from ..config import Distributed, grace_seconds
+from ..diagnosis.faults import name_some
 from ..errors import DamagedCheckpoint, DistributedError
 from ..log import logger
 from ..monitor.observer import Observer, guarded
@@ -103,14 +104,21 @@ class CheckpointService(Service):
         await self._saves.wait_for_host(name)
 
     async def outlook(self, limit: float) -> str:
+        newest, other_inputs = self._store.newest, list[str]()
         try:
-            # Not on the store's thread, which may be held by the very outage that has ended the job.
-            newest = self._store.newest or await asyncio.wait_for(on_daemon_thread(partial(self._search, limit)), limit)
+            if newest is None:
+                # Not on the store's thread, which may be held by the very outage that has ended the job.
+                newest, other_inputs = await asyncio.wait_for(on_daemon_thread(partial(self._search, limit)), limit)
         except Exception as error:
             why = str(error) or "the store did not answer in time"
             return f"It is not known which checkpoint another attempt would resume from: {why:.300}"
         if newest is None:
             return "Another attempt would find no checkpoint of save_checkpoint() or save_state() to resume from."
+        if other_inputs:
+            return (
+                f"Another attempt would be refused the checkpoint of step {newest.step}, whose run differed in "
+                f"{name_some(other_inputs)}."
+            )
         if not self._is_kept_for_next_attempt:
             return (
                 f"The newest checkpoint is that of step {newest.step}, at {newest.uri}. Without checkpoint_dir, "
@@ -123,12 +131,14 @@ class CheckpointService(Service):
         self._is_closed = True
         self._threads.close()
 
-    def _search(self, limit: float) -> Folder | None:
+    def _search(self, limit: float) -> tuple[Folder | None, list[str]]:
+        """Returns the newest checkpoint, and the names of the inputs that keep this run from resuming from it."""
         storage = self._storage.hurried(limit / 2)
         roots = self._locations.find_roots(storage)
         found, _ = (catalog := Catalog(storage)).newest((*roots.own, *roots.recovered))
-        is_usable = found and not self._origin.differences_from(catalog.origin(found.folder.origin))
-        return found.folder if found and is_usable else None
+        if found is None:
+            return None, []
+        return found.folder, self._origin.differences_from(catalog.origin(found.folder.origin))
 
     async def _export(self, folder: Folder) -> str:
         def is_wanted() -> bool:

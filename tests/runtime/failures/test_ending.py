@@ -166,10 +166,16 @@ def test_a_save_that_the_grace_period_cuts_off_is_not_where_the_next_attempt_res
 
 
 def test_a_failure_counts_the_upload_that_it_left_in_flight_and_earlier_runs_saves(tmp_path, verdicts, capsys):
-    options = {"folder": str(tmp_path), "verdicts": verdicts}
+    options = {"folder": str(tmp_path), "verdicts": verdicts, "inputs_may_change": ["acts"]}
     assert ending_after("saves", "saves in the background", "raises", **options).endswith(resumes_from(2))
     assert ending_after("raises", **options).endswith(resumes_from(2))
     assert capsys.readouterr().err.count(resumes_from(2)) == 2
+
+
+def test_a_failure_promises_no_resume_from_a_run_with_other_inputs(tmp_path, verdicts):
+    options = {"folder": str(tmp_path), "verdicts": verdicts}
+    assert ending_after("saves", "raises", **options).endswith(resumes_from(1))
+    assert ending_after("raises", **options).endswith("refused the checkpoint of step 1, whose run differed in acts.")
 
 
 def test_a_local_run_without_checkpoint_dir_promises_no_resume(verdicts):
