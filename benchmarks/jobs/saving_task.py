@@ -24,6 +24,7 @@ class PluginSaver:
         return get_context().load_state(self._state) or 0
 
 
-@task(task_config=Distributed(**json.loads(os.environ["BENCHMARK_TASK"])["config"]))
+# Each launch has another folder for its findings, also one that resumes from the launch before it.
+@task(task_config=Distributed(inputs_may_change=["folder"], **json.loads(os.environ["BENCHMARK_TASK"])["config"]))
 def work(workload: str, folder: str, size: int) -> None:
     saving.run(workload, folder, size, PluginSaver)
