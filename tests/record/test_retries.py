@@ -3,6 +3,8 @@
 import json
 import re
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -52,6 +54,17 @@ def test_the_time_split_agrees_with_what_the_job_and_the_test_have_measured(clus
     assert (round(points[0].step), round(points[-1].step)) == (1, 120)
     (tmp_path / "deck.html").write_bytes(deck := job.files()["deck.html"])
     assert b"in 3 attempts" in deck and re.search(rb"<code>s3://[^<]*/logs-\w+</code>", deck)
+
+
+def test_an_attempt_is_dated_from_the_start_of_its_process_to_a_tick_of_the_kernel():
+    program = (
+        "import time; began = time.monotonic()\n"
+        "from flytekitplugins.distributed.adapter.calls import _age\n"
+        "print(began, time.monotonic(), _age(), time.monotonic())"
+    )
+    launched, tick = time.monotonic(), 0.01
+    began, before, age, after = map(float, subprocess.check_output([sys.executable, "-c", program]).split())
+    assert before - began <= age <= after - launched + 2 * tick
 
 
 def test_the_curves_outlive_a_host_0_that_is_killed_and_started_again(cluster):

@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -289,7 +290,11 @@ class TaskCall(ABC):
 
 
 def _age() -> float:
-    return float(time.time() - psutil.Process().create_time())
+    """For how many seconds this process has been running."""
+    # psutil dates a process from the boot, whose date Linux rounds down to a whole second. The uptime is exact.
+    boot = psutil.boot_time()
+    uptime = time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else time.time() - boot
+    return float(uptime - (psutil.Process().create_time() - boot))
 
 
 def _asks_for_gpus(facts: CallFacts, placement: Placement) -> bool:
