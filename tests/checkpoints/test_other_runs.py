@@ -1,5 +1,6 @@
 """A run never takes another experiment's checkpoints for its own, and never removes what another run has kept."""
 
+import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -153,6 +154,41 @@ def test_data_sets_that_differ_only_beyond_what_is_read_whole_are_told_apart(lim
     assert [declared(reads, root)(folder=str(tmp_path / "1")) for _ in range(2)] == [1, 2]
     with pytest.raises(DistributedError, match="differed in folder"):
         declared(reads, root)(folder=str(tmp_path / "2"))
+
+
+@pytest.mark.usefixtures("in_this_process")
+@pytest.mark.parametrize("limit", ["_MOST_FILES", "_MOST_BYTES"])
+@pytest.mark.parametrize("is_copied", [True, False])
+def test_an_edit_at_the_end_of_a_large_data_set_is_refused(limit, is_copied, root, tmp_path, monkeypatch):
+    def reads(folder: FlyteDirectory) -> int:
+        return count_on()
+
+    def call():
+        return declared(reads, root)(folder=FlyteDirectory(str(data), remote_directory=None if is_copied else False))
+
+    monkeypatch.setattr(input_hashes, limit, 1)
+    data, beginning = tmp_path / "data", "x" * 2**17
+    write(data / "a", "read whole")
+    write(data / "b", beginning + "1")
+    os.utime(data / "b", (1, 1))
+    assert call() == 1
+    os.utime(data / "a", (2, 2))
+    assert call() == 2
+    write(data / "b", beginning + "2")
+    with pytest.raises(DistributedError, match="differed in folder"):
+        call()
+
+
+@pytest.mark.parametrize("limit", ["_MOST_FILES", "_MOST_BYTES"])
+def test_without_dates_a_sample_knows_a_copy_of_a_data_set_from_another_set(limit, tmp_path, monkeypatch):
+    monkeypatch.setattr(input_hashes, limit, 1)
+    hashes = []
+    for time, version in enumerate("112"):
+        for number in range(101):
+            write(file := tmp_path / str(time) / str(number), (version if number else "0") * 2**17)
+            os.utime(file, (time, time))
+        hashes.append(input_hashes._by_content(str(file.parent), raw_prefix=str(tmp_path / "raw"), dated=False))
+    assert hashes[0] == hashes[1] != hashes[2]
 
 
 def test_a_name_that_is_no_input_is_refused_as_the_task_is_declared(root):

@@ -226,8 +226,9 @@ class TaskCall(ABC):
         may_change = changeable_inputs(config, facts.inputs)
         # Reading the inputs' files takes time, and only a place that outlasts the call needs it.
         may_be_compared = plan.leads and (config.checkpoint_dir is not None or batch_job(os.environ))
+        # A batch job finds its checkpoints by these hashes, and may copy its data anew after a requeue.
         contents = {
-            name: hash_by_content(each)
+            name: hash_by_content(each, raw_prefix=facts.raw_prefix, dated=config.checkpoint_dir is not None)
             for name, each in facts.inputs.items()
             if may_be_compared and name not in may_change
         }

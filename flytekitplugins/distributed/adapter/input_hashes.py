@@ -2,9 +2,12 @@
 
 import hashlib
 import os
+import sys
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -22,32 +25,36 @@ def short_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def hash_by_content(literal: Any) -> str | None:
+def hash_by_content(literal: Any, *, raw_prefix: str, dated: bool) -> str | None:
     """Hashes a ``Literal`` message with its local files' content in place of their paths, and its dicts in order.
 
     A path says little: the file may have been edited, and a data frame gets a new one in every run.
+
+    What the SDK has written for this run, under ``raw_prefix``, is read whole. Large data in any other place is
+    sampled, and with ``dated`` a file that is not read whole also counts by its modification time.
     """
+    by_content = partial(_by_content, raw_prefix=raw_prefix, dated=dated)
     copy, nested = type(literal).FromString(literal.SerializeToString()), []
     for message in _messages(copy):
         if message.DESCRIPTOR.name == "Scalar" and message.HasField("generic"):
-            nested.append(_canonical(MessageToDict(message.generic)))
+            nested.append(_canonical(MessageToDict(message.generic), by_content))
             message.generic.Clear()
         elif message.DESCRIPTOR.name == "Binary" and message.tag == "msgpack":
             with suppress(msgspec.DecodeError):
-                nested.append(_canonical(msgspec.msgpack.decode(message.value)))
+                nested.append(_canonical(msgspec.msgpack.decode(message.value), by_content))
                 message.value = b""
         elif isinstance(uri := getattr(message, "uri", None), str):
-            message.uri = _by_content(uri)
+            message.uri = by_content(uri)
     data = copy.SerializeToString(deterministic=True) + (ascii(nested).encode() if nested else b"")
     return None if literal.hash or copy == literal else short_hash(data)
 
 
-def _canonical(value: Any) -> Any:
+def _canonical(value: Any, by_content: Callable[[str], str]) -> Any:
     if not isinstance(value, dict):
-        return list(map(_canonical, value)) if isinstance(value, list) else value
+        return [_canonical(each, by_content) for each in value] if isinstance(value, list) else value
     places = {"path", "uri"} if value.keys() <= _KEYS_OF_A_FILE else set()
-    parts = {key: _by_content(each) if key in places and isinstance(each, str) else each for key, each in value.items()}
-    return {key: _canonical(parts[key]) for key in sorted(parts, key=ascii)}
+    parts = {key: by_content(each) if key in places and isinstance(each, str) else each for key, each in value.items()}
+    return {key: _canonical(parts[key], by_content) for key in sorted(parts, key=ascii)}
 
 
 def _messages(value: Any) -> Iterator[Any]:
@@ -64,13 +71,18 @@ def _messages(value: Any) -> Iterator[Any]:
         yield from _messages(part)
 
 
-def _by_content(uri: str) -> str:
+def _by_content(uri: str, *, raw_prefix: str, dated: bool) -> str:
     if not os.path.exists(path := uri.removeprefix("file://")):
         return uri
-    digest, left = hashlib.sha256(), _MOST_BYTES
+    is_copy = Path(path).is_relative_to(raw_prefix.removeprefix("file://"))
+    most_files, left = (sys.maxsize, sys.maxsize) if is_copy else (_MOST_FILES, _MOST_BYTES)
+    digest = hashlib.sha256()
     for number, file in enumerate(_files_in(path, set()) if os.path.isdir(path) else [path]):
         digest.update(ascii(file.removeprefix(path).lstrip("/")).encode())
-        if (number >= _MOST_FILES and number % _SAMPLED) or not (os.path.isfile(file) and os.access(file, os.R_OK)):
+        if number >= most_files and number % _SAMPLED:
+            digest.update(_date(file) if dated else b"")
+            continue
+        if not (os.path.isfile(file) and os.access(file, os.R_OK)):
             continue
         if file.endswith(".pt") and zipfile.is_zipfile(file):
             digest.update(ascii(_torchs_records(file)).encode())
@@ -81,7 +93,13 @@ def _by_content(uri: str) -> str:
             while block := content.read(min(left, 2**20)):
                 digest.update(block)
                 left -= len(block)
+            if dated and content.read(1):
+                digest.update(_date(file))
     return digest.hexdigest()
+
+
+def _date(file: str) -> bytes:
+    return str(os.path.getmtime(file)).encode() if os.path.isfile(file) else b""
 
 
 def _torchs_records(file: str) -> list[tuple[str, int, int]]:
