@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from flytekitplugins.distributed.limits import LIMITS
+from tests.rigs.startup.time_limits import follow_environment, variable
+
 # Before anything can build an AWS client: no metadata look-up, and no endpoint but loopback.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -27,6 +30,21 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames) and not item.get_closest_marker("smoke"):
             item.add_marker(pytest.mark.slow)
+
+
+follow_environment(LIMITS)
+
+
+@pytest.fixture
+def time_limits(monkeypatch):
+    """``time_limits(standstill=0.5)`` sets limits of ``limits.py`` here and in every process that the test starts."""
+
+    def set_limits(**seconds):
+        for name, value in seconds.items():
+            assert hasattr(LIMITS, name), f"There is no time limit {name!r}."
+            monkeypatch.setenv(variable(name), str(value))
+
+    return set_limits
 
 
 def pytest_addoption(parser):

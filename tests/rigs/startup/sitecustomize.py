@@ -9,6 +9,9 @@ import gc
 import os
 import sys
 
+from time_limits import ImportHook
+
+sys.meta_path.insert(0, ImportHook())
 gc.set_threshold(100_000)
 
 # Ranks and scripts keep their last collection, because tests check that they exit as any Python program does.
