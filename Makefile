@@ -9,7 +9,7 @@ demo: $(VENV)/.demo
 	$(BIN)/pyflyte run examples/digits.py digits
 
 test:
-	$(MAKE) test-all ARGS='-m "not slow" $(ARGS)'
+	$(MAKE) test-all ARGS='-m "not slow and not soak" $(ARGS)'
 
 # Many tests wait out a timeout, so more workers than cores is quicker. Every process of every job imports the plugin,
 # so it is compiled first, in case Python is set to write no bytecode.
@@ -51,6 +51,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 soak: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m soak
 	SOAK_FAULTS=1000 SOAK_LAUNCHES=200 $(BIN)/pytest --numprocesses 3 tests/runtime/failures/test_chaos.py -k "not healthy"
 	SOAK_HEALTHY_RUNS=50 SOAK_LONGEST_PAUSE=60 $(BIN)/pytest --numprocesses 10 tests/runtime/failures/test_chaos.py -k healthy
 	SOAK_HOST_KILLS=8 $(BIN)/pytest tests/checkpoints/test_on_hosts.py -k killed_during_an_upload
