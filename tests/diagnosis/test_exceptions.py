@@ -3,7 +3,8 @@ import enum
 import json
 import subprocess
 import sys
-from dataclasses import asdict
+import traceback
+from dataclasses import asdict, replace
 
 import msgspec
 import pytest
@@ -77,6 +78,35 @@ def test_only_an_imported_exception_class_is_rebuilt_and_the_rest_stay_retryable
     assert type(error) is RankError and error.retryable
     assert str(error).startswith("rank 3 on b raised FlyteRecoverableException")
     assert capsys.readouterr().out == ""
+
+
+def make_unusual(what):
+    class NotYet(FlyteRecoverableException):
+        pass
+
+    if what == "group":
+        return builtins.ExceptionGroup("two batches", [ValueError("no label"), NotYet("no file")])
+    return NotYet("no file") if what == "local class" else ValueError("the batch: " + "x" * 3_000_000)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 has neither groups nor notes")
+@pytest.mark.parametrize(
+    ("what", "kind", "words"),
+    [
+        ("group", "ExceptionGroup", "ValueError: no label"),
+        ("local class", "FlyteRecoverableException", "NotYet was raised by rank 3"),
+        ("3 MB", "ValueError", "the batch: xxx"),
+    ],
+)
+def test_it_takes_a_small_message_comes_as_its_type_or_the_nearest_base_and_names_its_rank(what, kind, words):
+    message = encode(Failed(captured(make_unusual(what))))
+    verdict = decide([replace(decode(message, Failed).fault, rank=3, host="b")])
+    again = verdict.to_exception()
+
+    shown = "".join(traceback.format_exception(again))
+    assert len(message) < 300_000 and type(again).__name__ == kind
+    assert words in shown and "rank 3 on b" in shown
+    assert verdict.cause.retryable is (what == "local class")
 
 
 def test_arguments_of_any_class_fit_in_a_message():

@@ -1,4 +1,4 @@
-"""What each kind of failure of rank 3 must be told as, wherever the job runs."""
+"""What each kind of failure of rank 1 of 2 must be told as, wherever the job runs."""
 
 from pathlib import Path
 
@@ -6,8 +6,9 @@ from tests.rigs.commands import is_alive
 from tests.rigs.processes import wait_until
 
 FAULTY = Path(__file__).with_name("tasks") / "faulty.py"
+WITHOUT_TORCH = {"WITHOUT_TORCH": "1"}
 
-#: how: (the task, what follows "rank 3 on HOST", more of the text, whether it is retryable)
+#: how: (the task, what follows "rank 1 on HOST", more of the text, whether it is retryable)
 RANK_FAILURES = {
     "exception": ("fails", "raised ValueError: the loss is not a number", "in misbehave", False),
     "recoverable subclass": ("fails", "raised Flaky: ", "the data is not there yet", True),
@@ -17,13 +18,13 @@ RANK_FAILURES = {
     "segfault": ("fails", "was killed by SIGSEGV", "in misbehave", False),
     "sys.exit": ("fails", "exited with code 0 before it had a result", "sys.exit(0)", False),
     "os._exit": ("fails", "exited with code 0 before it had a result", "return from the function", False),
-    "early return": ("fails", "has returned from the function, but ranks 0-2 wait", "not by rank 3", False),
-    "hang": ("hangs", "is the odd one out", "Stack of ranks 0-2:", True),
+    "early return": ("fails", "has returned from the function, but rank 0 waits", "not by rank 1", False),
+    "hang": ("hangs", "is the odd one out", "Stack of rank 0:", True),
 }
 
 
-def await_ranks_gone(folder):
+def await_ranks_gone(folder, ranks):
     """For the ranks of `faulty.take_part`, and the daemons that they started."""
     pids = [int(pid) for file in Path(folder).glob("pids-*") for pid in file.read_text().split()]
-    assert len(pids) == 8
+    assert len(pids) == 2 * ranks
     wait_until(lambda: not any(map(is_alive, pids)), "the ranks and their daemons to end", timeout=30)

@@ -1,67 +1,23 @@
 """What the ranks get to do once the job has failed or is stopping, and what its verdict says of the next attempt."""
 
-import atexit
-import os
-import signal
-import threading
-import time
-from pathlib import Path
-
 import pytest
-from flytekit import task
 
-from flytekitplugins.distributed import Distributed, DistributedError, get_context
-from flytekitplugins.distributed.limits import LIMITS
+from flytekitplugins.distributed import DistributedError
 from flytekitplugins.distributed.runtime.host.starters import InterpreterStarter
-from tests.rigs.processes import wait_until
-
-kept = []
+from tests.runtime.failures.tasks import ending
 
 
-def meet(folder, ranks):
-    Path(folder, f"ready-{get_context().rank}").touch()
-    wait_until(lambda: len(list(Path(folder).glob("ready-*"))) == ranks, "the other ranks")
-
-
-def leave_things_open(folder):
-    ctx = get_context()
-    if ctx.restart_count:
-        return
-    atexit.register(Path(folder, f"exited-{ctx.rank}").touch)
-    if ctx.rank == 0:
-        signal.signal(signal.SIGTERM, lambda *_: (Path(folder, "noticed").touch(), exit(1)))
-    log = open(Path(folder, f"log-{ctx.rank}"), "w")  # noqa: SIM115
-    log.write("step 41")
-    kept.append(open(Path(folder, f"global-{ctx.rank}"), "w"))  # noqa: SIM115
-    kept[-1].write("step 41")
-    meet(folder, 4)
-    if ctx.rank == 1:
-        threading.Timer(0.5, Path(folder, "thread").touch).start()
-        raise ValueError("bad batch")
-    if ctx.rank != 2:
-        time.sleep(3600)
-
-
-@task(task_config=Distributed(nnodes=2, nproc_per_node=2))
-def fails_with_things_open(folder: str) -> None:
-    leave_things_open(folder)
-
-
-@task(task_config=Distributed(nnodes=2, nproc_per_node=2, max_restarts=1))
-def restarts_with_things_open(folder: str) -> None:
-    leave_things_open(folder)
-
-
-@pytest.mark.parametrize("job", ["fails", "restarts", pytest.param("has no fork server", marks=pytest.mark.slow)])
-def test_a_failed_rank_exits_as_python_does_and_its_peers_get_notice(job, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "job", ["fails", *(pytest.param(each, marks=pytest.mark.slow) for each in ("restarts", "has no fork server"))]
+)
+def test_a_failed_rank_exits_as_python_does_and_its_peers_get_notice(job, tmp_path, monkeypatch, time_limits):
     monkeypatch.setattr(InterpreterStarter, "is_needed", lambda env: job == "has no fork server")
-    monkeypatch.setattr(LIMITS, "abort", 10)
-    monkeypatch.setattr(LIMITS, "settle", 2)
+    time_limits(abort=10, settle=2)
     if job == "restarts":
-        restarts_with_things_open(folder=str(tmp_path))
+        ending.leaves_things_open.with_config(max_restarts=1)(folder=str(tmp_path))
     else:
         with pytest.raises(ValueError, match="bad batch"):
-            fails_with_things_open(folder=str(tmp_path))
+            ending.leaves_things_open(folder=str(tmp_path))
 
     assert (tmp_path / "noticed").exists() and (tmp_path / "thread").exists()
     # Rank 0 has a handler, rank 1 has raised and rank 2 has returned. SIGTERM would end rank 3 at once.
@@ -71,71 +27,25 @@ def test_a_failed_rank_exits_as_python_does_and_its_peers_get_notice(job, tmp_pa
         assert (tmp_path / f"global-{rank}").read_text() == "step 41"
 
 
-@task(task_config=Distributed(nproc_per_node=3))
-def fails_beside(folder: str, peer: str) -> None:
-    ctx = get_context()
-    if ctx.rank == 0 and peer == "a handler that only sets a flag":
-        signal.signal(signal.SIGTERM, lambda *_: None)
-    if ctx.rank == 1 and peer == "its own endless exit handler":
-        atexit.register(time.sleep, 3600)
-    Path(folder, f"pid-{ctx.rank}").write_text(str(os.getpid()))
-    meet(folder, 3)
-    if ctx.rank == 1:
-        if peer == "a frozen peer":
-            os.kill(int(Path(folder, "pid-0").read_text()), signal.SIGSTOP)
-        raise ValueError("bad batch")
-    time.sleep(3600)
-
-
 @pytest.mark.timeout(120)
-@pytest.mark.parametrize("peer", ["peers with nothing to do", "a frozen peer"])
-def test_the_verdict_does_not_wait_for_ranks_that_cannot_use_the_time(peer, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(LIMITS, "exit_after_failure", 3600)
+def test_the_verdict_waits_neither_for_a_frozen_rank_nor_for_one_with_nothing_to_do(tmp_path, time_limits, capsys):
+    time_limits(exit_after_failure=3600)
     with pytest.raises(ValueError, match="bad batch"):
-        fails_beside(folder=str(tmp_path), peer=peer)
+        ending.fails_beside_a_frozen_and_an_idle_rank(folder=str(tmp_path))
     assert "still busy" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("peer", "rank"), [("a handler that only sets a flag", 0), ("its own endless exit handler", 1)]
-)
-def test_cleaning_up_has_a_limit(peer, rank, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(LIMITS, "exit_after_failure", 5)
-    monkeypatch.setattr(LIMITS, "abort", 4)
+@pytest.mark.slow
+def test_cleaning_up_has_a_limit_for_the_failed_rank_and_for_its_peers(tmp_path, time_limits, capsys):
+    time_limits(exit_after_failure=4, abort=3)
     with pytest.raises(ValueError, match="bad batch"):
-        fails_beside(folder=str(tmp_path), peer=peer)
-    assert f"Ending rank {rank}, still busy" in capsys.readouterr().err
-
-
-def save(step, seconds=0):
-    with get_context().save_checkpoint(step) as folder:
-        (folder / str(get_context().rank)).write_text("weights")
-        time.sleep(seconds)
+        ending.fails_with_handlers_that_do_not_end(folder=str(tmp_path))
+    assert "Ending ranks 0-1, still busy" in capsys.readouterr().err
 
 
 def ending_after(*acts, folder, verdicts, **options):
-    @task(task_config=Distributed(nproc_per_node=2, checkpoint_dir=folder, **options))
-    def job(acts: list[str]) -> None:
-        ctx = get_context()
-        for step, act in enumerate(acts, start=1):
-            match act:
-                case "saves":
-                    save(step)
-                case "saves in the background":
-                    with ctx.save_checkpoint(step, background=True) as saving:
-                        (saving / str(ctx.rank)).write_bytes(bytes(2**24))
-                case "saves for too long":
-                    save(step, 3600)
-                case "is stopped":
-                    signal.raise_signal(signal.SIGTERM)
-                    wait_until(ctx.should_stop, "the stop")
-                case "exits":
-                    raise SystemExit(143)
-                case "raises":
-                    raise ValueError("bad batch")
-
     with pytest.raises((DistributedError, ValueError)):
-        job(acts=list(acts))
+        ending.does.with_config(checkpoint_dir=folder, **options)(acts=list(acts))
     return verdicts[-1].text
 
 
@@ -189,22 +99,7 @@ def test_a_store_that_cannot_be_read_does_not_hide_the_cause(tmp_path, verdicts)
     assert "raised ValueError" in text.splitlines()[0] and text.splitlines()[-1].startswith("It is not known which")
 
 
-@task(task_config=Distributed(nproc_per_node=2, grace_period=3600))
-def works_independently(folder: str) -> None:
-    ctx = get_context()
-    assert not ctx.should_stop(sync=False)
-    if ctx.rank == 1:  # The agreed call is then a million calls away for rank 0.
-        for _ in range(10**6):
-            ctx.should_stop()
-    meet(folder, 2)
-    if ctx.rank == 1:
-        signal.raise_signal(signal.SIGTERM)
-    while not ctx.should_stop(sync=False):
-        time.sleep(0.01)
-    Path(folder, f"agreed-{ctx.rank}").write_text(str(ctx.should_stop()))
-
-
 def test_ranks_that_work_independently_hear_of_a_stop_at_once(tmp_path):
     with pytest.raises(DistributedError, match="was stopped by SIGTERM"):
-        works_independently(folder=str(tmp_path))
+        ending.works_independently(folder=str(tmp_path))
     assert [(tmp_path / f"agreed-{rank}").read_text() for rank in range(2)] == ["False", "True"]

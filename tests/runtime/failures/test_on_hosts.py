@@ -1,15 +1,19 @@
-"""Failures of a registered task on two rig hosts with two ranks each, judged as Flyte would judge them."""
+"""Failures of a registered task on two rig hosts, judged as Flyte would judge them."""
 
 import signal
 
 import pytest
 
 from tests.rigs.pods import PORT
-from tests.runtime.failures.cases import FAULTY, RANK_FAILURES
+from tests.runtime.failures.cases import FAULTY, RANK_FAILURES, WITHOUT_TORCH
 
 
-def start(cluster, name, folder, **inputs):
-    job = cluster.job(FAULTY, name, {"folder": str(folder), **inputs}).start()
+def job_of(cluster, name, inputs, *, with_torch=False):
+    return cluster.job(FAULTY, name, inputs, env={} if with_torch else WITHOUT_TORCH, registration_env=WITHOUT_TORCH)
+
+
+def start(cluster, name, folder, *, with_torch=False, **inputs):
+    job = job_of(cluster, name, {"folder": str(folder), **inputs}, with_torch=with_torch).start()
     for rank in range(4):
         job.pods[rank // 2].wait_for(rf"\[rank {rank}\] training")
     return job
@@ -25,17 +29,31 @@ def assert_failed(job, *, retryable):
     return verdict.message
 
 
-# test_local.py has every failure. These are the ways in which one reaches host 0 from another host.
-@pytest.mark.parametrize("how", ["recoverable subclass", "late", "sigkill", "early return", "hang"])
-def test_a_rank_failure_is_the_error_document_and_in_every_log(how, cluster, tmp_path):
-    name, headline, more, retryable = RANK_FAILURES[how]
-    job = cluster.job(FAULTY, name, {"how": how, "rank": 3, "folder": str(tmp_path)}).start()
-
+def assert_told_in_every_log(job, how):
+    _, headline, more, retryable = RANK_FAILURES[how]
     assert job.exit_codes() == {0: 0, 1: 0}
     message = assert_failed(job, retryable=retryable)
-    assert message.startswith(f"rank 3 on {job.pod_names[1]} {headline}")
+    assert message.startswith(f"rank 1 on {job.pod_names[1]} {headline}")
     assert more in message
     assert all(message in pod.output for pod in job.pods.values())
+
+
+def test_a_rank_failure_is_the_error_document_and_in_every_log_although_the_hosts_are_torn_down(cluster, tmp_path):
+    upload, how = cluster.store.hold("*/error.pb"), "recoverable subclass"
+    job = job_of(cluster, "fails", {"how": how, "rank": 1, "folder": str(tmp_path)}).start()
+    upload.wait()
+    for pod in job.pods.values():
+        pod.signal(signal.SIGTERM)
+    upload.lift()
+    assert_told_in_every_log(job, how)
+
+
+# test_local.py has each of these, over the same connections between two simulated hosts.
+@pytest.mark.soak
+@pytest.mark.parametrize("how", ["late", "sigkill", "early return", "hang"])
+def test_so_is_a_failure_of_any_other_kind(how, cluster, tmp_path):
+    inputs = {"how": how, "rank": 1, "folder": str(tmp_path)}
+    assert_told_in_every_log(job_of(cluster, RANK_FAILURES[how][0], inputs, with_torch=True).start(), how)
 
 
 # tests/flyte1/backend/test_endings.py drains either host, and resumes in the very next attempt.
@@ -54,10 +72,14 @@ def test_sigterm_to_one_host_saves_on_all_and_a_later_attempt_resumes(cluster, t
     assert later.start().wait().outputs == {"o0": step + 1000}
 
 
-# tests/flyte1/backend/test_endings.py has the other two combinations.
-@pytest.mark.parametrize(("host", "number"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)], ids=["0 killed", "1 frozen"])
+# The two tests after this one have a host that falls silent.
+@pytest.mark.parametrize(
+    ("host", "number"),
+    [(0, signal.SIGKILL), pytest.param(1, signal.SIGSTOP, marks=pytest.mark.soak)],
+    ids=["0 killed", "1 frozen"],
+)
 def test_the_other_host_tells_of_a_lost_one(host, number, cluster, tmp_path):
-    job, other = start(cluster, "trains_for_ever", tmp_path), 1 - host
+    job, other = start(cluster, "trains_for_ever", tmp_path, with_torch=True), 1 - host
     job.hosts[host].signal_all(number)
 
     verdict = job.wait()
@@ -81,7 +103,8 @@ def test_a_frozen_task_process_is_noticed_although_its_ranks_run_on(cluster, tmp
     assert job.survivors() == []
 
 
-def test_a_cut_link_ends_both_sides_and_each_logs_its_view(cluster, tmp_path):
+def test_a_cut_link_ends_both_sides_and_each_logs_its_view(cluster, tmp_path, time_limits):
+    time_limits(turn=1, store_error=2)
     job = start(cluster, "trains_for_ever", tmp_path)
     job.hosts[1].cut()
 
@@ -91,32 +114,16 @@ def test_a_cut_link_ends_both_sides_and_each_logs_its_view(cluster, tmp_path):
     assert f"rank 0 on {job.pod_names[0]} was lost" in job.containers[1][0].output
 
 
-def test_ranks_that_compute_for_longer_than_the_heartbeat_limit_are_left_alone(cluster, tmp_path):
-    verdict = cluster.run(FAULTY, "computes_for_long", {"folder": str(tmp_path), "seconds": 16})
-    assert verdict.outputs == {"o0": 16}
-
-
-def test_a_held_port_is_named(cluster, tmp_path):
-    job = cluster.job(FAULTY, "trains_for_ever", {"folder": str(tmp_path)}).start(0)
+def test_a_held_port_is_named(cluster):
+    job = job_of(cluster, "succeeds", {}).start(0)
     with job.hosts[0].listen(PORT):
         assert job.exit_codes() == {0: 0}
     assert f"Cannot listen on port {PORT}" in assert_failed(job, retryable=False)
 
 
-def test_a_host_that_is_torn_down_after_a_failure_does_not_hide_the_cause(cluster, blobstore, tmp_path):
-    upload = blobstore.hold("*/error.pb")
-    job = cluster.job(FAULTY, "fails", {"how": "exception", "rank": 3, "folder": str(tmp_path)}).start()
-    upload.wait()
-    for pod in job.pods.values():
-        pod.signal(signal.SIGTERM)
-    upload.lift()
-
-    assert job.exit_codes() == {0: 0, 1: 0}
-    assert "raised ValueError" in assert_failed(job, retryable=False)
-
-
-def test_no_host_reports_success_when_the_outputs_cannot_be_stored(cluster, blobstore, tmp_path):
+def test_no_host_reports_success_when_the_outputs_cannot_be_stored(cluster, blobstore, time_limits):
+    time_limits(turn=1)
     blobstore.fail("*/outputs.pb")
-    job = cluster.job(FAULTY, "computes_for_long", {"folder": str(tmp_path), "seconds": 0}).start()
+    job = job_of(cluster, "succeeds", {}).start()
     assert job.exit_codes() == {0: 1, 1: 0}
     assert "ended before it had stored the result" in assert_failed(job, retryable=True)

@@ -1,4 +1,7 @@
-"""Tasks that fail in a chosen way on a chosen rank, while their peers sit in a real collective."""
+"""Tasks that fail in a chosen way on a chosen rank, while their peers sit in a real collective.
+
+With WITHOUT_TORCH set the peers only wait, which halves the cost of a command or a pod.
+"""
 
 import ctypes
 import os
@@ -7,13 +10,17 @@ import subprocess
 import sys
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
-import torch
 from flytekit import current_context, task
 from flytekit.exceptions.user import FlyteRecoverableException
 
 from flytekitplugins.distributed import Distributed
+
+torch = None
+if not os.environ.get("WITHOUT_TORCH"):
+    import torch
 
 
 class Flaky(FlyteRecoverableException):
@@ -45,9 +52,9 @@ def misbehave(how):
                 raise ValueError("the loss is not a number")
             finally:
                 torch.distributed.destroy_process_group()
-                time.sleep(1 if how == "cleanup first" else 3600)
+                time.sleep(0.5 if how == "cleanup first" else 3600)
         case "late":
-            time.sleep(2)
+            time.sleep(0.5)
             raise ValueError("the loss is not a number")
         case "sigkill":
             os.kill(os.getpid(), signal.SIGKILL)
@@ -70,10 +77,13 @@ def misbehave(how):
 def take_part(folder):
     """Join the group, and leave a daemon and the ids of both in ``folder``."""
     ctx = current_context().distributed_training_context
-    ctx.init_process_group()
     daemon = subprocess.check_output(["setsid", "sh", "-c", "sleep 3600 >/dev/null 2>&1 & echo $!"], text=True)
+    if torch:
+        ctx.init_process_group()
+        torch.distributed.barrier()
     Path(folder, f"pids-{ctx.rank}").write_text(f"{os.getpid()} {daemon}")
-    torch.distributed.barrier()
+    while sum(bool(file.read_text()) for file in Path(folder).glob("pids-*")) < ctx.world_size:
+        time.sleep(0.02)
     return ctx
 
 
@@ -83,16 +93,16 @@ def fail(how, rank, folder):
     if ctx.rank == rank:
         misbehave(how)
     if how != "late" and (how, ctx.rank) != ("early return", rank):
-        torch.distributed.all_reduce(torch.ones(1))
+        torch.distributed.all_reduce(torch.ones(1)) if torch else sleep_for_ever()
     return 1
 
 
-@task(task_config=Distributed(nnodes=2, nproc_per_node=2))
+@task(task_config=Distributed(nnodes=2, nproc_per_node=1))
 def fails(how: str, rank: int, folder: str) -> int:
     return fail(how, rank, folder)
 
 
-@task(task_config=Distributed(nnodes=2, nproc_per_node=2, hang_timeout=2))
+@task(task_config=Distributed(nnodes=2, nproc_per_node=1, hang_timeout=2))
 def hangs(how: str, rank: int, folder: str) -> int:
     return fail(how, rank, folder)
 
@@ -119,17 +129,49 @@ def stops(folder: str, finish_at: int) -> int:
     return step
 
 
-@task(task_config=Distributed(nnodes=2, nproc_per_node=2, grace_period=1, host_timeout=12))
+@task(task_config=Distributed(nnodes=2, nproc_per_node=2, grace_period=1, host_timeout=6))
 def trains_for_ever(folder: str) -> None:
-    take_part(folder)
+    ctx = take_part(folder)
     print("training")
     while True:
-        torch.distributed.all_reduce(torch.ones(1))
+        if torch:
+            torch.distributed.all_reduce(torch.ones(1))
+        Path(folder, f"stepped-{ctx.rank}").touch()
         time.sleep(0.1)
 
 
-@task(task_config=Distributed(nnodes=2, nproc_per_node=2, host_timeout=12))
-def computes_for_long(folder: str, seconds: int) -> int:
-    take_part(folder)
-    ctypes.PyDLL(None).sleep(seconds)  # Holds the interpreter, as a long native call does.
-    return seconds
+@task(task_config=Distributed(nnodes=2, nproc_per_node=1))
+def succeeds() -> int:
+    return 1
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=1))
+def loses_a_supervisor(folder: str) -> None:
+    if take_part(folder).rank == 1:
+        os.kill(os.getppid(), signal.SIGKILL)
+    sleep_for_ever()
+
+
+@task(task_config=Distributed(nproc_per_node=2))
+def times_out_in_a_collective(after_raising: bool) -> None:
+    ctx = current_context().distributed_training_context
+    ctx.init_process_group()
+    torch.distributed.barrier()
+    group = torch.distributed.new_group(timeout=timedelta(seconds=3))
+    if ctx.rank == 1:
+        sleep_for_ever()
+    try:
+        if after_raising:
+            raise ValueError("bad batch")
+    finally:
+        torch.distributed.all_reduce(torch.ones(1), group=group)
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=1, max_restarts=2, output_rank="all"))
+def recovers(failures: int) -> list[int]:
+    ctx = current_context().distributed_training_context
+    ctx.init_process_group()
+    if ctx.restart_count < failures and ctx.rank != ctx.restart_count % 2:
+        raise KeyError(ctx.restart_count)
+    torch.distributed.barrier()
+    return [ctx.restart_count, int(os.environ["TORCHELASTIC_RESTART_COUNT"])]
