@@ -1,8 +1,14 @@
-"""How a registered job ends, as Flyte shows it. These run on the rig, and with `make test-cluster` on a cluster."""
+"""How a registered job ends, as Flyte shows it. These run on the rig, and with `make test-cluster` on a cluster.
+
+On the rig, a case marked ``soak`` is left to `make soak`. test_staged.py asserts the same in fewer jobs, and what the
+operator alone does with a setting is asserted on the template, in tests/targets/test_kubernetes.py.
+"""
 
 import re
 
 import pytest
+
+soak = pytest.mark.soak
 
 
 def training(execution, hosts=2):
@@ -20,7 +26,6 @@ def test_success(backend):
     execution.await_no_running_pod()
 
 
-@pytest.mark.smoke
 def test_a_ranks_error_has_its_last_lines_and_host_0s_log_is_kept(backend):
     execution = backend.start("fails")
     [error] = execution.finish().errors
@@ -31,6 +36,7 @@ def test_a_ranks_error_has_its_last_lines_and_host_0s_log_is_kept(backend):
     assert execution.has_pod(0)
 
 
+@soak
 def test_clean_pod_policy_can_keep_every_pod(backend):
     execution = backend.start("fails_and_keeps_its_pods")
     assert "raised ValueError" in execution.finish().errors[0]
@@ -45,13 +51,14 @@ def test_an_error_on_one_host_names_the_pod(backend):
     assert error.startswith(f"rank 0 on {execution.pod(0)} raised ValueError")
 
 
-@pytest.mark.parametrize("pod", [0, 1])
+@pytest.mark.parametrize("pod", [0, pytest.param(1, marks=soak)])
 def test_an_import_error_on_one_pod_is_the_error(pod, backend):
     result = backend.start("has_no_outputs", env={"BROKEN_POD": str(pod)}).finish()
     assert result.outputs is None
     assert "ImportError: this pod lacks a package" in result.errors[-1]
 
 
+@soak
 @pytest.mark.parametrize("pod", [0, 1])
 def test_a_drained_pod_is_named_and_the_retry_resumes_from_the_last_save(pod, backend):
     execution = training(backend.start("trains", {"save_seconds": 5}))
@@ -62,6 +69,7 @@ def test_a_drained_pod_is_named_and_the_retry_resumes_from_the_last_save(pod, ba
     assert result.outputs["o0"] > 0
 
 
+@soak
 @pytest.mark.parametrize("pod", [0, 1])
 def test_a_pod_that_is_deleted_by_force_is_named(pod, backend):
     execution = training(backend.start("trains_once"))
@@ -72,6 +80,7 @@ def test_a_pod_that_is_deleted_by_force_is_named(pod, backend):
     assert result.outputs == {"o0": 3}
 
 
+@soak
 @pytest.mark.parametrize(("pod", "signal"), [(0, "SIGKILL"), (1, "SIGKILL"), (0, "SIGSTOP")])
 def test_a_killed_or_frozen_pod_is_named_and_removed(pod, signal, backend):
     execution = backend.start("loses_a_host", {"host": pod, "signal_name": signal})
@@ -83,11 +92,13 @@ def test_a_killed_or_frozen_pod_is_named_and_removed(pod, signal, backend):
     execution.await_no_running_pod()
 
 
+@soak
 def test_a_container_that_crashes_at_every_start_ends_the_job(backend):
     result = backend.start("has_no_outputs", env={"CRASHING_POD": "1"}).finish()
     assert result.outputs is None and "backoff limit" in result.errors[-1]
 
 
+@soak
 @pytest.mark.parametrize("how", ["drain", "delete"])
 def test_an_elastic_job_goes_on_without_a_pod_and_grows_back(how, backend):
     execution = backend.start("is_elastic", {"save_first": how == "delete"})
@@ -99,6 +110,7 @@ def test_an_elastic_job_goes_on_without_a_pod_and_grows_back(how, backend):
     assert result.outputs["o0"][0] == 3  # Three hosts saved, and three resumed from that.
 
 
+@soak
 def test_an_elastic_job_that_loses_host_0_says_so(backend):
     execution = backend.start("is_elastic", {"save_first": True})
     for index in range(3):
@@ -108,6 +120,7 @@ def test_an_elastic_job_that_loses_host_0_says_so(backend):
     assert re.match(f"(rank [0-2] on )?{execution.pod(0)} was (stopped|lost)", error)
 
 
+@soak
 def test_the_deadline_stops_the_job_with_a_save(backend):
     result = backend.start("has_a_deadline").finish()
     [error] = result.errors
@@ -118,6 +131,7 @@ def test_the_deadline_stops_the_job_with_a_save(backend):
     assert result.outputs["o0"] > 0
 
 
+@soak
 def test_a_suspended_job_resumes_in_the_same_attempt(backend):
     execution = training(backend.start("trains", {"save_seconds": 0}))
     execution.suspend()
@@ -126,6 +140,7 @@ def test_a_suspended_job_resumes_in_the_same_attempt(backend):
     assert result.errors == [] and result.outputs["o0"] > 0
 
 
+@soak
 def test_an_abort_leaves_no_pod_running(backend):
     execution = training(backend.start("trains", {"save_seconds": 0}))
     execution.abort()
@@ -133,6 +148,7 @@ def test_an_abort_leaves_no_pod_running(backend):
     execution.await_no_running_pod()
 
 
+@soak
 def test_a_short_ttl_leaves_flyte_time_to_read_the_job(backend):
     result = backend.start("has_a_short_ttl").finish()
     assert (result.outputs, result.errors) == ({"o0": 0}, [])
@@ -145,25 +161,30 @@ def test_a_retry_adopts_the_result_of_a_pod_that_was_deleted_as_it_finished(back
     assert execution.finish().outputs["o0"] == 0  # The number of the attempt that computed it.
 
 
+@soak
 def test_recover_resumes_although_the_last_attempt_saved_nothing(backend):
     failed = backend.start("needs_recovery")
     assert len(failed.finish().errors) == 2
     assert failed.recover().finish().outputs == {"o0": 7}
 
 
+@soak
 def test_every_pod_gets_a_secret(backend):
     backend.add_secret("flytedistributedsuite", "token", "hush")
     assert backend.start("reads_a_secret").finish().outputs == {"o0": ["hush", "hush"]}
 
 
+@soak
 def test_each_element_of_a_map_task_is_a_job_with_its_own_retries(backend):
     assert backend.run_mapped("mapped", "times_hosts", "number", [10, 20]) == [20, 40]
 
 
-def test_a_dynamic_workflow_runs_one_function_on_1_2_and_3_hosts(backend):
-    assert backend.run_dynamic("on_each_size", {"sizes": [1, 2, 3]}) == [100, 200, 300]
+@pytest.mark.parametrize("sizes", [[1], pytest.param([1, 2, 3], marks=soak)], ids=str)
+def test_a_dynamic_workflow_runs_one_function_on_other_numbers_of_hosts(sizes, backend):
+    assert backend.run_dynamic("on_each_size", {"sizes": sizes}) == [100 * hosts for hosts in sizes]
 
 
+@soak
 def test_the_log_of_a_failed_rank_can_be_read_after_its_pod_has_gone(backend):
     execution = backend.start("fails_with_a_deck")
     assert "raised ValueError" in execution.finish().errors[0]

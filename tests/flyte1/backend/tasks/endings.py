@@ -141,6 +141,31 @@ def has_a_deadline() -> int:
     return train_until_stopped()
 
 
+@task(task_config=Distributed(nproc_per_node=1, target=Kubernetes(active_deadline=0.1)), **SMALL)
+def is_overdue() -> int:
+    return train_until_stopped()
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=1, host_timeout=8), retries=3, **SMALL)
+def never_ends() -> None:
+    """Takes one step in each run, and saves it only if it is stopped."""
+    steps = load()
+    print(f"training from step {len(steps)}")
+    while not context().should_stop():
+        time.sleep(0.1)
+    save([*steps, len(steps)])
+
+
+@task(task_config=Distributed(nnodes="1:2", nproc_per_node=1, max_restarts=3, host_timeout=8), **SMALL)
+def is_elastic_for_ever() -> None:
+    """Saves the world size of each round as it starts, and a 0 if the round is stopped."""
+    save(sizes := [*load(), context().world_size])
+    print("has trained on", *sizes)
+    while not context().should_stop():
+        time.sleep(0.1)
+    save([*sizes, 0], seconds=1)
+
+
 @task(task_config=Distributed(nnodes=2, nproc_per_node=1, target=Kubernetes(ttl_after_finished=1)), retries=1, **SMALL)
 def has_a_short_ttl() -> int:
     return attempt()
