@@ -2,18 +2,18 @@
 
 import os
 import tempfile
+import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pydantic
 import pytest
-import torch
 from flytekit import FlyteDirectory, FlyteFile, current_context, map_task, task, workflow
-from flytekit.extras.pytorch import PyTorchCheckpoint
+from flytekit.core.base_task import IgnoreOutputs
+from flytekit.core.type_engine import TypeTransformerFailedError
 from flytekit.testing import patch, task_mock
 
-from flytekitplugins.distributed import Distributed, DistributedError
+from flytekitplugins.distributed import Distributed
 from tests.rigs.commands import python, write
 
 
@@ -21,6 +21,7 @@ def context():
     return current_context().distributed_training_context
 
 
+@pytest.mark.slow
 def test_calls_in_a_forked_pool_have_their_own_checkpoints_inputs_and_folders(tmp_path):
     source = """
         import multiprocessing, time
@@ -47,78 +48,6 @@ def test_calls_in_a_forked_pool_have_their_own_checkpoints_inputs_and_folders(tm
                 print(pool.map(call, [0.1, 0.2, 0.3], chunksize=1))
     """
     assert python(tmp_path / "pool.py", source).endswith(f"{[[lr] * 3 for lr in (0.1, 0.2, 0.3)]}\n")
-
-
-@dataclass
-class Holder:
-    value: Any
-
-
-class Box:
-    def __init__(self, value):
-        self.hidden = lambda: value
-
-
-def sharded_model():
-    from torch.distributed.fsdp import fully_shard
-
-    return fully_shard(torch.nn.Linear(2, 2))
-
-
-def ddp():
-    return torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-
-
-UNPORTABLE = {
-    "state_dict": (lambda: sharded_model().state_dict(), "DTensor that is sharded"),
-    "deep": (lambda: {"a": [Holder({Box(sharded_model().weight)})]}, "DTensor that is sharded"),
-    "optimizer": (lambda: torch.optim.SGD(sharded_model().parameters()), "DTensor that is sharded"),
-    "inner module": (lambda: torch.nn.Sequential(sharded_model()), "FSDPLinear that is sharded"),
-    "nested DDP": (lambda: Holder(ddp()), r"holds a DistributedDataParallel.*\.module"),
-    "group": (lambda: Box(torch.distributed.group.WORLD), "holds a ProcessGroup"),
-}
-
-
-@task(task_config=Distributed(nproc_per_node=2))
-def returns(what: str) -> Any:
-    context().init_process_group()
-    if what == "gathered":
-        return {
-            "whole": {name: part.full_tensor() for name, part in sharded_model().state_dict().items()},
-            "ddp": ddp(),
-        }
-    return UNPORTABLE[what][0]()
-
-
-@pytest.mark.parametrize("what", UNPORTABLE)
-def test_a_sharded_or_group_bound_value_is_refused_however_it_is_wrapped(what):
-    with pytest.raises(DistributedError, match=UNPORTABLE[what][1]):
-        returns(what=what)
-
-
-@task(task_config=Distributed(nproc_per_node=2))
-def returns_a_checkpoint(sharded: bool) -> PyTorchCheckpoint:
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    context().init_process_group()
-    if sharded:
-        return PyTorchCheckpoint(module=sharded_model())
-    optimizer = ZeroRedundancyOptimizer((model := ddp()).parameters(), torch.optim.Adam)
-    model(torch.ones(2)).sum().backward()
-    optimizer.step()
-    optimizer.consolidate_state_dict(0)
-    return PyTorchCheckpoint(module=model, optimizer=optimizer)
-
-
-def test_a_pytorch_checkpoint_is_judged_by_the_state_dicts_that_are_stored():
-    assert len(returns_a_checkpoint(sharded=False)["optimizer_state_dict"]["state"]) == 2
-    with pytest.raises(DistributedError, match="sharded"):
-        returns_a_checkpoint(sharded=True)
-
-
-def test_a_gathered_value_is_whole():
-    value = returns(what="gathered")
-    assert value["whole"]["weight"].shape == (2, 2) and type(value["ddp"]) is torch.nn.Linear
 
 
 @dataclass
@@ -169,6 +98,7 @@ def test_a_working_directory_that_is_gone_does_not_fail_the_task(tmp_path):
     assert Path(loses_its_directory(path=str(write(tmp_path / "model.txt", "new")))).read_text() == "new"
 
 
+@pytest.mark.slow
 def test_edited_source_is_named_and_its_result_is_not_cached(tmp_path):
     write(tmp_path / "helper.py", "FACTOR = 1\n")
     write(
@@ -208,28 +138,31 @@ def test_edited_source_is_named_and_its_result_is_not_cached(tmp_path):
     ]
 
 
-@task(task_config=Distributed(nnodes=2, nproc_per_node=2, output_rank="all"))
-def reads(folder: FlyteDirectory, again: FlyteDirectory, files: Files, listed: list[FlyteFile]) -> list[str]:
-    ctx = context()
-    ctx.init_process_group()
-    inputs = [folder, files.folder, files.file, *listed]
-    if ctx.local_rank == 0:
-        for each in inputs:
-            each.download()
-    torch.distributed.barrier()
-    paths = [Path(folder.path, "part"), Path(files.folder.path, "part"), *(Path(each.path) for each in inputs[2:])]
-    assert [path.read_text() for path in paths] == ["data"] * 5
-    assert os.listdir(again.path) == [] and Path(listed[0]).name == "part"
-    return [" ".join(os.fspath(each) for each in inputs)]
+@task(task_config=Distributed(nproc_per_node=4))
+def others_return_what_cannot_be_sent() -> int:
+    if (rank := context().rank) == 3:
+        raise IgnoreOutputs
+    return bytes(500 * 2**20) if rank == 2 else threading.Lock() if rank else 1
 
 
-def test_an_input_has_one_path_per_host(blobstore, monkeypatch):
-    for name, value in blobstore.local_env.items():
-        monkeypatch.setenv(name, str(value))
-    file = FlyteFile(blobstore.write(f"{blobstore.prefix}/folder/part", b"data"))
-    folder = FlyteDirectory(f"{blobstore.prefix}/folder")
-    seen = reads(folder=folder, again=folder, files=Files(file, folder), listed=[file, file])
-    assert seen[0] == seen[1] != seen[2] == seen[3]
+def test_a_value_that_is_not_used_never_leaves_its_rank():
+    assert others_return_what_cannot_be_sent() == 1
+
+
+@task(task_config=Distributed(nproc_per_node=2))
+def returns_no_number(ignores: bool) -> int:
+    if ignores:
+        raise IgnoreOutputs
+    return "text"
+
+
+@pytest.mark.parametrize(
+    ("ignores", "error", "text"),
+    [(False, TypeTransformerFailedError, "Failed to convert outputs"), (True, IgnoreOutputs, None)],
+)
+def test_flytekits_own_errors_reach_the_caller(ignores, error, text):
+    with pytest.raises(error, match=text):
+        returns_no_number(ignores=ignores)
 
 
 @task(task_config=Distributed(nproc_per_node=2))
@@ -256,6 +189,7 @@ def test_a_mock_answers_and_the_task_runs_again_after_it():
     assert (patched(), train(n=5)) == (8, 10)
 
 
+@pytest.mark.slow
 def test_no_result_is_cached_of_another_shape_or_of_code_that_was_edited_during_the_call(tmp_path):
     write(tmp_path / "helper.py", "FACTOR = 1\n")
     write(

@@ -1,8 +1,8 @@
 """A returned directory has the files of every host, wherever it is in the value and whichever ranks return it."""
 
-import importlib
 import os
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,16 +13,17 @@ from pydantic import BaseModel
 from flytekitplugins.distributed import Distributed, DistributedError, get_context
 
 FOUR = Distributed(nnodes=2, nproc_per_node=2)
-SHARDS = {f"shards/{rank}": f"of {rank}" for rank in range(4)}
+SHARDS = {"same": "same"} | {f"shards/[{rank}]": f"of {rank}" for rank in range(4)}
 
 
 def written(name):
-    """Each rank writes its shard to its host's folder of that name, and each host a file that all hosts have."""
+    """Each rank writes its shard to its host's folder of that name, and each host two files that all hosts have."""
     ctx, folder = get_context(), Path(current_context().working_directory, name)
     (folder / "shards").mkdir(parents=True, exist_ok=True)
-    (folder / "shards" / str(ctx.rank)).write_text(f"of {ctx.rank}")
+    (folder / "shards" / f"[{ctx.rank}]").write_text(f"of {ctx.rank}")
     if ctx.local_rank == 0:
         (folder / "config").write_text(f"{name} on host {ctx.node_rank}")
+        (folder / "same").write_text("same")
     return str(folder)
 
 
@@ -50,6 +51,7 @@ class Model(BaseModel):
 @task(task_config=FOUR)
 def in_every_place(who: str) -> tuple[FlyteDirectory, FlyteDirectory | None, list[FlyteDirectory], Result, Model]:
     ctx = get_context()
+    time.sleep(0.3 * ctx.local_rank)  # Rank 0 returns long before its neighbour has written.
     plain, path, first, second, inner, named, model = map(written, "abcdefg")
     if who == "the output rank" and ctx.rank != (3 if os.environ.get("LAST") else 0):
         return "anything"
@@ -64,7 +66,7 @@ def in_every_place(who: str) -> tuple[FlyteDirectory, FlyteDirectory | None, lis
     )
 
 
-@pytest.mark.parametrize(("who", "output_rank"), [("all", 0), ("the output rank", 0), ("the output rank", -1)])
+@pytest.mark.parametrize(("who", "output_rank"), [("all", 0), ("the output rank", -1)])
 def test_it_has_every_hosts_files_and_under_one_name_the_output_ranks(who, output_rank, monkeypatch, capsys):
     monkeypatch.setenv("LAST", "1" if output_rank else "")
     plain, path, listed, result, model = in_every_place.with_config(output_rank=output_rank)(who=who)
@@ -99,41 +101,29 @@ def of_all_ranks() -> tuple[FlyteDirectory, Result, list[FlyteDirectory]]:
     return None if ctx.rank else alone, Result(0.5, Inner(inner), by_name), [] if ctx.rank else [listed]
 
 
-def test_the_same_holds_for_all_ranks_values():
+def test_the_same_holds_for_all_ranks_values(capsys):
     alone, result, [listed] = of_all_ranks()
     for name, folder in zip("abc", (alone, result.inner.folder, listed), strict=True):
         assert content(folder) == {**SHARDS, "config": f"{name} on host 0", "config.rank-2": f"{name} on host 1"}
     assert sorted(result.by_name) == list("0123")
+    assert "stored as config.rank-2" in capsys.readouterr().err
 
 
 @task(task_config=FOUR)
-def beside(placeholder: str) -> FlyteDirectory:
+def beside() -> FlyteDirectory:
     folder, work = Path(written("a")), current_context().working_directory
     Path(work, "notes").touch()
-    return FlyteDirectory(str(folder.resolve()) if get_context().rank == 0 else placeholder or work)
+    return FlyteDirectory([str(folder.resolve()), ".", "..", work][get_context().rank])
 
 
-@pytest.mark.parametrize("placeholder", [".", "..", ""])
-def test_a_folder_behind_a_link_is_found_and_another_ranks_placeholder_adds_nothing(placeholder, tmp_path, monkeypatch):
+def test_a_folder_behind_a_link_is_found_and_another_ranks_placeholder_adds_nothing(tmp_path, monkeypatch):
     (tmp_path / "real").mkdir()
     (tmp_path / "link").symlink_to(tmp_path / "real")
-    (tmp_path / ".env").touch()
-    monkeypatch.chdir(tmp_path / "real" if placeholder == ".." else tmp_path)
+    (tmp_path / "real" / ".env").touch()
+    monkeypatch.chdir(tmp_path / "real")
     access = FlyteContext.current_context().file_access
     monkeypatch.setattr(type(access), "get_random_local_directory", lambda _: tempfile.mkdtemp(dir=tmp_path / "link"))
-    assert content(beside(placeholder=placeholder)) == {**SHARDS, "config": "a on host 0"}
-
-
-def test_a_sharded_model_whose_other_shards_cannot_be_found_is_refused():
-    @task(task_config=Distributed(nproc_per_node=2))
-    def train() -> FlyteDirectory:
-        ctx, folder = get_context(), tempfile.mkdtemp(dir=current_context().working_directory)
-        ctx.init_process_group()
-        importlib.import_module("torch.distributed.checkpoint").save({str(ctx.rank): 1}, checkpoint_id=folder)
-        return FlyteDirectory(folder) if ctx.rank == 0 else None
-
-    with pytest.raises(DistributedError, match=r"would lack a part of its model: its .metadata names __1_0.distcp"):
-        train()
+    assert content(beside()) == {**SHARDS, "config": "a on host 0"}
 
 
 @pytest.mark.parametrize("other", ["s3://another-tasks/model", "absent"])

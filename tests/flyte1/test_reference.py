@@ -59,15 +59,18 @@ def test_pyflyte_run_from_another_folder_with_a_sibling_module(tmp_path):
         pytest.param(HEAD + TASK + CALLS + "calls()", id="with no main block"),
     ],
 )
+@pytest.mark.slow
 def test_a_task_in_a_script(source, tmp_path):
     assert python(tmp_path / "script.py", source).count("both calls worked") == 1
 
 
+@pytest.mark.slow
 def test_a_script_that_can_be_neither_imported_nor_pickled_says_what_to_do(tmp_path):
     output = python(tmp_path / "script.py", HEAD + LOCK + TASK + CALLS + "calls()", code=1)
     assert 'call it under `if __name__ == "__main__":`' in output
 
 
+@pytest.mark.slow
 def test_a_task_in_a_notebook(tmp_path):
     cells = json.dumps([HEAD, TASK, CALLS, "calls()"])
     shell = f"""

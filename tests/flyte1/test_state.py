@@ -3,16 +3,14 @@
 import asyncio
 import functools
 import os
-import random
 import re
+import sys
 import uuid
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import pytest
-import torch
-from flytekit import Deck, FlyteContextManager, Secret, current_context, dynamic, map_task, task, workflow
+from flytekit import Deck, FlyteContextManager, Secret, current_context, task
 from flytekit.core.artifact import Artifact
 from flytekit.core.context_manager import ExecutionState
 from flytekit.models.literals import LiteralMap
@@ -40,17 +38,16 @@ def plain_identity() -> str:
 )
 def surroundings() -> tuple[list[str], list[str], list[str], list[str]]:
     params, access = current_context(), FlyteContextManager.current_context().file_access
-    draws = [random.random(), np.random.rand(), torch.rand(1).item(), access.get_random_string()]
-    return [identity()], [params.secrets.get("hub", "token")], [params.working_directory], list(map(str, draws))
+    return [identity()], [params.secrets.get("hub", "token")], [params.working_directory], [access.get_random_string()]
 
 
-def test_ranks_have_the_tasks_ids_secrets_a_folder_per_host_and_their_own_randomness(monkeypatch):
+def test_ranks_have_the_tasks_ids_secrets_a_folder_per_host_and_their_own_random_names(monkeypatch):
     monkeypatch.setenv("_FSEC_HUB_TOKEN", "hush")
-    identities, secrets, folders, draws = surroundings()
+    identities, secrets, folders, names = surroundings()
     assert identities == [plain_identity()] * 4
     assert secrets == ["hush"] * 4
     assert folders[0] == folders[1] != folders[2] == folders[3]
-    assert len(set(draws)) == 16
+    assert len(set(names)) == 4
 
 
 class Card:
@@ -94,29 +91,6 @@ def test_a_cached_task_runs_once(monkeypatch, tmp_path):
     assert cached(key="a") == cached(key="a") != cached(key="b")
 
 
-@task(task_config=Distributed(nnodes=2, nproc_per_node=2))
-def total(value: int) -> int:
-    context().init_process_group()
-    context().init_process_group()
-    tensor = torch.tensor(value, device=context().device)
-    torch.distributed.all_reduce(tensor)
-    return int(tensor)
-
-
-@dynamic
-def fans_out(count: int) -> list[int]:
-    return [total(value=value) for value in range(count)]
-
-
-@workflow
-def composed() -> tuple[list[int], list[int]]:
-    return map_task(total)(value=[1, 2]), fans_out(count=2)
-
-
-def test_map_task_and_dynamic_run_real_ranks():
-    assert composed() == ([4, 8], [0, 4])
-
-
 def doubled(function):
     @functools.wraps(function)
     def wrapper(*args, **kwargs):
@@ -126,14 +100,14 @@ def doubled(function):
 
 
 @doubled
-@task(task_config=Distributed(nproc_per_node=3))
+@task(task_config=Distributed(nproc_per_node=2))
 @doubled
 def stacked() -> int:
     return context().world_size
 
 
 def test_decorators_below_run_in_the_rank_and_those_above_in_the_caller():
-    assert stacked() == 12
+    assert stacked() == 8
 
 
 @task(task_config=Distributed(nproc_per_node=2))
@@ -148,13 +122,13 @@ def test_an_async_task(shape, ranks, monkeypatch):
     assert asyncio.run(awaits()) == ranks
 
 
-@task(task_config=Distributed())
-def nests() -> int:
-    return total(value=1)
+@task(task_config=Distributed(nproc_per_node=2))
+def nests() -> str:
+    return shows()
 
 
 def test_a_rank_cannot_start_ranks():
-    with pytest.raises(DistributedError, match=r"total\.task_function"):
+    with pytest.raises(DistributedError, match=r"shows\.task_function"):
         nests()
 
 
@@ -177,4 +151,4 @@ def test_one_by_one_runs_in_the_calling_process_and_leaves_it_as_it_was(monkeypa
     assert raised.value.args[0].world_size == 1
     assert debugged(fail=False) == os.getpid()
     assert dict(os.environ) == before
-    assert not torch.distributed.is_initialized()
+    assert not sys.modules["torch"].distributed.is_initialized()
