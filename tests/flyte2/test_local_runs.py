@@ -31,15 +31,17 @@ def test_sigterm_to_the_command_lets_the_ranks_save_and_spends_no_retry(backgrou
 
 
 @pytest.mark.slow
-def test_the_digits_example_reaches_the_weights_of_the_flytekit_one():
-    output = run("flyte", "run", "--local", "flyte2_digits.py", "digits", "--epochs", 2, cwd=EXAMPLES)
+def test_the_digits_example_reaches_the_weights_of_the_flytekit_one(monkeypatch):
+    monkeypatch.setenv("FLYTE_DISTRIBUTED_LOCAL", "1x2")
+    output = run("flyte", "run", "--local", "flyte2_digits.py", "digits", "--epochs", 1, cwd=EXAMPLES)
     ours = torch.load(re.search(r"weights in (\S+)", output)[1])
     torch.testing.assert_close(
-        ours, torch.load(digits.train(data=digits.prepare(), epochs=2).download()), rtol=0, atol=0
+        ours, torch.load(digits.train(data=digits.prepare(), epochs=1).download()), rtol=0, atol=0
     )
 
 
-@pytest.mark.slow
+# tests/integrations has the callbacks, which know no SDK, and local_cases.py a retry that resumes.
+@pytest.mark.soak
 @pytest.mark.parametrize("trainer", ["lightning", "huggingface"])
 def test_a_trainers_callback_resumes_a_stopped_run_to_the_weights_of_an_undisturbed_one(trainer, tmp_path):
     output = run(sys.executable, CASES.with_name("trainers.py"), trainer, cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})

@@ -1,4 +1,7 @@
-"""How a Flyte 2 task ends in its pods. These run on the rig, and with `make test-cluster-flyte2` on a cluster."""
+"""How a Flyte 2 task ends in its pods. These run on the rig, and with `make test-cluster-flyte2` on a cluster.
+
+On the rig, a case marked ``soak`` is left to `make soak`, and the two tests at the top assert the same in fewer jobs.
+"""
 
 import re
 from functools import partial
@@ -22,24 +25,55 @@ def flyte2(request, monkeypatch):
     return partial(jobsets.RealRun, *where, TASKS)
 
 
+@pytest.mark.slow
+def test_a_plain_task_with_an_overridden_size_waits_for_host_0_and_has_every_pods_outputs(network, blobstore):
+    outputs = (run := jobsets.RigRun(network, blobstore, TASKS, "late_and_resized")).finish().outputs
+    assert outputs.pop("o0") == [f"{rank} of 2 on {run.pod(rank)}" for rank in range(2)]
+    assert "Waiting for" in run.log(1)
+    assert len(outputs) == 2
+    for uri in outputs.values():
+        assert blobstore.list(uri) == ["0", "1", "config", "config.rank-1"]
+        assert blobstore.read(f"{uri}/config") == b"0"
+
+
+@pytest.mark.slow
+def test_a_lost_host_a_drain_and_an_error_are_retried_from_the_last_save_until_an_error_is_final(network, blobstore):
+    (run := jobsets.RigRun(network, blobstore, TASKS, "endures")).wait_for(1, "saved 1 steps")
+    run.delete(1)
+    run.await_attempt(1)
+    assert f"rank 1 on {run.pod(1, attempt=0)} was lost" in run.log(0, attempt=0)
+
+    run.wait_for(1, "saved 2 steps")
+    run.drain(1)
+    result = run.finish()
+    assert "saved 3 steps" in run.log(0, attempt=1) and "was stopped by SIGTERM" in run.log(0, attempt=1)
+
+    assert "raised ValueError" in run.log(0, attempt=2)
+    assert (result.outputs, result.attempts) == (None, 4)  # Five are allowed.
+    assert result.error.startswith(f"rank 1 on {run.pod(1)} raised NonRecoverableError: the loss of step 3")
+    assert "pod_jobs.py" in result.error and "batch 41 looks odd" in result.error.partition("The last lines of")[2]
+
+
+@pytest.mark.soak
 def test_success(flyte2):
     result = (run := flyte2("places")).finish()
     assert result == jobsets.Result({"o0": [f"{rank} of 2 on {run.pod(rank)}" for rank in range(2)]})
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("task", "renamed"), [("shards_by_default", []), ("shards", ["config.rank-1"])])
-def test_a_directory_has_the_files_of_every_pod(task, renamed, network, blobstore):
-    for uri in jobsets.RigRun(network, blobstore, TASKS, task).finish().outputs.values():
-        assert blobstore.list(uri) == ["0", "1", "config", *renamed]
+@pytest.mark.soak
+def test_the_output_ranks_directory_has_the_files_of_every_pod(network, blobstore):
+    for uri in jobsets.RigRun(network, blobstore, TASKS, "shards_of_rank_0").finish().outputs.values():
+        assert blobstore.list(uri) == ["0", "1", "config"]
         assert blobstore.read(f"{uri}/config") == b"0"
 
 
+@pytest.mark.soak
 def test_a_late_host_0_is_waited_for(flyte2):
     assert len((run := flyte2("late")).finish().outputs["o0"]) == 2
     assert "Waiting for" in run.log(1)
 
 
+@pytest.mark.soak
 def test_a_ranks_error_is_the_cause_and_is_retried_unless_it_says_otherwise(flyte2):
     result = flyte2("fails").finish()
     assert (result.outputs, result.attempts) == (None, 2)  # The first attempt raises ValueError, and three are allowed.
@@ -47,6 +81,7 @@ def test_a_ranks_error_is_the_cause_and_is_retried_unless_it_says_otherwise(flyt
     assert "pod_jobs.py" in result.error and "batch 41 looks odd" in result.error.partition("The last lines of")[2]
 
 
+@pytest.mark.soak
 def test_after_a_lost_host_the_retry_resumes_from_the_last_save(flyte2):
     (run := flyte2("trains")).wait_for(1, "saved 1 steps")
     run.pod(0)
@@ -56,6 +91,7 @@ def test_after_a_lost_host_the_retry_resumes_from_the_last_save(flyte2):
     assert re.search(rf"rank 1 on {run.pod(1, attempt=0)} was (lost|stopped)", run.log(0, attempt=0))
 
 
+@pytest.mark.soak
 def test_after_a_drain_the_ranks_save_and_the_retry_resumes_there(flyte2):
     (run := flyte2("trains")).wait_for(1, "saved 1 steps")
     run.pod(0)
@@ -66,6 +102,7 @@ def test_after_a_drain_the_ranks_save_and_the_retry_resumes_there(flyte2):
     assert "was stopped by SIGTERM" in run.log(0, attempt=0)
 
 
+@pytest.mark.soak
 def test_an_overridden_size_reaches_the_pods_even_of_a_plain_task(flyte2):
     assert flyte2("resized").finish().outputs == {"o0": 3}
 

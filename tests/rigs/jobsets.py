@@ -74,6 +74,9 @@ class RigRun:
     def wait_for(self, index, pattern):
         self._attempts[-1][index][1].wait_for(pattern)
 
+    def await_attempt(self, number):
+        wait_until(lambda: len(self._attempts) > number, f"attempt {number}")
+
     def drain(self, index):
         self._has_lost_pod = True
         self._attempts[-1][index][1].signal()

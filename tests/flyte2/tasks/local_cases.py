@@ -13,9 +13,7 @@ from pathlib import Path
 
 import flyte
 import flyte.report
-import pandas as pd
 import psutil
-import pytest
 from flyte.errors import NonRecoverableError, RuntimeUserError
 from flyte.io import Dir, File
 
@@ -66,18 +64,10 @@ def case_async_tasks_run_side_by_side_and_an_override_changes_one_call():
     assert run(side_by_side, File(path=os.path.abspath("text")))[0] == ["read from 1", "read from 2", "read from 1"]
 
 
-@four.task
-def parts() -> tuple[Dir, pd.DataFrame, int]:
-    random.seed(0)  # The SDK draws the names of its uploads from this generator.
-    rank, folder = get_context().rank, Path(tempfile.mkdtemp())
-    (folder / f"part-{rank}").write_text("part")
-    return Dir.from_local_sync(folder), pd.DataFrame({"rank": [rank]}), 7 if rank == 2 else None
-
-
 def case_folders_and_frames_are_joined():
     folder, frame, number = run(parts)
-    assert sorted(os.listdir(folder.path)) == [f"part-{rank}" for rank in range(4)]
-    assert (list(frame["rank"]), number) == ([0, 1, 2, 3], 7)
+    assert sorted(os.listdir(folder.path)) == [f"part-{rank}" for rank in range(3)]
+    assert (list(frame["rank"]), number) == ([0, 1, 2], 7)
 
 
 @two.task(retries=1)
@@ -241,6 +231,10 @@ def until_stopped() -> int:
 
 
 if __name__ == "__main__":
+    # Not at the top, where every rank would import them.
+    import pytest
+    from local_frames import parts
+
     flyte.init()
     for name, case in [(name, case) for name, case in globals().items() if name.startswith("case_")]:
         try:

@@ -42,7 +42,12 @@ def shards() -> tuple[Dir, Dir]:
     return Dir.from_local_sync(folders[0]), None if rank else Dir.from_local_sync(folders[1])
 
 
-shards_by_default = shards.override(plugin_config=replace(TWO, output_rank=0))
+shards_of_rank_0 = shards.override(plugin_config=replace(TWO, output_rank=0))
+
+
+@plain.task(report=True)
+def places_and_shards() -> tuple[list[str], Dir, Dir]:
+    return places.func(), *shards.func()
 
 
 @plain.task
@@ -51,6 +56,7 @@ def counts() -> int:
 
 
 late = places.override(env_vars={"LATE_POD": "0"})
+late_and_resized = places_and_shards.override(plugin_config=TWO, env_vars={"LATE_POD": "0"})
 resized = counts.override(plugin_config=Distributed(nnodes=3, nproc_per_node=1))
 
 
@@ -60,6 +66,13 @@ def fails() -> int:
         print("batch 41 looks odd")
         raise (NonRecoverableError if flyte.ctx().attempt_number else ValueError)("the loss is not a number")
     time.sleep(3600)
+
+
+def save(steps, seconds=0):
+    with get_context().save_checkpoint(steps) as folder:
+        time.sleep(seconds)
+        (folder / f"rank-{get_context().rank}").write_text(str(steps))
+    print(f"saved {steps} steps")
 
 
 @two.task(retries=1)
@@ -72,9 +85,24 @@ def trains() -> int:
     while not is_stopping:
         steps, is_stopping = steps + 1, steps > 0 and ctx.should_stop()
         if steps == 1 or is_stopping:
-            with ctx.save_checkpoint(steps) as folder:
-                time.sleep(3 * is_stopping)
-                (folder / f"rank-{ctx.rank}").write_text(str(steps))
-            print(f"saved {steps} steps")
+            save(steps, seconds=3 * is_stopping)
         time.sleep(0.1)
+    return -1
+
+
+@two.task(retries=4)
+def endures() -> int:
+    """Two attempts save as they start and as they are stopped. The later ones fail."""
+    ctx, attempt = get_context(), flyte.ctx().attempt_number
+    checkpoint = ctx.load_checkpoint()
+    steps = int((checkpoint.path / "rank-1").read_text()) if checkpoint else 0
+    if attempt >= 2:
+        if ctx.rank == 1:
+            print("batch 41 looks odd")
+            raise (ValueError if attempt == 2 else NonRecoverableError)(f"the loss of step {steps} is not a number")
+        time.sleep(3600)
+    save(steps + 1)
+    while not ctx.should_stop():
+        time.sleep(0.1)
+    save(steps + 2, seconds=1)
     return -1
