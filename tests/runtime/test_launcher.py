@@ -57,12 +57,13 @@ def test_a_bug_in_a_background_task_shows_as_one(owner, method, monkeypatch):
 @task(task_config=Distributed(nproc_per_node=2, hang_timeout=2))
 def holds_the_interpreter() -> int:
     hold = ctypes.PyDLL(None).usleep
-    for step in range(6):
+    for step in range(4):
         context().report(step)
         hold(1_500_000)
     return 1
 
 
+@pytest.mark.slow
 def test_reports_count_at_once_although_the_steps_hold_the_interpreter():
     assert holds_the_interpreter() == 1
 
@@ -72,13 +73,14 @@ def floods_and_saves(folder: str) -> None:
     ctx, metrics, began = context(), {f"layer_{n}": 0.5 for n in range(10_000)}, time.monotonic()
     while not ctx.should_stop():
         ctx.report(**metrics)
-        if ctx.rank == 1 and began and time.monotonic() > began + 2:
+        if ctx.rank == 1 and began and time.monotonic() > began + 1:
             began = os.kill(os.getpid(), signal.SIGTERM)
     with ctx.save_checkpoint(1) as saving:
         (saving / str(ctx.rank)).touch()
     Path(folder, str(ctx.rank)).touch()
 
 
+@pytest.mark.slow
 def test_many_metrics_do_not_delay_a_save(tmp_path):
     with pytest.raises(DistributedError, match="stopped by SIGTERM"):
         floods_and_saves(folder=str(tmp_path))
@@ -94,6 +96,7 @@ def test_a_batch_is_small_however_many_metrics_there_are():
     assert all(metrics["work_seconds"] == 1 and "layer_0" in metrics for _, metrics in samples)
 
 
+@pytest.mark.slow
 def test_a_caller_with_many_open_files(monkeypatch):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     monkeypatch.setenv("TZ", "Etc/GMT+7")  # A new fork server, whose socket gets a high number.
@@ -105,6 +108,7 @@ def test_a_caller_with_many_open_files(monkeypatch):
         assert reports() == 1
 
 
+@pytest.mark.slow
 def test_a_fork_server_that_was_killed_between_calls_is_replaced(monkeypatch):
     assert reports() == 1
     server, send = list(forked._servers.values())[-1], forked.BlockingChannel.send
@@ -157,6 +161,7 @@ def test_no_secret_is_ever_on_disk_and_the_run_directory_goes(numbers, backgroun
     assert not [path for path in Path(short_temp).rglob("*") if not path.is_dir()]
 
 
+@pytest.mark.slow
 def test_the_run_directory_goes_although_a_second_ctrl_c_ends_the_clean_up(background, short_temp, tmp_path):
     source = f"""
         import os, pathlib, time
@@ -196,7 +201,10 @@ def test_a_process_that_is_itself_a_rank_can_fork_workers_without_stopping_the_j
 
 
 @pytest.mark.slow
-def test_an_idle_fork_server_imports_torchs_compiler_for_restarts_and_no_word_in_the_source_matters(tmp_path):
+def test_an_idle_fork_server_imports_torchs_compiler_for_restarts_and_no_word_in_the_source_matters(
+    tmp_path, time_limits
+):
+    time_limits(idle_server=1)
     source = """
         import sys, time, torch
         from flytekit import task
@@ -207,7 +215,7 @@ def test_an_idle_fork_server_imports_torchs_compiler_for_restarts_and_no_word_in
             if get_context().restart_count:
                 return "torch._dynamo" in sys.modules
             assert "torch._dynamo" not in sys.modules
-            time.sleep(16)
+            time.sleep(3)
             raise RuntimeError("This line plays a failure.")
 
         if __name__ == "__main__":

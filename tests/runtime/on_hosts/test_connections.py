@@ -2,6 +2,7 @@
 
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from tests.rigs.commands import without_torch, write
 from tests.rigs.pods import PORT
 from tests.rigs.processes import wait_until
 
-STEADY = Path(__file__).with_name("tasks") / "steady.py"
+JOBS = Path(__file__).with_name("tasks") / "jobs.py"
 WAITS = """
     import os, sys, time
     print("training", os.environ["RANK"], "of", os.environ["WORLD_SIZE"], flush=True)
@@ -19,18 +20,19 @@ WAITS = """
 """
 
 
-def test_a_job_survives_a_reset_every_2_s_also_while_its_result_is_stored(cluster, tmp_path):
+def test_a_job_survives_reset_after_reset_also_while_its_result_is_stored(cluster, tmp_path, time_limits):
+    time_limits(heartbeat=0.2)
     gate, upload = tmp_path / "gate", cluster.store.hold("*/outputs.pb")
-    job = cluster.job(STEADY, "saves_until", {"gate": str(gate)}).start()
-    job.pods[1].wait_for("training")
+    job = cluster.job(JOBS, "saves_until", {"gate": str(gate)}).start()
+    job.pods[1].wait_for("loaded step 1")
 
     def reset(times):
         for turn in range(times):
             # Each end is in turn the one that is told of the reset, and host 0's own agent has its share.
-            assert job.hosts[turn % 2].reset_connections(PORT) > 0
-            time.sleep(2)
+            wait_until(partial(job.hosts[turn % 2].reset_connections, PORT), "a connection to reset")
+            time.sleep(0.5)
 
-    reset(6)
+    reset(4)
     gate.touch()
     upload.wait()
     reset(2)
@@ -44,6 +46,7 @@ def by_hand(host, index, script, gate):
     return host.start(["flyte-distributed", "run", *options, script, gate], env=without_torch(script.parent))
 
 
+@pytest.mark.slow
 def test_neither_idle_connections_nor_a_second_copy_of_a_host_disturb_a_job(network, tmp_path):
     script, gate = write(tmp_path / "waits.py", WAITS), tmp_path / "gate"
     hosts = [network.add(f"box-{index}") for index in range(3)]
@@ -90,7 +93,7 @@ def test_an_address_that_cannot_be_one_is_an_error_at_once(address, network, tmp
 
 
 def test_a_containers_first_process_ends_on_sigterm_while_it_imports(cluster):
-    job = cluster.job(STEADY, "saves_until", {"gate": ""}, env={"IMPORT_GATE": 1}).start(1, pid1=True)
+    job = cluster.job(JOBS, "saves_until", {"gate": ""}, env={"IMPORT_GATE": 1}).start(1, pid1=True)
     job.pods[1].wait_for("importing")
     first = job.containers[1][0]
     first.signal(signal.SIGTERM)
@@ -100,7 +103,7 @@ def test_a_containers_first_process_ends_on_sigterm_while_it_imports(cluster):
 @pytest.mark.smoke
 def test_sigterm_between_the_ranks_success_and_its_storing_loses_nothing(cluster, tmp_path):
     upload = cluster.store.hold("*/outputs.pb")
-    job = cluster.job(STEADY, "saves_until", {"gate": str(tmp_path)}).start(pid1=True)
+    job = cluster.job(JOBS, "saves_until", {"gate": str(tmp_path)}).start(pid1=True)
     upload.wait()
     for pod in job.pods.values():
         pod.signal(signal.SIGTERM)
@@ -109,8 +112,9 @@ def test_sigterm_between_the_ranks_success_and_its_storing_loses_nothing(cluster
     assert job.wait().outputs == {"o0": [False, False]}
 
 
-def test_sigterm_cuts_short_a_rank_that_is_slow_to_exit_so_that_the_result_is_stored(cluster):
-    job = cluster.job(STEADY, "lingers").start(pid1=True)
+def test_sigterm_cuts_short_a_rank_that_is_slow_to_exit_so_that_the_result_is_stored(cluster, time_limits):
+    time_limits(exit_after_signal=0.5)
+    job = cluster.job(JOBS, "lingers").start(pid1=True)
     job.pods[0].wait_for("lingering")
     job.drain(0)
     assert job.exit_codes() == {0: 0}

@@ -14,17 +14,15 @@ JOBS = Path(__file__).with_name("tasks") / "jobs.py"
 COLLECTIVE = JOBS.with_name("collective.py")
 
 
-def two_by_two(job):
-    return {"o0": [f"{rank}/4 on {job.pod_names[rank // 2]}" for rank in range(4)]}
-
-
-def test_host_0_is_late_and_no_name_resolves_or_matches_its_machine(cluster):
+# torch's store gives up on its host after 60 s.
+@pytest.mark.parametrize("seconds", [1, pytest.param(65, marks=pytest.mark.soak)])
+def test_host_0_is_late_and_no_name_resolves_or_matches_its_machine(seconds, cluster, time_limits):
+    time_limits(reminder=1)
     job = cluster.job(COLLECTIVE, "sum_of_ranks")
     job.start(1, hostname="machine-b", resolvable=False)
     job.pods[1].wait_for(job.pod_names[0])
-    # Longer than the 60 s after which torch's store gives up on its host.
     with pytest.raises(TimeoutError):
-        job.wait(65)
+        job.wait(seconds)
     job.start(0, hostname="machine-a", resolvable=False)
     job.pods[0].wait_for(job.pod_names[1])
 
@@ -35,21 +33,16 @@ def test_host_0_is_late_and_no_name_resolves_or_matches_its_machine(cluster):
     assert job.exit_codes() == {0: 0, 1: 0}
 
 
-def test_the_master_and_worker_form_counts_ranks_not_pods(cluster):
-    job = cluster.job(JOBS, "places", form="master").start()
-    assert job.wait().outputs == two_by_two(job)
-    assert job.exit_codes() == {0: 0, 1: 0}
-    assert job.writes() == 1
-
-
-@pytest.mark.parametrize("absent", [0, 1])
-def test_a_host_that_never_comes_is_named_in_a_retryable_error(cluster, absent):
-    job = cluster.job(JOBS, "impatient").start(1 - absent)
+def assert_names_the_absent_host(job, absent):
     verdict = job.wait()
     assert verdict.phase == "retryable"
     assert job.pod_names[absent] in verdict.message.splitlines()[0]
     assert "join_timeout" in verdict.message
     assert job.survivors() == []
+
+
+def test_a_host_that_never_comes_is_named_in_a_retryable_error(cluster):
+    assert_names_the_absent_host(cluster.job(JOBS, "impatient").start(0), 1)
 
 
 def test_a_job_that_was_started_as_one_pod_names_the_backend_plugin(cluster):
@@ -90,9 +83,12 @@ def read_until_dropped(connection):
             pass
 
 
-def test_strangers_on_the_control_port_are_dropped_and_the_job_goes_on(cluster, tmp_path):
+def test_strangers_on_the_control_port_are_dropped_and_a_job_in_the_master_and_worker_form_goes_on(
+    cluster, tmp_path, time_limits
+):
+    time_limits(handshake=5)
     gate = tmp_path / "gate"
-    job = cluster.job(JOBS, "places_after", {"gate": str(gate)}).start(0)
+    job = cluster.job(JOBS, "places_after", {"gate": str(gate)}, form="master").start(0)
     stranger = cluster.network.add("stranger")
 
     def talk_nonsense():
@@ -107,7 +103,7 @@ def test_strangers_on_the_control_port_are_dropped_and_the_job_goes_on(cluster, 
     # A pod of another job, to which a stale DNS record gives this job's host 0 as its own.
     other = cluster.job(JOBS, "impatient")
     cluster.network.resolve(other.pod_names[0], job.hosts[0].address)
-    assert other.start(1).wait().phase == "retryable"
+    assert_names_the_absent_host(other.start(1), 0)
     assert "does not belong to this job" in other.pods[1].output
 
     job.start(1).pods[1].wait_for("at the gate")
@@ -117,4 +113,7 @@ def test_strangers_on_the_control_port_are_dropped_and_the_job_goes_on(cluster, 
     assert not job.ended
     gate.touch()
 
-    assert job.wait().outputs == two_by_two(job)
+    # That form's WORLD_SIZE counts pods, and the ranks' own must not.
+    assert job.wait().outputs == {"o0": [f"{rank}/4 on {job.pod_names[rank // 2]}" for rank in range(4)]}
+    assert job.exit_codes() == {0: 0, 1: 0}
+    assert job.writes() == 1

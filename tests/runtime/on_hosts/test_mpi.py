@@ -9,10 +9,11 @@ from tests.rigs.hosts import require_sshd
 JOBS = Path(__file__).with_name("tasks") / "jobs.py"
 
 
-def test_one_world_spans_the_hosts_also_after_a_restart(cluster):
+def test_one_world_spans_the_hosts_also_after_a_restart(cluster, time_limits):
     require_module("mpi4py")
     require_program("mpirun")
     require_sshd()
+    time_limits(mpirun_exit=0)  # Rank 5's exit handler outlasts this, and mpirun must not be killed under it.
     job = cluster.job(JOBS, "mpi_places")
     for index in range(3):
         job.start(index, hostname="machine", resolvable=index == 0, env={"OWN": f'it\'s "{index}" $HOME'})

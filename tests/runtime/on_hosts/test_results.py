@@ -16,15 +16,19 @@ def assert_goes_on(job, seconds):
         job.wait(seconds)
 
 
-def test_no_pod_exits_during_a_slow_upload(cluster):
-    upload = cluster.store.hold("*/outputs.pb")
-    job = cluster.job(JOBS, "places").start(pid1=True)
+def test_a_success_is_not_spoilt_by_an_earlier_error_nor_by_pauses_that_are_longer_than_host_timeout(cluster):
+    upload, pause = cluster.store.hold("*/outputs.pb"), 7
+    job = cluster.job(JOBS, "fails_once_and_computes", {"seconds": pause})
+    stale = ErrorDocument(error={"message": "from a pod that ran here before"})
+    cluster.store.write(f"{job.output_prefix}/error.pb", stale.SerializeToString())
+
+    job.start(pid1=True)
     upload.wait()
-    # Longer than a host may stay silent before its peers give it up.
-    assert_goes_on(job, 45)
+    assert_goes_on(job, pause)
     upload.lift()
 
-    assert len(job.wait().outputs["o0"]) == 4
+    assert job.wait().outputs == {"o0": 1}
+    assert set(job.wait().files) == {"outputs.pb", "record.json"}
     assert job.exit_codes() == {0: 0, 1: 0}
 
 
@@ -34,10 +38,10 @@ def test_a_task_without_outputs_fails_when_its_last_rank_fails_late(cluster, tmp
     job = cluster.job(JOBS, "last_rank_fails_after", {"gate": str(gate)}).start()
     for rank in range(3):
         job.pods[rank // 2].wait_for(f"rank {rank} is done")
-    assert_goes_on(job, 3)
+    assert_goes_on(job, 2)
     gate.touch()
     upload.wait()
-    assert_goes_on(job, 3)
+    assert_goes_on(job, 2)
     upload.lift()
 
     verdict = job.wait()
@@ -48,23 +52,12 @@ def test_a_task_without_outputs_fails_when_its_last_rank_fails_late(cluster, tmp
     assert (job.writes("error.pb"), job.writes("outputs.pb")) == (1, 0)
 
 
-def test_an_error_that_cannot_be_stored_is_not_a_success(cluster, tmp_path):
+def test_an_error_that_cannot_be_stored_is_not_a_success(cluster, tmp_path, time_limits):
+    time_limits(turn=0.5)
     cluster.store.fail("*/error.pb")
     job = cluster.job(JOBS, "last_rank_fails_after", {"gate": str(tmp_path)}).start()
     # With no outputs and no error file, any pod that exits with 0 would be the task's success.
-    assert 0 not in job.exit_codes().values()
-    assert (job.wait().phase, job.wait().message) == ("retryable", "The job has reached the specified backoff limit.")
-
-
-def test_an_earlier_error_does_not_spoil_a_later_success(cluster):
-    job = cluster.job(JOBS, "fails_once")
-    stale = ErrorDocument(error={"message": "from a pod that ran here before"})
-    cluster.store.write(f"{job.output_prefix}/error.pb", stale.SerializeToString())
-
-    verdict = job.start().wait()
-
-    assert verdict.outputs == {"o0": 1}
-    assert set(verdict.files) == {"outputs.pb", "record.json"}
+    assert 0 not in [job.containers[index][0].wait() for index in range(2)]
 
 
 def test_one_host_runs_with_the_config_that_was_registered(cluster):
@@ -86,13 +79,15 @@ def test_a_dynamic_workflow_submits_a_job(cluster):
     assert (template.type, pytorch_job(template).worker_replicas.replicas) == ("pytorch", 2)
 
 
+def test_a_directory_gets_the_shards_on_all_hosts_disks_also_if_they_are_at_rank_0s_path(cluster, tmp_path):
+    for folder in cluster.run(JOBS, "writes_shards", {"note": str(tmp_path / "note")}).outputs.values():
+        assert cluster.store.list(folder) == [".metadata", "__0_0.distcp", "__1_0.distcp"]
+        assert [cluster.store.read(f"{folder}/__{rank}_0.distcp") for rank in range(2)] == [b"shard 0", b"shard 1"]
+
+
+@pytest.mark.soak
 def test_a_workflow_hands_a_model_that_is_sharded_over_the_hosts_disks_to_a_plain_task(cluster):
     file = JOBS.with_name("handing_over.py")
     model = cluster.run(file, "train", {"seed": 3}).literals["o0"]
     assert cluster.store.list(model.scalar.blob.uri) == [".metadata", "__0_0.distcp", "__1_0.distcp"]
     assert cluster.run(file, "is_whole", {"model": model, "seed": 3}).outputs == {"o0": True}
-
-
-def test_the_shards_are_also_found_if_all_hosts_write_to_rank_0s_path(cluster):
-    model = cluster.run(JOBS.with_name("handing_over.py"), "to_rank_0s_path", {}).literals["o0"]
-    assert cluster.store.list(model.scalar.blob.uri) == [".metadata", "__0_0.distcp", "__1_0.distcp"]

@@ -5,17 +5,15 @@ import sys
 
 import pytest
 
-from tests.rigs.commands import python, run, write
+from tests.rigs.commands import run, write
+from tests.runtime.rank.tasks import plain
 
 TRAINS = """
-    import dataclasses, errno, os, socket, psutil
+    import dataclasses, errno, multiprocessing, os, socket, psutil
 
     @dataclasses.dataclass
     class Batch:
         number: int
-
-    def collate(numbers):
-        return Batch(*numbers)
 
     if __name__ == "__main__":
         try:
@@ -29,31 +27,21 @@ TRAINS = """
         print("listens on", {each.laddr.ip for each in sockets if each.status == "LISTEN"})
         print("DDP is guarded:", torch.nn.parallel.DistributedDataParallel.__init__.__code__.co_name == "initialise")
         if os.environ.get("SPAWN") and os.environ["RANK"] == "0":
-            options = {"num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": collate}
-            loader = torch.utils.data.DataLoader([7], **options)
-            print("spawned", [each.number for each in loader if type(each) is Batch])
+            with multiprocessing.get_context("spawn").Pool(1) as pool:  # As a DataLoader's worker may be.
+                print("spawned", [each.number for each in pool.map(Batch, [7]) if type(each) is Batch])
         torch.distributed.barrier()
-"""
-TASK = """
-    from flytekit import task
-    from flytekitplugins.distributed import Distributed, run_script
-
-    @task(task_config=Distributed(nproc_per_node=2))
-    def trains() -> None:
-        run_script("train.py")
-
-    if __name__ == "__main__":
-        trains()
 """
 
 
 @pytest.mark.parametrize(
     "how", ["script", *(pytest.param(each, marks=pytest.mark.slow) for each in ("program", "task"))]
 )
-def test_torchs_store_listens_on_loopback_alone_however_late_torch_is_imported(how, tmp_path):
+def test_torchs_store_listens_on_loopback_alone_however_late_torch_is_imported(how, tmp_path, monkeypatch, capfd):
     script, command = write(tmp_path / "train.py", TRAINS), ["flyte-distributed", "run", "--nproc-per-node", 2]
     if how == "task":
-        output = python(tmp_path / "job.py", TASK, cwd=tmp_path, env={"SPAWN": "1"})
+        monkeypatch.setenv("SPAWN", "1")
+        plain.runs(script=str(script))
+        output = "".join(capfd.readouterr())
     elif how == "script":
         output = run(*command, script, env={"SPAWN": "1"})
     else:

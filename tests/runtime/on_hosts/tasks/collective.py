@@ -16,7 +16,7 @@ def sum_of_ranks() -> int:
     return int(total)
 
 
-@task(task_config=Distributed(nnodes="2:3", nproc_per_node=1, max_restarts=1))
+@task(task_config=Distributed(nnodes="1:2", nproc_per_node=1, max_restarts=1))
 def take_steps(sizes: list[int]) -> list[str]:
     """Each step waits until the job has that many ranks, and is taken once."""
     ctx = current_context().distributed_training_context

@@ -28,16 +28,6 @@ def train(seed: int) -> FlyteDirectory:
     return FlyteDirectory(str(folder))
 
 
-@task(task_config=Distributed(nnodes=2))
-def to_rank_0s_path() -> FlyteDirectory:
-    """Lightning sends rank 0's path to all ranks."""
-    ctx, paths = get_context(), [current_context().working_directory + "/model"]
-    ctx.init_process_group()
-    torch.distributed.broadcast_object_list(paths)
-    dcp.save({str(ctx.rank): torch.ones(1)}, checkpoint_id=paths[0])
-    return FlyteDirectory(paths[0]) if ctx.rank == 0 else None
-
-
 @task
 def is_whole(model: FlyteDirectory, seed: int) -> bool:
     dcp.load(loaded := network(seed + 1).state_dict(), checkpoint_id=model.download())

@@ -1,18 +1,19 @@
 """Registered tasks that import no framework, which keeps their pods cheap."""
 
 import atexit
+import ctypes
 import os
 import socket
 import time
 from pathlib import Path
 
-from flytekit import current_context, dynamic, map_task, task, workflow
+from flytekit import FlyteDirectory, current_context, dynamic, map_task, task, workflow
 
 from flytekitplugins.distributed import Distributed
-from flytekitplugins.distributed.limits import LIMITS
 
-# Rank 5's exit handler outlasts this, and mpirun must not be killed under it.
-LIMITS.mpirun_exit = 0
+if os.environ.get("IMPORT_GATE"):
+    print("importing", flush=True)
+    time.sleep(600)
 
 TWO_BY_TWO = Distributed(nnodes=2, nproc_per_node=2, output_rank="all")
 #: Many training scripts read these when they are imported.
@@ -41,7 +42,7 @@ def places_after(gate: str) -> list[str]:
     return [place()]
 
 
-@task(task_config=Distributed(nnodes=2, join_timeout=3))
+@task(task_config=Distributed(nnodes=2, join_timeout=2))
 def impatient() -> None:
     pass
 
@@ -57,12 +58,31 @@ def last_rank_fails_after(gate: str) -> None:
     raise ValueError("too late")
 
 
-@task(task_config=Distributed(nnodes=2, max_restarts=1))
-def fails_once() -> int:
+@task(task_config=Distributed(nnodes=2, max_restarts=1, host_timeout=6))
+def fails_once_and_computes(seconds: int) -> int:
     ctx = current_context().distributed_training_context
-    if ctx.rank == 1 and ctx.restart_count == 0:
+    if ctx.restart_count:
+        ctypes.PyDLL(None).sleep(seconds)  # Holds the interpreter, as a long native call does.
+    elif ctx.rank == 1:
         raise ValueError("only the first time")
     return ctx.restart_count
+
+
+@task(task_config=Distributed(nnodes=2))
+def writes_shards(note: str) -> tuple[FlyteDirectory, FlyteDirectory]:
+    """The second folder is rank 0's path on all hosts, as Lightning sends it to all ranks. Here ``note`` carries it."""
+    rank, own = current_context().distributed_training_context.rank, Path(current_context().working_directory)
+    if rank == 0:
+        os.symlink(own / "sent", note)
+    while not os.path.islink(note):
+        time.sleep(0.05)
+    folders = own / "model", Path(os.readlink(note))
+    for folder in folders:
+        folder.mkdir(parents=True)  # It would exist if the hosts shared a disk.
+        (folder / f"__{rank}_0.distcp").write_text(f"shard {rank}")
+        if rank == 0:
+            (folder / ".metadata").write_text("__0_0.distcp __1_0.distcp")
+    return FlyteDirectory(str(folders[0])), FlyteDirectory(str(folders[1])) if rank == 0 else None
 
 
 @task(task_config=Distributed(nnodes=2))
@@ -88,7 +108,30 @@ def mpi_places() -> list[str]:
     if world.rank == 5 and current_context().distributed_training_context.restart_count == 0:
         raise ValueError("only the first time")
     # Host 0's ranks go first. Host 1's go last, since the end of its sshd would end mpirun.
-    if seconds := {3: 5, 5: 2}.get(world.rank):
+    if seconds := {3: 3, 5: 1}.get(world.rank):
         atexit.register(lambda: time.sleep(seconds) or print("the exit handler has ended"))
         atexit.register(MPI.Finalize)  # It runs first, so that the other ranks can exit.
     return [f"{world.rank}/{world.allreduce(1)} is {place()}, {socket.gethostname()}, with {os.environ['OWN']}"]
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=1, output_rank="all", hang_timeout=60))
+def saves_until(gate: str) -> list[bool]:
+    """Needs every control message to arrive once: it saves at each step, and checks what it loads."""
+    ctx, step = current_context().distributed_training_context, 0
+    while not ctx.should_stop():
+        step += 1
+        ctx.report(step)
+        with ctx.save_checkpoint(step) as folder:
+            (folder / str(ctx.rank)).write_text(str(os.path.exists(gate)))
+        checkpoint = ctx.load_checkpoint()
+        assert checkpoint.step == step
+        if (checkpoint.path / "0").read_text() == "True":
+            break
+        print(f"loaded step {step}")
+    return [step > 1]
+
+
+@task(task_config=Distributed(nproc_per_node=1))
+def lingers() -> int:
+    atexit.register(lambda: (print("lingering"), time.sleep(600)))
+    return 1
