@@ -2,6 +2,7 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -244,23 +245,23 @@ def test_a_template_of_a_later_format_is_refused(attempt):
     assert "this connector reads format 1" in message
 
 
-@pytest.mark.parametrize("ending", ["goes on", "is aborted"])
-def test_a_create_that_aws_does_not_answer_leaves_no_job_that_flyte_does_not_know(aws, attempt, ending):
+@pytest.mark.slow
+def test_a_create_that_aws_does_not_answer_leaves_no_job_that_flyte_does_not_know(aws, attempt):
     answer = aws.holds["CreateTrainingJob"] = threading.Event()
-    made = attempt().create()
-    assert "did not answer within 8 s" in json.loads(made.state)["refusal"]
-    if ending == "is aborted":
-        made.delete()
+    both = goes_on, aborted = attempt(), attempt()
+    with ThreadPoolExecutor() as pool:
+        states = [json.loads(made.state) for made in pool.map(lambda made: made.create(), both)]
+    assert all("did not answer within 8 s" in state["refusal"] for state in states)
+    aborted.delete()
     answer.set()
-    job = aws.next_job()
-    assert job.name == json.loads(made.state)["name"]
-    if ending == "is aborted":
-        wait_until(lambda: job.status == "Stopped", "the late job to be stopped")
-    else:
-        assert made.status()[0] == "INITIALIZING"
+    wait_until(lambda: len(aws.jobs) == 2, "the late jobs")
+    assert [made.job.name for made in both] == [state["name"] for state in states]
+    wait_until(lambda: aborted.job.status == "Stopped", "the late job to be stopped")
+    assert goes_on.status()[0] == "INITIALIZING"
 
 
 @pytest.mark.parametrize(("stop", "ending"), [([], "It has been stopped"), ([DENIED], "It may still be running")])
+@pytest.mark.slow
 def test_a_status_that_stays_unreadable_is_a_failure_with_the_cause(aws, attempt, monkeypatch, stop, ending):
     from flytekitplugins.distributed.targets.sagemaker.submitting import connector_calls, connector_state
 
@@ -277,6 +278,7 @@ def test_a_status_that_stays_unreadable_is_a_failure_with_the_cause(aws, attempt
     assert made.job.status == ("InProgress" if stop else "Stopped")
 
 
+@pytest.mark.slow
 def test_a_poll_and_a_stop_that_aws_does_not_answer_end_at_the_limit(aws, attempt, monkeypatch):
     from flytekitplugins.distributed.targets.sagemaker.submitting import connector_calls, connector_state
 

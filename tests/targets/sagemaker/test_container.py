@@ -10,6 +10,8 @@ from flyteidl.core.errors_pb2 import ErrorDocument
 
 from tests.rigs.processes import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def python(script, *arguments):
     return [sys.executable, "-ISc", script, *arguments]

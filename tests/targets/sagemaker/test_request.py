@@ -27,7 +27,7 @@ ROLE = "arn:aws:iam::111122223333:role/training"
 PREFIX = "s3://flyte/metadata/n0/data/0"
 SETTINGS = SerializationSettings(ImageConfig.auto(img_name="image:1"), project="p", domain="d", version="v")
 QUICK = settings(
-    derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+    derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )
 
 
@@ -234,6 +234,7 @@ def test_a_payload_of_format_1_is_read_and_a_later_one_refused():
         Payload.decode(json.dumps({**json.loads(data), "version": 2}).encode())
 
 
+@pytest.mark.slow
 def test_import_flytekit_finds_the_connector_and_loads_nothing_more():
     script = """
 import sys

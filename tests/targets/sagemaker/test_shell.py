@@ -108,10 +108,17 @@ def test_the_command_hands_the_terminal_to_the_aws_cli(attempt, tmp_path):
     assert json.loads(done.stdout) == ["ssm", "start-session", "--region", "us-east-1", "--target", ids(job, 2)[1]]
 
 
-def test_all_hosts_wait_until_the_command_releases_them(attempt):
+@pytest.mark.parametrize("by", ["the command", "a file"])
+def test_all_hosts_wait_until_they_are_released(attempt, by):
     job = waiting(attempt("shell_first", command=TRAIN))
     assert not any(TRAIN[1] in container.output for container in job.containers)
-    assert cli(job.name, "--release") == (0, f"Released {job.name}.")
+    # No task process exists on any host, listed or not, so that join_timeout cannot have started.
+    assert [len(host.processes()) for host in job.hosts] == [1, 1, 1]
+    assert all("Waiting up to 3600 s" in container.output for container in job.containers)
+    if by == "a file":
+        job.hosts[0].run(["touch", "/opt/ml/output/release"])
+    else:
+        assert cli(job.name, "--release") == (0, f"Released {job.name}.")
     assert job.wait() == [0, 0, 0]
     assert all(TRAIN[1] in container.output for container in job.containers)
 
@@ -129,14 +136,3 @@ def test_the_wait_ends_on_sigterm_and_nothing_trains(attempt):
     assert job.wait() == [128 + signal.SIGTERM] * 3
     assert not any(TRAIN[1] in container.output for container in job.containers)
     assert job.failure_files()[2] == "algo-3 was stopped by SIGTERM before the task started."
-
-
-def test_join_timeout_starts_only_after_the_wait(attempt, tasks):
-    made = attempt("shell_then_train").create()
-    job = made.job.run(tasks.source)
-    for container in job.containers:
-        container.wait_for("Waiting up to 3600 s")
-    # No task process exists on any host, listed or not, so no clock of the task's can be running.
-    assert [len(host.processes()) for host in job.hosts] == [1, 1]
-    job.hosts[0].run(["touch", "/opt/ml/output/release"])
-    assert made.outputs() == {"o0": 2}

@@ -10,7 +10,7 @@ import boto3
 import pytest
 from flytekit import task
 
-from flytekitplugins.distributed import Distributed, DistributedError, SageMaker
+from flytekitplugins.distributed import Distributed, DistributedError, SageMaker, get_context
 from tests.rigs.sagemaker import THROTTLED
 from tests.rigs.sagemaker_job import LOG_GROUP
 
@@ -38,13 +38,13 @@ with FlyteContextManager.with_context(ctx.with_file_access(FileAccessProvider("s
 """
 
 
-def laptop(aws, command, env=None):
+def laptop(aws, command):
     """Its home, where the command runs, is on no instance."""
     host = aws.network.add("laptop")
     (host.home / "folder").mkdir()
     for name, text in {"one": "1", "folder/part": "2", "three": "3", TASKS.name: TASKS.read_text()}.items():
         (host.home / name).write_text(text)
-    variables = {**aws.env, "FLYTE_DISTRIBUTED_SUBMIT": "1", **(env or {})}
+    variables = {**aws.env, "FLYTE_DISTRIBUTED_SUBMIT": "1"}
     return host.start(["env", "--chdir", "/run/home", *command], env=variables)
 
 
@@ -91,11 +91,14 @@ def test_ctrl_c_stops_the_job(aws):
     assert process.output.endswith(f"Stopped SageMaker job {job.name}.\n")
 
 
+@task(task_config=Distributed(nnodes=2, target=SageMaker(instance_type="ml.m5.large")))
+def world_size() -> int:
+    return get_context().world_size
+
+
 def test_without_the_variable_the_job_is_simulated(aws):
-    process = laptop(aws, ["pyflyte", "run", TASKS.name, "shell_then_train"], {"FLYTE_DISTRIBUTED_SUBMIT": None})
     uploads = list(aws.store.uploads)
-    assert process.wait() == 0, process.output
-    assert process.output.split()[-1] == "2"
+    assert world_size() == 2
     assert (aws.calls, aws.store.uploads) == ([], uploads)
 
 

@@ -53,11 +53,6 @@ def shell_single() -> None:
     pass
 
 
-@task(task_config=on(2, shell=True, shell_hosts=1, shell_wait=3600))
-def shell_then_train() -> int:
-    return current_context().distributed_training_context.world_size
-
-
 @task(task_config=on(2, launch={"nproc_per_node": 2}))
 def fail() -> None:
     if current_context().distributed_training_context.rank == 3:
