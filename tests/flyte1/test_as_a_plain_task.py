@@ -145,6 +145,7 @@ def others_return_what_cannot_be_sent() -> int:
     return bytes(500 * 2**20) if rank == 2 else threading.Lock() if rank else 1
 
 
+@pytest.mark.slow
 def test_a_value_that_is_not_used_never_leaves_its_rank():
     assert others_return_what_cannot_be_sent() == 1
 

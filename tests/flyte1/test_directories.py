@@ -85,6 +85,7 @@ def in_other_folders(shared: str, destination: str) -> tuple[FlyteDirectory, Fly
     return FlyteDirectory(str(own)), FlyteDirectory(shared), FlyteDirectory(written("a"), remote_directory=destination)
 
 
+@pytest.mark.slow
 def test_each_ranks_own_folder_counts_a_whole_one_is_left_alone_and_a_destination_is_kept(tmp_path):
     (shared := tmp_path / "shared").mkdir()
     own, whole, _ = in_other_folders(shared=str(shared), destination=str(tmp_path / "chosen"))
@@ -101,6 +102,7 @@ def of_all_ranks() -> tuple[FlyteDirectory, Result, list[FlyteDirectory]]:
     return None if ctx.rank else alone, Result(0.5, Inner(inner), by_name), [] if ctx.rank else [listed]
 
 
+@pytest.mark.slow
 def test_the_same_holds_for_all_ranks_values(capsys):
     alone, result, [listed] = of_all_ranks()
     for name, folder in zip("abc", (alone, result.inner.folder, listed), strict=True):
@@ -116,6 +118,7 @@ def beside() -> FlyteDirectory:
     return FlyteDirectory([str(folder.resolve()), ".", "..", work][get_context().rank])
 
 
+@pytest.mark.slow
 def test_a_folder_behind_a_link_is_found_and_another_ranks_placeholder_adds_nothing(tmp_path, monkeypatch):
     (tmp_path / "real").mkdir()
     (tmp_path / "link").symlink_to(tmp_path / "real")
@@ -140,6 +143,7 @@ class Open(BaseModel, extra="allow"):
     name: str
 
 
+@pytest.mark.slow
 def test_nor_is_a_models_undeclared_field():
     @task(task_config=Distributed(nnodes=2, output_rank="all"))
     def train() -> Open:

@@ -98,6 +98,7 @@ def test_a_value_that_would_be_dropped_fails_the_task(place):
         differs(place=place)
 
 
+@pytest.mark.slow
 def test_so_does_a_tuple_of_another_length():
     with pytest.raises(DistributedError, match=r"rank 1 .* has 2 outputs, but this rank returned a tuple of length 3"):
         differs(place="")
@@ -120,6 +121,7 @@ def long_parts() -> list[str]:
     return ["x" * 30_000]
 
 
+@pytest.mark.slow
 def test_parts_that_together_are_too_large_say_so(monkeypatch):
     monkeypatch.setattr("flytekitplugins.distributed.runtime.protocol.framing.LIMIT", 100_000)
     with pytest.raises(DistributedError, match="Return large values as a FlyteFile") as raised:
@@ -135,6 +137,7 @@ def clashing_names() -> FlyteDirectory:
     return FlyteDirectory(str(Path(current_context().working_directory, "out")))
 
 
+@pytest.mark.slow
 def test_no_file_is_overwritten_whatever_the_names():
     root = Path(clashing_names())
     stored = {str(file.relative_to(root)): file.read_text() for file in root.rglob("*") if file.is_file()}

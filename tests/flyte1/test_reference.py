@@ -44,6 +44,7 @@ def calls():
 """
 
 
+@pytest.mark.slow
 def test_pyflyte_run_from_another_folder_with_a_sibling_module(tmp_path):
     write(tmp_path / "project" / "shared.py", HEAD + LOCK)
     file = write(tmp_path / "project" / "training.py", "from shared import *\n" + TASK)

@@ -26,6 +26,7 @@ def test_success(backend):
     execution.await_no_running_pod()
 
 
+@soak
 def test_a_ranks_error_has_its_last_lines_and_host_0s_log_is_kept(backend):
     execution = backend.start("fails")
     [error] = execution.finish().errors

@@ -141,11 +141,17 @@ def test_with_error_aggregation_a_job_does_not_start_beside_the_file_that_flytek
     assert [name for name in job.files() if name.startswith("error")] == [stored]
 
 
-def test_with_error_aggregation_the_verdict_is_the_only_error_and_a_failed_ranks_log_is_stored(cluster):
+def test_with_error_aggregation_a_ranks_error_is_the_only_one_and_its_log_is_stored(cluster):
     job = cluster.job(ENDINGS, "fails_with_a_deck", env={"_F_DES": "Earliest"}).start()
     job.exit_codes()
-    assert job.wait().message.startswith("rank 1 on") and "the loss is not a number" in job.wait().message
+    error = job.wait().message
+    assert job.wait().phase == "permanent"
+    assert error.startswith(f"rank 1 on {job.pod_names[1]} raised ValueError: the loss is not a number")
+    assert "batch 41" in error.partition("The last lines of rank 1:")[2]
     assert [name for name in job.files() if name.startswith("error")] == ["error.pb"]
+    # Host 0 has exited first, so the operator has kept its pod.
+    assert error in job.pods[0].output and job.pods[0] not in job.deleted
+    assert job.survivors() == []
 
     folder = job.pods[0].wait_for(r"logs are stored in (\S+)")[1] + f"/{job.pod_names[1]}"
     assert job.store.read(f"{folder}/rank-1.log").decode().endswith("".join(f"batch {n}\n" for n in range(42)))
