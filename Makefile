@@ -50,7 +50,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# It also records anew what torchrun does with the cases of tests/conformance. Commit the file if it has changed.
 soak: $(VENV)/.dev
+	$(BIN)/python -m tests.conformance.record
+	$(BIN)/pytest --numprocesses 2 tests/conformance
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m soak
 	SOAK_FAULTS=1000 SOAK_LAUNCHES=200 $(BIN)/pytest --numprocesses 3 tests/runtime/failures/test_chaos.py -k "not healthy"
 	SOAK_HEALTHY_RUNS=50 SOAK_LONGEST_PAUSE=60 $(BIN)/pytest --numprocesses 10 tests/runtime/failures/test_chaos.py -k healthy

@@ -37,6 +37,11 @@ def hosts(network):
     return [network.add(f"j-worker-{index}") for index in range(2)]
 
 
+@pytest.fixture
+def no_torch(tmp_path):
+    return without_torch(tmp_path)
+
+
 @pytest.mark.slow
 def test_two_healthy_hosts(hosts):
     for job in [host.start(PATIENT, env=pod(index)) for index, host in enumerate(hosts)]:
@@ -45,6 +50,7 @@ def test_two_healthy_hosts(hosts):
         assert report(job.output)["all-reduce"][1] == "2 rank(s) over gloo"
 
 
+@pytest.mark.slow
 def test_one_machine_without_a_cluster(hosts):
     assert statuses(hosts[0].run(PATIENT)) == ALL_OK
 
@@ -59,21 +65,22 @@ def test_under_mpirun_a_wrong_interface_on_one_host_fails_both(hosts):
 
 
 @pytest.mark.slow
-def test_a_firewall_that_admits_only_the_master_port(hosts):
+def test_a_firewall_that_admits_only_the_master_port(hosts, no_torch):
     rules = (
         "ip rule add priority 1 ipproto tcp sport 23456 lookup main;"
         f"ip rule add priority 2 to {hosts[1].address} ipproto tcp prohibit"
     )
     hosts[0].run(["sh", "-ec", rules])
-    for job in [host.start(PATIENT, env=pod(index)) for index, host in enumerate(hosts)]:
+    for job in [host.start(PATIENT, env=pod(index, **no_torch)) for index, host in enumerate(hosts)]:
         assert job.wait() == 1
+        assert report(job.output)["all-reduce"] == ("skip", "it needs the ports")
         assert statuses(job.output) == {**ALL_OK, "ports": "FAIL", "all-reduce": "skip"}
         assert re.search("j-worker-0 to j-worker-1 at .*Open all TCP ports", report(job.output)["ports"][1])
 
 
-def test_hosts_that_cannot_meet_each_say_why(hosts):
+def test_hosts_that_cannot_meet_each_say_why(hosts, no_torch):
     hosts[0].unpublish()
-    jobs = [host.start([*DOCTOR, "2"], env=pod(index)) for index, host in enumerate(hosts)]
+    jobs = [host.start([*DOCTOR, "2"], env=pod(index, **no_torch)) for index, host in enumerate(hosts)]
     assert [job.wait() for job in jobs] == [1, 1]
     first, second = (report(job.output) for job in jobs)
     assert first["join"][0] == "FAIL"
@@ -81,15 +88,15 @@ def test_hosts_that_cannot_meet_each_say_why(hosts):
     assert second["names"] == ("FAIL", "j-worker-0 does not resolve here. Fix DNS, or set MASTER_ADDR to its address.")
 
 
-def test_a_port_that_is_taken(hosts):
+def test_a_port_that_is_taken(hosts, no_torch):
     with hosts[0].listen(23456):
-        job = hosts[0].start(PATIENT, env=pod(0))
+        job = hosts[0].start(PATIENT, env=pod(0, **no_torch))
         assert job.wait() == 1
     assert "Cannot listen on port 23456" in report(job.output)["join"][1]
 
 
-def test_a_launcher_that_is_not_understood_is_a_warning(tmp_path):
-    output = run(*PATIENT, env={**without_torch(tmp_path), "PMIX_RANK": "1"})
+def test_a_launcher_that_is_not_understood_is_a_warning(no_torch):
+    output = run(*PATIENT, env={**no_torch, "PMIX_RANK": "1"})
     assert re.search(r"warn detection .*PMIX_RANK=1", output)
 
 

@@ -1,7 +1,10 @@
 import json
-import subprocess
+import os
+from unittest import mock
 
-from tests.rigs.components import require_program
+from click.testing import CliRunner
+
+from flytekitplugins.distributed.cli import main
 
 SAGEMAKER = {
     "SM_CURRENT_HOST": "algo-10",
@@ -13,8 +16,8 @@ SAGEMAKER = {
 
 
 def info(*arguments, env):
-    command = [require_program("flyte-distributed"), "info", *arguments]
-    return subprocess.run(command, env={"PATH": "", "COLUMNS": "200", **env}, capture_output=True, text=True)
+    with mock.patch.dict(os.environ, {"PATH": "", "COLUMNS": "200", **env}, clear=True):
+        return CliRunner().invoke(main, ["info", *arguments], catch_exceptions=False)
 
 
 def test_it_says_what_was_found_and_why():
@@ -52,6 +55,6 @@ def test_json_has_null_for_what_only_a_task_can_learn():
 
 def test_a_broken_environment_is_an_error_without_a_traceback():
     done = info("--json", env={**SAGEMAKER, "SM_CURRENT_HOST": "algo-13"})
-    assert (done.returncode, done.stdout) == (1, "")
+    assert (done.exit_code, done.stdout) == (1, "")
     assert "'algo-13', which is not among its hosts" in done.stderr
     assert "Traceback" not in done.stderr

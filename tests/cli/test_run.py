@@ -2,21 +2,27 @@ import gzip
 import json
 import os
 import signal
-import sys
+import time
 
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
-from tests.rigs.commands import run, write
+from tests.rigs.commands import run_here, write
 
 SCRIPT = """
-    import os, sys, time
+    import errno, os, socket, sys, time
+
+    if "fail" in sys.argv and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        sys.exit(7) if os.environ["RANK"] == "1" else time.sleep(3600)
+    if os.environ["RANK"] == "0":
+        try:
+            socket.socket().bind((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+        except OSError as error:
+            print("before the import", errno.errorcode[error.errno])
     import torch
 
     torch.distributed.init_process_group("gloo")
-    rank, total = torch.distributed.get_rank(), torch.ones(1)
-    if "fail" in sys.argv and rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-        sys.exit(7)
-    torch.distributed.all_reduce(total)
+    torch.distributed.all_reduce(total := torch.ones(1))
     print("total", int(total), sys.argv[1:])
     if "wait" in sys.argv:
         time.sleep(3600)
@@ -28,11 +34,12 @@ def script(tmp_path):
     return write(tmp_path / "train.py", SCRIPT)
 
 
-def test_it_takes_torchruns_flags_and_restarts(script):
-    flags = ["--nnodes", 2, "--nproc_per_node", 2, "--max-restarts", 1]
-    output = run("flyte-distributed", "run", *flags, "-m", "train", "fail", "--nnodes", "a b", cwd=script.parent)
-    assert "rank 1 on localhost exited with code 7" in output
-    assert "[rank 3] total 4 ['fail', '--nnodes', 'a b']" in output
+def test_it_takes_torchruns_flags_restarts_and_holds_the_port_while_torch_loads(script):
+    flags = ["--nnodes", 2, "--nproc_per_node", 1, "--max-restarts", 1]
+    output = run_here("run", *flags, "-m", "train", "fail", "--nnodes", "a b", cwd=script.parent)
+    assert "rank 1 on localhost-1 exited with code 7" in output
+    assert "[rank 1] total 2 ['fail', '--nnodes', 'a b']" in output
+    assert "[rank 0] before the import EADDRINUSE" in output
 
 
 @pytest.mark.parametrize("ending", ["", "sys.exit(0)"])
@@ -48,12 +55,12 @@ def test_a_script_ends_as_it_would_under_python(ending, tmp_path):
         atexit.register(late.write, "handler")
         {ending}
     """
-    run("flyte-distributed", "run", write(tmp_path / "leaves.py", source), cwd=tmp_path)
+    run_here("run", write(tmp_path / "leaves.py", source), cwd=tmp_path)
     assert (tmp_path / "plain").read_bytes() == gzip.decompress((tmp_path / "packed").read_bytes()) == b"kept"
     assert (tmp_path / "late").read_text() == "thread handler"
 
 
-def test_a_scripts_children_are_waited_for_however_long_they_take(tmp_path):
+def test_a_scripts_children_are_waited_for_however_long_they_take(tmp_path, time_limits):
     source = """
         import multiprocessing, pathlib, time
         def finish():
@@ -61,24 +68,26 @@ def test_a_scripts_children_are_waited_for_however_long_they_take(tmp_path):
             pathlib.Path("finished").touch()
         multiprocessing.get_context("fork").Process(target=finish).start()
     """
-    command = "from flytekitplugins.distributed import cli, limits; limits.LIMITS.exit_handlers = 0; cli.main()"
-    script = write(tmp_path / "forks.py", source)
-    run(sys.executable, "-c", command, "run", script, cwd=tmp_path)
+    time_limits(exit_handlers=0)
+    run_here("run", write(tmp_path / "forks.py", source), cwd=tmp_path)
     assert (tmp_path / "finished").exists()
 
 
 @pytest.mark.slow
-def test_under_torchrun_a_scripts_exit_handler_still_has_its_group(network, tmp_path):
+def test_under_torchrun_each_copy_is_a_rank_and_a_scripts_exit_handler_still_has_its_group(network, tmp_path):
     source = """
         import atexit, os, torch
+        from flytekitplugins.distributed import get_context
         torch.distributed.init_process_group("gloo")
-        atexit.register(lambda: (torch.distributed.barrier(), print(f"left as rank {os.environ['RANK']}")))
+        farewell = f"left as rank {get_context().rank} of {get_context().world_size}\\n".encode()
+        atexit.register(lambda: (torch.distributed.barrier(), os.write(1, farewell)))
     """
     torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29500", "--no-python"]
     output = network.run([*torchrun, "flyte-distributed", "run", write(tmp_path / "leaves.py", source)])
-    assert output.count("left as rank") == 2
+    assert output.count("left as rank 0 of 2") == output.count("left as rank 1 of 2") == 1
 
 
+@pytest.mark.slow
 def test_hosts_that_are_started_by_hand_join_and_stop_together(script, network):
     pods = [
         network.add(f"box-{index}").start(
@@ -93,7 +102,13 @@ def test_hosts_that_are_started_by_hand_join_and_stop_together(script, network):
     assert "rank 1 on box-1 (host 1) was stopped by SIGTERM" in pods[0].output
 
 
-def test_in_a_sagemaker_job_it_reads_the_variables_and_writes_the_failure_file(script, tmp_path):
+def test_in_a_sagemaker_job_it_reads_the_variables_and_writes_the_failure_file(tmp_path):
+    source = """
+        import os, sys
+        print("one of", os.environ["WORLD_SIZE"], sys.argv[1:])
+        sys.exit(7 if "fail" in sys.argv and os.environ["RANK"] == "1" else 0)
+    """
+    write(tmp_path / "train.py", source)
     env = {
         "SAGEMAKER_BASE_DIR": str(tmp_path),
         "SM_CURRENT_HOST": "algo-1",
@@ -102,11 +117,11 @@ def test_in_a_sagemaker_job_it_reads_the_variables_and_writes_the_failure_file(s
         "SM_ENTRY_SCRIPT": "train.py",
         "SM_DISTRIBUTED_CONFIG": '{"process_count_per_node": 3}',
     }
-    output = run("flyte-distributed", "run", env={**env, "SM_HPS": json.dumps({"name": '"a b"', "rate": 0.1})})
-    assert "[rank 2] total 3 ['--name', 'a b', '--rate', '0.1']" in output
+    output = run_here("run", env={**env, "SM_HPS": json.dumps({"name": '"a b"', "rate": 0.1})})
+    assert "[rank 2] one of 3 ['--name', 'a b', '--rate', '0.1']" in output
     assert not (tmp_path / "output").exists()
 
-    run("flyte-distributed", "run", env={**env, "SM_HPS": '{"mode": "fail"}'}, code=7)
+    run_here("run", env={**env, "SM_HPS": '{"mode": "fail"}'}, code=7)
     assert (tmp_path / "output" / "failure").read_text().startswith("rank 1 on algo-1 exited with code 7")
 
 
@@ -124,27 +139,12 @@ def test_in_a_sagemaker_job_it_reads_the_variables_and_writes_the_failure_file(s
     ],
 )
 def test_bad_input_is_one_clear_line(arguments, message):
-    (line,) = run("flyte-distributed", "run", *arguments, code=1).splitlines()
+    (line,) = run_here("run", *arguments, code=1).splitlines()
     assert message in line
 
 
-def test_no_other_program_can_take_the_port_while_a_script_imports_torch(tmp_path):
-    source = """
-        import errno, os, socket
-        try:
-            socket.socket().bind(("127.0.0.1", int(os.environ["MASTER_PORT"])))
-        except OSError as error:
-            print(errno.errorcode[error.errno])
-        import torch
-        torch.distributed.init_process_group("gloo")
-        print("connected")
-    """
-    output = run("flyte-distributed", "run", write(tmp_path / "train.py", source))
-    assert "EADDRINUSE" in output and "connected" in output
-
-
 @pytest.mark.parametrize("other_rank", ["pass", "os._exit(0)"])
-def test_the_hang_clock_stops_while_the_last_upload_of_a_script_runs(other_rank, tmp_path):
+def test_the_hang_clock_stops_while_the_last_upload_of_a_script_runs(other_rank, tmp_path, monkeypatch):
     source = f"""
         import os
         from flytekitplugins.distributed import get_context
@@ -154,16 +154,15 @@ def test_the_hang_clock_stops_while_the_last_upload_of_a_script_runs(other_rank,
         if get_context().rank == 1:
             {other_rank}
     """
-    slowly = """
-        import time
-        from fsspec.implementations.local import LocalFileSystem
-        from flytekitplugins.distributed import cli
-        put_file = LocalFileSystem.put_file
-        LocalFileSystem.put_file = lambda *arguments, **options: (time.sleep(3), put_file(*arguments, **options))
-        cli.main()
-    """
+    put_file = LocalFileSystem.put_file
+
+    def put_slowly(self, source, *arguments, **options):
+        time.sleep(3 if source.endswith("state") else 0)
+        put_file(self, source, *arguments, **options)
+
+    monkeypatch.setattr(LocalFileSystem, "put_file", put_slowly)
     options = ["--nproc-per-node", 2, "--hang-timeout", 1, "--checkpoint-dir", tmp_path / "saved"]
-    run(sys.executable, write(tmp_path / "slowly.py", slowly), "run", *options, write(tmp_path / "saves.py", source))
+    run_here("run", *options, write(tmp_path / "saves.py", source))
     assert len(list(tmp_path.glob("saved/*/manifest.json"))) == 1
 
 

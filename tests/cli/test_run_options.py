@@ -2,13 +2,12 @@
 
 import random
 import signal
-import sys
 
 import pytest
 
 from flytekitplugins.distributed.cli.run_placement import _read_endpoint
 from flytekitplugins.distributed.placement import host_port
-from tests.rigs.commands import run, write
+from tests.rigs.commands import run_here, without_torch, write
 from tests.rigs.mpirun import mpirun
 from tests.rigs.processes import signal_a_thread
 from tests.rigs.slurm import Slurm
@@ -29,7 +28,7 @@ def place(tmp_path):
 
 def test_torchruns_variables_give_the_size_and_empty_ones_are_unset(place):
     empty = dict.fromkeys(["PET_MASTER_ADDR", "PET_NODE_RANK", "PET_RDZV_ENDPOINT", "PET_MASTER_PORT"], "")
-    assert "I am 3 of 4" in run(*RUN, place, env={"PET_NNODES": "2", "PET_NPROC_PER_NODE": "2", **empty})
+    assert "I am 3 of 4" in run_here("run", place, env={"PET_NNODES": "2", "PET_NPROC_PER_NODE": "2", **empty})
 
 
 def test_they_also_give_it_on_hosts(place, network):
@@ -39,8 +38,9 @@ def test_they_also_give_it_on_hosts(place, network):
     assert "I am 3 of 4" in pods[1].output
 
 
-@pytest.mark.parametrize("nnodes", ["3", pytest.param("3:4", marks=pytest.mark.slow)])
-def test_with_c10d_hosts_that_run_one_command_line_are_numbered(place, network, nnodes):
+@pytest.mark.parametrize("nnodes", ["3", pytest.param("1:2", marks=pytest.mark.slow)])
+def test_with_c10d_hosts_that_run_one_command_line_are_numbered(place, network, nnodes, time_limits):
+    time_limits(last_call=150)  # The job starts as soon as it has its most.
     first, second = network.add("box-0"), network.add("box-1")
     options = [
         f"--nnodes={nnodes}",
@@ -49,7 +49,7 @@ def test_with_c10d_hosts_that_run_one_command_line_are_numbered(place, network, 
         "--rdzv-endpoint=box-0",
         "--rdzv-id=a",
     ]
-    hosts = (second, first, first) if nnodes == "3" else (second, first, second, network.add("box-2"))
+    hosts = (second, first, first) if nnodes == "3" else (second, first)
     pods = [host.start([*RUN, *options, "--max-restarts=1", place]) for host in hosts]
     assert {pod.wait() for pod in pods} == {0}, [pod.output for pod in pods]
     output = "".join(pod.output for pod in pods)
@@ -66,23 +66,22 @@ def test_an_endpoint_is_read_back_as_it_was_written():
             _read_endpoint(bad)
 
 
-def test_a_loopback_master_with_no_host_0_there_names_the_variable(place, network):
-    command = "from flytekitplugins.distributed import cli, limits; limits.LIMITS.loopback_join = 0.5; cli.main()"
+def test_a_loopback_master_with_no_host_0_there_names_the_variable(place, network, time_limits):
+    time_limits(loopback_join=0.5)
     options = ["--nnodes=2", "--node-rank=1", "--master-addr=localhost"]
-    pod = network.add("box").start([sys.executable, "-c", command, "run", *options, place])
+    pod = network.add("box").start([*RUN, *options, place])
     assert pod.wait() == 1
     assert "That address means this machine" in pod.output and "Set MASTER_ADDR or --master-addr" in pod.output
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["mpirun", "torchrun", "srun"])
+@pytest.mark.parametrize("launcher", ["mpirun", "srun"])
 def test_under_another_launcher_each_copy_is_a_rank(place, network, launcher):
     if launcher == "srun":
         job = Slurm(network).start(["srun", "-N1", "-n2", *RUN, place])
     else:
         host = network.add("box")
-        torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29500", "--no-python"]
-        job = host.start([*(mpirun((host, 2)) if launcher == "mpirun" else torchrun), *RUN, place])
+        job = host.start([*mpirun((host, 2)), *RUN, place])
     assert job.wait() == 0, job.output
     assert job.output.count("I am 0 of 2") == job.output.count("I am 1 of 2") == 1
 
@@ -91,13 +90,13 @@ def test_under_another_launcher_each_copy_is_a_rank(place, network, launcher):
     ("option", "shown"), [("--log-ranks=0,3", [0, 3]), ("--local-ranks-filter=1", [1, 3]), ("--log-ranks=", [])]
 )
 def test_only_some_ranks_are_shown_and_all_have_a_file(place, tmp_path, option, shown):
-    output = run(*RUN, "--nnodes=2", "--nproc-per-node=2", option, "--log-dir", tmp_path / "logs", place)
+    output = run_here("run", "--nnodes=2", "--nproc-per-node=2", option, "--log-dir", tmp_path / "logs", place)
     assert [rank for rank in range(4) if f"I am {rank}" in output] == shown
     assert (tmp_path / "logs" / "rank-2.log").read_text() == "I am 2 of 4 in none\n"
 
 
 def test_an_option_without_effect_says_so(place):
-    assert "--numa-binding has no effect here" in run(*RUN, "--numa-binding=node", place)
+    assert "--numa-binding has no effect here" in run_here("run", "--numa-binding=node", place)
 
 
 def test_a_hang_is_ended(tmp_path):
@@ -107,7 +106,7 @@ def test_a_hang_is_ended(tmp_path):
         get_context().report(1)
         time.sleep(3600)
     """
-    output = run(*RUN, "--hang-timeout=1", write(tmp_path / "hangs.py", source), code=None)
+    output = run_here("run", "--hang-timeout=1", write(tmp_path / "hangs.py", source), code=None)
     assert "hang_timeout" in output and "hangs.py" in output
 
 
@@ -127,12 +126,12 @@ COUNTING = """
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_script_that_has_its_context_saves_on_a_signal_and_the_next_run_resumes(background, tmp_path, number):
-    command = [*RUN, "--nproc-per-node=2", "--checkpoint-dir", tmp_path / "saved", write(tmp_path / "c.py", COUNTING)]
-    job = background.start("env", "--default-signal", *command)
+    arguments = ["--nproc-per-node=2", "--checkpoint-dir", tmp_path / "saved", write(tmp_path / "c.py", COUNTING)]
+    job = background.start("env", "--default-signal", *RUN, *arguments)
     job.wait_for(r"(?s)from 0.*from 0")
     job.signal(number)
     assert job.wait() == 128 + number
-    assert run(*command).count("from 1 kept") == run(*command).count("from 2 kept") == 2
+    assert run_here("run", *arguments).count("from 1 kept") == run_here("run", *arguments).count("from 2 kept") == 2
 
 
 @pytest.mark.parametrize("is_background", [False, True])
@@ -144,21 +143,21 @@ def test_a_hard_exit_is_a_success_unless_a_save_may_still_be_uploading(tmp_path,
             (folder / "model").touch()
         os._exit(0)
     """
-    run(*RUN, "--checkpoint-dir", tmp_path / "saved", write(tmp_path / "s.py", source), code=int(is_background))
+    run_here("run", "--checkpoint-dir", tmp_path / "saved", write(tmp_path / "s.py", source), code=int(is_background))
 
 
 def test_a_warning_signal_reaches_only_those_of_a_programs_processes_that_handle_it(background, tmp_path):
     program = "trap 'touch heard' USR1; echo ready; until test -e heard; do sleep 0.1 || exit 9; done"
-    job = background.start("env", "-C", tmp_path, *RUN, "--no-python", "sh", "-c", f'sh -c "{program}" && echo ended')
+    command = [*RUN, "--no-python", "sh", "-c", f'sh -c "{program}" && echo ended']
+    job = background.start("env", "-C", tmp_path, *command, env=without_torch(tmp_path))
     job.wait_for("ready")
     job.signal(signal.SIGUSR1)
     assert job.wait() == 0 and "ended" in job.output
 
 
-def test_a_program_gets_a_signal_that_another_thread_of_its_rank_has_taken(background):
-    job = background.start(
-        *RUN, "--no-python", "sh", "-c", 'trap "exit 0" USR1; echo rank=$PPID.; while sleep 0.1; do :; done'
-    )
+def test_a_program_gets_a_signal_that_another_thread_of_its_rank_has_taken(background, tmp_path):
+    program = 'trap "exit 0" USR1; echo rank=$PPID.; while sleep 0.1; do :; done'
+    job = background.start(*RUN, "--no-python", "sh", "-c", program, env=without_torch(tmp_path))
     signal_a_thread(int(job.wait_for(r"rank=(\d+)\.")[1]), signal.SIGUSR1)
     assert job.wait() == 0
 
@@ -172,7 +171,7 @@ def test_is_host_says_which_of_the_copies_is_host_0(place, network):
 
 
 def test_checkpoints_without_a_place_are_refused(tmp_path):
-    assert "Add --checkpoint-dir" in run(*RUN, write(tmp_path / "c.py", COUNTING), code=1)
+    assert "Add --checkpoint-dir" in run_here("run", write(tmp_path / "c.py", COUNTING), code=1)
 
 
 @pytest.mark.parametrize(

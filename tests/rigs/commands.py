@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
 from tests.rigs.components import PATH
 from tests.rigs.processes import DEADLINE, Process, wait_until
@@ -33,6 +35,24 @@ def run(*command, cwd=None, env=None, code=0, timeout=DEADLINE):
     )
     assert done.returncode != 0 if code is None else done.returncode == code, done.stdout
     return done.stdout
+
+
+def run_here(*arguments, cwd=None, env=None, code=0, only_stdout=False):
+    """Like ``run("flyte-distributed", ...)``, with pytest's own process as the command's.
+
+    Its ranks then come from a warm fork server, so a job takes a tenth of the time.
+    """
+    from flytekitplugins.distributed.cli import main
+
+    handler, variables = signal.getsignal(signal.SIGTERM), {"PATH": PATH, "COLUMNS": "300", **(env or {})}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(cwd or ".")
+        try:
+            done = CliRunner().invoke(main, [str(each) for each in arguments], env=variables, catch_exceptions=False)
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+    assert done.exit_code != 0 if code is None else done.exit_code == code, done.output
+    return done.stdout if only_stdout else done.output
 
 
 def write(path, source):

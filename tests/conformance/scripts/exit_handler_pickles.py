@@ -8,4 +8,4 @@ class Settings:
     rate = 0.1
 
 
-atexit.register(lambda: Path(f"saved-{os.environ['RANK']}").write_bytes(pickle.dumps(Settings())))
+atexit.register(lambda: Path(f"saved-{os.environ['RANK']}").write_bytes(pickle.dumps(Settings(), 4)))

@@ -8,4 +8,4 @@ def schedule(step):
     return step / 2
 
 
-threading.Timer(0.3, lambda: Path(f"saved-{os.environ['RANK']}").write_bytes(pickle.dumps(schedule))).start()
+threading.Timer(0.3, lambda: Path(f"saved-{os.environ['RANK']}").write_bytes(pickle.dumps(schedule, 4))).start()
