@@ -1,4 +1,6 @@
 import json
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,29 +8,53 @@ import pytest
 from tests.rigs.components import require_module
 
 HERE = Path(__file__).parent
+ENV = {"PYTHONPATH": f"{HERE}:{os.environ['PYTHONPATH']}", "TERM": "dumb", "COLUMNS": 1000}
 
 
-class Launch:
-    """Commands for tasks.py, and what its tasks recorded."""
+class Step:
+    """What the processes of one ``pyflyte run`` have recorded."""
 
     def __init__(self, folder):
-        self.folder = folder
-
-    def env(self, shape):
-        plain_text = {"TERM": "dumb", "COLUMNS": 1000}
-        return {"SHAPE": shape, "RECORDS": self.folder, "PYTHONPATH": HERE, **plain_text}
-
-    def pyflyte(self, name, *options):
-        return ["pyflyte", "run", *options, HERE / "tasks.py", name]
+        self._folder = folder
 
     def records(self, kind):
-        return [json.loads(path.read_text()) for path in self.folder.glob(f"{kind}.*")]
+        return [json.loads(path.read_text()) for path in self._folder.glob(f"{kind}.*")]
 
     def results(self):
         return [record["value"] for record in self.records("result")]
 
     def places(self, *fields):
         return sorted(tuple(place[field] for field in fields) for place in self.records("place"))
+
+    def was_refused(self):
+        """Whether every process has failed, before any rank's function began."""
+        return set(self.records("exit")) == {1} and not self.records("place")
+
+
+class Launch(Step):
+    """Commands for tasks.py: ``pyflyte()`` for one task, or ``in_turn()`` for all that were given to ``add()``."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self._steps = []
+
+    def env(self, shape=None):
+        return {**ENV, "SHAPE": shape, "RECORDS": self._folder}
+
+    def pyflyte(self, name, *options):
+        return ["pyflyte", "run", *options, HERE / "tasks.py", name]
+
+    def add(self, name, shape, *options, env=None, env_on=None):
+        """``env_on`` has further variables by host name."""
+        (folder := self._folder / f"step-{len(self._steps)}").mkdir()
+        variables = {"SHAPE": shape, "RECORDS": folder, **(env or {})}
+        self._steps.append({"arguments": self.pyflyte(name, *options)[1:], "env": variables, "env_on": env_on or {}})
+        return Step(folder)
+
+    def in_turn(self):
+        """It exits with the code of the last step."""
+        (steps := self._folder / "steps.json").write_text(json.dumps(self._steps, default=str))
+        return [sys.executable, HERE / "in_turn.py", steps]
 
 
 @pytest.fixture

@@ -67,7 +67,7 @@ def return_early_on_rank_1() -> None:
 
     ctx = current_context().distributed_training_context
     ctx.init_process_group()
-    if ctx.rank == 0:
+    for _ in range(2 - ctx.rank):
         torch.distributed.barrier()
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.rigs.commands import without_torch, write
+from tests.rigs.commands import write
 from tests.rigs.components import require_module, require_program
 from tests.rigs.hosts import require_sshd
 from tests.rigs.slurm import NODES, Slurm
@@ -34,7 +34,6 @@ class Script:
 
     def __init__(self, folder):
         self._path = write(folder / "report.py", SCRIPT)
-        self.env = without_torch(folder)
 
     def command(self, *options):
         return ["flyte-distributed", "run", "--join-timeout=60", *options, self._path]
@@ -71,7 +70,7 @@ def hosts(network, tmp_path):
     ids=["PALS", "pbsdsh", "blaunch", "SkyPilot"],
 )
 def test_a_copy_on_each_host_makes_one_job(hosts, script, tmp_path, shared, numbering):
-    env = {**script.env, **shared, "PBS_NODEFILE": tmp_path / "nodes" if "PBS_JOBID" in shared else None}
+    env = {**shared, "PBS_NODEFILE": tmp_path / "nodes" if "PBS_JOBID" in shared else None}
     command = script.command("--nproc-per-node=2")
     jobs = [host.start(command, env={**env, **numbering(node)}) for node, host in enumerate(hosts)]
     assert [job.wait() for job in jobs] == [0, 0]
@@ -80,7 +79,7 @@ def test_a_copy_on_each_host_makes_one_job(hosts, script, tmp_path, shared, numb
 
 
 def test_jsruns_copies_are_the_ranks_of_one_job(hosts, script):
-    env = {**script.env, "LSB_JOBID": 7, "LSB_MCPU_HOSTS": "batch2 1 node09 42 node10 42", "JSM_NAMESPACE_SIZE": 3}
+    env = {"LSB_JOBID": 7, "LSB_MCPU_HOSTS": "batch2 1 node09 42 node10 42", "JSM_NAMESPACE_SIZE": 3}
     places = TWO_BY_TWO[:3]
     jobs = [
         hosts[NODES.index(name)].start(
@@ -94,7 +93,7 @@ def test_jsruns_copies_are_the_ranks_of_one_job(hosts, script):
 
 def test_enroots_hook_leaves_a_task_per_node_its_ranks(network, script):
     command = ["srun", "-N2", "-n2", "sh", "-c", HOOK, "sh", *script.command("--nnodes=2", "--nproc-per-node=2")]
-    Slurm(network).run(command, env=script.env)
+    Slurm(network).run(command)
     assert script.places() == TWO_BY_TWO
 
 
@@ -115,7 +114,7 @@ def mpi_command(script, tmp_path):
 
 
 def test_mpirun_ignores_slurms_allocation_and_the_ranks_keep_its_variables(network, script, mpi_command):
-    Slurm(network).run(["srun", "-N2", "-n2", *mpi_command], env=script.env)
+    Slurm(network).run(["srun", "-N2", "-n2", *mpi_command])
     assert script.places() == TWO_BY_TWO
     assert [(seen["mpi_size"], seen["env"]["SLURMD_NODENAME"]) for seen in script.reports()] == [
         (4, name) for _, _, name in TWO_BY_TWO
@@ -125,7 +124,6 @@ def test_mpirun_ignores_slurms_allocation_and_the_ranks_keep_its_variables(netwo
 def test_mpirun_ignores_other_allocations_and_host_files(hosts, script, mpi_command, tmp_path):
     (tmp_path / "grid").write_text("node09 1 all.q@node09 UNDEFINED\nnode10 1 all.q@node10 UNDEFINED\n")
     env = {
-        **script.env,
         "PBS_JOBID": "7.pbs",
         "PBS_ENVIRONMENT": "PBS_BATCH",
         "PBS_NODEFILE": tmp_path / "nodes",

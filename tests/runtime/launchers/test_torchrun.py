@@ -4,25 +4,23 @@ from pathlib import Path
 from tests.rigs.components import require_module
 
 
-def test_torchrun_on_two_hosts(network, launch, weight):
+def test_torchruns_ranks_on_two_hosts_train_and_their_deadlock_is_found(network, launch, weight, time_limits):
+    time_limits(standstill=0.5)
     hosts = [network.add("first"), network.add("second")]
-    torchrun = ["torchrun", "--nnodes=2", "--nproc-per-node=1", "--master-addr=first", "--no-python"]
+    training = launch.add("training", "2x1")
+    launch.add("return_early_on_rank_1", "2x1")
+    torchrun, command = ["torchrun", "--nnodes=2", "--nproc-per-node=1", "--master-addr=first"], launch.in_turn()
     jobs = [
-        host.start([*torchrun, f"--node-rank={index}", *launch.pyflyte("training")], env=launch.env("2x1"))
+        host.start([*torchrun, f"--node-rank={index}", "--no-python", *command], env=launch.env())
         for index, host in enumerate(hosts)
     ]
-    assert [job.wait() for job in jobs] == [0, 0]
-    assert launch.results() == [weight, weight]
-    assert launch.places("rank", "node_rank", "hosts", "platform") == [
+    assert 0 not in [job.wait() for job in jobs]
+    assert training.records("exit") == [0, 0] and training.results() == [weight, weight]
+    assert training.places("rank", "node_rank", "hosts", "platform") == [
         (rank, rank, ["first", "second"], "torchrun") for rank in range(2)
     ]
-
-
-def test_a_deadlock_is_found_among_processes_that_are_already_ranks(network, launch):
-    torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=first", "--no-python"]
-    job = network.add("first").start([*torchrun, *launch.pyflyte("return_early_on_rank_1")], env=launch.env("1x2"))
-    assert job.wait() != 0
-    assert "rank 1 on first has returned from the function, but rank 0 waits for it in collective 1" in job.output
+    deadlock = "rank 1 on second has returned from the function, but rank 0 waits for it in collective 2"
+    assert deadlock in jobs[0].output
 
 
 def test_the_context_under_kfpytorchs_elastic(network, launch, weight):
