@@ -12,8 +12,6 @@ from benchmarks.launchers import Launcher
 from benchmarks.samples import interval
 from benchmarks.table import compared, markdown, ratio
 
-pytestmark = pytest.mark.slow
-
 
 def test_a_ratio_is_judged_in_the_direction_of_its_target():
     findings = [
@@ -37,6 +35,7 @@ def test_an_interval_holds_the_true_ratio_95_times_in_100():
     assert 930 < held < 975
 
 
+@pytest.mark.slow
 def test_the_simulated_hosts_still_speak_the_coordinators_protocol():
     command = [sys.executable, "-m", "benchmarks", "hosts", "--repeats", "1"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)

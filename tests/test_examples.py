@@ -1,67 +1,106 @@
-"""The torch examples, run as their docstrings say. Those of the other frameworks are in frameworks/."""
+"""The examples, called in this process so that their ranks come from a warm fork server.
+
+test_examples_on_hosts.py runs the one for JAX, test_package.py runs hello.py, and those for Keras, SageMaker and
+Flyte 2 run in targets/sagemaker and flyte2.
+"""
 
 import re
 import signal
+import traceback
+from importlib import import_module
+from pathlib import Path
 
 import pytest
-import torch
 
-from examples import digits
-from tests.rigs.commands import EXAMPLES, run
+from tests.rigs.commands import EXAMPLES
+from tests.rigs.components import require_module
 
 pytestmark = pytest.mark.slow
 
 
-def pyflyte_run(example, *arguments, **options):
-    return run("pyflyte", "run", EXAMPLES / example, *arguments, **options)
-
-
-def test_hello_prints_every_ranks_place(tmp_path):
-    output = pyflyte_run("hello.py", "hello", cwd=tmp_path)
-    assert "[rank 3] rank 3 of 4 on localhost-1 (host 1 of 2, local rank 1 of 2)" in output
-
-
-def test_digits_learns(tmp_path):
-    output = pyflyte_run("digits.py", "digits", cwd=tmp_path)
-    assert "on 2 x 2 ranks" in output
-    assert float(re.search(r"held-out accuracy: (\S+)", output)[1]) > 0.9
-
-
-def test_ddp_on_four_ranks_reaches_the_weights_of_one_process_on_the_whole_batch():
-    data = digits.prepare()
-    distributed = torch.load(digits.train(data=data, epochs=2).download())
-
-    images, labels = torch.load(data.train.download())
-    model = digits.network()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    for batch in 2 * torch.arange(len(labels)).split(digits.BATCH):
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
-        optimizer.step()
-
-    torch.testing.assert_close(distributed, model.state_dict(), rtol=0, atol=1e-5)
-    assert not torch.allclose(distributed["0.weight"], digits.network()[0].weight, atol=1e-2)
-
-
-def test_the_next_task_loads_the_sharded_checkpoint(tmp_path):
-    output = pyflyte_run("fsdp.py", "sharded", cwd=tmp_path)
-    assert float(re.search(r"held-out error: (\S+)", output)[1]) < 0.2
-
-
-def test_the_failing_example_names_rank_3(tmp_path):
-    output = pyflyte_run("failing.py", "train", cwd=tmp_path, code=1)
-    assert "rank 3 on localhost-1 raised ValueError: batch 7 has no labels" in output
-    assert "in load_batch" in output
-
-
-def test_the_preemptible_example_goes_on_where_it_was_stopped(background, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    import_module("torch._dynamo")  # The fork server then imports it too, in place of each rank.
+
+
+def assert_trained_together(output):
+    """Each rank sees other data, so their weights are equal only if they exchanged gradients."""
+    first, second = re.findall(r"one of 2 replicas, weights ([0-9.]+)", output)
+    assert first == second, output
+
+
+def test_digits_learns(capfd):
+    from examples.digits import digits
+
+    accuracy, output = digits(), capfd.readouterr().out
+    assert accuracy > 0.9
+    assert "on 2 x 2 ranks" in output and f"held-out accuracy: {accuracy:.3f}" in output
+
+
+def test_the_next_task_loads_the_sharded_checkpoint(monkeypatch):
+    from examples.fsdp import sharded
+
+    monkeypatch.setenv("FLYTE_DISTRIBUTED_LOCAL", "2x1")
+    assert sharded() < 0.2
+
+
+def test_the_failing_example_names_rank_3(capfd):
+    from examples.failing import train
+
+    with pytest.raises(ValueError, match="rank 3 on localhost-1: batch 7 has no labels") as raised:
+        train()
+    assert "rank 3 on localhost-1 raised ValueError: batch 7 has no labels" in capfd.readouterr().err
+    assert "in load_batch" in "".join(traceback.format_exception(raised.value))
+
+
+def test_the_preemptible_example_goes_on_where_it_was_stopped(background, monkeypatch, capfd):
+    from examples.preemptible import train
+
+    monkeypatch.setenv("FLYTE_DISTRIBUTED_LOCAL", "2x1")
     first = background.start("pyflyte", "run", EXAMPLES / "preemptible.py", "train", "--steps", 10**6)
     first.wait_for("saving step 100")
     first.signal(signal.SIGTERM)
     assert first.wait() == 1
     stopped_at = int(re.findall(r"saving step (\d+)", first.output)[-1])
 
-    output = pyflyte_run("preemptible.py", "train", "--steps", stopped_at + 50)
-    assert f"starting at step {stopped_at}\n" in output
-    assert abs(float(output.split()[-1]) - 1) < 0.01
+    assert train(steps=stopped_at + 50) == pytest.approx(1, abs=0.01)
+    assert f"starting at step {stopped_at}\n" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("example", "module", "inputs"), [("mpi", "mpi4py", {}), ("lightning", "lightning", {"epochs": 2})]
+)
+def test_another_framework_trains_on_two_hosts(example, module, inputs, capfd):
+    require_module(module)
+    assert 0.8 < import_module(f"examples.{example}_digits").train(**inputs) <= 1
+    assert_trained_together(capfd.readouterr().out)
+
+
+def tiny_gpt2(folder, texts):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel())
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.train_from_iterator(texts, tokenizers.trainers.WordLevelTrainer(special_tokens=["<end>"]))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder)
+    transformers.set_seed(0)
+    sizes = {"vocab_size": words.get_vocab_size(), "n_positions": 32, "n_embd": 256, "n_layer": 1, "n_head": 1}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("is_tiny", [True, pytest.param(False, marks=pytest.mark.soak)], ids=["tiny", "distilgpt2"])
+def test_hugging_faces_trainer_fine_tunes_on_two_hosts(is_tiny, tmp_path, capfd):
+    require_module("transformers")
+    from examples.finetune_gpt2 import TEXTS, finetune
+
+    inputs = {"model_name": tiny_gpt2(tmp_path / "tiny", TEXTS)} if is_tiny else {}
+    model, output = Path(finetune(steps=3, **inputs)), capfd.readouterr().out
+    assert_trained_together(output)
+    first, _, last = map(float, re.findall(r"\[rank 0\] \{'loss': '?([0-9.]+)", output))
+    assert last < first
+    assert (model / "model.safetensors").stat().st_size > (3e6 if is_tiny else 300e6)
+    assert (model / "tokenizer.json").exists()

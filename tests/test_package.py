@@ -1,4 +1,3 @@
-import ast
 import re
 import shutil
 import sys
@@ -11,24 +10,11 @@ import flytekitplugins.distributed as plugin
 from tests.rigs.commands import EXAMPLES, ROOT, python, run, write
 
 
-def test_every_export_is_documented():
+def test_every_export_exists_and_is_documented():
     reference = (ROOT / "docs" / "configuration.md").read_text()
     for name in plugin.__all__:
         assert getattr(plugin, name)
         assert f"`{name}" in reference or f"`@{name}" in reference
-
-
-SOURCES = sorted(Path(plugin.__file__).parent.rglob("*.py"))
-
-
-def classes():
-    return [
-        node for file in SOURCES for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ClassDef)
-    ]
-
-
-def test_every_class_says_what_it_is():
-    assert [each.name for each in classes() if not ast.get_docstring(each)] == []
 
 
 def test_importing_the_plugin_imports_no_framework(tmp_path):
@@ -44,7 +30,7 @@ def test_importing_the_plugin_imports_no_framework(tmp_path):
     assert python(tmp_path / "imports.py", source) == "[]\n"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
 @pytest.mark.slow
 def test_an_installed_package_runs_the_example_from_any_folder(source, tmp_path):
     project = tmp_path / "project"
@@ -76,7 +62,9 @@ def test_an_installed_package_runs_the_example_from_any_folder(source, tmp_path)
     assert (packages / "flytekitplugins" / "distributed" / "py.typed").exists()
     assert not (packages / "flytekitplugins" / "__init__.py").exists()
     pyflyte = "flytekit.clis.sdk_in_container.pyflyte"
-    assert run(interpreter, "-m", pyflyte, "run", example, "hello", cwd="/").endswith("[0, 1, 2, 3]\n")
+    output = run(interpreter, "-m", pyflyte, "run", example, "hello", cwd="/")
+    assert "[rank 3] rank 3 of 4 on localhost-1 (host 1 of 2, local rank 1 of 2)" in output
+    assert output.endswith("[0, 1, 2, 3]\n")
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 import socket
 import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -9,12 +8,12 @@ from tests.rigs import commands
 
 @pytest.fixture
 def pyflyte_run(tmp_path):
-    """Runs ``pyflyte run`` in ``tmp_path`` on a file or on source text, and gives the output."""
+    """Runs ``pyflyte run`` in ``tmp_path`` on source text, and gives the output."""
     # Removed at once, since a model lands there, and short, since MPI's Unix sockets do.
     with tempfile.TemporaryDirectory() as scratch:
 
         def run(program, *arguments, env=None, launcher=(), code=0):
-            file = program if isinstance(program, Path) else commands.write(tmp_path / "job.py", program)
+            file = commands.write(tmp_path / "job.py", program)
             command = [*launcher, "pyflyte", "run", file, *arguments]
             return commands.run(*command, cwd=tmp_path, env={"TMPDIR": scratch, **(env or {})}, code=code, timeout=360)
 

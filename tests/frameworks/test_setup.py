@@ -2,9 +2,13 @@
 
 import json
 import socket
+import sys
 
 import pytest
+import torch
+from flytekit import task
 
+from flytekitplugins.distributed import Distributed, DistributedError
 from tests.rigs.components import require_module, require_program
 
 
@@ -87,15 +91,18 @@ def test_under_another_launcher_work_at_import_is_too_late_and_the_error_says_so
     require_module(framework)
     output = pyflyte_run(
         f"""
-        import {framework}
+        import os
         from flytekit import task
         from flytekitplugins.distributed import Distributed
 
-        {at_import}
+        if os.environ["OMPI_COMM_WORLD_RANK"] == "1":  # One is enough, and the import takes seconds.
+            import {framework}
+            {at_import}
 
         @task(task_config=Distributed(nnodes=2, framework={framework!r}))
         def train() -> None:
-            print("trained", "alone")
+            if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+                print("trained", "alone")
         """,
         "train",
         launcher=[require_program("mpirun"), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"],
@@ -106,45 +113,29 @@ def test_under_another_launcher_work_at_import_is_too_late_and_the_error_says_so
     assert "trained alone" not in output
 
 
-def test_accelerate_works_unchanged(pyflyte_run):
-    require_module("accelerate")
-    output = pyflyte_run(
-        """
-        import torch
-        from accelerate import Accelerator
-        from flytekit import task
-        from flytekitplugins.distributed import Distributed
+@task(task_config=Distributed(nnodes=2, nproc_per_node=2))
+def with_accelerate() -> str:
+    from accelerate import Accelerator
 
-        @task(task_config=Distributed(nnodes=2, nproc_per_node=2))
-        def train() -> str:
-            accelerator = Accelerator(cpu=True)
-            model = accelerator.prepare(torch.nn.Linear(1, 1, bias=False))
-            accelerator.backward(model(torch.tensor([float(accelerator.process_index)])).sum())
-            places = accelerator.gather(torch.tensor([[accelerator.process_index, accelerator.local_process_index]]))
-            return f"gradient {next(model.parameters()).grad.item()} from {places.tolist()}"
-        """,
-        "train",
-    )
-    assert "gradient 1.5 from [[0, 0], [1, 1], [2, 0], [3, 1]]" in output
+    accelerator = Accelerator(cpu=True)
+    model = accelerator.prepare(torch.nn.Linear(1, 1, bias=False))
+    accelerator.backward(model(torch.tensor([float(accelerator.process_index)])).sum())
+    places = accelerator.gather(torch.tensor([[accelerator.process_index, accelerator.local_process_index]]))
+    return f"gradient {next(model.parameters()).grad.item()} from {places.tolist()}"
+
+
+@pytest.mark.slow
+def test_accelerate_works_unchanged():
+    require_module("accelerate")
+    assert with_accelerate() == "gradient 1.5 from [[0, 0], [1, 1], [2, 0], [3, 1]]"
 
 
 @pytest.mark.parametrize(("framework", "module"), [("tensorflow", "tensorflow"), ("jax", "jax"), ("mpi", "mpi4py")])
-def test_a_missing_framework_gives_the_install_command(pyflyte_run, tmp_path, framework, module):
-    site = tmp_path / "site"
-    site.mkdir()
-    (site / "sitecustomize.py").write_text(f"import sys; sys.modules[{module!r}] = None")
-    output = pyflyte_run(
-        f"""
-        from flytekit import task
-        from flytekitplugins.distributed import Distributed
+def test_a_missing_framework_gives_the_install_command(monkeypatch, framework, module):
+    @task(task_config=Distributed(nnodes=2, framework=framework))
+    def train() -> None:
+        __import__(module)
 
-        @task(task_config=Distributed(nnodes=2, framework={framework!r}))
-        def train() -> None:
-            import {module}
-        """,
-        "train",
-        env={"PYTHONPATH": str(site)},
-        code=None,
-    )
-    assert "pip install" in output
-    assert f"[{framework}]" in output
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(DistributedError, match=rf"pip install .*\[{framework}\]"):
+        train()
