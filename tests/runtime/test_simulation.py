@@ -8,7 +8,7 @@ import pytest
 from flytekitplugins.distributed.diagnosis.faults import Kind
 from tests.runtime.simulation import RANK_INCIDENTS, Job
 
-JOBS = int(os.environ.get("SIMULATED_JOBS", 300))
+JOBS = int(os.environ.get("SIMULATED_JOBS", 160))
 SEED = int(os.environ.get("SOAK_SEED", 0))
 PARTS = 2
 

@@ -1,20 +1,26 @@
 """Real ranks that wait for each other in real collectives."""
 
-import ctypes
 import re
 
 import pytest
-import torch
-from flytekit import task
 
-from flytekitplugins.distributed import Distributed, HangError
-from flytekitplugins.distributed.limits import LIMITS
+from flytekitplugins.distributed import HangError
 from flytekitplugins.distributed.runtime.coordinator.watchdog import Watchdog
 from tests.rigs.commands import run, write
 from tests.runtime.failures.tasks import deadlocking
 
 HERE = r"at \S+/deadlocking.py:\d+"
 FOURTH = rf"collective 4 of the default group, all_reduce of 8 x Float {HERE}"
+
+
+@pytest.fixture(autouse=True)
+def impatience(time_limits):
+    """The ranks tell of a standstill at once, in place of after five seconds."""
+    time_limits(standstill=0.2, batch=0.2, settle_after_collective=1)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def headline(task, **inputs):
@@ -40,17 +46,16 @@ def test_a_rank_that_has_returned_while_another_waits_fails_the_job_with_no_sett
     ("how", "told"),
     [
         ("skips", "has returned from the function, but ranks 0-1, 3 wait for it in collective 5 "),
-        ("destroys its group and returns", "has returned from the function, but rank.* for it in collective 4 "),
+        slow("destroys its group and returns", "has returned from the function, but rank.* for it in collective 4 "),
         ("saves", rf"has called save_checkpoint\(1\), but ranks 0-1, 3 wait for it in {FOURTH}"),
-        ("reduces once more", "waits in collective 6 .*, but ranks 0-1, 3 have returned from the function"),
-        ("waits late for one more", "waits in collective 6 "),
+        slow("reduces once more", "waits in collective 6 .*, but ranks 0-1, 3 have returned from the function"),
+        slow("waits late for one more", "waits in collective 6 "),
         ("broadcasts", f"entered broadcast of 8 x Float {HERE} as collective 4 .*, but ranks 0-1, 3 entered all_red"),
-        ("enters a barrier", f"entered barrier {HERE} as collective 4 "),
-        ("reduces more", "entered all_reduce of 800 x Float.* but rank.* entered all_reduce of 8 x Float"),
+        slow("enters a barrier", f"entered barrier {HERE} as collective 4 "),
+        slow("reduces more", "entered all_reduce of 800 x Float.* but rank.* entered all_reduce of 8 x Float"),
     ],
 )
-def test_the_rank_that_is_out_of_step_is_named(how, told, monkeypatch):
-    monkeypatch.setattr(LIMITS, "settle_after_collective", 1)
+def test_the_rank_that_is_out_of_step_is_named(how, told):
     assert re.match(f"rank 2 on localhost-1 {told}", headline(deadlocking.four, how=how, rank=2)[0])
 
 
@@ -69,13 +74,14 @@ def test_uneven_batches_under_ddp_are_traced_to_the_backward_pass():
 
 def test_an_exception_is_the_cause_of_the_deadlock_in_its_finally_block():
     with pytest.raises(ValueError, match="rank 0 on localhost: bad batch"):
-        deadlocking.two(how="raises before a barrier", rank=0, standstill=0.5)
+        deadlocking.two(how="raises before a barrier", rank=0)
 
 
 def test_an_exception_that_all_ranks_have_handled_is_not_the_cause():
     assert headline(deadlocking.trains_in_an_except_block)[0].startswith("rank 0 on localhost has returned")
 
 
+@pytest.mark.slow
 def test_the_record_of_a_destroyed_group_is_not_taken_for_its_successors(tmp_path):
     with pytest.raises(HangError, match=r"^rank 0 on localhost is the odd one out"):
         deadlocking.hangs_in_its_second_group(store=f"file://{tmp_path}/store")
@@ -97,12 +103,13 @@ def test_a_script_that_has_ended_while_another_rank_waits_fails_the_job(tmp_path
 @pytest.mark.parametrize("pattern", deadlocking.HEALTHY)
 def test_a_slow_rank_is_no_deadlock(pattern, tmp_path, monkeypatch):
     monkeypatch.setenv("STORES", str(tmp_path))
-    assert deadlocking.is_healthy(pattern=pattern, pauses=[[3.0, 3.0, 2.5]], standstill=0.2) == 1
+    assert deadlocking.is_healthy(pattern=pattern, pauses=[[3.0, 3.0, 1.5]]) == 1
 
 
 @pytest.mark.slow
-def test_a_model_that_outlives_destroy_process_group_does_not_hang_its_rank():
-    for _ in range(12):  # Without a reference to the group, two runs in five hang.
+@pytest.mark.parametrize("runs", [3, pytest.param(12, marks=pytest.mark.soak)])
+def test_a_model_that_outlives_destroy_process_group_does_not_hang_its_rank(runs):
+    for _ in range(runs):  # Without a reference to the group, two runs in five hang.
         deadlocking.destroys_its_group_under_a_model()
 
 
@@ -111,39 +118,26 @@ def test_a_models_group_is_not_kept_beyond_the_model(tmp_path):
     deadlocking.makes_a_group_per_fold(store=f"file://{tmp_path}/store")
 
 
-@task(task_config=Distributed(nproc_per_node=2))
-def is_held_in_native_code() -> int:
-    ctx = deadlocking.join(0)
-    print("a last sign of life")
-    if ctx.rank == 1:
-        ctypes.PyDLL(None).system(b"sleep 8")
-    return 1
-
-
-def test_stacks_are_logged_when_ranks_wait_for_one_that_shows_no_life(monkeypatch, capsys):
-    monkeypatch.setattr(LIMITS, "least_quiet", 1)
+@pytest.mark.slow
+def test_stacks_are_logged_when_ranks_wait_for_one_that_shows_no_life(monkeypatch, time_limits, capsys):
+    time_limits(least_quiet=1)
     monkeypatch.setattr(Watchdog, "saw_life", lambda self, now: self.begin(now))  # A slow start lengthens no limit.
-    assert is_held_in_native_code() == 1
+    assert deadlocking.is_held_in_native_code() == 1
     _, held, returned = capsys.readouterr().err.split("Stack of ")
-    assert held.startswith("rank 1:") and 'system(b"sleep 8")' in held
+    assert held.startswith("rank 1:") and 'system(b"sleep 6")' in held
     assert returned.startswith("rank 0:\n  has returned from the function")
 
 
-@task(task_config=Distributed(nproc_per_node=2, hang_timeout=2))
-def has_no_recorder(how: str) -> None:
-    del torch._C._distributed_c10d._dump_fr_trace  # As before torch 2.8.
-    deadlocking.join(0.2)
-    deadlocking.train(how, 0, 3)
-
-
-@pytest.mark.parametrize(("how", "seen"), [("returns", "has returned from the function"), ("sleeps", "time.sleep(")])
+@pytest.mark.parametrize(
+    ("how", "seen"), [("returns", "has returned from the function"), slow("sleeps", "time.sleep(")]
+)
 def test_without_the_recorder_the_stacks_name_the_rank(how, seen):
     with pytest.raises(HangError, match=r"^rank 0 on localhost is the odd one out") as raised:
-        has_no_recorder(how=how)
+        deadlocking.has_no_recorder(how=how)
     assert seen in str(raised.value).split("Stack of ")[1] and "Unfinished" not in str(raised.value)
 
 
-@pytest.mark.parametrize(("main", "kind"), [("returns", "thread"), ("saves", "thread"), ("returns", "timer")])
+@pytest.mark.parametrize(("main", "kind"), [("returns", "thread"), slow("saves", "thread"), slow("returns", "timer")])
 def test_there_is_no_proof_while_a_thread_of_the_users_may_still_enter(main, kind):
     assert deadlocking.enters_from_a_thread(main=main, kind=kind) == 1
 

@@ -72,14 +72,17 @@ def test_sigterm_to_one_host_saves_on_all_and_a_later_attempt_resumes(cluster, t
     assert later.start().wait().outputs == {"o0": step + 1000}
 
 
-# The two tests after this one have a host that falls silent.
+# The two tests after this one have a host that falls silent, and tests/runtime/coordinator has the peers' errors.
 @pytest.mark.parametrize(
-    ("host", "number"),
-    [(0, signal.SIGKILL), pytest.param(1, signal.SIGSTOP, marks=pytest.mark.soak)],
-    ids=["0 killed", "1 frozen"],
+    ("host", "number", "with_torch"),
+    [
+        pytest.param(0, signal.SIGKILL, False, id="0 killed"),
+        pytest.param(0, signal.SIGKILL, True, id="0 killed in a collective", marks=pytest.mark.soak),
+        pytest.param(1, signal.SIGSTOP, True, id="1 frozen in a collective", marks=pytest.mark.soak),
+    ],
 )
-def test_the_other_host_tells_of_a_lost_one(host, number, cluster, tmp_path):
-    job, other = start(cluster, "trains_for_ever", tmp_path, with_torch=True), 1 - host
+def test_the_other_host_tells_of_a_lost_one(host, number, with_torch, cluster, tmp_path):
+    job, other = start(cluster, "trains_for_ever", tmp_path, with_torch=with_torch), 1 - host
     job.hosts[host].signal_all(number)
 
     verdict = job.wait()

@@ -1,11 +1,11 @@
 from pathlib import Path
 
-COLLECTIVE = Path(__file__).with_name("tasks") / "collective.py"
+JOBS = Path(__file__).with_name("tasks") / "jobs.py"
 
 
 def test_an_elastic_job_goes_on_from_its_checkpoint_without_a_host_and_admits_its_replacement(cluster, time_limits):
     time_limits(last_call=4)
-    job = cluster.job(COLLECTIVE, "take_steps", {"sizes": [2, 1, 2]}).start()
+    job = cluster.job(JOBS, "take_steps", {"sizes": [2, 1, 2]}).start()
     job.pods[0].wait_for("waiting after step 1")
     job.unschedulable.add(1)
     job.delete(1)

@@ -11,14 +11,13 @@ from tests.rigs.pods import PORT
 from tests.rigs.processes import DEADLINE, wait_until
 
 JOBS = Path(__file__).with_name("tasks") / "jobs.py"
-COLLECTIVE = JOBS.with_name("collective.py")
 
 
 # torch's store gives up on its host after 60 s.
 @pytest.mark.parametrize("seconds", [1, pytest.param(65, marks=pytest.mark.soak)])
 def test_host_0_is_late_and_no_name_resolves_or_matches_its_machine(seconds, cluster, time_limits):
     time_limits(reminder=1)
-    job = cluster.job(COLLECTIVE, "sum_of_ranks")
+    job = cluster.job(JOBS, "sum_of_ranks")
     job.start(1, hostname="machine-b", resolvable=False)
     job.pods[1].wait_for(job.pod_names[0])
     with pytest.raises(TimeoutError):

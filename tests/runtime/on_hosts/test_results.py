@@ -66,13 +66,6 @@ def test_one_host_runs_with_the_config_that_was_registered(cluster):
     assert [place.split()[0] for place in verdict.outputs["o0"]] == ["0/3", "1/3", "2/3"]
 
 
-def test_an_element_of_a_map_task_is_a_job_of_its_own(cluster):
-    job = cluster.job(JOBS, "map_times_hosts", {"number": [10, 20, 30]}).element(1).start()
-    assert job.wait().outputs == {"o0": 40}
-    assert job.exit_codes() == {0: 0, 1: 0}
-    assert job.writes() == 1
-
-
 def test_a_dynamic_workflow_submits_a_job(cluster):
     verdict = cluster.job(JOBS, "chosen", {"number": 1}).start().wait()
     [template] = DynamicJobSpec.FromString(verdict.files["futures.pb"]).tasks

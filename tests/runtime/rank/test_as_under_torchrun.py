@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from unittest import mock
 
 import pytest
 
@@ -57,8 +58,13 @@ def test_reporting_what_is_no_number_warns_once_for_all_ranks(capfd):
 
 @pytest.mark.slow
 def test_lightnings_refusal_of_a_smaller_local_run_points_at_the_shrinking(tmp_path):
+    from lightning.fabric.plugins.environments import TorchElasticEnvironment
+
+    # Lightning is asked here, since each rank would take seconds to import it.
+    with mock.patch.dict(os.environ, WORLD_SIZE="4"), pytest.raises(ValueError) as refusal:
+        TorchElasticEnvironment().validate_settings(num_devices=8, num_nodes=2)
     with pytest.raises(ValueError, match=r"(?s)does not match the world size.*set FLYTE_DISTRIBUTED_LOCAL=2x8"):
-        with_torch.has_constants(folder=str(tmp_path))
+        plain.refuses(words=str(refusal.value), folder=str(tmp_path))
     assert os.listdir(tmp_path) == ["round-0"]
 
 

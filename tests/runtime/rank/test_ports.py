@@ -37,7 +37,8 @@ TRAINS = """
     "how", ["script", *(pytest.param(each, marks=pytest.mark.slow) for each in ("program", "task"))]
 )
 def test_torchs_store_listens_on_loopback_alone_however_late_torch_is_imported(how, tmp_path, monkeypatch, capfd):
-    script, command = write(tmp_path / "train.py", TRAINS), ["flyte-distributed", "run", "--nproc-per-node", 2]
+    script, ranks = write(tmp_path / "train.py", TRAINS), 1 if how == "task" else 2
+    command = ["flyte-distributed", "run", "--nproc-per-node", ranks]
     if how == "task":
         monkeypatch.setenv("SPAWN", "1")
         plain.runs(script=str(script))
@@ -46,8 +47,8 @@ def test_torchs_store_listens_on_loopback_alone_however_late_torch_is_imported(h
         output = run(*command, script, env={"SPAWN": "1"})
     else:
         output = run(*command, "--no-python", sys.executable, script)
-    assert re.findall(r"listens on (.*)", output) == ["{'127.0.0.1'}"] * 2
-    assert output.count("the port is EADDRINUSE") == 2
+    assert re.findall(r"listens on (.*)", output) == ["{'127.0.0.1'}"] * ranks
+    assert output.count("the port is EADDRINUSE") == ranks
     if how != "program":
-        assert output.count("DDP is guarded: True") == 2
+        assert output.count("DDP is guarded: True") == ranks
         assert "spawned [7]" in output, "a spawned worker could not return a class of the script"

@@ -1,5 +1,7 @@
 """Jobs whose ranks disagree about their collectives, and healthy ones that only look as if they did."""
 
+import atexit
+import ctypes
 import gc
 import os
 import threading
@@ -11,12 +13,10 @@ import torch.distributed as dist
 from flytekit import task
 
 from flytekitplugins.distributed import Distributed, get_context
-from flytekitplugins.distributed.limits import LIMITS
 
 
-def join(standstill):
-    """With a ``standstill``, the rank tells of one after so many seconds, in place of the usual five."""
-    LIMITS.standstill = standstill or LIMITS.standstill
+def join():
+    atexit.register(os._exit, 0)  # Taking torch's modules apart would be most of a rank's time.
     ctx = get_context()
     ctx.init_process_group()
     return ctx
@@ -46,7 +46,7 @@ def go_astray(how, group):
             dist.all_reduce(torch.ones(8), group=group)
             dist.all_reduce(torch.ones(8), group=group)
             reducing = dist.all_reduce(torch.ones(8), group=group, async_op=True)
-            time.sleep(2)
+            time.sleep(1)
             reducing.wait()
         case "raises before a barrier":
             try:
@@ -69,14 +69,14 @@ def train(how, rank, at, group=None):
 
 
 @task(task_config=Distributed(nproc_per_node=2))
-def two(how: str, rank: int, standstill: float = 0.0) -> None:
-    join(standstill)
+def two(how: str, rank: int) -> None:
+    join()
     train(how, rank, 3)
 
 
 @task(task_config=Distributed(nnodes=2, nproc_per_node=2))
 def four(how: str, rank: int, subgroup: bool = False) -> None:
-    ctx = join(0.5)
+    ctx = join()
     group = dist.new_group([1, 2, 3]) if subgroup else None
     while subgroup and ctx.rank == 0:  # The rest of the job is alive and well.
         ctx.report()
@@ -87,7 +87,7 @@ def four(how: str, rank: int, subgroup: bool = False) -> None:
 
 @task(task_config=Distributed(nproc_per_node=2))
 def has_uneven_batches() -> None:
-    ctx = join(0.5)
+    ctx = join()
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
     optimizer = torch.optim.SGD(model.parameters())
     for _ in range(3 + ctx.rank):
@@ -119,7 +119,7 @@ def makes_a_group_per_fold(store: str) -> None:
 
 @task(task_config=Distributed(nproc_per_node=2))
 def trains_in_an_except_block() -> None:
-    join(0.5)
+    join()
     try:
         raise FileNotFoundError("no cache")
     except FileNotFoundError:
@@ -128,7 +128,7 @@ def trains_in_an_except_block() -> None:
 
 @task(task_config=Distributed(nproc_per_node=2, hang_timeout=2))
 def hangs_in_its_second_group(store: str) -> None:
-    ctx = join(0.5)
+    ctx = join()
     dist.all_reduce(torch.ones(8))
     dist.destroy_process_group()
     dist.init_process_group("gloo", store, rank=ctx.rank, world_size=2)
@@ -143,9 +143,9 @@ def pass_around_a_ring(ctx):
 
 
 @task(task_config=Distributed(nnodes=2, nproc_per_node=2))
-def is_healthy(pattern: str, pauses: list[list[float]], standstill: float = 0.0) -> int:
+def is_healthy(pattern: str, pauses: list[list[float]]) -> int:
     """Each of ``pauses`` is a rank, a step below 4 and the seconds for which that rank sleeps before that step."""
-    ctx = join(standstill)
+    ctx = join()
 
     def pause(step):
         time.sleep(sum(seconds for rank, at, seconds in pauses if (rank, at) == (ctx.rank, step)))
@@ -210,13 +210,31 @@ HEALTHY = [
 @task(task_config=Distributed(nproc_per_node=2))
 def enters_from_a_thread(main: str, kind: str) -> int:
     """Rank 0's main thread has gone to a barrier of the plugin's, while another of its threads is still to enter."""
-    ctx, total = join(0.2), torch.ones(1)
+    ctx, total = join(), torch.ones(1)
     if ctx.rank == 1:
         dist.all_reduce(total)
     elif kind == "timer":
-        threading.Timer(2, dist.all_reduce, [total]).start()
+        threading.Timer(1.5, dist.all_reduce, [total]).start()
     else:
-        threading.Thread(target=lambda: (time.sleep(2), kind == "idle" or dist.all_reduce(total)), daemon=True).start()
+        threading.Thread(
+            target=lambda: (time.sleep(1.5), kind == "idle" or dist.all_reduce(total)), daemon=True
+        ).start()
     if main == "saves":
         ctx.save_state(1, {"weights": torch.ones(1)})
     return 1
+
+
+@task(task_config=Distributed(nproc_per_node=2))
+def is_held_in_native_code() -> int:
+    ctx = join()
+    print("a last sign of life")
+    if ctx.rank == 1:
+        ctypes.PyDLL(None).system(b"sleep 6")
+    return 1
+
+
+@task(task_config=Distributed(nproc_per_node=2, hang_timeout=2))
+def has_no_recorder(how: str) -> None:
+    del torch._C._distributed_c10d._dump_fr_trace  # As before torch 2.8.
+    join()
+    train(how, 0, 3)

@@ -1,4 +1,4 @@
-"""Registered tasks that import no framework, which keeps their pods cheap."""
+"""Registered tasks. Only the ranks that need a framework import it, which keeps their pods cheap."""
 
 import atexit
 import ctypes
@@ -7,7 +7,7 @@ import socket
 import time
 from pathlib import Path
 
-from flytekit import FlyteDirectory, current_context, dynamic, map_task, task, workflow
+from flytekit import FlyteDirectory, current_context, dynamic, task
 
 from flytekitplugins.distributed import Distributed
 
@@ -90,11 +90,6 @@ def times_hosts(number: int) -> int:
     return number * current_context().distributed_training_context.nnodes
 
 
-@workflow
-def mapped(numbers: list[int]) -> list[int]:
-    return map_task(times_hosts)(number=numbers)
-
-
 @dynamic
 def chosen(number: int) -> int:
     return times_hosts(number=number)
@@ -135,3 +130,38 @@ def saves_until(gate: str) -> list[bool]:
 def lingers() -> int:
     atexit.register(lambda: (print("lingering"), time.sleep(600)))
     return 1
+
+
+@task(task_config=Distributed(nnodes=2, nproc_per_node=1))
+def sum_of_ranks() -> int:
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    total = torch.tensor(dist.get_rank() + 1)
+    dist.all_reduce(total)
+    return int(total)
+
+
+@task(task_config=Distributed(nnodes="1:2", nproc_per_node=1, max_restarts=1))
+def take_steps(sizes: list[int]) -> list[str]:
+    """Each step waits until the job has that many ranks, and is taken once."""
+    import torch
+    import torch.distributed as dist
+
+    ctx = current_context().distributed_training_context
+    ctx.init_process_group()
+    saved = ctx.load_checkpoint()
+    steps = Path(saved.path, "steps").read_text().splitlines() if saved else []
+    while len(steps) < len(sizes):
+        ranks = torch.tensor(1)
+        dist.all_reduce(ranks)
+        if ranks != sizes[len(steps)]:
+            print(f"waiting after step {len(steps)}")
+            time.sleep(0.5)
+            continue
+        steps.append(f"step {len(steps) + 1} on {ranks}")
+        with ctx.save_checkpoint(len(steps)) as folder:
+            if ctx.is_main:
+                Path(folder, "steps").write_text("\n".join(steps))
+    return steps

@@ -48,6 +48,12 @@ def sets_threads_and_imports_torch() -> int:
     return torch.get_num_threads()
 
 
-@task(task_config=Distributed(nproc_per_node=2))
+@task(task_config=Distributed(nnodes=2, nproc_per_node=8, max_restarts=3))
+def refuses(words: str, folder: str) -> None:
+    open(os.path.join(folder, f"round-{get_context().restart_count}"), "w").close()
+    raise ValueError(words)
+
+
+@task(task_config=Distributed(nproc_per_node=1))
 def runs(script: str) -> None:
     run_script(script)

@@ -56,15 +56,6 @@ def own_store() -> list[str]:
     return [store.get(f"from {1 - ctx.rank}").decode()]
 
 
-@task(task_config=Distributed(nnodes=2, nproc_per_node=8, max_restarts=3))
-def has_constants(folder: str) -> None:
-    if get_context().is_main:  # Importing Lightning takes seconds.
-        from lightning.fabric.plugins.environments import TorchElasticEnvironment
-
-        Path(folder, f"round-{get_context().restart_count}").touch()
-        TorchElasticEnvironment().validate_settings(num_devices=8, num_nodes=2)
-
-
 @task(task_config=Distributed(nproc_per_node=2))
 def runs(script: str) -> None:
     run_script(script)
