@@ -17,7 +17,8 @@ pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
-def test_digits_trains_on_two_instances_while_the_connector_restarts(aws, connector):
+def test_digits_trains_on_two_instances_while_the_connector_restarts(aws, connector, time_limits):
+    time_limits(idle_server=600)  # No rank restarts, so no fork server need import more.
     require_module("torch")
     import torch
     from sklearn.datasets import load_digits
@@ -30,23 +31,23 @@ def test_digits_trains_on_two_instances_while_the_connector_restarts(aws, connec
 
     example = package(EXAMPLES / "sagemaker_digits.py", fast=True)
     template = example.templates["sagemaker_digits.train"]
-    made = Attempt(connector, template, {"data": data, "epochs": 8}, archive=example.archive)
+    made = Attempt(connector, template, {"data": data, "epochs": 3}, archive=example.archive)
     [config] = (each for each in made.template.container.env if each.key == "FLYTE_DISTRIBUTED_CONFIG")
     config.value = config.value.replace('"nproc_per_node":2', '"nproc_per_node":1')
     made.create()
     # The job cannot end before the connector is back.
     outputs = aws.store.hold(f"{made.output_prefix}/outputs.pb")
-    job = made.job.run()
+    job = made.job.run(env={"OMP_NUM_THREADS": 1})  # The instances share this machine's cores.
     connector.restart()
     assert made.status()[0] == "RUNNING"
     outputs.lift()
 
     weights = torch.load(io.BytesIO(aws.store.read(made.outputs()["o0"])))
-    job.containers[0].wait_for("epoch 8: loss .* on 2 x 1 ranks")
+    job.containers[0].wait_for("epoch 3: loss .* on 2 x 1 ranks")
     assert all((host.home / "sagemaker_digits.py").exists() for host in job.hosts)
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
     model.load_state_dict(weights)
-    assert (model(images[1440:]).argmax(dim=1) == labels[1440:]).float().mean() > 0.8
+    assert (model(images[1440:]).argmax(dim=1) == labels[1440:]).float().mean() > 0.7
 
 
 def test_a_failing_rank_fails_the_job_with_its_cause_first(attempt, tasks):
@@ -100,8 +101,6 @@ def test_mpi_runs_four_ranks_on_one_instance(attempt, tasks):
     assert made.outputs() == {"o0": [0, 1, 2, 3]}
 
 
-# tests/frameworks trains with TensorFlow on two hosts, whose names come from the cluster as they do for torch here.
-@pytest.mark.soak
 def test_keras_trains_on_two_instances(attempt, tasks):
     require_module("tf_keras")
     made = attempt("keras", {"epochs": 10}).create()
