@@ -29,31 +29,18 @@ def assert_failed(job, *, retryable):
     return verdict.message
 
 
-def assert_told_in_every_log(job, how):
-    _, headline, more, retryable = RANK_FAILURES[how]
+# test_local.py has each of these, and tests/runtime/on_hosts/test_results.py takes an exception to the error document.
+@pytest.mark.soak
+@pytest.mark.parametrize("how", ["recoverable subclass", "late", "sigkill", "early return", "hang"])
+def test_a_rank_failure_is_the_error_document_and_in_every_log(how, cluster, tmp_path):
+    name, headline, more, retryable = RANK_FAILURES[how]
+    job = job_of(cluster, name, {"how": how, "rank": 1, "folder": str(tmp_path)}, with_torch=True).start()
+
     assert job.exit_codes() == {0: 0, 1: 0}
     message = assert_failed(job, retryable=retryable)
     assert message.startswith(f"rank 1 on {job.pod_names[1]} {headline}")
     assert more in message
     assert all(message in pod.output for pod in job.pods.values())
-
-
-def test_a_rank_failure_is_the_error_document_and_in_every_log_although_the_hosts_are_torn_down(cluster, tmp_path):
-    upload, how = cluster.store.hold("*/error.pb"), "recoverable subclass"
-    job = job_of(cluster, "fails", {"how": how, "rank": 1, "folder": str(tmp_path)}).start()
-    upload.wait()
-    for pod in job.pods.values():
-        pod.signal(signal.SIGTERM)
-    upload.lift()
-    assert_told_in_every_log(job, how)
-
-
-# test_local.py has each of these, over the same connections between two simulated hosts.
-@pytest.mark.soak
-@pytest.mark.parametrize("how", ["late", "sigkill", "early return", "hang"])
-def test_so_is_a_failure_of_any_other_kind(how, cluster, tmp_path):
-    inputs = {"how": how, "rank": 1, "folder": str(tmp_path)}
-    assert_told_in_every_log(job_of(cluster, RANK_FAILURES[how][0], inputs, with_torch=True).start(), how)
 
 
 # tests/flyte1/backend/test_endings.py drains either host, and resumes in the very next attempt.
@@ -72,17 +59,11 @@ def test_sigterm_to_one_host_saves_on_all_and_a_later_attempt_resumes(cluster, t
     assert later.start().wait().outputs == {"o0": step + 1000}
 
 
-# The two tests after this one have a host that falls silent, and tests/runtime/coordinator has the peers' errors.
-@pytest.mark.parametrize(
-    ("host", "number", "with_torch"),
-    [
-        pytest.param(0, signal.SIGKILL, False, id="0 killed"),
-        pytest.param(0, signal.SIGKILL, True, id="0 killed in a collective", marks=pytest.mark.soak),
-        pytest.param(1, signal.SIGSTOP, True, id="1 frozen in a collective", marks=pytest.mark.soak),
-    ],
-)
-def test_the_other_host_tells_of_a_lost_one(host, number, with_torch, cluster, tmp_path):
-    job, other = start(cluster, "trains_for_ever", tmp_path, with_torch=with_torch), 1 - host
+# tests/flyte1/backend/test_staged.py loses hosts in these ways too. Here the other host's ranks are in a collective.
+@pytest.mark.soak
+@pytest.mark.parametrize(("host", "number"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)], ids=["0 killed", "1 frozen"])
+def test_the_other_host_tells_of_a_lost_one(host, number, cluster, tmp_path):
+    job, other = start(cluster, "trains_for_ever", tmp_path, with_torch=True), 1 - host
     job.hosts[host].signal_all(number)
 
     verdict = job.wait()

@@ -1,5 +1,6 @@
 """The first pod to exit ends the job, so the truth must be in the blob store by then."""
 
+import signal
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,7 @@ def test_a_success_is_not_spoilt_by_an_earlier_error_nor_by_pauses_that_are_long
     assert job.exit_codes() == {0: 0, 1: 0}
 
 
-def test_a_task_without_outputs_fails_when_its_last_rank_fails_late(cluster, tmp_path):
+def test_a_task_without_outputs_fails_when_its_last_rank_fails_late_and_a_teardown_does_not_hide_why(cluster, tmp_path):
     gate = tmp_path / "gate"
     upload = cluster.store.hold("*/error.pb")
     job = cluster.job(JOBS, "last_rank_fails_after", {"gate": str(gate)}).start()
@@ -42,14 +43,18 @@ def test_a_task_without_outputs_fails_when_its_last_rank_fails_late(cluster, tmp
     gate.touch()
     upload.wait()
     assert_goes_on(job, 2)
+    for pod in job.pods.values():
+        pod.signal(signal.SIGTERM)
     upload.lift()
 
     verdict = job.wait()
-    assert verdict.phase == "permanent"
-    assert verdict.message.startswith(f"rank 3 on {job.pod_names[1]}")
-    assert "ValueError: too late" in verdict.message
+    assert verdict.phase == "retryable"
+    assert verdict.message.startswith(f"rank 3 on {job.pod_names[1]} raised NotYet: ")
+    assert "too late" in verdict.message
     assert job.exit_codes() == {0: 0, 1: 0}
     assert (job.writes("error.pb"), job.writes("outputs.pb")) == (1, 0)
+    assert all(verdict.message in pod.output for pod in job.pods.values())
+    assert set(verdict.files) - {"record.json"} == {"error.pb"} and job.survivors() == []
 
 
 def test_an_error_that_cannot_be_stored_is_not_a_success(cluster, tmp_path, time_limits):

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from flytekit import FlyteDirectory, current_context, dynamic, task
+from flytekit.exceptions.user import FlyteRecoverableException
 
 from flytekitplugins.distributed import Distributed
 
@@ -47,6 +48,10 @@ def impatient() -> None:
     pass
 
 
+class NotYet(FlyteRecoverableException):
+    pass
+
+
 @task(task_config=Distributed(nnodes=2, nproc_per_node=2))
 def last_rank_fails_after(gate: str) -> None:
     ctx = current_context().distributed_training_context
@@ -55,7 +60,7 @@ def last_rank_fails_after(gate: str) -> None:
         return
     while not Path(gate).exists():
         time.sleep(0.05)
-    raise ValueError("too late")
+    raise NotYet("too late")
 
 
 @task(task_config=Distributed(nnodes=2, max_restarts=1, host_timeout=6))
@@ -123,6 +128,7 @@ def saves_until(gate: str) -> list[bool]:
         if (checkpoint.path / "0").read_text() == "True":
             break
         print(f"loaded step {step}")
+        time.sleep(0.1)
     return [step > 1]
 
 
