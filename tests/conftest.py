@@ -1,9 +1,12 @@
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 from flytekitplugins.distributed.limits import LIMITS
+from tests.rigs.startup import short_exit
 from tests.rigs.startup.time_limits import follow_environment, variable
 
 # Before anything can build an AWS client: no metadata look-up, and no endpoint but loopback.
@@ -26,6 +29,19 @@ pytest_plugins = ["tests.rigs.hosts", "tests.rigs.blobstore", "tests.rigs.pods",
 SLOW_FIXTURES = {"backend", "cluster", "flyte2", "launch", "pyflyte_run"}
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Each worker imports every test module. It looks for no garbage meanwhile, and keeps the rewritten modules."""
+    gc.disable()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", False)
+        try:
+            return (yield)
+        finally:
+            gc.freeze()  # Later collections, and the one at exit, then pass over the libraries.
+            gc.enable()
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames) and not item.get_closest_marker("smoke"):
@@ -45,6 +61,12 @@ def time_limits(monkeypatch):
             monkeypatch.setenv(variable(name), str(value))
 
     return set_limits
+
+
+@pytest.fixture
+def short_exits(monkeypatch):
+    """For tests that are not about how a process ends: those that they start skip the teardown of their libraries."""
+    monkeypatch.setenv(short_exit.VARIABLE, "1")
 
 
 def pytest_addoption(parser):

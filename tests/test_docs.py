@@ -9,6 +9,8 @@ import pytest
 
 from tests.rigs.commands import ROOT, python, run, write
 
+pytestmark = pytest.mark.usefixtures("short_exits")
+
 PAGES = [
     *(ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")),
     *sorted((ROOT / "docs").glob("*.md")),

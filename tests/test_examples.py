@@ -15,7 +15,7 @@ import pytest
 from tests.rigs.commands import EXAMPLES
 from tests.rigs.components import require_module
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_exits")]
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from tests.rigs.commands import EXAMPLES, ROOT
 from tests.rigs.components import require_module
 from tests.rigs.templates import package_modules, primary_container, pytorch_job, serialise
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_exits")]
 
 
 def assert_is_a_kubeflow_job(template):
@@ -38,7 +38,7 @@ def test_all_examples_are_packaged_by_one_command():
 
 
 def test_digits_reaches_the_weights_of_a_local_run_and_of_one_process_on_the_whole_batch(cluster):
-    import torch
+    import torch._dynamo  # The local run's fork server then imports it too, in place of each rank.
 
     from examples import digits
 

@@ -11,6 +11,8 @@ from tests.rigs.commands import run, without_torch
 from tests.rigs.components import require_module
 from tests.rigs.mpirun import mpirun
 
+pytestmark = pytest.mark.usefixtures("short_exits")
+
 DOCTOR = ["flyte-distributed", "doctor", "--timeout"]
 PATIENT = [*DOCTOR, "150"]
 

@@ -34,7 +34,7 @@ def script(tmp_path):
     return write(tmp_path / "train.py", SCRIPT)
 
 
-def test_it_takes_torchruns_flags_restarts_and_holds_the_port_while_torch_loads(script):
+def test_it_takes_torchruns_flags_restarts_and_holds_the_port_while_torch_loads(script, short_exits):
     flags = ["--nnodes", 2, "--nproc_per_node", 1, "--max-restarts", 1]
     output = run_here("run", *flags, "-m", "train", "fail", "--nnodes", "a b", cwd=script.parent)
     assert "rank 1 on localhost-1 exited with code 7" in output

@@ -11,6 +11,8 @@ from flytekit import task
 from flytekitplugins.distributed import Distributed, DistributedError
 from tests.rigs.components import require_module, require_program
 
+pytestmark = pytest.mark.usefixtures("short_exits")
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:

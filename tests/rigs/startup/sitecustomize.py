@@ -9,10 +9,12 @@ import gc
 import os
 import sys
 
+from short_exit import skip_teardown
 from time_limits import ImportHook
 
 sys.meta_path.insert(0, ImportHook())
 gc.set_threshold(100_000)
+atexit.register(skip_teardown)
 
 # Ranks and scripts keep their last collection, because tests check that they exit as any Python program does.
 if len(sys.orig_argv) > 1 and os.path.basename(sys.orig_argv[1]).startswith(("pyflyte", "torchrun")):

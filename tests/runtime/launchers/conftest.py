@@ -58,7 +58,7 @@ class Launch(Step):
 
 
 @pytest.fixture
-def launch(tmp_path):
+def launch(tmp_path, short_exits):
     return Launch(tmp_path)
 
 

@@ -1,10 +1,12 @@
 from tests.rigs.mpirun import mpirun
+from tests.rigs.startup import short_exit
 
 
 def test_one_host_trains_in_place_over_loopback(network, launch, weight):
     host = network.add("first", hostname="unresolvable")
     host.name = "localhost"
-    host.run([*mpirun((host, 2)), *launch.pyflyte("training")], env=launch.env("2x1"))
+    env = {**launch.env("2x1"), short_exit.VARIABLE: None}  # These ranks end as a user's do.
+    host.run([*mpirun((host, 2)), *launch.pyflyte("training")], env=env)
     assert launch.results() == [weight, weight]
     assert launch.places("rank", "local_rank", "node_rank", "platform", "master_addr") == [
         (0, 0, 0, "mpi", "127.0.0.1"),
