@@ -150,7 +150,10 @@ class BlobStore:
 def _moto():
     from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
 
-    return DomainDispatcherApplication(create_backend_app)
+    app = DomainDispatcherApplication(create_backend_app)
+    # It lists moto's own folders at every call, which is a third of a request's time.
+    app.get_backend_for_host = functools.cache(app.get_backend_for_host)
+    return app
 
 
 def _address(uri):
