@@ -11,6 +11,7 @@ from flytekit import current_context, task
 from flytekitplugins.distributed import Distributed, DistributedError, Keep, get_context, with_distributed_context
 from flytekitplugins.distributed.testing import fake_context
 from tests.rigs.commands import python
+from tests.rigs.quick_ranks import use_quick_ranks
 
 
 def train(steps):
@@ -71,7 +72,9 @@ def names() -> list[list[str]]:
     return [[get_context().run_id, str(get_context().log_dir)]]
 
 
-def test_a_call_has_one_run_id_and_each_host_a_log_dir_with_its_ranks_output():
+@pytest.mark.slow
+def test_a_call_has_one_run_id_and_each_host_a_log_dir_with_its_ranks_output(monkeypatch):
+    use_quick_ranks(monkeypatch)
     first, second = names(), names()
     assert len({run for run, _ in first}) == 1 and first[0][0] != second[0][0]
     folders = [Path(folder) for _, folder in first]

@@ -1,6 +1,12 @@
 import pytest
 
 from tests.checkpoints.jobs import FakeTime, Job
+from tests.rigs.quick_ranks import use_quick_ranks
+
+
+@pytest.fixture(autouse=True)
+def quick_ranks(monkeypatch):
+    use_quick_ranks(monkeypatch)
 
 
 @pytest.fixture
@@ -24,3 +30,10 @@ def s3(blobstore):
     import s3fs
 
     return s3fs.S3FileSystem(endpoint_url=blobstore.local_url)
+
+
+@pytest.fixture
+def bucket(blobstore, monkeypatch):
+    """The store, for a local job. It is named by a variable that needs no new fork server, unlike flytekit's own."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", blobstore.local_url)
+    return blobstore

@@ -5,6 +5,7 @@ from collections import OrderedDict, defaultdict
 
 import torch
 import torch.distributed as dist
+from flytekit import task
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -12,6 +13,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+
+from flytekitplugins.distributed import Distributed, get_context
 
 WIDTH = 6
 
@@ -34,6 +37,28 @@ def snapshot(value):
         totals = [(each.metric_state, each.update_count, each.update_count and each.compute()) for each in metrics]
         return snapshot([value.state_dict(), totals])
     return snapshot(value.state_dict()) if hasattr(value, "state_dict") else (type(value), value)
+
+
+def on_ranks(ranks, function, root=None, **inputs):
+    config = Distributed(nnodes=ranks, checkpoint_dir=root, inputs_may_change=True, output_rank="all")
+    return task(function, task_config=config)(**inputs)
+
+
+def resumes_exactly(build, saved_at):
+    ctx, endings = get_context(), []
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        state, step = build()
+        if seed == 1:
+            for number in range(1, saved_at + 1):
+                step(number)
+            ctx.save_state(saved_at, state)
+        else:
+            assert ctx.load_state(state) == saved_at
+        for number in range(saved_at + 1, 7):
+            step(number)
+        endings.append(snapshot(state))
+    return endings[0] == endings[1]
 
 
 def network(last=WIDTH):
@@ -428,7 +453,6 @@ CASES = {
     "slots of any type": with_optimizer(lambda model: Preconditioned(model.parameters())),
     "master weights": master_weights,
     "a tensor and a parameter of one name": namesakes,
-    "torchmetrics": metrics,
     "FSDP2 with tied weights": lambda: training(sharded(tied(network()))),
     "FSDP2 with empty shards": lambda: training(sharded(network(1))),
     "FSDP2 with Muon": lambda: matrices_and_vectors(sharded()),

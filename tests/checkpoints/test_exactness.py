@@ -10,57 +10,53 @@ from pathlib import Path
 
 import pytest
 import torch
-from flytekit import task
 from torch import nn
 from torch.utils.data import DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from flytekitplugins.distributed import Distributed, DistributedError, get_context
+from flytekitplugins.distributed import DistributedError, get_context
 from flytekitplugins.distributed.frameworks.content import condense, content_hash, tensor_hash
 from tests.checkpoints import state_cases as cases
-from tests.checkpoints.state_cases import CASES, Holder, snapshot
+from tests.checkpoints.state_cases import CASES, Holder, on_ranks, resumes_exactly, snapshot
 
 #: `make soak` sets more.
-STATES, FIRST_STATE = int(os.environ.get("RANDOM_STATES", 25)), int(os.environ.get("SOAK_SEED", 0))
+STATES, FIRST_STATE = int(os.environ.get("RANDOM_STATES", 8)), int(os.environ.get("SOAK_SEED", 0))
 
 
-def on_ranks(ranks, function, root=None, **inputs):
-    config = Distributed(nnodes=ranks, checkpoint_dir=root, inputs_may_change=True, output_rank="all")
-    return task(function, task_config=config)(**inputs)
-
-
-def resumes_exactly(build, saved_at):
-    ctx, endings = get_context(), []
-    for seed in (1, 2):
-        torch.manual_seed(seed)
-        state, step = build()
-        if seed == 1:
-            for number in range(1, saved_at + 1):
-                step(number)
-            ctx.save_state(saved_at, state)
-        else:
-            assert ctx.load_state(state) == saved_at
-        for number in range(saved_at + 1, 7):
-            step(number)
-        endings.append(snapshot(state))
-    return endings[0] == endings[1]
-
-
-def inexact_cases() -> list[str]:
+def inexact_cases(names: list[str]) -> list[str]:
     get_context().init_process_group()
-    # After its first step DDP has seen the order of the gradients, and has not regrouped them yet.
-    runs = [*((name, 3) for name in CASES), ("DDP", 1)]
     inexact = []
-    for name, saved_at in runs:
+    for name in names:
         print(name)
-        if not resumes_exactly(CASES[name], saved_at):
+        # After its first step DDP has seen the order of the gradients, and has not regrouped them yet.
+        if not all(resumes_exactly(CASES[name], saved_at) for saved_at in ((3, 1) if name == "DDP" else (3,))):
             inexact.append(name)
     return inexact
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
-def test_a_resumed_run_equals_an_undisturbed_one_in_every_case(ranks):
-    assert on_ranks(ranks, inexact_cases) == []
+COMMON = ["DDP", "batch norm and dropout", "stages", "ZeRO with a scheduler", "FSDP2 with tied weights"]
+#: On two ranks the order of a sum cannot change its bits, and a mesh has no second dimension.
+NEED_FOUR_RANKS = [
+    "DDP",
+    "a step before the load",
+    "FSDP2 over tensor parallelism",
+    "hybrid sharding",
+    "FSDP2 in each stage",
+]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "names"),
+    [
+        pytest.param(2, COMMON, id="common"),
+        pytest.param(2, sorted(CASES.keys() - {*COMMON, *NEED_FOUR_RANKS}), id="rare", marks=pytest.mark.slow),
+        pytest.param(4, NEED_FOUR_RANKS, id="four ranks", marks=pytest.mark.slow),
+        pytest.param(2, list(CASES), id="all on two ranks", marks=pytest.mark.soak),
+        pytest.param(4, list(CASES), id="all on four ranks", marks=pytest.mark.soak),
+    ],
+)
+def test_a_resumed_run_equals_an_undisturbed_one(ranks, names):
+    assert on_ranks(ranks, inexact_cases, names=names) == []
 
 
 class RandomState:

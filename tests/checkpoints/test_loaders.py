@@ -12,6 +12,8 @@ from flytekitplugins.distributed.testing import fake_context
 from tests.checkpoints.state_cases import Holder
 
 EPOCHS, BATCHES = 3, 3
+#: Within an epoch, and on the last batch of the first and of a later one.
+SAVED = (BATCHES - 1, BATCHES, 2 * BATCHES)
 
 
 def by_step(state, step, begin):
@@ -76,29 +78,35 @@ def build(loop, order, workers):
 
 
 def run(ctx, loop, order, workers, first):
-    """Returns each step's samples and a random number. The undisturbed run, whose ``first`` is 0, saves every step."""
+    """Returns each step's samples and a random number. The undisturbed run, whose ``first`` is 0, also saves."""
     torch.manual_seed(first)
     state, seen = build(loop, order, workers), []
     assert not first or ctx.load_state(state, first) == first
     begin = state["loader"].sampler.set_epoch if order == "sampler with set_epoch" else lambda epoch: None
     for step, batch in enumerate(loop(state, first, begin), first + 1):
         seen.append((batch.tolist(), torch.rand(1).item()))
-        if not first:
+        if not first and step in SAVED:
             ctx.save_state(step, state)
     assert type(state["loader"]) is StatefulDataLoader
     return seen
 
 
-@pytest.mark.parametrize(
-    "loop", [by_step, by_tensor, by_object, by_buffer, by_scheduler, by_step_beside_other_numbers, without_epochs]
-)
-@pytest.mark.parametrize(
-    ("order", "workers"),
-    [("sampler with set_epoch", 0), ("sampler", 0), ("shuffled", 0), ("in order", 0), ("shuffled", 1)],
-)
+LOOPS = [by_step, by_tensor, by_object, by_buffer, by_scheduler, by_step_beside_other_numbers, without_epochs]
+ORDERS = [("sampler with set_epoch", 0), ("sampler", 0), ("shuffled", 0), ("in order", 0), ("shuffled", 1)]
+
+
+def case(loop, order, workers):
+    """With no sampler to ask, each loop has to be recognised. Otherwise what matters is who counts the epochs."""
+    if (order, workers) == ("shuffled", 0):
+        return pytest.param(loop, order, workers)
+    is_needed = loop in (by_step, by_tensor, without_epochs)
+    return pytest.param(loop, order, workers, marks=pytest.mark.slow if is_needed else pytest.mark.soak)
+
+
+@pytest.mark.parametrize(("loop", "order", "workers"), [case(loop, *order) for loop in LOOPS for order in ORDERS])
 def test_the_rest_of_the_run_is_that_of_an_undisturbed_one(loop, order, workers):
-    with fake_context(keep_checkpoints=Keep(every=1)) as ctx:
+    with fake_context(keep_checkpoints=Keep(last=len(SAVED))) as ctx:
         undisturbed = run(ctx, loop, order, workers, 0)
         assert len(undisturbed) == EPOCHS * BATCHES
-        for first in (BATCHES - 1, BATCHES, 2 * BATCHES):
+        for first in SAVED:
             assert run(ctx, loop, order, workers, first) == undisturbed[first:]

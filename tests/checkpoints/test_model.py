@@ -26,8 +26,8 @@ from flytekitplugins.distributed.errors import DamagedCheckpoint
 from tests.checkpoints.jobs import LOCAL, FakeTime, Job, flyte_attempt
 
 FIRST = int(os.environ.get("MODEL_SEED", 0))
-ON_A_FOLDER = int(os.environ.get("MODEL_SEQUENCES", 100))
-ON_S3 = int(os.environ.get("MODEL_S3_SEQUENCES", 2))
+ON_A_FOLDER = int(os.environ.get("MODEL_SEQUENCES", 20))
+ON_S3 = int(os.environ.get("MODEL_S3_SEQUENCES", 1))
 BATCH = 50
 STEPS = 30
 
@@ -106,9 +106,9 @@ class World:
         self.seen_paths, self.acting = {}, []
         self.reader = Job(base, scratch, fs=fs)
 
-    def run(self):
+    def run(self, steps):
         self.start()
-        for _ in range(STEPS):
+        for _ in range(steps):
             if not self.alive or self.random.random() < 0.12:
                 self.start()
             elif self.random.random() < 0.1:
@@ -397,12 +397,12 @@ def latest(member):
     return next((entry.folder for entry in member.answers.to(Question(), "call")), None)
 
 
-def run_sequences(seeds, base, tmp_path, fs):
+def run_sequences(seeds, base, tmp_path, fs, steps=STEPS):
     for seed in seeds:
         (scratch := tmp_path / str(seed)).mkdir()
         world = World(seed, f"{base}/{seed}/layers=[1,2]", scratch, fs)
         try:
-            world.run()
+            world.run(steps)
         except BaseException:
             print(f"Seed {seed}:", *world.trace, sep="\n")
             raise
@@ -424,4 +424,4 @@ def test_on_a_folder(first):
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + ON_S3))
 @pytest.mark.slow
 def test_on_s3(seed, blobstore, s3, tmp_path):
-    run_sequences([seed], blobstore.prefix, tmp_path, s3)
+    run_sequences([seed], blobstore.prefix, tmp_path, s3, STEPS if ON_S3 > 1 else STEPS // 2)

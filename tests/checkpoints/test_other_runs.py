@@ -5,7 +5,6 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-import pandas as pd
 import pytest
 import torch
 from flytekit import FlyteDirectory, FlyteFile, map_task, task
@@ -96,6 +95,8 @@ def test_the_hash_of_all_inputs_names_the_folder_that_it_always_has(root):
 
 @pytest.mark.usefixtures("in_this_process")
 def test_local_files_count_by_their_content(root, tmp_path):
+    import pandas as pd  # Other tests' ranks import this file.
+
     def reads(file: FlyteFile, folders: list[FlyteDirectory], rows: pd.DataFrame) -> int:
         return count_on()
 
@@ -206,6 +207,7 @@ def test_a_name_that_is_no_input_is_refused_as_the_task_is_declared(root):
         assert load_config("task", dump_config("task", config)) == config
 
 
+@pytest.mark.slow
 def test_a_scripts_named_arguments_are_its_inputs(root, tmp_path):
     source = """
         from flytekitplugins.distributed import get_context

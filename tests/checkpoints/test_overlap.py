@@ -92,6 +92,7 @@ def test_an_attempt_that_was_killed_while_saving_costs_one_short_wait_and_is_cle
     assert sorted(path.name.split("-")[2] for path in root.rglob("*-step-*")) == ["3", "4"]
 
 
+@pytest.mark.slow
 def test_an_object_stores_own_clock_shows_that_a_grace_period_is_over(job, blobstore, s3, time):
     from time import sleep
 

@@ -16,16 +16,16 @@ def context():
     return current_context().distributed_training_context
 
 
-def counter(checkpoint_dir):
+def counter(checkpoint_dir, per_host=2):
     """A task that loads a step, and saves the next one with `size` bytes for each rank."""
 
-    @task(task_config=Distributed(nnodes=2, nproc_per_node=2, checkpoint_dir=checkpoint_dir))
+    @task(task_config=Distributed(nnodes=2, nproc_per_node=per_host, checkpoint_dir=checkpoint_dir))
     def count(size: int) -> int:
         ctx, step = context(), 1
         if checkpoint := ctx.load_checkpoint():
             assert checkpoint.uri.startswith(str(checkpoint_dir))
             assert {file.name: file.read_bytes()[:1] for file in checkpoint.path.iterdir()} == {
-                str(rank): bytes([checkpoint.step + rank]) for rank in range(4)
+                str(rank): bytes([checkpoint.step + rank]) for rank in range(2 * per_host)
             }
             step += checkpoint.step
         with ctx.save_checkpoint(step) as folder:
@@ -41,12 +41,10 @@ def test_each_ranks_files_come_back_in_a_rerun(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_failing_store_is_explained_and_the_last_checkpoint_stays(blobstore, monkeypatch):
-    for name, value in blobstore.local_env.items():
-        monkeypatch.setenv(name, str(value))
-    count = counter(f"{blobstore.prefix}/run")
+def test_a_failing_store_is_explained_and_the_last_checkpoint_stays(bucket):
+    count = counter(f"{bucket.prefix}/run", per_host=1)
     assert count(size=1) == 1
-    failure = blobstore.fail("*/files/3")
+    failure = bucket.fail("*/files/1")
     with pytest.raises(DistributedError, match=r"^rank 0 on .*On localhost-1: Could not store the checkpoint at s3://"):
         count(size=1)
     failure.lift()
@@ -68,6 +66,7 @@ FILLS = """
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_explained_and_the_last_checkpoint_stays(network, tmp_path):
     host, file = network.add("laptop"), write(tmp_path / "fills.py", FILLS)
     script = """mkdir /run/small && mount -t tmpfs -o size=1m tmpfs /run/small

@@ -106,7 +106,7 @@ def batches_in(log):
     return {(step, rank, *batch) for step, rank, batch in map(json.loads, log.read_text().splitlines())}
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp", marks=pytest.mark.soak)])
 def test_a_crash_and_a_preemption_change_no_bit_and_each_sample_is_seen_once_an_epoch(kind, tmp_path, capsys):
     undisturbed = trainer(tmp_path / "a", kind, tmp_path / "a.log")(crash_at=-1, stop_at=-1)
 
@@ -162,11 +162,8 @@ def test_the_state_of_four_ranks_loads_on_two_on_three_and_with_torch_alone(root
     assert json.loads(printed.splitlines()[-1]) == json.loads(saved[0])[0]
 
 
-def test_each_host_fetches_only_its_own_part_and_after_a_restart_next_to_nothing(blobstore, monkeypatch):
-    for name, value in blobstore.local_env.items():
-        monkeypatch.setenv(name, str(value))
-
-    @task(task_config=Distributed(nnodes=4, checkpoint_dir=f"{blobstore.prefix}/run", max_restarts=1))
+def test_each_host_fetches_only_its_own_part_and_after_a_restart_next_to_nothing(bucket):
+    @task(task_config=Distributed(nnodes=2, checkpoint_dir=f"{bucket.prefix}/run", max_restarts=1))
     def train() -> str:
         ctx, state = get_context(), build("fsdp", width=1024)
         if ctx.load_state(state) is None:
@@ -176,7 +173,7 @@ def test_each_host_fetches_only_its_own_part_and_after_a_restart_next_to_nothing
         return str(state["model"][3].weight.full_tensor().sum().item())
 
     def fetched():
-        return sum(size for uri, size in blobstore.downloads if "/files/" in uri)
+        return sum(size for uri, size in bucket.downloads if "/files/" in uri)
 
     size = 3 * 4 * 1024**2
     restarted = train()

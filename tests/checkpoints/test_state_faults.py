@@ -17,7 +17,6 @@ from torch import nn
 
 from flytekitplugins.distributed import Distributed, DistributedError, HangError, Keep, RankError, get_context
 from flytekitplugins.distributed.checkpoints.storage import Storage
-from flytekitplugins.distributed.limits import LIMITS
 from flytekitplugins.distributed.testing import fake_context
 from tests.checkpoints.jobs import steps_in
 from tests.checkpoints.state_cases import Holder
@@ -102,6 +101,7 @@ def spoil(file, at=None):
     file.write_bytes(data)
 
 
+@pytest.mark.slow
 def test_any_wrong_byte_in_a_state_is_harmless_or_gives_the_state_before_it():
     generator, state = random.Random(0), {"weights": torch.zeros(200)}
     with fake_context(keep_checkpoints=Keep(last=100)) as ctx:
@@ -140,7 +140,7 @@ def saver(root, **config):
     return train
 
 
-@pytest.mark.parametrize("how", ["state", "path"])
+@pytest.mark.parametrize("how", ["state", pytest.param("path", marks=pytest.mark.slow)])
 def test_a_wrong_byte_that_one_rank_finds_sends_all_to_the_checkpoint_before_with_no_restart_spent(how, root, capsys):
     train = saver(root, keep_checkpoints=Keep(best="loss", mode="min"))
     train(how="save")
@@ -263,7 +263,7 @@ def fails_once_in_each_way(on: int) -> list[list[str]]:
     return [caught]
 
 
-@pytest.mark.parametrize("on", [0, 1])
+@pytest.mark.parametrize("on", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_call_that_fails_on_one_rank_raises_on_all_and_the_next_one_works(on):
     caught = fails_once_in_each_way(on=on)
     assert caught[on][1:] == ["MemoryError", "ValueError", "TypeError", "DistributedError"]
@@ -272,7 +272,6 @@ def test_a_call_that_fails_on_one_rank_raises_on_all_and_the_next_one_works(on):
 
 @task(task_config=Distributed(nnodes=3))
 def calls_alone(call: str, on: int, peers: str) -> None:
-    LIMITS.standstill = 0.3
     ctx, state = get_context(), {"weights": torch.ones(1)}
     ctx.init_process_group()
     if ctx.rank == on:
@@ -287,7 +286,8 @@ def calls_alone(call: str, on: int, peers: str) -> None:
     ("call", "on", "peers"),
     [("save_state(5)", 0, "return"), ("load_state()", 2, "return"), ("load_state()", 0, "train")],
 )
-def test_a_call_on_one_rank_alone_is_named_with_that_rank(call, on, peers):
+def test_a_call_on_one_rank_alone_is_named_with_that_rank(call, on, peers, time_limits):
+    time_limits(standstill=0.3)
     with pytest.raises(HangError if peers == "train" else RankError) as raised:
         calls_alone(call=call, on=on, peers=peers)
     headline, advice = str(raised.value).splitlines()[:2]

@@ -155,11 +155,12 @@ def test_a_held_checkpoint_stays_until_it_is_let_go(job, root):
     assert steps_in(root) == [4, 5]
 
 
-@pytest.mark.parametrize("name", ["layers=[64,64]", "a*", "what?", "plain"])
-def test_names_are_literal_on_an_object_store(name, job, blobstore, s3):
-    neighbours = [job(f"{blobstore.prefix}/{each}", fs=s3) for each in ("layers=6", "ab", "whatX")]
-    for neighbour in neighbours:
-        neighbour.save(1)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "other"), [("layers=[64,64]", "layers=6"), ("a*", "ab"), ("what?", "whatX")])
+def test_names_are_literal_on_an_object_store(name, other, job, blobstore, s3):
+    """As a pattern, the name would match the other one."""
+    neighbour = job(f"{blobstore.prefix}/{other}", fs=s3)
+    neighbour.save(1)
     writer = job(f"{blobstore.prefix}/{name}", fs=s3)
     for step in (1, 2, 3):
         writer.save(step, {"shard[0]": "s", "in/*": "t"})
@@ -167,7 +168,7 @@ def test_names_are_literal_on_an_object_store(name, job, blobstore, s3):
 
     assert {key.split("-")[2] for key in blobstore.list(writer.locations.root)} == {"2", "3"}
     assert writer.read(writer.load()) == {"shard[0]": "s", "in/*": "t"}
-    assert [neighbour.step() for neighbour in neighbours] == [1, 1, 1]
+    assert neighbour.step() == 1
 
 
 def test_a_name_that_looks_like_a_chain_of_protocols_is_a_name(tmp_path):

@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint inside ``save_checkpoint()``. Each rank imports this file, which takes two seconds."""
+"""torch.distributed.checkpoint inside ``save_checkpoint()``."""
 
 import os
 import time
