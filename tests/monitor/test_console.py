@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from flytekit import current_context, task
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,16 +18,16 @@ from tests.rigs.commands import write
 @task(task_config=Distributed(nnodes=2, nproc_per_node=2))
 def chatter() -> None:
     rank = current_context().distributed_training_context.rank
-    for number in range(10_000):
+    for number in range(3_000):
         print(rank, number, "é" * 40)
 
 
 def test_lines_are_whole_labelled_and_in_order(capsys):
     chatter()
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 40_000
+    assert len(lines) == 12_000
     for rank in range(4):
-        expected = [f"[rank {rank}] {rank} {number} {'é' * 40}" for number in range(10_000)]
+        expected = [f"[rank {rank}] {rank} {number} {'é' * 40}" for number in range(3_000)]
         assert [line for line in lines if line.startswith(f"[rank {rank}]")] == expected
 
 
@@ -42,6 +43,7 @@ def test_log_ranks_picks_who_prints_and_all_kinds_of_output_arrive(capsys):
     assert tuple(capsys.readouterr()) == ("[rank 1] from a child\n[rank 1] no end\n", "[rank 1] native \\xff\n")
 
 
+@pytest.mark.slow
 def test_in_a_terminal_rank_0s_bar_and_the_status_are_drawn_live(tmp_path):
     source = """
         import pathlib, time

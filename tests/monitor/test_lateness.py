@@ -13,6 +13,7 @@ from flytekitplugins.distributed import Distributed, get_context
 from flytekitplugins.distributed.monitor.history import History
 from flytekitplugins.distributed.monitor.observer import Progress
 from flytekitplugins.distributed.monitor.stragglers import step_times
+from tests.rigs.quick_ranks import use_quick_ranks
 
 
 def simulate(seed, slow, *, buckets=1, reports_per_step=1, extra=0.25):
@@ -62,8 +63,9 @@ def trains(slow: int) -> None:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("slow", "marked"), [(2, ["2"]), (-1, [])])
-def test_a_rank_that_is_a_quarter_slower_under_ddp_is_marked_in_the_deck(slow, marked, capsys):
+@pytest.mark.parametrize(("slow", "marked"), [(2, ["2"]), pytest.param(-1, [], marks=pytest.mark.soak)])
+def test_a_rank_that_is_a_quarter_slower_under_ddp_is_marked_in_the_deck(slow, marked, capsys, monkeypatch):
+    use_quick_ranks(monkeypatch)
     trains(slow=slow)
     page = Path(re.search(r"file://(\S+)", capsys.readouterr().err)[1]).read_text()
     assert "waits for the last one in a collective" in page

@@ -120,6 +120,7 @@ document.body.dataset.seen = JSON.stringify({
 </script>"""
 
 
+@pytest.mark.slow
 def test_a_browser_with_no_network_draws_512_ranks_and_shows_markup_as_text(tmp_path):
     history = trained(64, 8, slow=[300], batches=3)
     history.started(0, [f"worker-{rank // 8}" if rank >= 8 else f"host {MARKUP}" for rank in range(512)])

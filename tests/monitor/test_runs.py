@@ -1,13 +1,16 @@
-"""The deck of real jobs, local and registered."""
+"""The deck of a real local job. Those of registered jobs are checked in tests/record/test_retries.py."""
 
 import re
 from pathlib import Path
+
+import pytest
 
 from tests.rigs.processes import wait_until
 
 TASKS = Path(__file__).with_name("watched.py")
 
 
+@pytest.mark.slow
 def test_a_local_deck_is_refreshed_during_the_run_and_tells_the_failure(background, tmp_path):
     gate = tmp_path / "gate"
     process = background.start("pyflyte", "run", TASKS, "train", "--gate", gate, env={"TMPDIR": str(tmp_path)})
@@ -26,23 +29,3 @@ def test_a_local_deck_is_refreshed_during_the_run_and_tells_the_failure(backgrou
     assert "last words of attempt 1</pre>" in page
     assert set(re.findall(r"\[rank (\d)\]", process.output)) == {"0"}
     assert process.output.count("file://") == 1
-
-
-def test_a_registered_task_that_fails_leaves_its_deck(cluster):
-    job = cluster.job(TASKS, "train", {"gate": "/"}).start()
-    job.exit_codes()
-    page = job.files()["deck.html"].decode()
-    assert re.search(f'"cause"><b>rank 3 on {job.pod_names[1]}[^<]*broken', page)
-    assert "last words of attempt 1</pre>" in page
-
-
-def test_a_registered_task_that_succeeds_has_this_tab_beside_its_own(cluster):
-    job = cluster.job(TASKS, "succeed").start()
-    assert job.exit_codes() == {0: 0, 1: 0}
-    page = job.files()["deck.html"].decode()
-    tabs = re.findall(r'handleLinkClick\(this\)">([^<]*)', page)
-    assert tabs[0] == "Distributed"
-    assert {"Mine", "Output"} <= set(tabs)
-    assert '"state succeeded"' in page
-    assert "<span>loss</span><b>0.25</b>" in page
-    assert "goodbye from rank 1" in page

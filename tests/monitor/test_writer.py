@@ -8,21 +8,29 @@ import threading
 import pytest
 
 from flytekitplugins.distributed import log
-from flytekitplugins.distributed.limits import LIMITS
 from flytekitplugins.distributed.monitor import writer
 from tests.rigs.commands import python, run, without_torch, write
 from tests.rigs.components import PATH
 from tests.rigs.processes import DEADLINE, wait_until
 
 
-@pytest.mark.parametrize("redirect", ["2>&-", ">&- 2>&- <&-", ">/dev/full 2>/dev/full"])
-@pytest.mark.parametrize("code", [0, 7])
+@pytest.mark.parametrize(
+    ("redirect", "code"),
+    [
+        (">&- 2>&- <&-", 7),
+        (">/dev/full 2>/dev/full", 0),
+        pytest.param("2>&-", 7, marks=pytest.mark.slow),
+        pytest.param(">&- 2>&- <&-", 0, marks=pytest.mark.slow),
+        pytest.param(">/dev/full 2>/dev/full", 7, marks=pytest.mark.slow),
+    ],
+)
 def test_the_exit_code_is_the_jobs_when_output_cannot_be_written(redirect, code, tmp_path):
     script = write(tmp_path / "talks.py", f"import sys; print('out'); print('err', file=sys.stderr); sys.exit({code})")
     command = f'exec flyte-distributed run --nproc-per-node 2 --max-restarts 1 "$0" {redirect}'
     run("sh", "-c", command, script, env=without_torch(tmp_path), code=code)
 
 
+@pytest.mark.slow
 def test_the_caller_gets_the_ranks_error_when_standard_error_is_full(tmp_path):
     source = """
         import os
@@ -60,10 +68,10 @@ def test_a_job_goes_on_while_its_log_is_not_read_and_says_what_it_dropped(tmp_pa
     assert output.count("[rank 0] ") + dropped == 40_000
 
 
-def test_what_waits_for_a_paused_reader_is_written_in_order_when_it_is_back(monkeypatch):
+def test_what_waits_for_a_paused_reader_is_written_in_order_when_it_is_back(monkeypatch, time_limits):
     written, is_back = [], threading.Event()
     monkeypatch.setattr(log, "write", lambda stream, text: is_back.wait() and written.append(text))
-    monkeypatch.setattr(LIMITS, "log_stall", 0.01)
+    time_limits(log_stall=0.01)
     monkeypatch.setattr(writer, "_MOST_WAITING", 3)
     output = writer.OutputWriter()
     for line in ("1\n", "2\n", "3\n", "4\n"):

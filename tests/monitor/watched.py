@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from flytekit import Deck, current_context, task
+from flytekit import current_context, task
 
 from flytekitplugins.distributed import Distributed
 
@@ -20,13 +20,3 @@ def train(gate: str) -> None:
         time.sleep(0.05)
     print(f"last words of attempt {ctx.restart_count}")
     raise ValueError(f"<i>broken</i> in attempt {ctx.restart_count}")
-
-
-@task(task_config=Distributed(nnodes=2, nproc_per_node=1), enable_deck=True)
-def succeed() -> int:
-    ctx = current_context().distributed_training_context
-    ctx.report(1, loss=0.25)
-    if ctx.is_main:
-        Deck("Mine", "a deck from rank 0")
-    print(f"goodbye from rank {ctx.rank}")
-    return 1

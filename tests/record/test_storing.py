@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 
-from flytekitplugins.distributed.limits import LIMITS
 from flytekitplugins.distributed.monitor import rank_logs
 from flytekitplugins.distributed.monitor.history import History
 from flytekitplugins.distributed.monitor.observer import Progress
@@ -119,8 +118,8 @@ def test_only_changed_files_are_uploaded_and_one_that_was_refused_is_tried_again
     assert [(tmp_path / "stored" / name).read_text() for name in ("rank-0.log", "a/trace")] == ["one two", "trace"]
 
 
-def test_a_store_that_keeps_failing_costs_one_warning(monkeypatch, capsys):
-    monkeypatch.setattr(LIMITS, "first_record", 0.001)
+def test_a_store_that_keeps_failing_costs_one_warning(time_limits, capsys):
+    time_limits(first_record=0.001)
     calls = []
     periodic = Periodic(lambda: calls.append(1) or 1 / 0, "The logs")
     wait_until(lambda: len(calls) > 2, "three tries")
@@ -139,8 +138,8 @@ def test_a_ranks_files_stay_within_their_size_and_end_with_its_last_line(tmp_pat
     assert len(list(tmp_path.iterdir())) == 2
 
 
-def test_the_wait_for_a_stalled_upload_ends_when_the_result_becomes_urgent(monkeypatch, capsys):
-    monkeypatch.setattr(LIMITS, "last_record", 0.01)
+def test_the_wait_for_a_stalled_upload_ends_when_the_result_becomes_urgent(time_limits, capsys):
+    time_limits(last_record=0.01)
     may_end, answers = threading.Event(), iter([False, True])
     Periodic(may_end.wait, "The logs").wait(3600, unless=lambda: next(answers))
     may_end.set()

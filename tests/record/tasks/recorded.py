@@ -5,7 +5,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from flytekit import task
+from flytekit import Deck, task
+from flytekit.deck import DeckField
 from flytekit.exceptions.user import FlyteRecoverableException
 
 from flytekitplugins.distributed import Distributed, get_context
@@ -13,8 +14,8 @@ from flytekitplugins.distributed import Distributed, get_context
 ATTEMPT = int(os.environ.get("FLYTE_ATTEMPT_NUMBER", 0))
 
 # Host 1 comes a known time after host 0, however long each has taken to get this far.
-if (notes := os.environ.get("NOTES")) and not os.environ.get("RANK"):
-    mark = Path(notes, f"imported-{ATTEMPT}")
+if (notes := os.environ.get("NOTES")) and not os.environ.get("RANK") and ATTEMPT == 0:
+    mark = Path(notes, "imported")
     if os.environ["_F_WN"].endswith("-0"):
         mark.touch()
     else:
@@ -38,21 +39,43 @@ def train(first, count):
         get_context().report(step, loss=100 / (step + 20), accuracy=step / (step + 30))
 
 
-@task(task_config=Distributed(nnodes=2, nproc_per_node=1), enable_deck=True, deck_fields=(), retries=2)
-def delayed() -> None:
+def fail_on_rank_1():
     ctx = get_context()
+    has_noted_all = Path(os.environ["NOTES"], f"round-{ctx.restart_count}")
+    if ctx.is_main:
+        has_noted_all.touch()
+        time.sleep(600)
+    while not has_noted_all.exists():
+        time.sleep(0.01)
+    print(f"last words of round {ctx.restart_count}")
+    raise FlyteRecoverableException("pre-empted")
+
+
+@task(
+    task_config=Distributed(nnodes=2, nproc_per_node=1, max_restarts=1),
+    enable_deck=True,
+    deck_fields=(DeckField.INPUT, DeckField.OUTPUT),
+    retries=1,
+)
+def delayed() -> int:
+    """Rank 1 fails in the first attempt, and again after its restart. The second attempt succeeds."""
+    ctx = get_context()
+    print("run", ctx.run_id)
     with noted("loading"):
         first = last.step + 1 if (last := ctx.load_checkpoint()) else 1
-    time.sleep(1)
     with noted("training that was kept"):
-        train(first, 40)
-    with noted("pauses for checkpoints"), ctx.save_checkpoint(first + 39) as folder:
+        train(first, 15)
+    with noted("pauses for checkpoints"), ctx.save_checkpoint(first + 14) as folder:
         (folder / str(ctx.rank)).touch()
-        time.sleep(2)
-    if ATTEMPT < 2:
+        time.sleep(0.6)
+    if ATTEMPT == 0:
         with noted("training that was done again"):
-            train(first + 40, 80)
-        raise FlyteRecoverableException("pre-empted")
+            train(first + 15, 15)
+        fail_on_rank_1()
+    if ctx.is_main:
+        Deck("Mine", "a deck from rank 0")
+    print(f"goodbye from rank {ctx.rank}")
+    return 1
 
 
 @task(task_config=Distributed(nnodes=2, nproc_per_node=1))
