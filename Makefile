@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
 BIN := $(abspath $(VENV))/bin
+# pytest leaves out the tests that are marked soak unless it is given another -m.
+WITH_SOAK := -m "soak or not soak"
 
 .PHONY: demo test test-all test-cluster lint soak bench image
 
@@ -19,12 +21,12 @@ test-all: $(VENV)/.dev
 
 # PROJECT, DOMAIN and IMAGE are required; docs/flyte-cluster.md has the rest.
 test-cluster: $(VENV)/.dev
-	$(BIN)/pytest tests/flyte1/backend/test_endings.py --verbose --numprocesses $(JOBS) --dist worksteal --timeout 1800 \
+	$(BIN)/pytest $(WITH_SOAK) tests/flyte1/backend/test_endings.py --verbose --numprocesses $(JOBS) --dist worksteal --timeout 1800 \
 		--flyte-project="$(PROJECT)" --flyte-domain="$(DOMAIN)" --flyte-image="$(IMAGE)" $(ARGS)
 
 # CONFIG, the file for `flyte --config`, and IMAGE are required; docs/flyte2.md has the rest.
 test-cluster-flyte2: $(VENV)/.dev
-	$(BIN)/pytest tests/flyte2/test_pods.py --verbose --numprocesses $(JOBS) --dist worksteal --timeout 1800 \
+	$(BIN)/pytest $(WITH_SOAK) tests/flyte2/test_pods.py --verbose --numprocesses $(JOBS) --dist worksteal --timeout 1800 \
 		--flyte2-config="$(CONFIG)" --flyte-image="$(IMAGE)" $(ARGS)
 
 # The oldest and the newest Python, each with the oldest torch, in environments of their own.
@@ -55,12 +57,12 @@ soak: $(VENV)/.dev
 	$(BIN)/python -m tests.conformance.record
 	$(BIN)/pytest --numprocesses 2 tests/conformance
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m soak
-	SOAK_FAULTS=1000 SOAK_LAUNCHES=200 $(BIN)/pytest --numprocesses 3 tests/runtime/failures/test_chaos.py -k "not healthy"
-	SOAK_HEALTHY_RUNS=50 SOAK_LONGEST_PAUSE=60 $(BIN)/pytest --numprocesses 10 tests/runtime/failures/test_chaos.py -k healthy
-	SOAK_HOST_KILLS=8 $(BIN)/pytest tests/checkpoints/test_on_hosts.py -k killed_during_an_upload
-	SIMULATED_JOBS=10000 $(BIN)/pytest --numprocesses 2 -rP --show-capture=stdout tests/runtime/test_simulation.py
-	RANDOM_STATES=500 $(BIN)/pytest tests/checkpoints/test_exactness.py -k random_state
-	MODEL_SEQUENCES=10000 MODEL_S3_SEQUENCES=40 $(BIN)/pytest --numprocesses 2 tests/checkpoints/test_model.py
+	SOAK_FAULTS=1000 SOAK_LAUNCHES=200 $(BIN)/pytest $(WITH_SOAK) --numprocesses 3 tests/runtime/failures/test_chaos.py -k "not healthy"
+	SOAK_HEALTHY_RUNS=50 SOAK_LONGEST_PAUSE=60 $(BIN)/pytest $(WITH_SOAK) --numprocesses 10 tests/runtime/failures/test_chaos.py -k healthy
+	SOAK_HOST_KILLS=8 $(BIN)/pytest $(WITH_SOAK) tests/checkpoints/test_on_hosts.py -k killed_during_an_upload
+	SIMULATED_JOBS=10000 $(BIN)/pytest $(WITH_SOAK) --numprocesses 2 -rP --show-capture=stdout tests/runtime/test_simulation.py
+	RANDOM_STATES=500 $(BIN)/pytest $(WITH_SOAK) tests/checkpoints/test_exactness.py -k random_state
+	MODEL_SEQUENCES=10000 MODEL_S3_SEQUENCES=40 $(BIN)/pytest $(WITH_SOAK) --numprocesses 2 tests/checkpoints/test_model.py
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
