@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from flytekitplugins.distributed.config import Distributed
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
+from flytekitplugins.distributed.diagnosis.stacks import BarrierName
 from flytekitplugins.distributed.monitor.observer import Observer, Progress
 from flytekitplugins.distributed.runtime import RETURNED
 from flytekitplugins.distributed.runtime.coordinator.effects import Send
@@ -183,7 +184,7 @@ class Host:
             self.say(rank, m.AtBarrier(rank.barriers, RETURNED, None, 0, False))
         elif job.saves and rank.step % 2 == 0:
             rank.barriers += 1
-            self.say(rank, m.AtBarrier(rank.barriers, "saved", rank.barriers, 0, True))
+            self.say(rank, m.AtBarrier(rank.barriers, BarrierName("saved"), rank.barriers, 0, True))
         else:
             job.after(job.random.uniform(0.5, 1), lambda: self.take_step(rank))
 

@@ -13,10 +13,11 @@ from typing import Any, SupportsFloat
 
 from ..config import Keep
 from ..context import as_number
+from ..diagnosis.stacks import RETURNED, BarrierName
 from ..errors import DamagedCheckpoint, DistributedError
 from ..job_handles import Checkpoint, Which
 from ..log import logger
-from ..runtime import RETURNED, Worker
+from ..runtime import Worker
 from .answers import Question
 from .catalog import Catalog
 from .failures import explained
@@ -79,7 +80,7 @@ class Checkpoints:
             labels = Labels(_checked(metrics) if decides else {}, tag, refers_to)
         client.note_metrics(labels.metrics)
         # The hang clock runs until all ranks are here, so that it still catches one that never comes.
-        client.gather(f"called {call}({step})")
+        client.barrier(BarrierName(f"called {call}({step})", "call"))
         with self._stopwatch.timing("saving"), client.busy(), client.together():
             try:
                 # If this fails, no rank enters the user's block, where it might wait for the others in a collective.
@@ -130,7 +131,8 @@ class Checkpoints:
         def find() -> Folder | None:
             return next((Folder.at(each.uri.rpartition("/")[0]) for each in self._find(question)), None)
 
-        client.gather(f"called load_state({'' if which == 'latest' else repr(question.value or which)})")
+        argument = "" if which == "latest" else repr(question.value or which)
+        client.barrier(BarrierName(f"called load_state({argument})", "call"))
         with self._stopwatch.timing("loading"), client.busy(), client.together():
             from . import states
 
@@ -140,7 +142,7 @@ class Checkpoints:
 
     def finish(self) -> None:
         """Call it when the rank's work has ended. It waits for the other ranks and then for the background saves."""
-        self._client.gather(RETURNED)
+        self._client.barrier(RETURNED)
         if self._place.rank == 0:
             self.await_saves()
 

@@ -121,7 +121,7 @@ def _findings(result: JobResult, placement: Placement) -> list[Finding]:
         return [Finding("ok", "join", "all hosts have met"), *(Finding(**found) for found in result.results[0])]
     cause = result.verdict.cause
     if cause.kind <= Kind.CLUSTER:
-        what = cause.headline.partition(" within join_timeout")[0]
+        what = cause.missing or cause.headline
         advice = (
             f"Start doctor on every host within --timeout, and let them reach host 0's port {placement.master_port}."
         )

@@ -234,11 +234,7 @@ def _tell(result: JobResult) -> int:
     text, cause = result.verdict.text, result.verdict.cause
     if not result.stop_signal:
         return _fail(text, cause.exit_code)
-    if (
-        cause.kind is Kind.STOPPED
-        or "KeyboardInterrupt" in cause.summary
-        or cause.exit_code == 128 + result.stop_signal
-    ):
+    if cause.kind is Kind.STOPPED or cause.ended_by == "interrupt" or cause.exit_code == 128 + result.stop_signal:
         text = "Interrupted. All ranks have been ended."
     return _fail(text, 128 + result.stop_signal)
 

@@ -123,13 +123,13 @@ def _deserted(wait: Wait, ranks: Mapping[int, Whereabouts], has_failed: bool) ->
         for rank, call in wait.calls.items()
         if not ranks[rank].barrier and (call.is_awaited or (call.holds_device and barrier == RETURNED))
     ]
-    if not (gone and waiting):
+    if not (barrier and waiting):
         return None
     if len(gone) > len(wait.entered):  # Most ranks agree that there is no such collective.
-        return min(waiting), f"waits in {wait.describe()}, but {name_ranks(gone)} have {barrier}", _UNEVEN
+        return min(waiting), f"waits in {wait.describe()}, but {name_ranks(gone)} have {barrier.text}", _UNEVEN
     verb = "waits" if len(waiting) == 1 else "wait"
-    advice = SAME_CALLS if str(barrier).startswith("called") else _UNEVEN
-    return gone[0], f"has {barrier}, but {name_ranks(waiting)} {verb} for it in {wait.describe()}", advice
+    advice = SAME_CALLS if barrier.reason == "call" else _UNEVEN
+    return gone[0], f"has {barrier.text}, but {name_ranks(waiting)} {verb} for it in {wait.describe()}", advice
 
 
 def _may_still_enter(rank: Whereabouts) -> bool:

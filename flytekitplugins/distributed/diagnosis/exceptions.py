@@ -25,7 +25,8 @@ def capture(error: BaseException) -> Fault:
     if isinstance(error, SystemExit):
         code = error.code or 0
         exit_code = code if isinstance(code, int) and 0 < code < 256 else 1
-        return Fault(kind=Kind.RAISED, summary=left(f"{code!r:.4000}"), detail=detail, exit_code=exit_code)
+        summary = left(f"{code!r:.4000}")
+        return Fault(kind=Kind.RAISED, summary=summary, detail=detail, exit_code=exit_code, ended_by="exit")
 
     name, text = type(error).__name__, text_of(error)
     fault = Fault(
@@ -34,6 +35,7 @@ def capture(error: BaseException) -> Fault:
         detail=detail,
         retryable=_is_retryable(error),
         restartable="NonRecoverableError" not in class_names(error),
+        ended_by="interrupt" if isinstance(error, KeyboardInterrupt) else None,
         exception=record(error),
     )
     known = list(filter(None, map(_recognise, _chain(error))))

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
 from ..frameworks.known_errors import Blame, KnownError
 
@@ -47,6 +47,10 @@ class Fault:
     #: True if the failure has removed its own cause, so that the ranks start again whatever ``max_restarts`` says.
     needs_restart: bool = False
     exit_code: int = 1
+    #: Whether the rank's code has asked to end, with SystemExit, or has let a KeyboardInterrupt end it.
+    ended_by: Literal["exit", "interrupt"] | None = None
+    #: If ``join_timeout`` has run out, the part of the summary that says who was missing.
+    missing: str = ""
     exception: Mapping[str, Any] | None = None
 
     @property
@@ -60,7 +64,6 @@ class Fault:
         return f"{self.who} {self.summary}".lstrip()
 
 
-EXITED = "exited with code"
 #: Bytes for a traceback, and again for the stacks. Flyte cuts the middle out of messages over 100 KiB.
 _MOST_DETAIL = 16_000
 
@@ -75,7 +78,7 @@ def as_known(fault: Fault, known: KnownError | None) -> Fault:
 
 
 def left(code: object) -> str:
-    return f"{EXITED} {code} before it had a result (return from the function or raise an exception instead)"
+    return f"exited with code {code} before it had a result (return from the function or raise an exception instead)"
 
 
 def of_stop() -> Fault:
@@ -98,7 +101,7 @@ def of_lost_host(host: str, rank: int | None, why: str) -> Fault:
 
 def of_join_timeout(what: str, seconds: float) -> Fault:
     summary = f"{what} within join_timeout ({seconds:g} s). Check that it started and can be reached, or wait longer."
-    return Fault(kind=Kind.CLUSTER, summary=summary, retryable=True)
+    return Fault(kind=Kind.CLUSTER, summary=summary, retryable=True, missing=what)
 
 
 def of_loopback_master(what: str) -> Fault:

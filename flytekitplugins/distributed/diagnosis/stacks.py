@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from ..frameworks.collectives import CollectiveRecord
 from .faults import Fault, name_ranks
@@ -13,8 +14,19 @@ from .faults import Fault, name_ranks
 #: File, line and function.
 Frame = tuple[str, int, str]
 
-#: The name of the barrier that every rank comes to when the user's function has returned.
-RETURNED = "returned from the function"
+
+@dataclass(frozen=True)
+class BarrierName:
+    """Names one of the plugin's barriers. Ranks pass it together only if they have come under the same name."""
+
+    #: Completes the sentence "rank 3 has ..." in an error.
+    text: str
+    #: Why the rank has come: the task's function has returned, the user's code has called a method that all ranks
+    #: must call, or the plugin needs it within one of those.
+    reason: Literal["return", "call", "internal"] = "internal"
+
+
+RETURNED = BarrierName("returned from the function", "return")
 
 _MOST_FRAMES = 60
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
@@ -27,8 +39,8 @@ class Whereabouts:
 
     stack: str = ""
     record: CollectiveRecord | None = None
-    #: The name of the plugin's barrier at which it waits. The name completes "rank 3 has ...".
-    barrier: str | None = None
+    #: The plugin's barrier at which it waits.
+    barrier: BarrierName | None = None
     #: The exception whose `except` or `finally` block it is in.
     handling: Fault | None = None
 
@@ -38,7 +50,7 @@ class Whereabouts:
         if self.handling:
             lines.append(f"  while cleaning up after it {self.handling.summary}")
         if self.barrier:
-            lines.append(f"  has {self.barrier}, and waits for the other ranks")
+            lines.append(f"  has {self.barrier.text}, and waits for the other ranks")
         return "\n".join(lines)
 
 

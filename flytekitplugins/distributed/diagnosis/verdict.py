@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..errors import ClusterError, DistributedError, HangError, RankError
 from . import exception_records
-from .faults import EXITED, Fault, Kind, name_ranks, shorten
+from .faults import Fault, Kind, name_ranks, shorten
 
 _ERRORS = {
     Kind.INTERNAL: DistributedError,
@@ -83,4 +83,4 @@ def decide(faults: Sequence[Fault], rank_stacks: str = "", *, cause: Fault | Non
 
 def _answers_a_stop(fault: Fault) -> bool:
     """A rank that dies of the stop signal or raises SystemExit, as the trainers' callbacks do, has not failed."""
-    return fault.kind is Kind.STOPPED or (fault.kind is Kind.RAISED and fault.summary.startswith(EXITED))
+    return fault.kind is Kind.STOPPED or fault.ended_by == "exit"

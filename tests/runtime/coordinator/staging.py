@@ -2,6 +2,7 @@
 
 from flytekitplugins.distributed.config import Distributed
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
+from flytekitplugins.distributed.diagnosis.stacks import BarrierName
 from flytekitplugins.distributed.monitor.history import History
 from flytekitplugins.distributed.monitor.observer import Progress
 from flytekitplugins.distributed.runtime import RETURNED
@@ -75,6 +76,7 @@ class Stage:
         return Fault(kind=kind, summary=f"was {kind.name}")
 
     def enter_barrier(self, rank, name="met", value=None, *, number=1, root=0, is_broadcast=False):
+        name = BarrierName(name) if isinstance(name, str) else name
         self.say(rank, m.AtBarrier(number, name, value, root, is_broadcast))
 
     def leave_barrier(self, rank, number=1):

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from ...diagnosis.deadlocks import SAME_CALLS
 from ...diagnosis.faults import Fault, Kind, name_ranks
-from ...diagnosis.stacks import RETURNED
+from ...diagnosis.stacks import RETURNED, BarrierName
 from ..protocol.messages import AtBarrier, PassedBarrier, ToRanks
 
 
@@ -17,7 +17,7 @@ class Barrier:
         #: Whether ranks wait under different names, so that none of them can pass.
         self.is_mismatched = False
         #: The name of the last barrier that all ranks have passed.
-        self.passed: str | None = None
+        self.passed: BarrierName | None = None
         #: By number, the barriers that some rank will never come to, and why.
         self._abandoned: dict[int, str] = {}
 
@@ -27,12 +27,12 @@ class Barrier:
 
     def mismatch(self) -> Fault:
         """Blames the smallest party. Between equal ones, a rank that has made a call goes before one that has not."""
-        parties: defaultdict[str, list[int]] = defaultdict(list)
+        parties: defaultdict[BarrierName, list[int]] = defaultdict(list)
         for rank, arrival in sorted(self.waiting.items()):
             parties[arrival.name].append(rank)
         odd, *_, usual = sorted(parties, key=lambda name: (len(parties[name]), name == RETURNED, -parties[name][0]))
         verb = "has" if len(parties[usual]) == 1 else "have"
-        summary = f"has {odd}, but {name_ranks(parties[usual])} {verb} {usual}"
+        summary = f"has {odd.text}, but {name_ranks(parties[usual])} {verb} {usual.text}"
         return Fault(kind=Kind.RAISED, summary=summary, rank=parties[odd][0], advice=SAME_CALLS)
 
     def arrive(self, rank: int, arrival: AtBarrier) -> list[ToRanks]:

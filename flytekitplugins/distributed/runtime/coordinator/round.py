@@ -8,7 +8,7 @@ from typing import Any
 from ...config import Distributed, grace_seconds, seconds
 from ...diagnosis import hangs
 from ...diagnosis.faults import Fault, Kind, name_ranks, of_join_timeout, of_stop
-from ...diagnosis.stacks import RETURNED, Whereabouts
+from ...diagnosis.stacks import RETURNED, BarrierName, Whereabouts
 from ...limits import LIMITS
 from ...log import logger
 from ...monitor.observer import Observer
@@ -269,7 +269,7 @@ class Round:
     def _barrier_of(self, rank: int) -> m.AtBarrier | None:
         return _DONE if rank in self._results else self._barrier.waiting.get(rank)
 
-    def _barrier_name(self, rank: int) -> str | None:
+    def _barrier_name(self, rank: int) -> BarrierName | None:
         return barrier.name if (barrier := self._barrier_of(rank)) else None
 
     def _collect_stacks(self) -> dict[int, Whereabouts] | None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from ...diagnosis.faults import Fault
+from ...diagnosis.stacks import BarrierName
 from ...diagnosis.verdict import Verdict
 from ...frameworks.collectives import Arrivals, CollectiveRecord
 from ...monitor.observer import Progress
@@ -174,8 +175,7 @@ class AtBarrier(Message):
 
     #: How many barriers the rank has come to, this one included.
     number: Count
-    #: Completes "rank 3 has ...".
-    name: str
+    name: BarrierName
     value: Any
     root: Count
     is_broadcast: bool

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 from ...diagnosis.exceptions import capture, of_bug
 from ...diagnosis.faults import Fault
-from ...diagnosis.stacks import RETURNED, format_stack
+from ...diagnosis.stacks import RETURNED, BarrierName, format_stack
 from ...errors import DistributedError, PeerError
 from ...frameworks.collectives import Recorder
 from ...limits import LIMITS
@@ -132,16 +132,20 @@ class RankClient:
             raise DistributedError(reply.error, retryable=reply.retryable)
         return reply.value
 
-    def gather(self, name: str, value: Any = None, *, root: int = 0) -> list[Any]:
-        """Waits for all ranks. ``root`` gets their values and the others an empty list.
+    def barrier(self, name: BarrierName) -> None:
+        """Waits for all ranks. The job fails if they come under different names."""
+        self._pass_barrier(name, None, 0, is_broadcast=False)
 
-        ``name`` completes "rank 3 has ...", and the job fails if ranks come with different names.
+    def gather(self, done: str, value: Any = None, *, root: int = 0) -> list[Any]:
+        """Waits for all ranks, and returns their values on ``root`` and an empty list elsewhere.
+
+        ``done`` names the barrier, and completes the sentence "rank 3 has ..." in an error.
         """
-        return self._pass_barrier(name, value, root, is_broadcast=False) or []
+        return self._pass_barrier(BarrierName(done), value, root, is_broadcast=False) or []
 
-    def broadcast(self, name: str, value: Any = None, *, root: int = 0) -> Any:
-        """Waits for all ranks, and gives each the value of ``root``."""
-        return self._pass_barrier(name, value, root, is_broadcast=True)
+    def broadcast(self, done: str, value: Any = None, *, root: int = 0) -> Any:
+        """Waits for all ranks, and returns the value of ``root`` on each."""
+        return self._pass_barrier(BarrierName(done), value, root, is_broadcast=True)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -181,7 +185,7 @@ class RankClient:
         os.close(self._signals)
         os.close(self.wakeup_fd)
 
-    def _pass_barrier(self, name: str, value: Any, root: int, *, is_broadcast: bool) -> Any:
+    def _pass_barrier(self, name: BarrierName, value: Any, root: int, *, is_broadcast: bool) -> Any:
         passed = self._ask(m.AtBarrier(self.barriers_passed + 1, name, value, root, is_broadcast))
         assert isinstance(passed, m.PassedBarrier)
         self.barriers_passed += 1
