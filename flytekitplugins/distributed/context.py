@@ -14,7 +14,7 @@ from .frameworks import torch as pytorch
 from .frameworks.devices import GpuShare
 from .job_handles import Checkpoint, CheckpointCalls, Runtime, Which
 from .log import logger
-from .placement import DEFAULT_PORT, Placement, host_port
+from .placement import DEFAULT_PORT, Placement, RankPlace, host_port
 
 if TYPE_CHECKING:
     import torch
@@ -286,7 +286,7 @@ def checkpoints_of(context: DistributedTrainingContext) -> CheckpointCalls:
     return context._job("save_checkpoint").checkpoints
 
 
-def context_of(placement: Placement, **of_the_job: Any) -> DistributedTrainingContext:
+def context_of(placement: Placement | RankPlace, **of_the_job: Any) -> DistributedTrainingContext:
     names = [each.name for each in fields(DistributedTrainingContext) if each.compare]
     values = {name: getattr(placement, name) for name in names}
     return DistributedTrainingContext(**{**values, "hosts": list(placement.hosts)}, **of_the_job)

@@ -44,6 +44,26 @@ class Placement:
     warnings: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, kw_only=True)
+class RankPlace:
+    """Where a running rank stands in its job. Unlike a detected ``Placement``, it is complete."""
+
+    platform: str
+    current_host: str
+    hosts: tuple[str, ...]
+    #: ``None`` means that the platform prescribes no interface.
+    network_interface_name: str | None
+    node_rank: int
+    nnodes: int
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    master_addr: str
+    master_port: int
+    restart_count: int
+
+
 def host_port(host: str, port: int) -> str:
     """Join an address and a port, with an IPv6 literal in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

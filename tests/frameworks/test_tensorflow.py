@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from flytekitplugins.distributed import clusters
 from flytekitplugins.distributed.frameworks import tensorflow
 from flytekitplugins.distributed.frameworks.devices import GpuShare
 from flytekitplugins.distributed.placement import Placement
@@ -14,15 +15,16 @@ from flytekitplugins.distributed.placement import Placement
 ADDRESSES = [("192.0.2.1", 4001), ("192.0.2.1", 4002), ("2001:db8::2", 4001), ("2001:db8::2", 4002)]
 
 
-def wired(env, *, in_place=False, gpus=None):
+def wired(env, *, gpus=None):
     place = Placement(platform="local", role="rank", current_host="b", rank=3, local_rank=1, local_world_size=2)
     with mock.patch.dict(os.environ, env, clear=True), socket.socket() as reserved:
-        tensorflow.TensorFlow(place, ADDRESSES, gpus or GpuShare(), in_place=in_place).start(reserved)
+        tensorflow.TensorFlow(place, ADDRESSES, gpus or GpuShare()).start(reserved)
         return dict(os.environ)
 
 
 def test_tf_config_has_a_port_per_worker_and_ipv6_in_brackets():
-    assert json.loads(wired({"TF_CONFIG": '{"cluster": {"worker": ["stale:1"]}}'})["TF_CONFIG"]) == {
+    inherited = clusters.without_launcher({"TF_CONFIG": '{"cluster": {"worker": ["stale:1"]}}'})
+    assert json.loads(wired(inherited)["TF_CONFIG"]) == {
         "cluster": {"worker": ["192.0.2.1:4001", "192.0.2.1:4002", "[2001:db8::2]:4001", "[2001:db8::2]:4002"]},
         "task": {"type": "worker", "index": 3},
     }
@@ -30,7 +32,7 @@ def test_tf_config_has_a_port_per_worker_and_ipv6_in_brackets():
 
 def test_a_launchers_own_tf_config_is_kept():
     theirs = '{"cluster": {"worker": ["a:1"], "ps": ["b:1"]}, "task": {"type": "worker", "index": 0}}'
-    assert wired({"TF_CONFIG": theirs}, in_place=True)["TF_CONFIG"] == theirs
+    assert wired({"TF_CONFIG": theirs})["TF_CONFIG"] == theirs
 
 
 @pytest.mark.parametrize(

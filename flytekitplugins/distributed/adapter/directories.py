@@ -30,7 +30,7 @@ class _Source(NamedTuple):
 
     #: The rank that reads it, and that rank's host.
     rank: int
-    node: int | None
+    node: int
     #: Where the rank's value has it, such as ``o0/'model'``.
     place: str
     #: The local folder, written so that each host can find its own. It is empty if there is none.
@@ -50,7 +50,7 @@ def unite_directories(values: dict[str, Any], root: int | None, sdk: Values, wor
     names = [name for name, kind in sdk.kinds.items() if kind.may_hold_directories]
     if not names or worker.place.world_size == 1:
         return values
-    client, rank = worker.client, worker.place.rank or 0
+    client, rank = worker.client, worker.place.rank
 
     def convert_each(convert: Callable[[str, Any], Any]) -> dict[str, Any]:
         # The ranks' lists will be joined, so that the first element of one is not the first of another.

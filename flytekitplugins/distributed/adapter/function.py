@@ -48,7 +48,7 @@ class FunctionCall:
             root, run_id = worker.client.broadcast("started", [settings.locations.root, settings.run_id])
             settings = replace(settings, locations=Locations(root), run_id=run_id)
         self._worker, self._joins_all = worker, settings.output_rank == "all"
-        self._root = _output_rank(settings, (worker.place.world_size or 1) - 1)
+        self._root = _output_rank(settings, worker.place.world_size - 1)
         self._checkpoints = Checkpoints(storage, settings.locations, settings.keep, worker)
         self.context: DistributedTrainingContext = worker.context(
             self._checkpoints, settings.run_id, settings.pretended

@@ -87,7 +87,7 @@ def _entry(name: str, value: Any, state: Mapping[str, Any]) -> StateEntry:
 @torch.no_grad()  # Otherwise each look at a DTensor's shard goes through autograd.
 def save(state: Mapping[str, Any], folder: Path, worker: Worker, last_good_step: int | None) -> list[str]:
     """Writes the state into ``folder``. Rank 0 gets the names of what could not be loaded at another world size."""
-    client, rank, world_size = worker.client, worker.place.rank or 0, worker.place.world_size or 1
+    client, rank, world_size = worker.client, worker.place.rank, worker.place.world_size
     entries, leaves = entries_of(state, world_size), Leaves()
     check = partial(_refuse_nan, entries, last_good_step)
     layouts = {entry.name: entry.collect(leaves) for entry in entries}
@@ -153,7 +153,7 @@ def load(
 ) -> int | None:
     """Restores the checkpoint that ``find`` gives. If any rank finds it damaged, all ask ``find`` again."""
     client, place = worker.client, worker.place
-    entries = entries_of(state, place.world_size or 1)
+    entries = entries_of(state, place.world_size)
     if strict and worker.is_elastic:
         refuse_in_an_elastic_job([each.name for each in entries if isinstance(each, LoaderEntry)])
 
@@ -210,7 +210,7 @@ class _Loading:
         self._entries, self._folder, self._worker = entries, folder, worker
         self._index = index = _read_index(copy, folder)
         self._is_same_size = index["world_size"] == worker.place.world_size
-        rank = (worker.place.rank or 0) if self._is_same_size else 0
+        rank = worker.place.rank if self._is_same_size else 0
         self._rank_file = unpickle(copy.whole(_rank_file(rank)))
         own_keys = self._rank_file.get("keys", {}) if self._is_same_size else {}
         self._reading = Reading(copy, index.get("differing", ()), own_keys)

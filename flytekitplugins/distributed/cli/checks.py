@@ -12,7 +12,7 @@ from ..clusters import network
 from ..clusters.network import bind, is_loopback
 from ..diagnosis.faults import name_some
 from ..frameworks.torch import device, init_process_group
-from ..placement import LOOPBACK, Placement, host_port
+from ..placement import Placement, RankPlace, host_port
 from ..runtime import Worker
 
 _LOOKUP_SECONDS = 5
@@ -107,7 +107,7 @@ class Examination:
     def _all_reduce(self, worker: Worker) -> Finding:
         import torch
 
-        rank, ranks = worker.place.rank or 0, worker.place.world_size or 1
+        rank, ranks = worker.place.rank, worker.place.world_size
         worker.client.report(None, {})
         limit = {"timeout": timedelta(seconds=self.timeout)}
         init_process_group(None, worker.gpus, limit)
@@ -121,7 +121,7 @@ class Examination:
 def _ports(worker: Worker) -> Finding:
     """Each rank dials the next on a port that the system picked, as gloo and NCCL will."""
     place, client = worker.place, worker.client
-    rank, master = place.rank or 0, place.master_addr or LOOPBACK
+    rank, master = place.rank, place.master_addr
     # On host 0 the master's name may stand for a loopback address, so the others are given the name itself.
     address = _own_address(place) if place.node_rank else master
     with bind([0], loopback=is_loopback(master), purpose="the check of the ports") as listener:
@@ -143,7 +143,7 @@ def _ports(worker: Worker) -> Finding:
     return Finding("ok", "ports", "every host accepts connections on a port that the system picks")
 
 
-def _own_address(place: Placement) -> str:
+def _own_address(place: RankPlace) -> str:
     """The address from which this host reaches the master. Connecting a datagram socket sends nothing."""
     targets = socket.getaddrinfo(place.master_addr, place.master_port, type=socket.SOCK_DGRAM)
     family, kind, _, _, target = min(targets, key=lambda entry: entry[0] != socket.AF_INET)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any, ClassVar
 
 from ..errors import DistributedError
-from ..placement import Placement
+from ..placement import RankPlace
 from .collectives import Recorder
 from .devices import GpuShare, UsableGpus
 from .known_errors import KnownError
@@ -23,8 +23,8 @@ class Framework:
     """An instance connects one rank to its peers, in the rank's process.
 
     Of the class's hooks, only :meth:`usable_gpus` imports the package.
-    ``addresses[rank]`` is the address and the reserved port of each rank. ``in_place`` means that an outer launcher has
-    started the process, which may already have used the framework.
+    ``addresses[rank]`` is the address and the reserved port of each rank. If an outer launcher has started
+    the process, it may already have used the framework.
     """
 
     #: The package without which no rank can start, and the extra that brings it.
@@ -37,13 +37,10 @@ class Framework:
     read_at_import: ClassVar[tuple[str, ...]] = ()
     known_errors: ClassVar[tuple[KnownError, ...]] = ()
 
-    def __init__(
-        self, place: Placement, addresses: Sequence[tuple[str, int]], gpus: GpuShare, *, in_place: bool
-    ) -> None:
+    def __init__(self, place: RankPlace, addresses: Sequence[tuple[str, int]], gpus: GpuShare) -> None:
         self.place = place
         self.addresses = addresses
         self.gpus = gpus
-        self.in_place = in_place
 
     @classmethod
     def check_installed(cls) -> None:

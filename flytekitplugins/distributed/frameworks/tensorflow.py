@@ -15,7 +15,7 @@ from .framework import Framework
 from .known_errors import Blame, KnownError
 
 
-def tf_config(addresses: Sequence[tuple[str, int]], rank: int | None) -> str:
+def tf_config(addresses: Sequence[tuple[str, int]], rank: int) -> str:
     workers = [host_port(address, port) for address, port in addresses]
     return json.dumps({"cluster": {"worker": workers}, "task": {"type": "worker", "index": rank}})
 
@@ -45,8 +45,8 @@ class TensorFlow(Framework):
             # Keras 3 cannot fit under MultiWorkerMirroredStrategy.
             os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
         self._bypass_proxy()
-        if self.in_place and json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster"):
-            return  # The launcher's own, which may hold roles that are no ranks.
+        if json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster"):
+            return  # An outer launcher's, which may have roles that are not ranks. Forked ranks never inherit it.
         if len(self.addresses) > 1 and _runtime_has_started():
             raise DistributedError(
                 "TensorFlow started before TF_CONFIG could be set, so each worker would train alone: this process was "

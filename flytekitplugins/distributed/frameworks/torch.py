@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 import wrapt
 
 from ..log import logger
-from ..placement import Placement
+from ..placement import RankPlace
 from . import torch_values
 from .collectives import Recorder
 from .devices import GpuShare, UsableGpus, guess_share
@@ -127,7 +127,7 @@ class Torch(Framework):
 FRAMEWORK = Torch
 
 
-def serve_store(place: Placement) -> object:
+def serve_store(place: RankPlace) -> object:
     """For rank 0. Returns a store on the master port, which is served for as long as the result is held."""
     return _torch().distributed.TCPStore(place.master_addr, place.master_port, is_master=True, wait_for_workers=False)
 

@@ -19,7 +19,7 @@ from ..diagnosis.verdict import Verdict
 from ..frameworks import FRAMEWORKS
 from ..frameworks.devices import GpuShare
 from ..job_handles import CheckpointCalls, Runtime
-from ..placement import Placement
+from ..placement import Placement, RankPlace
 from .job_service import HostService, Service
 from .plan import Member, Plan
 from .rank.client import RankClient
@@ -30,7 +30,7 @@ from .secret import SECRET_VARIABLE, secret_in_home
 class Worker:
     """What a rank's work is given, in the rank's process: its place in the job and its way to the other ranks."""
 
-    place: Placement
+    place: RankPlace
     client: RankClient
     #: Shared by the ranks of this host. It outlives the job.
     folder: Path

@@ -11,7 +11,6 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ... import frameworks
@@ -186,16 +185,17 @@ class Rank:
         with network.bind(ports, loopback=setup.loopback, purpose="the process group") as reserved:
             _ports_used.add(port)
             assignment = client.await_assignment(reserved.getsockname()[1], self._world_size)
-            place, addresses, folder = environment.read_assignment(assignment, self._number, setup.placement)
-            place = replace(place, restart_count=place.restart_count + self._restart)
-            environment.export(place, addresses[self._number][0], setup.max_restarts, self._error_file)
+            place, addresses, folder = environment.read_assignment(
+                assignment, self._number, self._restart, setup.placement
+            )
+            environment.export(place, setup, addresses[self._number][0], self._error_file)
             gpus = share_of(self._number, assignment.gpus) if assignment.gpus else GpuShare()
-            self._framework = kind(place, addresses, gpus, in_place=setup.in_place)
+            self._framework = kind(place, addresses, gpus)
             self._framework.start(reserved)
             if kind.binds_late() and reserved.fileno() != -1 and sys.platform == "linux":
                 # Linux gives a bound port to nobody who asks for a free one, yet lets a framework listen on it.
                 self._cleanup.enter_context(reserved.dup())
         # A framework may have set a handler of its own, as JAX does.
         self._cleanup.enter_context(surviving_sigterm(client.wakeup_fd))
-        log_dir = log_dir_of(Path(folder), setup.logs)
-        return Worker(place, client, Path(folder), log_dir, gpus, setup.is_elastic, self._last_steps)
+        log_dir = log_dir_of(folder, setup.logs)
+        return Worker(place, client, folder, log_dir, gpus, setup.is_elastic, self._last_steps)

@@ -3,12 +3,11 @@
 import importlib
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from ... import frameworks
 from ...clusters import network
-from ...placement import Placement
+from ...placement import Placement, RankPlace
 from ..job import RankSetup
 from ..protocol.messages import Assignment
 
@@ -25,9 +24,9 @@ def imitate_task_process(setup: RankSetup) -> None:
     frameworks.reseed()
 
 
-def export(place: Placement, address: str, max_restarts: int, error_file: Path) -> None:
+def export(place: RankPlace, setup: RankSetup, address: str, error_file: Path) -> None:
     """Sets the rank's variables. ``address`` is the one at which its peers reach it."""
-    os.environ.update(_launcher_variables(place, max_restarts))
+    os.environ.update(_launcher_variables(place, setup))
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCHELASTIC_ERROR_FILE": str(error_file)}  # As torchrun.
     # gloo would take whatever the hostname resolves to, which may be nothing, or loopback on a cluster.
     if interface := network.interface_of(address):
@@ -35,22 +34,22 @@ def export(place: Placement, address: str, max_restarts: int, error_file: Path) 
         # On AWS Batch, NCCL would pick the link-local ecs-eth0. Elsewhere this would override a site's nccl.conf.
         if place.platform == "aws_batch" and not network.is_loopback(address):
             defaults["NCCL_SOCKET_IFNAME"] = interface
-    for name, value in {**defaults, **network.defaults(place, os.environ)}.items():
+    for name, value in {**defaults, **network.defaults(setup.placement, os.environ)}.items():
         if not network.is_set(os.environ, name):
             os.environ[name] = value
 
 
 def read_assignment(
-    assignment: Assignment, rank: int, found: Placement
-) -> tuple[Placement, list[tuple[str, int]], str]:
-    """A rank's full placement, every rank's address and port, and its host's folder."""
+    assignment: Assignment, rank: int, restart: int, found: Placement
+) -> tuple[RankPlace, list[tuple[str, int]], Path]:
+    """Returns the rank's place, every rank's address and port, and the folder that its host's ranks share."""
     hosts, ranks = assignment.hosts, assignment.ranks
     node = ranks[rank][0]
     neighbours = [number for number, (host, _) in enumerate(ranks) if host == node]
     addresses = [(hosts[host][1], port) for host, port in ranks]
-    place = replace(
-        found,
-        role="rank",
+    place = RankPlace(
+        platform=found.platform,
+        network_interface_name=found.network_interface_name,
         current_host=hosts[node][0],
         hosts=tuple(name for name, _, _ in hosts),
         node_rank=node,
@@ -61,11 +60,12 @@ def read_assignment(
         local_world_size=len(neighbours),
         master_addr=(found.role == "rank" and found.master_addr) or addresses[0][0],
         master_port=addresses[0][1],
+        restart_count=found.restart_count + restart,
     )
-    return place, addresses, hosts[node][2]
+    return place, addresses, Path(hosts[node][2])
 
 
-def _launcher_variables(place: Placement, max_restarts: int) -> dict[str, str]:
+def _launcher_variables(place: RankPlace, setup: RankSetup) -> dict[str, str]:
     """Everything that torchrun sets, and the three that Lightning, DeepSpeed and Flyte 2 read."""
     values = {
         "RANK": place.rank,
@@ -80,8 +80,8 @@ def _launcher_variables(place: Placement, max_restarts: int) -> dict[str, str]:
         "MASTER_ADDR": place.master_addr,
         "MASTER_PORT": place.master_port,
         "TORCHELASTIC_RESTART_COUNT": place.restart_count,
-        "TORCHELASTIC_MAX_RESTARTS": max_restarts,
-        "TORCHELASTIC_RUN_ID": place.job_id or "none",
+        "TORCHELASTIC_MAX_RESTARTS": setup.max_restarts,
+        "TORCHELASTIC_RUN_ID": setup.placement.job_id or "none",
         # The store is rank 0's, and new after every restart: gloo fails on the keys that an earlier one left.
         "TORCHELASTIC_USE_AGENT_STORE": False,
         "NODE_RANK": place.node_rank,
