@@ -53,8 +53,8 @@ async def measure(count: int) -> float:
     config = Distributed(nnodes=count, nproc_per_node=1)
     plan = Plan(config=config, placement=placement, members=(Member(0, names[0], 1),), membership=Membership(names))
     assigned = Assigned()
-    job = JobSpec(config=config, plan=plan, work=print, name="joining", folder=Path())
-    coordinator = CoordinatorServer(job, KEY, assigned, m.Invitation())
+    job = JobSpec(plan=plan, work=print, name="joining", folder=Path())
+    coordinator = CoordinatorServer(job, KEY, assigned, None, m.Invitation())
     port = coordinator.port
 
     began = time.perf_counter()

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .errors import ClusterError, DistributedError, HangError, RankError
     from .flyte1.decorator import with_distributed_context
     from .flyte1.task import Distributed
-    from .runtime import run_script
+    from .runtime.scripts import run_script
     from .targets.sagemaker.submitting.remote_shell import shell_targets
 
 __all__ = [
@@ -45,7 +45,7 @@ _HOMES = {
     "RankError": ".errors",
     "SageMaker": ".config",
     "get_context": ".context",
-    "run_script": ".runtime",
+    "run_script": ".runtime.scripts",
     "shell_targets": ".targets.sagemaker.submitting.remote_shell",
     "with_distributed_context": ".flyte1.decorator",
 }

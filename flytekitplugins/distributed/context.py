@@ -12,12 +12,14 @@ from .clusters import sagemaker_job
 from .errors import ClusterError, DistributedError
 from .frameworks import torch as pytorch
 from .frameworks.devices import GpuShare
-from .job_handles import Checkpoint, CheckpointCalls, Runtime, Which
 from .log import logger
 from .placement import DEFAULT_PORT, Placement, RankPlace, host_port
 
 if TYPE_CHECKING:
     import torch
+
+    from .checkpoints.ranks import Checkpoint, Checkpoints, Which
+    from .runtime.rank.client import RankClient
 
 DISTRIBUTED_TRAINING_CONTEXT_KEY = "DISTRIBUTED_TRAINING_CONTEXT"
 
@@ -49,7 +51,8 @@ class DistributedTrainingContext:
     run_id: str | None = field(default=None, compare=False)
     #: A folder for each host, which is stored with the task's raw data while the job runs and when it ends.
     log_dir: Path | None = field(default=None, compare=False)
-    _runtime: Runtime | None = field(default=None, repr=False, compare=False)
+    _client: "RankClient | None" = field(default=None, repr=False, compare=False)
+    _checkpoints: "Checkpoints | None" = field(default=None, repr=False, compare=False)
     _gpus: GpuShare | None = field(default=None, repr=False, compare=False)
     #: The names that ``report()`` has warned of.
     _not_numbers: set[str] = field(default_factory=set, repr=False, compare=False)
@@ -74,7 +77,7 @@ class DistributedTrainingContext:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy, in a DataLoader worker for one, knows its place but is not the rank.
-        return {**self.__dict__, "_runtime": None}
+        return {**self.__dict__, "_client": None, "_checkpoints": None}
 
     @classmethod
     def from_env(cls, *, tries: int = 10, delay: float = 1) -> "DistributedTrainingContext":
@@ -148,8 +151,8 @@ class DistributedTrainingContext:
         """
         numbers = {name: read for name, value in metrics.items() if (read := self._number(name, value)) is not None}
         at = None if step is None else self._number("step", step)
-        if self._runtime is not None:
-            self._runtime.report(at, numbers)
+        if self._client is not None:
+            self._client.report(at, numbers)
         else:
             log_report(self.rank, at, numbers)
 
@@ -169,18 +172,18 @@ class DistributedTrainingContext:
         The checkpoint counts once the files of all ranks are stored, and leaving the block waits for that. With
         ``background`` it waits only until all ranks have written them. Rank 0's ``metrics`` are the checkpoint's.
         """
-        return self._job("save_checkpoint").checkpoints.save(step, metrics, background)
+        return checkpoints_of(self, "save_checkpoint").save(step, metrics, background)
 
-    def load_checkpoint(self, which: Which = "latest") -> Checkpoint | None:
+    def load_checkpoint(self, which: "Which" = "latest") -> "Checkpoint | None":
         """The newest complete checkpoint of any restart or attempt, the ``"best"``, or that of a step; or ``None``.
 
         It first waits for the background saves. Any ranks may call it, and they get the same answer.
         """
-        return self._job("load_checkpoint").checkpoints.load(which)
+        return checkpoints_of(self, "load_checkpoint").load(which)
 
-    def list_checkpoints(self) -> list[Checkpoint]:
+    def list_checkpoints(self) -> "list[Checkpoint]":
         """The complete checkpoints, oldest first. None of them is removed while you hold it."""
-        return self._job("list_checkpoints").checkpoints.load_all()
+        return checkpoints_of(self, "list_checkpoints").load_all()
 
     def save_state(
         self,
@@ -195,15 +198,15 @@ class DistributedTrainingContext:
         What is equal on all ranks is stored once, and what differs is stored for each, as the random generators are.
         ``metrics`` and ``background`` are those of :meth:`save_checkpoint`. NaN in a trainable parameter is refused.
         """
-        self._job("save_state").checkpoints.save_state(step, state, metrics, background)
+        checkpoints_of(self, "save_state").save_state(step, state, metrics, background)
 
-    def load_state(self, state: Mapping[str, Any], which: Which = "latest", *, strict: bool = True) -> int | None:
+    def load_state(self, state: Mapping[str, Any], which: "Which" = "latest", *, strict: bool = True) -> int | None:
         """On every rank: restore in place what :meth:`save_state` saved, and return its step, or ``None``.
 
         Anything that cannot be restored is an error, such as an entry that was added since, or what differed between
         the ranks if their number has changed. With ``strict=False`` the rest is restored, and a warning names it.
         """
-        return self._job("load_state").checkpoints.load_state(state, which, strict=strict)
+        return checkpoints_of(self, "load_state").load_state(state, which, strict=strict)
 
     def _number(self, name: str, value: object) -> float | None:
         try:
@@ -217,13 +220,13 @@ class DistributedTrainingContext:
     def _gpu_share(self) -> GpuShare:
         return self._gpus or pytorch.share_outside_a_job(self.local_rank or 0, self.local_world_size or 1)
 
-    def _job(self, method: str) -> Runtime:
-        if self._runtime is None:
+    def _job(self, method: str) -> "RankClient":
+        if self._client is None:
             raise DistributedError(
                 f"{method}() works only in a rank of a task with task_config=Distributed(...) or of `flyte-distributed "
                 "run`, on the context from get_context() or current_context().distributed_training_context."
             )
-        return self._runtime
+        return self._client
 
 
 if TYPE_CHECKING:
@@ -279,11 +282,16 @@ def run_as(context: DistributedTrainingContext, when_asked: Callable[[], None]) 
 
 def warn(text: str) -> None:
     """Shows a warning in the log, and in a rank also in the deck."""
-    (_running._runtime.warn if _running and _running._runtime else logger.warning)(text)
+    (_running._client.warn if _running and _running._client else logger.warning)(text)
 
 
-def checkpoints_of(context: DistributedTrainingContext) -> CheckpointCalls:
-    return context._job("save_checkpoint").checkpoints
+def checkpoints_of(context: DistributedTrainingContext, method: str = "save_checkpoint") -> "Checkpoints":
+    context._job(method)
+    if context._checkpoints is None:  # A temporary folder would take the saves and then lose them.
+        raise DistributedError(
+            "The script uses checkpoints, but they have no place. Add --checkpoint-dir with a folder or a URI."
+        )
+    return context._checkpoints
 
 
 def context_of(placement: Placement | RankPlace, **of_the_job: Any) -> DistributedTrainingContext:

@@ -1,30 +1,25 @@
 """The job behind ``testing.fake_context()``. It is a real one, whose only rank lends its place to the caller."""
 
 import os
-import secrets
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from . import clusters
-from .checkpoints.layout import Origin
+from . import clusters, job
 from .checkpoints.locations import Locations
-from .checkpoints.ranks import Checkpoints
-from .checkpoints.service import CheckpointService
-from .checkpoints.uploader import Uploader
+from .checkpoints.storage import Storage
 from .config import Distributed, Keep
-from .context import get_context, log_report, running_as
-from .job_handles import Runtime
+from .context import checkpoints_of, get_context, log_report, running_as
 from .log import logger
-from .monitor.history import History
-from .runtime import JobSpec, Worker, launch, plan_in_process
-from .script_work import plain_storage
+from .runtime.job import JobSpec, Worker
+from .runtime.plan import plan_in_process
+from .runtime.rank.client import RankClient
 
 if TYPE_CHECKING:
     from .context import RankContext
@@ -33,64 +28,53 @@ if TYPE_CHECKING:
 @contextmanager
 def as_the_only_rank(stop_at: int | None, keep: Keep) -> Iterator["RankContext"]:
     with ExitStack() as running:
-        folder = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="distributed-")))
-        config = Distributed(keep_checkpoints=keep)
-        run_id, locations = secrets.token_hex(8), Locations(str(folder / "checkpoints"))
-        worker = running.enter_context(_lent_worker(config, folder, locations, run_id))
-        checkpoints = Checkpoints(plain_storage(), locations, config.keep_checkpoints, worker)
-
-        def report(step: float | None, metrics: Mapping[str, float]) -> None:
-            worker.client.note_metrics(metrics)
-            log_report(0, step, metrics)
-
-        runtime = Runtime(report, _stopping_at(stop_at), logger.warning, checkpoints)
-        running.enter_context(running_as(context := replace(worker.context(checkpoints, run_id), _runtime=runtime)))
+        worker = running.enter_context(_lent_worker(Distributed(keep_checkpoints=keep)))
+        context = replace(worker.context(Storage()), _client=cast(RankClient, _FakeClient(worker.client, stop_at)))
+        running.enter_context(running_as(context))
         if "flytekit" in sys.modules:
             from .flyte1.state import with_context
 
             running.enter_context(with_context(context))
         yield get_context()
-        checkpoints.finish()
+        checkpoints_of(context).finish()
 
 
-def _stopping_at(call: int | None) -> Callable[[bool], bool]:
-    calls = 0
+class _FakeClient:
+    """Takes the place of the rank's client in the context. It logs reports at once, and stops at a chosen call."""
 
-    def should_stop(sync: bool) -> bool:
-        nonlocal calls
-        calls += sync
+    def __init__(self, real: RankClient, stop_at: int | None) -> None:
+        self._real, self._stop_at, self._calls = real, stop_at, 0
+        self.warn = logger.warning
+
+    def report(self, step: float | None, metrics: Mapping[str, float]) -> None:
+        self._real.note_metrics(metrics)
+        log_report(0, step, metrics)
+
+    def should_stop(self, sync: bool) -> bool:
+        self._calls += sync
         # As in a real job, the signal has come before the call at which the ranks agree to stop.
-        return call is not None and calls >= (call if sync else call - 1)
-
-    return should_stop
+        return self._stop_at is not None and self._calls >= (self._stop_at if sync else self._stop_at - 1)
 
 
 @contextmanager
-def _lent_worker(config: Distributed, folder: Path, locations: Locations, run_id: str) -> Iterator[Worker]:
-    """Runs the job on another thread, where the rank's work is to wait until the block has ended."""
+def _lent_worker(config: Distributed) -> Iterator[Worker]:
+    """Runs a real job of one rank on another thread. The rank's work is to wait until the block has ended."""
     lent: Future[Worker] = Future()
-    returned, history, storage = threading.Event(), History(), plain_storage()
+    returned = threading.Event()
 
     def work(worker: Worker) -> None:
         lent.set_result(worker)
         returned.wait()
 
-    def new_output() -> str:
-        return str(folder / secrets.token_hex(8))
+    def end(result: job.JobResult) -> None:
+        result.close()
+        if result.verdict:
+            raise result.verdict.to_exception()
 
-    service = CheckpointService(config, locations, storage, Origin(run_id), history, new_output)
-    plan, uploader = plan_in_process(config, clusters.local(), os.environ), Uploader(storage)
-    job = JobSpec(
-        config=config, plan=plan, work=work, name="fake_context", folder=folder, service=service, host_service=uploader
-    )
-
-    def run() -> None:
-        with closing(service), closing(uploader), closing(launch(job, history, lambda _: 1)) as result:
-            if result.verdict:
-                raise result.verdict.to_exception()
-
-    with ThreadPoolExecutor(1) as thread:
-        ended = thread.submit(run)
+    with tempfile.TemporaryDirectory(prefix="distributed-") as folder, ThreadPoolExecutor(1) as thread:
+        plan, locations = plan_in_process(config, clusters.local(), os.environ), Locations(f"{folder}/checkpoints")
+        spec = JobSpec(plan=plan, work=work, folder=Path(folder), name="fake_context", locations=locations)
+        ended = thread.submit(job.run, spec, end)
         try:
             wait(list[Future[Any]]([lent, ended]), return_when=FIRST_COMPLETED)
             if lent.done():

@@ -4,17 +4,16 @@ import os
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
+from functools import partial
+from typing import Literal
 
-from .config import Keep
-from .context import run_as
-from .errors import DistributedError
+from .checkpoints.ranks import Checkpoints
+from .checkpoints.storage import Storage
+from .context import checkpoints_of, run_as
 from .frameworks.torch import serve_store
-from .job_handles import CheckpointCalls
-from .runtime import Worker, become_script, end_on_sigterm, run_program
-
-if TYPE_CHECKING:
-    from .checkpoints.storage import Storage
+from .runtime.job import Worker
+from .runtime.rank.stop_signal import end_on_sigterm
+from .runtime.scripts import become_script, run_program
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +25,6 @@ class ScriptWork:
     kind: Literal["script", "module", "program"]
     #: Set after the variables that every rank gets.
     variables: Mapping[str, str]
-    checkpoint_root: str | None
-    #: Each host draws one, and host 0's counts.
-    run_id: str
     #: Whether rank 0 serves torch's store for the program, as torchrun does. Its own would be on every address.
     serves_store: bool = False
 
@@ -37,7 +33,6 @@ class ScriptWork:
         if self.serves_store:
             os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
             _store = serve_store(worker.place) if worker.place.rank == 0 else None
-        run_id = worker.client.broadcast("started", self.run_id)
         survive_sigterm, has_asked = end_on_sigterm(), threading.Event()
 
         def when_asked() -> None:
@@ -46,49 +41,18 @@ class ScriptWork:
                 has_asked.set()
                 survive_sigterm()
 
-        run_as(worker.context(self._checkpoints(worker), run_id), when_asked)
+        run_as(context := worker.context(Storage()), when_asked)
+        if worker.run.locations:
+            worker.last_steps.append(partial(_await_saves, worker, checkpoints_of(context)))
         if self.kind == "program":
             run_program(self.argv)
         else:
             become_script(self.argv, is_module=self.kind == "module")
 
-    def _checkpoints(self, worker: Worker) -> CheckpointCalls:
-        if self.checkpoint_root is None:
-            return cast(CheckpointCalls, _NoCheckpoints())
-        from .checkpoints.locations import Locations
-        from .checkpoints.ranks import Checkpoints
 
-        checkpoints = Checkpoints(plain_storage(), Locations(self.checkpoint_root), Keep(), worker)
-
-        def finish() -> None:
-            # After a stop signal a script's peers may be in a collective, and leave it only when this rank has gone.
-            if not worker.client.was_signalled:
-                checkpoints.finish()
-            elif worker.place.rank == 0:
-                checkpoints.await_saves()
-
-        worker.last_steps.append(finish)
-        return checkpoints
-
-
-class _NoCheckpoints:
-    """A temporary folder would take saves and then lose them, so every call is refused."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise DistributedError(
-            "The script uses checkpoints, but they have no place. Add --checkpoint-dir with a folder or a URI."
-        )
-
-
-def plain_storage() -> "Storage":
-    """A storage with fsspec's own settings and credentials."""
-    from .checkpoints.storage import Storage
-
-    return Storage(_filesystem)
-
-
-def _filesystem(uri: str) -> Any:
-    import fsspec
-
-    protocol = fsspec.utils.get_protocol(uri)
-    return fsspec.filesystem(protocol, **({"auto_mkdir": True} if protocol == "file" else {}))
+def _await_saves(worker: Worker, checkpoints: Checkpoints) -> None:
+    # After a stop signal a script's peers may be in a collective, and leave it only when this rank has gone.
+    if not worker.client.was_signalled:
+        checkpoints.finish()
+    elif worker.place.rank == 0:
+        checkpoints.await_saves()

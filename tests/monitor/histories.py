@@ -4,7 +4,7 @@ import math
 import random
 
 from flytekitplugins.distributed.monitor.history import History
-from flytekitplugins.distributed.monitor.observer import Progress
+from flytekitplugins.distributed.monitor.timeline import Progress
 
 
 def trained(hosts, per_host, *, slow=(), batches=40):

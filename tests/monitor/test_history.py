@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flytekitplugins.distributed.monitor.history import MAX_LINES, MAX_METRICS, History
-from flytekitplugins.distributed.monitor.observer import Progress
 from flytekitplugins.distributed.monitor.series import MAX_POINTS, Series
+from flytekitplugins.distributed.monitor.timeline import Progress
 
 
 def report(history, rank, step, elapsed=None, **metrics):

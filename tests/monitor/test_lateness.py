@@ -11,8 +11,8 @@ from flytekit import task
 
 from flytekitplugins.distributed import Distributed, get_context
 from flytekitplugins.distributed.monitor.history import History
-from flytekitplugins.distributed.monitor.observer import Progress
 from flytekitplugins.distributed.monitor.stragglers import step_times
+from flytekitplugins.distributed.monitor.timeline import Progress
 from tests.rigs.quick_ranks import use_quick_ranks
 
 
@@ -20,7 +20,7 @@ def simulate(seed, slow, *, buckets=1, reports_per_step=1, extra=0.25):
     """Eight ranks on four hosts whose clocks are up to a day apart. A step's work is 0.2 s, give or take 5%."""
     noise, now = random.Random(seed), 0.0
     offsets = [noise.uniform(-86400, 86400) for _ in range(4)]
-    history, arrivals = History(lambda: now, finds_stragglers=True), {rank: [] for rank in range(8)}
+    history, arrivals = History(lambda: now, show_tab=print), {rank: [] for rank in range(8)}
     history.started(0, [f"host-{rank // 2}" for rank in range(8)])
     for step in range(150):
         began = now

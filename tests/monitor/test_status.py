@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from flytekitplugins.distributed.monitor.figures import duration, figure, rate
 from flytekitplugins.distributed.monitor.history import History
-from flytekitplugins.distributed.monitor.observer import Progress
 from flytekitplugins.distributed.monitor.status import status_line
+from flytekitplugins.distributed.monitor.timeline import Progress
 
 
 def test_the_line_follows_a_job_from_joining_to_its_verdict():

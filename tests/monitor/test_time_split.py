@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from flytekitplugins.distributed.monitor.history import History
-from flytekitplugins.distributed.monitor.observer import Progress
 from flytekitplugins.distributed.monitor.time_split import PARTS, split_time
+from flytekitplugins.distributed.monitor.timeline import Progress
 
 
 class Attempt:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from flytekitplugins.distributed.checkpoints.storage import Storage
 from flytekitplugins.distributed.monitor import time_split
 from flytekitplugins.distributed.monitor.history import History
 from flytekitplugins.distributed.record.attempts import AttemptRecord
-from flytekitplugins.distributed.script_work import plain_storage
 from tests.rigs.commands import write
 from tests.rigs.processes import wait_until
 
@@ -48,7 +48,7 @@ def test_the_record_and_the_deck_tell_of_a_job_that_was_restarted_and_retried(cl
 def read_records(jobs, folder):
     """Returns what one more attempt would know of these."""
     places = [str(write(folder / job.name / "record.json", job.files()["record.json"].decode()).parent) for job in jobs]
-    AttemptRecord(history := History(), plain_storage(), str(folder / "next"), places).store()
+    AttemptRecord(history := History(), Storage(), str(folder / "next"), places).store()
     return history.snapshot()
 
 

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import pytest
 
+from flytekitplugins.distributed.checkpoints.storage import Storage
 from flytekitplugins.distributed.monitor import rank_logs
 from flytekitplugins.distributed.monitor.history import History
-from flytekitplugins.distributed.monitor.observer import Progress
 from flytekitplugins.distributed.monitor.series import MAX_POINTS
 from flytekitplugins.distributed.monitor.time_split import KEPT, split_time
+from flytekitplugins.distributed.monitor.timeline import Progress
 from flytekitplugins.distributed.record.attempts import AttemptRecord
 from flytekitplugins.distributed.record.log_folders import LogFolder
 from flytekitplugins.distributed.record.periodic import Periodic
-from flytekitplugins.distributed.script_work import plain_storage
 from tests.rigs.commands import write
 from tests.rigs.processes import wait_until
 
@@ -28,7 +28,7 @@ def attempt(folder, number, steps, value):
     history = History()
     history.started(0, ["a"])
     history.progressed(0, Progress(len(steps), None, [(step, {"loss": value}) for step in steps]))
-    AttemptRecord(history, plain_storage(), f"{folder}/{number}", [f"{folder}/{n}" for n in range(number)]).store()
+    AttemptRecord(history, Storage(), f"{folder}/{number}", [f"{folder}/{n}" for n in range(number)]).store()
     return history.snapshot()
 
 
@@ -54,7 +54,7 @@ def test_a_container_that_is_started_again_adds_to_its_attempts_record(tmp_path)
 
 
 def test_a_record_that_the_store_would_not_show_is_not_replaced(tmp_path):
-    file, real = write(tmp_path / "record.json", FORMAT_1), plain_storage()
+    file, real = write(tmp_path / "record.json", FORMAT_1), Storage()
     answers = [PermissionError("refused once")]
 
     def filesystem(uri):
@@ -73,7 +73,7 @@ def test_a_record_that_the_store_would_not_show_is_not_replaced(tmp_path):
 
 def test_a_container_that_is_started_again_keeps_the_logs_of_those_before_it(tmp_path):
     for text in "abc":
-        folder = LogFolder(tmp_path / text, plain_storage(), str(tmp_path / "stored"))
+        folder = LogFolder(tmp_path / text, Storage(), str(tmp_path / "stored"))
         for length in (1, 2):
             write(tmp_path / text / "rank-0.log", text * length)
             folder.store()
@@ -97,7 +97,7 @@ def test_a_record_that_cannot_be_read_costs_only_itself(tmp_path, text):
 
 
 def test_only_changed_files_are_uploaded_and_one_that_was_refused_is_tried_again(tmp_path):
-    calls, real = [], plain_storage()
+    calls, real = [], Storage()
 
     def filesystem(uri):
         calls.append(uri.rpartition("/")[2])

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 from flytekitplugins.distributed.config import Distributed
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
-from flytekitplugins.distributed.diagnosis.stacks import BarrierName
-from flytekitplugins.distributed.monitor.observer import Observer, Progress
-from flytekitplugins.distributed.runtime import RETURNED
+from flytekitplugins.distributed.diagnosis.stacks import RETURNED, BarrierName
+from flytekitplugins.distributed.monitor.history import History
+from flytekitplugins.distributed.monitor.timeline import Progress
 from flytekitplugins.distributed.runtime.coordinator.effects import Send
 from flytekitplugins.distributed.runtime.coordinator.logic import Coordinator
 from flytekitplugins.distributed.runtime.coordinator.members import Members
@@ -198,10 +198,11 @@ class Incident:
     happened_at: float | None = None
 
 
-class Job(Observer):
+class Job(History):
     """``incidents[n]`` happens in round n."""
 
     def __init__(self, seed):
+        super().__init__()
         self.random = chance = random.Random(seed)
         self.now, self._events, self._order = 0.0, [], itertools.count()
         count = chance.choice(
@@ -223,7 +224,7 @@ class Job(Observer):
             hang_timeout=45 if "host freezes" in kinds else 15,
         )
         membership = Membership(tuple(f"h{index}" for index in range(count)))
-        self.coordinator = Coordinator(self.config, membership, self)
+        self.coordinator = Coordinator(self.config, membership, self, m.Run())
         self.members = Members(self.coordinator, membership, LIVENESS)
         self.hosts = [Host(self, index) for index in range(count)]
         self.connections, self.ranks, self.resets = {}, defaultdict(dict), 0

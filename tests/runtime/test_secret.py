@@ -9,15 +9,15 @@ import pytest
 from flytekitplugins.distributed import ClusterError, Distributed, clusters
 from flytekitplugins.distributed.checkpoints.storage import Storage
 from flytekitplugins.distributed.flyte1.documents import FlytekitPrefix
-from flytekitplugins.distributed.runtime import JobSpec, make_plan
-from flytekitplugins.distributed.runtime.job import make_key
+from flytekitplugins.distributed.runtime.job import JobSpec, make_key
+from flytekitplugins.distributed.runtime.plan import make_plan
 from tests.checkpoints.jobs import LOCAL
 
 
 def key_of(host, framework="mpi"):
     config, env = Distributed(nnodes=2, framework=framework), {"RANK": str(host), "WORLD_SIZE": "2", "MASTER_ADDR": "a"}
     plan = make_plan(config, clusters.detect(env), env, simulate=False)
-    return make_key(JobSpec(config=config, plan=plan, work=print, name="train", identity="job 7", folder=Path()))
+    return make_key(JobSpec(plan=plan, work=print, name="train", identity="job 7", folder=Path()))
 
 
 def test_hosts_with_one_home_have_one_key_and_another_user_has_another(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 from .. import clusters
 from ..config import Distributed
-from ..runtime import SHAPE_VARIABLE, make_plan
+from ..runtime.plan import SHAPE_VARIABLE, make_plan
 from .sources import edited_files
 
 #: For each local call that is in progress, the outermost first, the configs of the distributed tasks that it has run.

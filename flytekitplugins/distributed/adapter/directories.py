@@ -17,7 +17,7 @@ from ..checkpoints import folders
 from ..checkpoints.failures import explained
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
-from ..runtime import Worker
+from ..runtime.job import Worker
 from .nested import named_parts, with_parts
 from .output_types import Values, is_directory, variants_of
 

@@ -13,9 +13,10 @@ from ..checkpoints.failures import explained, is_lasting
 from ..diagnosis.faults import Fault, Kind, of_lost_host
 from ..diagnosis.verdict import Verdict, decide
 from ..errors import DistributedError
+from ..job import JobResult
 from ..limits import LIMITS
 from ..log import logger
-from ..runtime import JobResult
+from .facts import TaskCall
 from .prefix import Prefix
 from .prefix_rules import Arriving, Gathered, Leaving, Step, Stored, next_step
 
@@ -30,30 +31,15 @@ def _packed(result: JobResult) -> str | None:
     return packed
 
 
-class ForCaller:
-    """Ends a local run, in the task process: the result is returned to the caller, or the cause is raised."""
-
-    def finish(self, result: JobResult, rank: int | None) -> str | None:
-        result.close()
-        if (verdict := result.verdict) is None:
-            return _packed(result)
-        raise self._error_for(verdict, result.own_error if verdict.cause.rank == rank else None)
-
-    def _error_for(self, verdict: Verdict, own: BaseException | None) -> Exception:
-        """``own`` is what this process has raised, if it was itself the rank that is blamed."""
-        if isinstance(own, Exception) and verdict.cause.exception:
-            logger.error("%s", verdict.brief)
-            return verdict.annotate(own)
-        error = verdict.to_exception()
-        if verdict.cause.exception and str(error) != verdict.text:
-            # The rebuilt exception shows its traceback itself, but not the exceptions that led to it.
-            logger.error("%s", verdict.text if verdict.cause.exception["chained"] else verdict.brief)
-        return error
-
-    def conclude(self, result: JobResult) -> int:
-        assert result.verdict
-        logger.error("%s", result.verdict.text)
-        return result.verdict.cause.exit_code
+def return_or_raise(call: TaskCall, result: JobResult, rank: int | None) -> str | None:
+    """Ends a local run. ``rank`` is this process's own, if it was itself a rank."""
+    if (verdict := result.verdict) and result.is_stuck:
+        logger.error("%s", verdict.text)
+        return None
+    result.close()
+    if verdict:
+        raise call.error_for(verdict, result.own_error if verdict.cause.rank == rank else None)
+    return _packed(result)
 
 
 class ForBackend:
@@ -90,18 +76,25 @@ class ForBackend:
                     self._prefix.clear()
         return step is not Step.WAIT
 
-    def finish(self, result: JobResult, rank: int | None) -> str | None:
+    def finish(self, result: JobResult) -> str | None:
+        """Returns the packed outputs on host 0 after a success. In every other case the process exits."""
         if self._index == 0 and result.verdict is None:
             # The SDK uploads the outputs after the task has returned. After IgnoreOutputs there is no outputs.pb,
             # so the other hosts must not wait for one.
             atexit.register(result.close, is_result_stored=_packed(result) is None)
             atexit.register(signals.ignore_sigterm)
             return _packed(result)
-        code = self.conclude(result)
+        code = self._conclude(result)
         signals.ignore_sigterm()
         sys.exit(code)
 
-    def conclude(self, result: JobResult) -> int:
+    def refuse(self, error: DistributedError) -> NoReturn:
+        """Ends this process with an error that came before the job could be launched."""
+        logger.error("%s", error)
+        verdict = decide([Fault(kind=Kind.CLUSTER, summary=str(error), retryable=error.retryable)])
+        sys.exit(self._leave(verdict, self._can_be_spared and error.retryable, lambda: False))
+
+    def _conclude(self, result: JobResult) -> int:
         """Returns this process's exit code, once it may exit."""
         verdict = result.verdict
         if verdict:
@@ -124,12 +117,6 @@ class ForBackend:
         if code == 0 and self._has_operator:
             signals.take_pending(within=LIMITS.head_start)
         return code
-
-    def refuse(self, error: DistributedError) -> NoReturn:
-        """Ends this process with an error that came before the job could be launched."""
-        logger.error("%s", error)
-        verdict = decide([Fault(kind=Kind.CLUSTER, summary=str(error), retryable=error.retryable)])
-        sys.exit(self._leave(verdict, self._can_be_spared and error.retryable, lambda: False))
 
     def _leave(self, verdict: Verdict, steps_aside: bool, host_0_answers: Callable[[], bool]) -> int:
         turn = LIMITS.turn * min(self._index, _MOST_TURNS)

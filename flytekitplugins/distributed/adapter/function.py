@@ -5,18 +5,15 @@ import contextvars
 import inspect
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from ..checkpoints.locations import Locations
-from ..checkpoints.ranks import Checkpoints
 from ..checkpoints.storage import Storage
-from ..config import Keep
-from ..context import DistributedTrainingContext
+from ..context import checkpoints_of
 from ..errors import ClusterError
 from ..frameworks import portable
 from ..placement import Placement
-from ..runtime import Worker
+from ..runtime.job import Worker
 from .output_types import Values
 from .outputs import IGNORED, Outputs
 
@@ -28,10 +25,9 @@ ELSEWHERE = object()
 class RankSettings:
     """What the ranks of one call are told, whatever the SDK. The task process makes it."""
 
-    locations: Locations
-    keep: Keep
-    run_id: str
     output_rank: int | str
+    #: Whether the task process is itself the rank, and so has the task loaded.
+    in_place: bool
     #: Whether this is a local run in another shape than the task's, which may lack ``output_rank``.
     resized: bool
     #: Whether each task process is a local run of its own, with its own idea of where files go.
@@ -44,15 +40,10 @@ class FunctionCall:
     """One rank's call of the function. Its two methods are called in order, with ``context`` in force."""
 
     def __init__(self, settings: RankSettings, worker: Worker, storage: Storage) -> None:
-        if settings.has_copies:
-            root, run_id = worker.client.broadcast("started", [settings.locations.root, settings.run_id])
-            settings = replace(settings, locations=Locations(root), run_id=run_id)
         self._worker, self._joins_all = worker, settings.output_rank == "all"
         self._root = _output_rank(settings, worker.place.world_size - 1)
-        self._checkpoints = Checkpoints(storage, settings.locations, settings.keep, worker)
-        self.context: DistributedTrainingContext = worker.context(
-            self._checkpoints, settings.run_id, settings.pretended
-        )
+        self.context = worker.context(storage, settings.pretended)
+        self._checkpoints = checkpoints_of(self.context)
 
     def run(
         self, function: Callable[..., Any], inputs: Mapping[str, Any], ignoring: tuple[type[Exception], ...] = ()

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import DistributedError
 from ..frameworks import portable
-from ..runtime import Worker
+from ..runtime.job import Worker
 from .fingerprints import fingerprint
 from .nested import named_parts, with_parts
 from .output_types import Values

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import DistributedError
-from ..runtime import Worker
+from ..runtime.job import Worker
 from .directories import unite_directories
 from .merging import Part
 from .output_types import Values

@@ -2,7 +2,7 @@
 
 import contextvars
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ..limits import LIMITS
@@ -11,22 +11,6 @@ from ..monitor.history import History
 
 TAB = "Distributed"
 REFRESH_SECONDS = 5.0
-
-
-class HistoryWithTabs(History):
-    """Passes the ranks' tabs on to ``show(name, html)``. If ranks use the same name, the lowest rank's tab wins."""
-
-    def __init__(self, show: Callable[[str, str], None], *, is_shown: bool, head_start: float = 0) -> None:
-        super().__init__(finds_stragglers=is_shown, head_start=head_start)
-        self._show = show
-        self._authors: dict[str, int] = {}
-
-    def made_pages(self, rank: int, html: Mapping[str, str]) -> None:
-        for name, page in html.items():
-            if rank <= self._authors.get(name, rank):
-                self._authors[name] = rank
-                self._show(name, page)
-                self.version += 1
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 from ..checkpoints import layout
 from ..checkpoints.failures import explained
+from ..checkpoints.locations import is_remote
 from ..checkpoints.storage import Storage
 from ..clusters.batch_jobs import BatchJob
 from ..limits import LIMITS
@@ -34,8 +35,7 @@ class BatchPlace:
     @classmethod
     def take(cls, job: BatchJob, call: object, caller: str | None, raw_prefix: str, storage: Storage) -> "BatchPlace":
         """``call`` describes the task and its inputs. ``caller`` is the same for the SDK's own retries of the call."""
-        is_remote = "://" in raw_prefix and not raw_prefix.startswith("file://")
-        base = raw_prefix.rstrip("/") if is_remote else job.folder
+        base = raw_prefix.rstrip("/") if is_remote(raw_prefix) else job.folder
         name = f"{base}/{_FOLDER}/{quote(job.name, safe='')}-{short_hash(repr([call, job.copy]).encode())}"
         with explained(f"keep checkpoints in {base}"):
             for number in itertools.count(1):
@@ -45,7 +45,7 @@ class BatchPlace:
                 if not mark or mark["start"] != job.start or mark["caller"] == caller:
                     break
             run, attempt = (mark["run"], mark["attempt"] + 1) if mark else (secrets.token_hex(8), 0)
-            if not is_remote:
+            if not is_remote(raw_prefix):
                 Path(f"{name}-{number}").mkdir(0o700, parents=True, exist_ok=True)
             storage.write(uri, layout.encode(start=job.start, caller=caller or "", run=run, attempt=attempt))
         return cls(f"{name}-{number}", run, attempt, storage)

@@ -17,6 +17,10 @@ def as_root(given: str) -> str:
     return given.rstrip("/") if "://" in given else os.path.abspath(os.path.expanduser(given))
 
 
+def is_remote(uri: str) -> bool:
+    return "://" in uri and not uri.startswith("file://")
+
+
 @dataclass(frozen=True)
 class Roots:
     """The folders that hold a job's checkpoints, as found by whichever process loads. Each list is newest first."""

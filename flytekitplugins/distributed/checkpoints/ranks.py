@@ -7,25 +7,30 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 
 from ..config import Keep
 from ..context import as_number
 from ..diagnosis.stacks import RETURNED, BarrierName
 from ..errors import DamagedCheckpoint, DistributedError
-from ..job_handles import Checkpoint, Which
 from ..log import logger
-from ..runtime import Worker
+from . import requests as r
 from .answers import Question
-from .catalog import Catalog
+from .catalog import Catalog, Entry
 from .failures import explained
 from .layout import Folder, Labels
 from .locations import Locations
 from .stopwatch import Stopwatch
 from .storage import Storage
 from .transfers import SAVING, Downloads, confirm_visible
+
+if TYPE_CHECKING:
+    from ..runtime.job import Worker
+
+#: Chooses a checkpoint. A number is a step.
+Which = Literal["latest", "best"] | int
 
 
 @dataclass(eq=False)
@@ -38,17 +43,33 @@ class _Files:
     call: str
     is_latest: bool
 
-    def download(self) -> Path:
-        return self.checkpoints.download(self)
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A complete checkpoint: the ``step`` and ``metrics`` it was saved with, and the ``uri`` of its folder of files."""
+
+    step: int
+    uri: str
+    metrics: dict[str, float] = field(compare=False)
+    _files: _Files = field(repr=False, compare=False)
+
+    @property
+    def path(self) -> Path:
+        """A local folder with every rank's files. It is downloaded on first use, once per host."""
+        return self._files.checkpoints.download(self._files)
 
     def export(self) -> str:
-        return self.checkpoints.export(self.folder)
+        """The URI of a lasting copy among the task's outputs, for ``FlyteDirectory(checkpoint.export())``.
+
+        Any ranks may call it, and one copy is made. A stopped attempt, whose result is discarded, makes none.
+        """
+        return self._files.checkpoints.export(self._files.folder)
 
 
 class Checkpoints:
     """Implements the context's checkpoint calls in one rank."""
 
-    def __init__(self, storage: Storage, locations: Locations, keep: Keep, worker: Worker) -> None:
+    def __init__(self, storage: Storage, locations: Locations, keep: Keep, worker: "Worker") -> None:
         self._storage, self._locations, self._keep = storage, locations, keep
         self._worker, self._client, self._place = worker, worker.client, worker.place
         self._downloads = Downloads(storage, worker.folder, worker.place.restart_count)
@@ -73,6 +94,7 @@ class Checkpoints:
         refers_to: Sequence[str] = (),
         call: str = "save_checkpoint",
     ) -> Iterator[Path]:
+        """``refers_to`` has the tags of checkpoints that must stay for as long as this one is among the last."""
         client, decides, background = self._client, self._place.rank == 0, bool(background)
         with client.together():
             if not hasattr(step, "__index__") or (step := operator.index(step)) < 0:
@@ -84,7 +106,7 @@ class Checkpoints:
         with self._stopwatch.timing("saving"), client.busy(), client.together():
             try:
                 # If this fails, no rank enters the user's block, where it might wait for the others in a collective.
-                number = client.request(action="begin", step=step, background=background) if decides else None
+                number = client.request(r.BeginSave(step, background)) if decides else None
                 source = self._worker.folder / SAVING / str(client.broadcast(f"begun checkpoint {step}", number))
                 with explained(f"make a folder for the checkpoint in {source.parent}"):
                     source.mkdir(parents=True, exist_ok=True)
@@ -93,12 +115,11 @@ class Checkpoints:
                 by_rank = client.gather(f"written checkpoint {step}", own)
             except Exception:
                 if decides:
-                    client.request(action="abandon")
+                    client.request(r.AbandonSave())
                 raise
             if decides:
                 held, turned_nan = (sorted(set().union(*each)) for each in zip(*by_rank, strict=True))
-                labels = replace(labels, turned_nan=turned_nan)
-                client.request(action="submit", labels=labels.to_json(), held=held, background=background)
+                client.request(r.SubmitSave(replace(labels, turned_nan=turned_nan), held, background))
             client.gather(f"handed over checkpoint {step}")
             self._stopwatch.step = step
 
@@ -129,7 +150,7 @@ class Checkpoints:
             question = self._question(which)
 
         def find() -> Folder | None:
-            return next((Folder.at(each.uri.rpartition("/")[0]) for each in self._find(question)), None)
+            return next((each._files.folder for each in self._find(question)), None)
 
         argument = "" if which == "latest" else repr(question.value or which)
         client.barrier(BarrierName(f"called load_state({argument})", "call"))
@@ -149,7 +170,7 @@ class Checkpoints:
     def await_saves(self) -> None:
         """Raises the failure of a background save that no call has raised yet."""
         with self._stopwatch.timing("saving"):
-            self._client.request(action="finish")
+            self._client.request(r.AwaitSaves())
 
     def download(self, files: _Files) -> Path:
         with self._stopwatch.timing("loading"), self._busy():
@@ -157,7 +178,7 @@ class Checkpoints:
                 return self._downloads.path(files.folder, files.call)
             except DamagedCheckpoint as damage:
                 if not self._is_forked:
-                    self._client.request(action="damaged", uri=damage.uri, file=damage.file)
+                    self._client.request(r.MarkDamaged(damage.uri, damage.file))
                     # Other ranks may have gone on with this checkpoint's step, so all have to begin again.
                     damage.needs_restart = files.is_latest
                 raise
@@ -166,7 +187,7 @@ class Checkpoints:
         if self._is_forked:
             raise DistributedError("export() was called in a process that a rank has forked. Call it in the rank.")
         with self._stopwatch.timing("saving"), self._busy():
-            return str(self._client.request(action="export", uri=folder.uri))
+            return self._client.request(r.Export(folder))
 
     @property
     def _is_forked(self) -> bool:
@@ -200,28 +221,27 @@ class Checkpoints:
         else:
             found = self._ask(question, call)
         if found and question.kind != "all" and self._place.rank == 0 and not self._is_forked:
-            logger.info("Found the checkpoint of step %d at %s.", found[0][0].step, found[0][0].uri)
+            logger.info("Found the checkpoint of step %d at %s.", found[0].folder.step, found[0].folder.uri)
             if question.kind == "latest":
-                self._client.note_metrics(dict.fromkeys(found[0][1].nan_metrics, math.nan))
+                self._client.note_metrics(dict.fromkeys(found[0].labels.nan_metrics, math.nan))
         checkpoints = []
-        for folder, labels in found:
+        for folder, labels in ((each.folder, each.labels) for each in found):
             self._held.add(files := _Files(self, folder, f"{call}-{folder.name}", question.kind == "latest"))
             checkpoints.append(Checkpoint(folder.step, folder.files, dict(labels.metrics), files))
         return checkpoints
 
-    def _ask(self, question: Question, call: str) -> list[tuple[Folder, Labels]]:
+    def _ask(self, question: Question, call: str) -> list[Entry]:
         def host_0_sees(uri: str) -> bool:
-            return bool(self._client.request(action="sees", uri=uri))
+            return self._client.request(r.FileExists(uri))
 
         with self._stopwatch.timing("loading"), self._client.busy():
-            answer = self._client.request(action="load", question=astuple(question), call=call)
-            found = [(Folder.at(uri), Labels.from_json(labels)) for uri, labels in answer]
-            for folder, _ in found[-1:]:
+            if found := self._client.request(r.FindCheckpoints(question, call)):
+                folder = found[-1].folder
                 confirm_visible(self._storage, folder, folder.manifest, self._place.current_host, host_0_sees)
                 self._stopwatch.step = folder.step
         return found
 
-    def _read_the_store(self, question: Question) -> list[tuple[Folder, Labels]]:
+    def _read_the_store(self, question: Question) -> list[Entry]:
         with explained(f"look for checkpoints in {self._locations.root}"):
             found, catalog = self._locations.find_roots(self._storage), Catalog(self._storage)
             roots = (*found.own, *found.recovered)
@@ -229,7 +249,7 @@ class Checkpoints:
                 entries = [newest] if (newest := catalog.newest(roots)[0]) else []
             else:
                 entries = catalog.finished(catalog.contents(roots).folders)
-        return [(each.folder, each.labels) for each in question.choose(entries, self._keep)]
+        return question.choose(entries, self._keep)
 
 
 def _checked(metrics: Mapping[str, SupportsFloat] | None) -> dict[str, float]:

@@ -8,15 +8,18 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 from ..errors import DistributedError
-from ..monitor.observer import Observer
-from ..runtime import Host
+from ..monitor.history import History
+from . import requests as r
 from .assembly import assemble
 from .layout import Folder, Labels, Manifest
+from .requests import Host
 from .store_threads import StoreThreads
 from .transfers import UNAWAITED_ADVICE, removed
+
+T = TypeVar("T")
 
 #: One is uploaded and one waits. This bounds what the hosts' disks hold.
 _MOST_IN_FLIGHT = 2
@@ -38,20 +41,20 @@ class _Save:
     is_awaited: bool = False
     has_ranks: bool = True
 
-    def ask_all(self, action: str, **arguments: Any) -> Awaitable[list[Any]]:
-        return asyncio.gather(*(host.ask(action=action, save=self.number, **arguments) for host in self.hosts))
+    def ask_all(self, request: r.Request[T]) -> Awaitable[list[T]]:
+        return asyncio.gather(*(host.ask(request) for host in self.hosts))
 
-    async def tell_all(self, action: str, **arguments: Any) -> None:
-        """For an action that does not matter on a host that is lost."""
+    async def tell_all(self, request: r.Request[None]) -> None:
+        """Like :meth:`ask_all`, for a request that does not matter on a host that is lost."""
         with suppress(DistributedError):
-            await self.ask_all(action, **arguments)
+            await self.ask_all(request)
 
 
 class Saves:
     """Takes each checkpoint from "written" to "committed", on the event loop of host 0's task process."""
 
-    def __init__(self, threads: StoreThreads, observer: Observer) -> None:
-        self._threads, self._store, self._observer = threads, threads.store, observer
+    def __init__(self, threads: StoreThreads, history: History) -> None:
+        self._threads, self._store, self._history = threads, threads.store, history
         self._numbers = itertools.count(1)
         #: The save whose files the ranks are writing, and the last one that they have begun.
         self._writing: _Save | None = None
@@ -82,7 +85,7 @@ class Saves:
             raise failure
         begun = self._threads.submit(partial(self._store.begin, step))
         save = self._writing = self._newest = _Save(next(self._numbers), step, hosts, begun)
-        await save.tell_all("make room", spare=[each.number for each in self._in_flight])
+        await save.tell_all(r.MakeRoom([each.number for each in self._in_flight]))
         if not background:
             await _result(begun)  # A store that cannot be written fails the save before the ranks write anything.
         return save.number
@@ -166,17 +169,18 @@ class Saves:
             self._give_up(save)
             self._announce_failure(save, failure)
         # After a restart in place, the ranks read the newest checkpoint from their own host's disk.
-        await save.tell_all("retire", keep_for=folder.uri if folder and save is self._newest else None)
+        await save.tell_all(r.RetireSave(save.number, keep_for=folder if save is self._newest else None))
         del self._in_flight[save]
         self.reconsider()
         return failure
 
     async def _store_files(self, save: _Save) -> Folder:
-        files, shares = assemble([host.name for host in save.hosts], await save.ask_all("list"))
+        listings = await save.ask_all(r.ListFiles(save.number))
+        files, shares = assemble([host.name for host in save.hosts], listings)
         folder = await _result(save.begun)
         await self._confirm_visible(save, folder)
         await self._upload_in_turn(save, folder, shares)
-        await save.ask_all("check")
+        await save.ask_all(r.CheckUnchanged(save.number))
         if lost := self._lost.intersection(save.labels.refers_to):
             raise DistributedError(
                 f"The checkpoint with the trainer's best model, {lost.pop()}, could not be stored, and this one is of "
@@ -184,18 +188,17 @@ class Saves:
                 retryable=True,
             )
         await self._threads.run(lambda: self._store.commit(folder, Manifest(files, save.labels), self._held))
-        self._observer.checkpointed(save.step, folder.files)
+        self._history.checkpointed(save.step, folder.files)
         if not files:
-            self._observer.warned(
+            self._history.warned(
                 "A checkpoint has no files. It counts as a marker of its step, so load_checkpoint() will return it. "
                 f"{UNAWAITED_ADVICE}"
             )
         return folder
 
     async def _confirm_visible(self, save: _Save, folder: Folder) -> None:
-        asked = (host.ask(action="confirm", save=save.number, uri=folder.uri, host=host.name) for host in save.hosts)
         try:
-            await asyncio.gather(*asked)
+            await asyncio.gather(*(host.ask(r.ConfirmVisible(folder, host.name)) for host in save.hosts))
         except DistributedError as error:
             if error.retryable or await self._threads.run(partial(self._store.sees, folder.origin)):
                 raise
@@ -209,11 +212,11 @@ class Saves:
 
         async def upload(host: Host, names: list[str]) -> None:
             try:
-                await host.ask(action="upload", save=save.number, uri=folder.uri, names=names)
+                await host.ask(r.UploadFiles(save.number, folder, names))
             except DistributedError as error:
                 failures.append(DistributedError(f"On {host.name}: {error}", retryable=error.retryable))
                 if len(failures) == 1:  # The other hosts' files are of no use now.
-                    await save.tell_all("interrupt")
+                    await save.tell_all(r.InterruptUpload(save.number))
 
         # Every host has ended its upload before the folder is given up, so that none leaves files behind.
         await asyncio.gather(*map(upload, save.hosts, shares))
@@ -232,7 +235,7 @@ class Saves:
         if save.is_awaited and save.has_ranks:
             return
         text = f"The checkpoint of step {save.step} was not stored. {failure}"
-        self._observer.warned(text)
+        self._history.warned(text)
         if save.has_ranks and not self._failure:
             self._failure = DistributedError(text, retryable=failure.retryable)
 

@@ -1,21 +1,21 @@
 """Answers the ranks' checkpoint requests from one place, so that all ranks get the same answer."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from ..config import Distributed, grace_seconds
 from ..diagnosis.faults import name_some
 from ..errors import DamagedCheckpoint, DistributedError
 from ..log import logger
-from ..monitor.observer import Observer, guarded
-from ..runtime import Host, Service, on_daemon_thread
-from .answers import Answers, Question
+from ..monitor.history import History
+from ..threads import on_daemon_thread
+from . import requests as r
+from .answers import Answers
 from .catalog import Catalog
 from .exports import export
-from .layout import Folder, Labels, Origin
+from .layout import Folder, Origin
 from .locations import Locations
 from .saves import Saves
 from .storage import Storage
@@ -23,8 +23,11 @@ from .store import Store
 from .store_threads import StoreThreads
 
 
-class CheckpointService(Service):
-    """Answers the ranks in host 0's task process. ``new_output`` gives an unused folder among the task's outputs."""
+class CheckpointService:
+    """Makes every decision about the job's checkpoints, on the event loop of host 0's task process.
+
+    ``new_output`` returns an unused folder among the task's outputs, for an export.
+    """
 
     def __init__(
         self,
@@ -32,15 +35,15 @@ class CheckpointService(Service):
         locations: Locations,
         storage: Storage,
         origin: Origin,
-        observer: Observer,
+        history: History,
         new_output: Callable[[], str],
     ) -> None:
-        keep, grace, observer = config.keep_checkpoints, grace_seconds(config), guarded(observer)
+        keep, grace = config.keep_checkpoints, grace_seconds(config)
         self._threads = StoreThreads(
-            lambda clock: Store(locations, replace(storage, clock=clock), origin, keep, grace, observer.warned)
+            lambda clock: Store(locations, replace(storage, clock=clock), origin, keep, grace, history.warned)
         )
         self._store, self._storage, self._new_output = self._threads.store, storage, new_output
-        self._answers, self._saves = Answers(self._store, keep), Saves(self._threads, observer)
+        self._answers, self._saves = Answers(self._store, keep), Saves(self._threads, history)
         #: The copy of each checkpoint that has been exported, by its URI.
         self._exports: dict[str, asyncio.Task[str]] = {}
         self._locations, self._keep, self._origin = locations, keep, origin
@@ -49,61 +52,58 @@ class CheckpointService(Service):
         )
         self._is_closed = False
 
-    async def answer(self, request: Mapping[str, Any], hosts: Callable[[], Sequence[Host]]) -> Any:
+    async def answer(self, request: r.ToService, hosts: Callable[[], Sequence[r.Host]]) -> object:
+        """Answers a rank. ``hosts`` returns those of the running ranks. It is cancelled if the ranks fail meanwhile."""
         match request:
-            case {"action": "load", "question": question, "call": call}:
+            case r.FindCheckpoints(question, call):
                 await self._saves.wait()
-                ask = partial(self._answers.to, Question(*question), call, self._saves.take_failure())
-                return [[each.folder.uri, each.labels.to_json()] for each in await self._threads.run(ask)]
-            case {"action": "sees", "uri": uri}:
+                return await self._threads.run(partial(self._answers.to, question, call, self._saves.take_failure()))
+            case r.FileExists(uri):
                 return await self._threads.run(partial(self._store.sees, uri))
-            case {"action": "damaged", "uri": uri, "file": file}:
-                return await self._set_aside(Folder.at(uri), file)
-            case {"action": "export", "uri": uri}:
-                return await self._export(Folder.at(uri))
-            case {"action": "begin", "step": step, "background": background}:
+            case r.MarkDamaged(uri, file):
+                await self._set_aside(Folder.at(uri), file)
+            case r.Export(folder):
+                return await self._export(folder)
+            case r.BeginSave(step, background):
                 self._threads.submit(self._answers.forget)
                 return await self._saves.begin(step, hosts(), background=background)
-            case {"action": "submit", "labels": labels, "held": held, "background": background}:
+            case r.SubmitSave(labels, held, background):
                 self._threads.submit(self._answers.forget)
-                if self._keep.best in labels["metrics"]:
+                if self._keep.best in labels.metrics:
                     self._answers.doubt_about_best = None
-                return await self._saves.submit(Labels.from_json(labels), held, background=background)
-            case {"action": "abandon"}:
-                return self._saves.abandon()
-            case {"action": "finish"}:
-                await self._saves.wait()
-                if failure := self._saves.take_failure():
-                    raise failure
-                if (doubt := self._answers.doubt_about_best) and not self._store.notice.stopping:
-                    raise DistributedError(
-                        f'The task asked for the "best" checkpoint and got none. {doubt} Correct the name. The best '
-                        "by each of those has been kept."
-                    )
-                return None
-        raise ValueError(f"Unknown checkpoint request {request!r:.200}.")
+                await self._saves.submit(labels, held, background=background)
+            case r.AbandonSave():
+                self._saves.abandon()
+            case r.AwaitSaves():
+                await self._await_saves()
+        return None
 
     def restarting(self) -> None:
+        """The ranks have failed, and new ones are about to start."""
         self._store.notice.go_on()
         self._saves.lose_ranks()
         self._saves.reconsider()
         self._threads.submit(self._answers.forget)
 
     def stopping(self) -> None:
+        """A stop signal has come, and the grace period is running."""
         self._store.notice.stop()
         self._threads.renew_notice()
         self._saves.reconsider()
 
     async def drain(self, cause: str) -> None:
+        """Waits for the uploads that a failed job has left in flight."""
         self._saves.lose_ranks()
         if steps := self._saves.steps_in_flight:
             logger.warning("%s\nThe checkpoint of step %d is still being stored.", cause, steps[-1])
         await self._saves.wait()
 
     async def drain_host(self, name: str) -> None:
+        """Waits for the uploads of a host that is leaving an elastic job."""
         await self._saves.wait_for_host(name)
 
     async def outlook(self, limit: float) -> str:
+        """Returns, within ``limit`` seconds, a sentence that says where another attempt would resume."""
         newest, other_inputs = self._store.newest, list[str]()
         try:
             if newest is None:
@@ -130,6 +130,16 @@ class CheckpointService(Service):
         """Call it when the job has ended. The next attempt then has nothing to wait for."""
         self._is_closed = True
         self._threads.close()
+
+    async def _await_saves(self) -> None:
+        await self._saves.wait()
+        if failure := self._saves.take_failure():
+            raise failure
+        if (doubt := self._answers.doubt_about_best) and not self._store.notice.stopping:
+            raise DistributedError(
+                f'The task asked for the "best" checkpoint and got none. {doubt} Correct the name. The best by each '
+                "of those has been kept."
+            )
 
     def _search(self, limit: float) -> tuple[Folder | None, list[str]]:
         """Returns the newest checkpoint, and the names of the inputs that keep this run from resuming from it."""

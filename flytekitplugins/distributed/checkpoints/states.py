@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -29,13 +29,16 @@ from ..frameworks.torch_state.optimizers import OptimizerEntry
 from ..frameworks.torch_state.reading import ANOTHER_MODEL, ANOTHER_SIZE, Misfit, Reading, StoredEntry, unpickle
 from ..frameworks.torch_state.trees import DTensor, Layout, Leaves, keys_in
 from ..frameworks.torch_state.writing import layout_key, write
-from ..runtime import Worker
 from . import layout
 from .failures import explained
 from .layout import Folder
 from .partial_copy import PartialCopy
+from .requests import MarkDamaged
 from .storage import Storage
 from .transfers import LOADED, SAVING
+
+if TYPE_CHECKING:
+    from ..runtime.job import Worker
 
 _INDEX, _FORMAT = "state.json", 2
 FOR_ELASTIC_STATE = (
@@ -85,7 +88,7 @@ def _entry(name: str, value: Any, state: Mapping[str, Any]) -> StateEntry:
 
 
 @torch.no_grad()  # Otherwise each look at a DTensor's shard goes through autograd.
-def save(state: Mapping[str, Any], folder: Path, worker: Worker, last_good_step: int | None) -> list[str]:
+def save(state: Mapping[str, Any], folder: Path, worker: "Worker", last_good_step: int | None) -> list[str]:
     """Writes the state into ``folder``. Rank 0 gets the names of what could not be loaded at another world size."""
     client, rank, world_size = worker.client, worker.place.rank, worker.place.world_size
     entries, leaves = entries_of(state, world_size), Leaves()
@@ -149,7 +152,7 @@ def refuse_in_an_elastic_job(names: Sequence[str], advice: str = FOR_A_LOADER) -
 
 
 def load(
-    state: Mapping[str, Any], find: Callable[[], Folder | None], storage: Storage, worker: Worker, *, strict: bool
+    state: Mapping[str, Any], find: Callable[[], Folder | None], storage: Storage, worker: "Worker", *, strict: bool
 ) -> int | None:
     """Restores the checkpoint that ``find`` gives. If any rank finds it damaged, all ask ``find`` again."""
     client, place = worker.client, worker.place
@@ -178,7 +181,7 @@ def load(
             break
         # Only now, or else a rank that is slow to ask would get another checkpoint than its peers.
         if damage:
-            client.request(action="damaged", uri=damage.uri, file=damage.file)
+            client.request(MarkDamaged(damage.uri, damage.file))
         client.gather("set a damaged checkpoint aside")
 
     if loading:
@@ -206,7 +209,7 @@ class _Report:
 class _Loading:
     """One rank's load of one checkpoint. Making it fetches and checks the bytes, and changes none of the objects."""
 
-    def __init__(self, entries: Sequence[StateEntry], copy: PartialCopy, folder: Folder, worker: Worker) -> None:
+    def __init__(self, entries: Sequence[StateEntry], copy: PartialCopy, folder: Folder, worker: "Worker") -> None:
         self._entries, self._folder, self._worker = entries, folder, worker
         self._index = index = _read_index(copy, folder)
         self._is_same_size = index["world_size"] == worker.place.world_size

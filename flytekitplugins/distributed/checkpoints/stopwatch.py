@@ -5,15 +5,16 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from ..runtime import Worker
+if TYPE_CHECKING:
+    from ..runtime.job import Worker
 
 
 class Stopwatch:
     """Rank 0's times stand for the job's. A call within another counts once, and one on another thread not at all."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: "Worker") -> None:
         self._worker, self._owner = worker, (os.getpid(), threading.get_ident())
         self._is_running = False
         #: The checkpoint that the running call has saved or found.

@@ -10,8 +10,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fsspec.callbacks import Callback
-
 from ..errors import DistributedError
 from ..limits import LIMITS
 from . import failures
@@ -25,11 +23,19 @@ _PART_BYTES, _PARTS_AT_ONCE = 8 * 2**20, 4
 _MOST_PARTS = 9_000
 
 
+def _plain_filesystem(uri: str) -> Any:
+    import fsspec  # It is slow to import, and a script that saves nothing never needs it.
+
+    protocol = fsspec.utils.get_protocol(uri)
+    return fsspec.filesystem(protocol, **({"auto_mkdir": True} if protocol == "file" else {}))
+
+
 @dataclass(frozen=True)
 class Storage:
-    """File operations with retries, in any process. ``filesystem`` gives the fsspec file system for a URI."""
+    """File operations with retries."""
 
-    filesystem: Callable[[str], Any]
+    #: Gives the fsspec file system for a URI. The default has fsspec's own settings and credentials.
+    filesystem: Callable[[str], Any] = _plain_filesystem
     clock: Clock = field(default_factory=Clock)
     patience: float = field(default_factory=lambda: LIMITS.store_patience)
 
@@ -108,6 +114,8 @@ class Storage:
 
     def upload(self, file: Path, uri: str, on_progress: Callable[[], object] = lambda: None) -> None:
         """An object store calls ``on_progress`` after each part of a large file. If that raises, the upload ends."""
+        from fsspec.callbacks import Callback
+
         options = {"callback": Callback(hooks={"progress": lambda *_, **__: on_progress()})}
 
         def put(fs: Any) -> None:

@@ -2,60 +2,52 @@
 
 import shutil
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..errors import DistributedError
-from ..runtime import HostService, on_daemon_thread
+from ..threads import on_daemon_thread
+from . import requests as r
 from .failures import Clock
-from .folders import Listing
 from .layout import Folder
 from .storage import Storage
 from .transfers import LOADED, SAVING, Upload, confirm_visible
 
 
-def remove_local_files(host_folder: Path, *, has_failed: bool) -> None:
-    """For a job that has ended. After a success its outputs may refer to a downloaded checkpoint."""
-    for name in (SAVING, LOADED) if has_failed else (SAVING,):
-        shutil.rmtree(host_folder / name, ignore_errors=True)
+class Uploader:
+    """Hashes and uploads what one host's ranks have written to ``host_folder``, as the service on host 0 asks."""
 
-
-class Uploader(HostService):
-    """Hashes and uploads what a host's ranks have written, as host 0 asks. A save is known by its number."""
-
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-        #: Both are by the folder that the ranks have written to. One process may stand for several hosts.
-        self._uploads: dict[Path, Upload] = {}
-        self._interrupts: dict[Path, threading.Event] = {}
+    def __init__(self, storage: Storage, host_folder: Path) -> None:
+        self._storage, self._host_folder = storage, host_folder
+        # Both are by the number of the save.
+        self._uploads: dict[int, Upload] = {}
+        self._interrupts: dict[int, threading.Event] = {}
         self._is_closed = False
 
-    async def answer(self, request: Mapping[str, Any], folder: Path) -> Any:
-        source = folder / SAVING / str(int(request["save"]))
+    async def answer(self, request: r.ToUploader) -> object:
         match request:
-            case {"action": "make room", "spare": spare}:
-                return self._remove([each for each in source.parent.glob("*") if each.name not in map(str, spare)])
-            case {"action": "list"}:
-                return await self._list(source)
-            case {"action": "confirm", "uri": uri, "host": host}:
-                stored = Folder.at(uri)
-                return await on_daemon_thread(lambda: confirm_visible(self._storage, stored, stored.origin, host))
-            case {"action": "upload", "uri": uri, "names": names}:
-                interrupt = self._interrupts[source] = threading.Event()
+            case r.MakeRoom(in_flight):
+                _remove({*(self._host_folder / SAVING).glob("*")} - {*map(self._source, in_flight)})
+            case r.ListFiles(save):
+                self._uploads[save] = upload = await on_daemon_thread(partial(Upload, self._source(save)))
+                return upload.files
+            case r.ConfirmVisible(folder, host):
+                await on_daemon_thread(partial(confirm_visible, self._storage, folder, folder.origin, host))
+            case r.UploadFiles(save, folder, names):
+                interrupt = self._interrupts[save] = threading.Event()
                 if self._is_closed:
                     raise DistributedError("The job has ended.", retryable=True)
-                return await on_daemon_thread(partial(self._send, source, Folder.at(uri), names, interrupt))
-            case {"action": "interrupt"}:
-                return self._interrupts.get(source, threading.Event()).set()
-            case {"action": "check"}:
-                return await on_daemon_thread(self._uploads[source].check_unchanged)
-            case {"action": "retire", "keep_for": uri}:
-                return self._retire(source, uri)
-        raise ValueError(f"Unknown request {request!r:.200}.")
+                await on_daemon_thread(partial(self._send, self._uploads[save], folder, names, interrupt))
+            case r.InterruptUpload(save) if save in self._interrupts:
+                self._interrupts[save].set()
+            case r.CheckUnchanged(save):
+                await on_daemon_thread(self._uploads[save].check_unchanged)
+            case r.RetireSave(save, keep_for):
+                self._retire(save, keep_for)
+        return None
 
     def close(self) -> None:
         """Ends the uploads that a stop signal's grace period, or Ctrl-C, has left unfinished."""
@@ -63,28 +55,33 @@ class Uploader(HostService):
         for interrupt in self._interrupts.copy().values():
             interrupt.set()
 
-    async def _list(self, source: Path) -> Listing:
-        self._uploads[source] = upload = await on_daemon_thread(partial(Upload, source))
-        return upload.files
+    def remove_local_files(self, *, has_failed: bool) -> None:
+        """Downloaded checkpoints stay after a success, because the task's outputs may refer to them."""
+        for name in (SAVING, LOADED) if has_failed else (SAVING,):
+            shutil.rmtree(self._host_folder / name, ignore_errors=True)
 
-    def _send(self, source: Path, folder: Folder, names: Collection[str], interrupt: threading.Event) -> None:
+    def _source(self, save: int) -> Path:
+        return self._host_folder / SAVING / str(save)
+
+    def _send(self, upload: Upload, folder: Folder, names: Collection[str], interrupt: threading.Event) -> None:
         def pause(seconds: float = 0) -> None:
             if interrupt.wait(seconds):
                 raise DistributedError("The upload was given up.")
 
-        upload = self._uploads[source]
         upload.send(replace(self._storage, clock=Clock(sleep=pause)), folder, upload.files.keys() & names, pause)
 
-    def _retire(self, source: Path, uri: str | None) -> None:
-        self._uploads.pop(source, None)
-        self._interrupts.pop(source, None)
+    def _retire(self, save: int, keep_for: Folder | None) -> None:
+        self._uploads.pop(save, None)
+        self._interrupts.pop(save, None)
+        source = self._source(save)
         with suppress(OSError):  # The files are only a cache from here on.
-            if uri:
-                source.rename(source.with_name(Folder.at(uri).name))
+            if keep_for:
+                source.rename(source.with_name(keep_for.name))
                 return
-        self._remove([source])
+        _remove([source])
 
-    def _remove(self, folders: list[Path]) -> None:
-        """Removing gigabytes takes a while, which the ranks need not wait for."""
-        for folder in folders:
-            threading.Thread(target=shutil.rmtree, args=[folder, True], name="checkpoints", daemon=True).start()
+
+def _remove(folders: Collection[Path]) -> None:
+    """Removes the folders in the background, since gigabytes take a while."""
+    for folder in folders:
+        threading.Thread(target=shutil.rmtree, args=[folder, True], name="checkpoints", daemon=True).start()

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import rich_click as click
 
-from .. import clusters
+from .. import clusters, job
 from ..config import Distributed
 from ..diagnosis.faults import Kind
 from ..errors import DistributedError
-from ..monitor.history import History
 from ..placement import Placement
-from ..runtime import JobResult, JobSpec, launch, make_plan
+from ..runtime.job import JobSpec
+from ..runtime.plan import make_plan
 from . import checks
 from .checks import Finding
 
@@ -86,15 +86,18 @@ def _examine(placement: Placement, timeout: int, report: _Report) -> None:
         report.add(findings)
         return report.add(checks.names(placement))
 
+    def end(result: job.JobResult) -> None:
+        code = conclude(_findings(result, placement))
+        if result.is_stuck:
+            sys.exit(code)
+        result.close()
+
     if placement.role == "host" and placement.nnodes is None:
         conclude([Finding("skip", "join", "membership is elastic, so the hosts to expect are not known")])
         return
     try:
         with tempfile.TemporaryDirectory(prefix="distributed-") as folder:
-            job = _job(placement, timeout, Path(folder))
-            result = launch(job, History(), lambda stuck: conclude(_findings(stuck, placement)))
-            conclude(_findings(result, placement))
-            result.close()
+            job.run(_job(placement, timeout, Path(folder)), end)
     except DistributedError as error:
         conclude([Finding("FAIL", "join", str(error))])
 
@@ -106,7 +109,6 @@ def _job(placement: Placement, timeout: int, folder: Path) -> JobSpec:
     config = Distributed(nnodes=nnodes, join_timeout=timeout, hang_timeout=timeout + 10)
     planned = make_plan(config, replace(placement, warnings=()), os.environ, simulate=True)
     return JobSpec(
-        config=config,
         plan=planned,
         work=checks.Examination(has_torch, timeout),
         name="doctor",
@@ -116,7 +118,7 @@ def _job(placement: Placement, timeout: int, folder: Path) -> JobSpec:
     )
 
 
-def _findings(result: JobResult, placement: Placement) -> list[Finding]:
+def _findings(result: job.JobResult, placement: Placement) -> list[Finding]:
     if result.verdict is None:
         return [Finding("ok", "join", "all hosts have met"), *(Finding(**found) for found in result.results[0])]
     cause = result.verdict.cause

@@ -8,20 +8,21 @@ import signal
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import psutil
 import rich_click as click
 from click import get_current_context
 from click.core import ParameterSource
 
-from .. import signals
+from .. import job, signals
 from ..adapter.input_hashes import short_hash
+from ..checkpoints.layout import ALL_INPUTS, Origin
+from ..checkpoints.locations import Locations, as_root
 from ..clusters.variables import json_object
 from ..config import Distributed, SageMaker, node_range, seconds
 from ..diagnosis.faults import Kind
@@ -31,8 +32,11 @@ from ..log import logger
 from ..monitor.history import History
 from ..monitor.time_split import tell_time_split
 from ..placement import Placement
-from ..runtime import SHAPE_VARIABLE, JobResult, JobSpec, Plan, enrol, launch, make_plan, to_arguments
-from ..script_work import ScriptWork, plain_storage
+from ..runtime.enrolment import enrol
+from ..runtime.job import JobSpec
+from ..runtime.plan import SHAPE_VARIABLE, Plan, make_plan
+from ..runtime.scripts import to_arguments
+from ..script_work import ScriptWork
 from ..targets.sagemaker.container.failure import base_dir, write_failure
 from ..targets.sagemaker.container.hyperparameters import decode
 from .run_options import spell_out, warn_of_those_without_effect, with_options
@@ -53,20 +57,14 @@ def run(script: str | None, arguments: tuple[str, ...], **options: Any) -> None:
     """
     signals.exit_on_sigterm()
     try:
-        with tempfile.TemporaryDirectory(prefix="distributed-") as folder, ExitStack() as running:
-            history = History()
-            job = _job((script, *arguments) if script else _sagemaker_argv(), options, Path(folder))
-            job = _with_checkpoints(job, history, running)
+        with tempfile.TemporaryDirectory(prefix="distributed-") as folder:
+            spec = _job((script, *arguments) if script else _sagemaker_argv(), options, Path(folder))
             signals.defer_sigterm()  # This process has to live until it has reported the result.
-            result = launch(job, history, _tell)
-            tell_time_split(history.snapshot().attempts)
-            code = _tell(result)
-            result.close()
+            job.run(spec, partial(_exit_with, history := History()), history)
     except (DistributedError, ValueError) as error:
-        code = _fail(str(error), 1)
+        sys.exit(_fail(str(error), 1))
     except KeyboardInterrupt:
-        code = 130
-    sys.exit(code)
+        sys.exit(130)
 
 
 def _sagemaker_argv() -> tuple[str, ...]:
@@ -98,13 +96,14 @@ def _job(argv: tuple[str, ...], options: Options, folder: Path) -> JobSpec:
     if work.kind == "program" and plan.loopback and not plan.in_place and config.framework == "torch":
         work = replace(work, serves_store=find_spec("torch") is not None)
     return JobSpec(
-        config=replace(plan.config, log_ranks=_shown_ranks(options, plan)),
-        plan=plan,
+        plan=replace(plan, config=replace(plan.config, log_ranks=_shown_ranks(options, plan))),
         work=work,
         work_ends_at_exit=True,
         name=name,
         identity=identity if plan.placement.platform == "command line" else "",
         folder=folder,
+        locations=None if config.checkpoint_dir is None else Locations(as_root(os.fspath(config.checkpoint_dir))),
+        origin=_origin(config, work.argv),
         stop_signals=(signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
         logs=Path(options["log_dir"]).absolute() if options["log_dir"] else None,
         keeps_output=bool(options["log_dir"]),
@@ -127,7 +126,7 @@ def _work(argv: tuple[str, ...], options: Options) -> ScriptWork:
         argv, kind = (python, "-u", *(["-m"] if options["module"] else []), *argv), "program"
     variables = {"ROLE_NAME": options["role"], "TORCHELASTIC_RUN_ID": options["rdzv_id"]}
     given = {name: value for name, value in variables.items() if value}
-    return ScriptWork(argv=argv, kind=kind, variables=given, checkpoint_root=None, run_id=secrets.token_hex(8))
+    return ScriptWork(argv=argv, kind=kind, variables=given)
 
 
 def _rendezvous_settings(options: Options) -> dict[str, str]:
@@ -189,25 +188,11 @@ def _read_ranks(option: str, text: str) -> list[int]:
     return [int(each) for each in re.findall(r"[0-9]+", text)]
 
 
-def _with_checkpoints(job: JobSpec, history: History, running: ExitStack) -> JobSpec:
-    if job.config.checkpoint_dir is None:
-        return job
-    from ..checkpoints.layout import ALL_INPUTS, Origin
-    from ..checkpoints.locations import Locations, as_root
-    from ..checkpoints.service import CheckpointService
-    from ..checkpoints.uploader import Uploader
-
-    assert isinstance(job.work, ScriptWork)
-    root, storage, argv = as_root(os.fspath(job.config.checkpoint_dir)), plain_storage(), job.work.argv
-    may_change = [ALL_INPUTS] if isinstance(allowed := job.config.inputs_may_change, bool) else allowed
-    origin = Origin(job.work.run_id, inputs=_inputs_of(argv), may_change=may_change, script=os.path.basename(argv[0]))
-    service = CheckpointService(
-        job.config, Locations(root), storage, origin, history, lambda: f"{root}/exported/{secrets.token_hex(8)}"
+def _origin(config: Distributed, argv: Sequence[str]) -> Origin:
+    may_change = [ALL_INPUTS] if config.inputs_may_change is True else config.inputs_may_change or ()
+    return Origin(
+        secrets.token_hex(8), inputs=_inputs_of(argv), may_change=may_change, script=os.path.basename(argv[0])
     )
-    uploader = Uploader(storage)
-    running.callback(service.close)
-    running.callback(uploader.close)
-    return replace(job, work=replace(job.work, checkpoint_root=root), service=service, host_service=uploader)
 
 
 def _inputs_of(argv: Sequence[str]) -> dict[str, str]:
@@ -228,7 +213,14 @@ def _input_name(option: str) -> str:
     return option.lstrip("-").replace("-", "_")
 
 
-def _tell(result: JobResult) -> int:
+def _exit_with(history: History, result: job.JobResult) -> NoReturn:
+    tell_time_split(history.snapshot().attempts)
+    code = _tell(result)
+    result.close()
+    sys.exit(code)
+
+
+def _tell(result: job.JobResult) -> int:
     if not result.verdict:
         return 0
     text, cause = result.verdict.text, result.verdict.cause

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 
 from flytekit import Deck, FlyteContext, PythonFunctionTask
@@ -9,13 +10,15 @@ from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.context_manager import ExecutionState
 from flytekit.models.literals import Literal, LiteralMap
 
-from ..adapter.calls import TaskCall, refuse_in_a_rank
-from ..adapter.facts import CallFacts
+from ..adapter.calls import refuse_in_a_rank, run_call
+from ..adapter.facts import TaskCall
 from ..adapter.function import RankSettings
 from ..adapter.input_hashes import short_hash
 from ..adapter.reference import Loaded, Reference, refer_to
 from ..checkpoints.locations import Locations, as_root
 from ..config import Distributed, Kubernetes
+from ..diagnosis.verdict import Verdict
+from ..log import logger
 from ..monitor.history import History
 from . import internals
 from .documents import FlytekitPrefix
@@ -35,7 +38,10 @@ def execute(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralM
         from .submit import submit
 
         return submit(task, ctx, inputs)
-    facts = CallFacts(
+    call = _FlytekitCall(
+        task=task,
+        ctx=ctx,
+        literals=inputs,
         name=task.name,
         module=task.task_function.__module__,
         config=config,
@@ -43,60 +49,71 @@ def execute(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralM
         prefix=FlytekitPrefix.of(ctx) if is_registered else None,
         raw_prefix=ctx.file_access.raw_output_prefix,
         folder=Path(ctx.file_access.get_random_local_directory()),
-        has_page=params_of(ctx).enable_deck,
+        has_deck=params_of(ctx).enable_deck,
         asks_for_gpus=any(str(each.gpu or 0) != "0" for each in (task.resources.requests, task.resources.limits)),
         inputs={name: literal.to_flyte_idl() for name, literal in inputs.literals.items()},
         input_hashes={name: _hash(literal) for name, literal in inputs.literals.items()},
     )
-    if (packed := _FlytekitCall(facts, task, ctx, inputs).run()) is None:
+    if (packed := run_call(call)) is None:
         raise IgnoreOutputs("The rank whose value is the task's raised IgnoreOutputs.")
     return unpack(packed)
 
 
+@dataclass(kw_only=True)
 class _FlytekitCall(TaskCall):
     """The parts of a call that go through flytekit's context."""
 
-    rank_imports = f"{__package__}.preload"
+    preload = f"{__package__}.preload"
 
-    def __init__(self, facts: CallFacts, task: Task, ctx: FlyteContext, inputs: LiteralMap) -> None:
-        super().__init__(facts)
-        self._task, self._ctx, self._inputs = task, ctx, inputs
+    task: Task
+    ctx: FlyteContext
+    literals: LiteralMap
 
-    def _work(self, settings: RankSettings, *, in_place: bool) -> TaskWork:
-        reference = Loaded(self._task) if in_place else _reference_to(self._task)
+    def work(self, settings: RankSettings) -> TaskWork:
+        reference = Loaded(self.task) if settings.in_place else _reference_to(self.task)
         return TaskWork(
-            reference=reference, state=FlyteState.of(self._ctx), inputs=pack(self._inputs), settings=settings
+            reference=reference, state=FlyteState.of(self.ctx), inputs=pack(self.literals), settings=settings
         )
 
-    def _default_locations(self) -> Locations:
-        if not (self._facts.prefix and (paths := internals.checkpoint_paths(params_of(self._ctx)))):
-            return Locations(self._new_output_folder())
+    def default_locations(self) -> Locations:
+        if not (self.prefix and (paths := internals.checkpoint_paths(params_of(self.ctx)))):
+            return Locations(self.new_output_folder())
         root, previous = (path and f"{path.rstrip('/')}/{_CHECKPOINTS}" for path in paths)
         assert root
-        return self._facts.prefix.locations(root, previous)
+        return self.prefix.locations(root, previous)
 
-    def _new_output_folder(self) -> str:
-        return as_root(self._ctx.file_access.get_random_remote_directory())
+    def new_output_folder(self) -> str:
+        return as_root(self.ctx.file_access.get_random_remote_directory())
 
-    def _input_text(self, name: str) -> str:
-        return str(self._inputs.literals[name].scalar.primitive.value)
+    def input_text(self, name: str) -> str:
+        return str(self.literals.literals[name].scalar.primitive.value)
 
-    def _show_tab(self, name: str, html: str) -> None:
-        decks = params_of(self._ctx).decks
-        decks[:] = [*(deck for deck in decks if deck.name != name), Deck(name, html, auto_add_to_deck=False)]
+    def show_tab(self, title: str, html: str) -> None:
+        decks = params_of(self.ctx).decks
+        decks[:] = [*(deck for deck in decks if deck.name != title), Deck(title, html, auto_add_to_deck=False)]
 
-    def _live_page(self, history: History) -> AbstractContextManager[None]:
-        return live_deck(history, self._task.name)
+    def live_deck(self, history: History) -> AbstractContextManager[None]:
+        return live_deck(history, self.task.name)
 
-    def _why_one_pod(self) -> str:
-        if not isinstance(self._config.target, Kubernetes):
+    def backend_advice(self) -> str:
+        if not isinstance(self.config.target, Kubernetes):
             return "The connector must be running, and Flyte must be sending this task type to it"
         return (
             "The `pytorch` backend plugin must be enabled in Flyte's task-plugins, with the Kubeflow training operator "
             "installed"
         )
 
-    def _after_success(self, host_folder: Path) -> None:
+    def error_for(self, verdict: Verdict, own: BaseException | None) -> Exception:
+        if isinstance(own, Exception) and verdict.cause.exception:
+            logger.error("%s", verdict.brief)
+            return verdict.annotate(own)
+        error = verdict.to_exception()
+        if verdict.cause.exception and str(error) != verdict.text:
+            # The rebuilt exception shows its traceback itself, but not the exceptions that led to it.
+            logger.error("%s", verdict.text if verdict.cause.exception["chained"] else verdict.brief)
+        return error
+
+    def after_success(self, host_folder: Path) -> None:
         restore_vanished(host_folder)
 
 

@@ -14,7 +14,7 @@ from flytekit.models.literals import LiteralMap
 
 from ..adapter import sources
 from ..config import Distributed
-from ..runtime import inside_rank
+from ..runtime.rank.stop_signal import inside_rank
 from .execution import execute
 from .registration import RegisteredTask
 from .state import params_of, state_of, with_params

@@ -20,12 +20,12 @@ from flytekit.models.literals import LiteralMap
 
 from ..adapter.function import ELSEWHERE, FunctionCall, RankSettings
 from ..adapter.outputs import IGNORED
-from ..adapter.reference import Loaded, Reference
+from ..adapter.reference import Reference
 from ..checkpoints.failures import is_lasting
 from ..context import running_as
 from ..errors import DistributedError
 from ..frameworks.torch import loading_onto_own_gpu
-from ..runtime import Worker
+from ..runtime.job import Worker
 from . import internals
 from .conversions import FlytekitValues, kinds_of
 from .downloads import SharedInputs
@@ -109,7 +109,7 @@ class TaskWork:
             else self.state.mode
         )
         state = state_of(ctx).with_params(mode=mode)
-        in_caller = isinstance(self.reference, Loaded)
+        in_caller = self.settings.in_place
         with (
             FlyteContextManager.with_context(ctx.with_execution_state(state)) as entered,
             nullcontext() if in_caller else outliving_the_rank(worker.folder, first_directory, ctx.file_access),

@@ -17,7 +17,7 @@ from ..adapter import sources
 from ..config import Distributed, Kubernetes, grace_seconds, node_range, seconds
 from ..config.input_fields import check_fields
 from ..config.on_kubernetes import SHORTEST_TTL, TIME_TO_REPORT
-from ..runtime import inside_rank
+from ..runtime.rank.stop_signal import inside_rank
 from . import private_names
 from .process_side import execute
 from .resolver import ConfigResolver

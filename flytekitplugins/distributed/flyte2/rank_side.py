@@ -12,10 +12,10 @@ import flyte
 from flyte.models import RawDataPath, TaskContext
 
 from ..adapter.function import ELSEWHERE, FunctionCall, RankSettings
-from ..adapter.reference import Loaded, Reference
+from ..adapter.reference import Reference
 from ..context import DISTRIBUTED_TRAINING_CONTEXT_KEY, running_as
 from ..errors import DistributedError
-from ..runtime import Worker
+from ..runtime.job import Worker
 from . import private_names
 from .stores import storage_with
 from .typed_values import Flyte2Values, result_of
@@ -57,7 +57,7 @@ class Flyte2Work:
     has_report: bool
 
     def __call__(self, worker: Worker) -> dict[str, str | None] | None:
-        if not isinstance(self.reference, Loaded):
+        if not self.settings.in_place:
             private_names.resume_background_loop()
             flyte.init(storage=self.storage_settings, root_dir=Path.cwd())
         task, storage = self.reference.load(), storage_with(self.storage_settings)

@@ -24,8 +24,8 @@ from rich.text import Text
 
 from .. import log
 from ..limits import LIMITS
+from .guard import DisplayWarning
 from .lines import Lines
-from .observer import DisplayWarning
 from .rank_logs import RankLogs
 from .writer import OutputWriter
 

@@ -12,10 +12,9 @@ from dataclasses import replace
 from ..frameworks.collectives import Arrivals
 from ..log import logger
 from .lateness import Lateness
-from .observer import Observer, Progress
 from .series import Curve, Series, continued
 from .snapshot import LARGEST_STEP, Failure, RankRecord, SavedCheckpoint, Snapshot, State
-from .timeline import Activity, AttemptTimes, Timeline
+from .timeline import Activity, AttemptTimes, Progress, Timeline
 
 #: The metric in which a rank tells how long its own share of a step took, without the wait for its peers.
 WORK_METRIC = "work_seconds"
@@ -34,14 +33,19 @@ _FAILURE_LENGTH = 50_000
 _UNPRINTABLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-class History(Observer):
+class History:
     """The job's record, in host 0's task process. Any thread may take a snapshot. ``version`` counts the events.
 
-    To find stragglers, each rank has to pause for some milliseconds now and then. So only a deck asks for that.
+    A job with a deck gives ``show_tab(title, html)``, which gets the ranks' own tabs. Only such a job looks for
+    stragglers, because each rank has to pause for some milliseconds for that.
     """
 
     def __init__(
-        self, clock: Callable[[], float] = time.monotonic, *, finds_stragglers: bool = False, head_start: float = 0
+        self,
+        clock: Callable[[], float] = time.monotonic,
+        *,
+        show_tab: Callable[[str, str], None] | None = None,
+        head_start: float = 0,
     ) -> None:
         self.version = 0
         #: Where the hosts' log folders are kept.
@@ -60,7 +64,9 @@ class History(Observer):
         self._hosts: tuple[str, ...] = ()
         self._ranks: dict[int, RankRecord] = {}
         self._leader: int | None = None
-        self._finds_stragglers = finds_stragglers
+        self._show_tab = show_tab
+        #: By title, the rank whose tab is shown.
+        self._tab_authors: dict[str, int] = {}
         self._lateness: Lateness | None = None
         self._series: dict[str, Series] = {}
         self._metrics_dropped = False
@@ -81,6 +87,7 @@ class History(Observer):
             self._earlier_curves = {_one_line(name, _NAME_LENGTH): curve for name, curve in curves.items()}
 
     def joining(self, present: int, expected: int) -> None:
+        """Another host has joined."""
         with self._changing():
             self._timeline.joining(present >= expected)
             self._joined = (present, expected)
@@ -88,6 +95,7 @@ class History(Observer):
                 self._state = "joining" if present < expected else "starting"
 
     def started(self, restart: int, hosts: Sequence[str]) -> None:
+        """All ranks are up; ``hosts[rank]`` is where each runs."""
         with self._changing():
             self._timeline.started()
             if restart != self._restart:
@@ -97,9 +105,10 @@ class History(Observer):
                     series.restart()
             self._state, self._restart = "running", restart
             self._hosts = tuple(_one_line(host, _LINE_LENGTH) for host in hosts)
-            self._lateness = Lateness(hosts, self._clock()) if self._finds_stragglers and len(hosts) > 1 else None
+            self._lateness = Lateness(hosts, self._clock()) if self._show_tab and len(hosts) > 1 else None
 
     def progressed(self, rank: int, progress: Progress) -> None:
+        """A rank has called ``report()``."""
         samples = [(step, metrics) for step, metrics in progress.samples if abs(step) <= LARGEST_STEP]
         if not samples:
             return
@@ -119,17 +128,21 @@ class History(Observer):
                     self._record(name, rank, at, value)
 
     def read_clock(self, rank: int, clock: float) -> None:
+        """A rank whose collectives are moving has just sent the time by its host's clock."""
         if self._lateness and self._state == "running":
             self._lateness.read_clock(rank, clock, self._clock())
 
     def wants_arrivals(self) -> bool:
+        """Asked often while the ranks run. After a yes, each of them is asked when it entered its collectives."""
         return self._lateness is not None and self._leader is not None and self._lateness.begin_survey(self._clock())
 
     def arrived(self, rank: int, arrivals: Arrivals) -> None:
+        """A rank has answered that question."""
         if self._lateness:
             self._lateness.add_answer(rank, arrivals, self._leading().pace.per_step or 0)
 
     def printed(self, rank: int, lines: Sequence[str]) -> None:
+        """The latest few of the lines that a rank has written since the last call."""
         # A progress bar redraws itself after a carriage return; only its last state was meant to be seen.
         shown = [_one_line(line.rstrip().rpartition("\r")[2], _LINE_LENGTH) for line in lines[-MAX_LINES:]]
         with self._changing():
@@ -137,17 +150,19 @@ class History(Observer):
             self._ranks[rank] = replace(old, lines=(*old.lines, *shown)[-MAX_LINES:])
 
     def checkpointed(self, step: int, uri: str) -> None:
+        """A checkpoint is stored for all ranks."""
         with self._changing():
             self._checkpoints.append(SavedCheckpoint(self._elapsed(), step, _one_line(uri, 2048)))
             self._checkpoint_count += 1
             self._timeline.checkpointed(step)
 
     def spent(self, activity: Activity, seconds: float, step: int | None) -> None:
+        """Rank 0 has been held up by a checkpoint, that of ``step`` if it has saved or found one."""
         with self._changing():
             self._timeline.spent(activity, seconds, step)
 
     def warned(self, text: str) -> None:
-        """Also logs the warning, unless it repeats one that is on record."""
+        """Records and logs a warning, unless it repeats one that is on record. Any thread may call this."""
         line = _one_line(text, _WARNING_LENGTH)
         with self._changing():
             if line in self._warnings:
@@ -156,7 +171,16 @@ class History(Observer):
                 self._warnings.append(line)
         logger.warning("%s", text)
 
+    def made_pages(self, rank: int, html: Mapping[str, str]) -> None:
+        """A rank has made tabs for the deck, by title. If ranks use the same title, the lowest rank's tab is shown."""
+        for title, page in html.items():
+            if self._show_tab and rank <= self._tab_authors.get(title, rank):
+                self._tab_authors[title] = rank
+                self._show_tab(title, page)
+                self.version += 1
+
     def failed(self, restart: int, rank: int | None, text: str) -> None:
+        """The ranks have failed. The first line of ``text`` is the cause; a traceback or grouped stacks follow."""
         if len(text) > _FAILURE_LENGTH:
             # The cause comes first and a traceback's innermost frame last, so the middle is the part to lose.
             text = f"{text[: _FAILURE_LENGTH // 2]}\n[...]\n{text[-_FAILURE_LENGTH // 2 :]}"
@@ -169,6 +193,7 @@ class History(Observer):
             )
 
     def finished(self, succeeded: bool) -> None:
+        """The job has its verdict."""
         with self._changing():
             self._timeline.finished(succeeded)
             self._state, self._took = "succeeded" if succeeded else "failed", self._elapsed()

@@ -1,14 +1,26 @@
 """Notes what one attempt spends its time on, in host 0's task process. ``time_split`` adds the attempts up."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from .observer import Progress
-
 Activity = Literal["saving", "loading"]
 _MOST_SAVES = 100
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One rank's calls of ``report()`` since its last batch. A batch comes about twice a second."""
+
+    #: How many calls the batch stands for; ``samples`` is thinned to a few of them and includes the last.
+    calls: int
+    #: Seconds from the call before the batch to its last call, by the rank's clock; ``None`` in its first batch.
+    elapsed: float | None
+    #: (step, metrics). Without a step from the caller, the step is the number of calls so far. Values may be NaN.
+    samples: Sequence[tuple[float, Mapping[str, float]]]
+    #: How many seconds ago the rank made its very first call, and its last.
+    ages: tuple[float, float] = (0, 0)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,8 @@
 """Background work on a task process's event loop, watched so that none of it can die in silence."""
 
 import asyncio
-import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class WatchedTasks:
@@ -29,21 +25,6 @@ class WatchedTasks:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             self._on_crash(error)
-
-
-async def on_daemon_thread(call: Callable[[], T]) -> T:
-    """Like ``asyncio.to_thread``, but a call that is blocked on remote storage does not keep the process alive."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        if result.set_running_or_notify_cancel():
-            try:
-                result.set_result(call())
-            except Exception as error:
-                result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(result)
 
 
 async def tick(seconds: float) -> float:

@@ -1,4 +1,4 @@
-"""What a task process asks ``launch()`` to run, what each rank's work is given, and how the job ended."""
+"""What a task process asks to have run, what each rank's work is given, and how the job ended."""
 
 import hashlib
 import itertools
@@ -6,22 +6,24 @@ import json
 import os
 import secrets
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .. import clusters
+from ..checkpoints.layout import Origin
+from ..checkpoints.locations import Locations
+from ..checkpoints.ranks import Checkpoints
+from ..checkpoints.storage import Storage
 from ..config import Distributed
 from ..context import DistributedTrainingContext, context_of
 from ..diagnosis.verdict import Verdict
-from ..frameworks import FRAMEWORKS
 from ..frameworks.devices import GpuShare
-from ..job_handles import CheckpointCalls, Runtime
 from ..placement import Placement, RankPlace
-from .job_service import HostService, Service
 from .plan import Member, Plan
+from .protocol.messages import Run
 from .rank.client import RankClient
 from .secret import SECRET_VARIABLE, secret_in_home
 
@@ -31,6 +33,7 @@ class Worker:
     """What a rank's work is given, in the rank's process: its place in the job and its way to the other ranks."""
 
     place: RankPlace
+    run: Run
     client: RankClient
     #: Shared by the ranks of this host. It outlives the job.
     folder: Path
@@ -41,14 +44,17 @@ class Worker:
     #: What the work leaves to be done after its threads and exit handlers, before the rank counts as finished.
     last_steps: list[Callable[[], object]] = field(default_factory=list)
 
-    def context(
-        self, checkpoints: CheckpointCalls, run_id: str, pretended: Placement | None = None
-    ) -> DistributedTrainingContext:
-        """The context that the user's code gets in this rank."""
-        runtime = Runtime(self.client.report, self.client.should_stop, self.client.warn, checkpoints)
+    def context(self, storage: Storage, pretended: Placement | None = None) -> DistributedTrainingContext:
+        """Makes the context that the user's code gets in this rank. Its checkpoints go through ``storage``."""
+        run = self.run
         self.log_dir.mkdir(parents=True, exist_ok=True)
         return context_of(
-            pretended or self.place, _runtime=runtime, _gpus=self.gpus, run_id=run_id, log_dir=self.log_dir
+            pretended or self.place,
+            run_id=run.id,
+            log_dir=self.log_dir,
+            _client=self.client,
+            _checkpoints=run.locations and Checkpoints(storage, run.locations, run.keep, self),
+            _gpus=self.gpus,
         )
 
 
@@ -70,49 +76,62 @@ class Deadline:
 class JobSpec:
     """What to run. Each of the job's task processes builds its own."""
 
-    config: Distributed
     plan: Plan
     work: Work
+    #: Each member's ranks share a folder in this one.
+    folder: Path
+
+    # How the hosts recognise each other.
     #: Tells this job from others, together with ``identity``. All of its hosts must give the same.
     name: str
     #: By default the scheduler's job id, the master port and the number of jobs that this process has run.
     identity: str = ""
-    #: Gives the random value that the hosts share if the job's key guards ssh logins.
+    #: Returns the random value that the hosts share if the job's key guards ssh logins.
     secret: Callable[[], str] = secret_in_home
-    #: Each member's ranks share a folder in this one.
-    folder: Path
+
+    # The ranks.
+    #: Modules for the fork server to import. None of them may be the user's.
+    preload: tuple[str, ...] = ()
     #: Whether the work includes the threads and exit handlers that it leaves behind, as a script's does.
     work_ends_at_exit: bool = False
     #: Whether the job has asked its platform for GPUs, so that it would be wrong to train without them.
     wants_gpus: bool = False
-    #: Further signals that stop the job as SIGTERM does. This host's ranks then get that signal in its place.
-    stop_signals: tuple[int, ...] = ()
-    #: The log folder of all of this process's hosts. By default each has its own, beside ``folder``'s others.
+    #: Whether every task process needs the results, or only host 0's.
+    share_results: bool = False
+
+    # Checkpoints. Host 0's locations and origin are the job's.
+    storage: Storage = field(default_factory=Storage)
+    #: ``None`` if the job has no place for checkpoints.
+    locations: Locations | None = None
+    origin: Origin = field(default_factory=lambda: Origin(run=secrets.token_hex(8)))
+    #: Returns an unused folder for an exported checkpoint. By default that is beside the checkpoints.
+    new_output: Callable[[], str] | None = None
+
+    # Logs.
+    #: The log folder of all of this process's hosts. By default each has its own, under ``folder``.
     logs: Path | None = None
     #: Whether each rank's output is also written to a file in its host's log folder.
     keeps_output: bool = False
-    #: Modules for the fork server to import. None of them may be the user's.
-    preload: tuple[str, ...] = ()
-    #: Whether every task process needs the results, or only host 0's.
-    share_results: bool = False
-    #: Answers the ranks' requests. Only host 0's is used.
-    service: Service | None = None
-    #: Answers the requests of host 0's service, for each of this process's members.
-    host_service: HostService | None = None
+    #: Where the log folders are uploaded, if anywhere.
+    stored_logs: str | None = None
+    #: The folder in the store for each attempt's curves and times, oldest first and ending with this attempt's.
+    attempts: Sequence[str] = ()
+
+    # Starting and stopping.
     #: Asked on host 0, on a thread, before the first ranks start. Its argument says whether every host has joined.
     #: After a no it is asked again when another host joins.
     may_start: Callable[[bool], bool] | None = None
-    #: Called once on host 0's event loop if a stop signal comes after all ranks have returned, so that the job goes
-    #: on to its result.
-    on_late_stop: Callable[[], None] | None = None
+    #: Further signals that stop the job as SIGTERM does. This host's ranks then get that signal in its place.
+    stop_signals: tuple[int, ...] = ()
     deadline: Deadline | None = None
+    #: Called once on host 0 if a stop signal comes after all ranks have returned. The job then goes on to its result.
+    on_late_stop: Callable[[], None] | None = None
     #: Lets another thread end the ranks at once, as Ctrl-C does for the main one.
     cancellation: "Future[None] | None" = None
 
     @property
-    def has_logins(self) -> bool:
-        """Whether host 0's mpirun reaches the other hosts over ssh."""
-        return FRAMEWORKS[self.config.framework].needs_mpirun and not (self.plan.alone or self.plan.in_place)
+    def config(self) -> Distributed:
+        return self.plan.config
 
     def log_dir(self, host: str) -> Path:
         return log_dir_of(self.folder / host, self.logs)
@@ -129,7 +148,6 @@ class RankSetup:
     placement: Placement
     framework: str
     max_restarts: int
-    in_place: bool
     is_elastic: bool
     loopback: bool
     #: The port for rank 0's framework; 0 is any.
@@ -150,16 +168,13 @@ def make_setup(job: JobSpec, member: Member) -> RankSetup:
     env = {**clusters.without_launcher(os.environ), **member.env}
     if sum(each.ranks for each in plan.members) > 1 and not env.get("OMP_NUM_THREADS"):
         env["OMP_NUM_THREADS"] = "1"  # As torchrun: every rank taking every core stalls them all.
-    # Under an outer launcher rank 0 takes the master port, unless torchrun already listens there.
-    keeps_port = plan.in_place and not plan.alone and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     return RankSetup(
         placement=plan.placement,
         framework=job.config.framework,
         max_restarts=job.config.max_restarts,
-        in_place=plan.in_place,
         is_elastic=plan.membership.is_elastic,
         loopback=plan.loopback,
-        port=plan.placement.master_port if keeps_port else 0,
+        port=plan.framework_port,
         preload=job.preload,
         work_ends_at_exit=job.work_ends_at_exit,
         shrinking=plan.shrinking,
@@ -181,7 +196,7 @@ def make_key(job: JobSpec) -> bytes:
         return secrets.token_bytes(32)
     # All copies of one program call their distributed tasks in the same order, and may use one port for all of them.
     identity = job.identity or [place.job_id, place.master_port, next(_calls)]
-    return shared_key(job.name, identity, job.secret if job.has_logins else None)
+    return shared_key(job.name, identity, job.secret if plan.has_logins else None)
 
 
 def shared_key(name: str, identity: object, find_secret: Callable[[], str] | None) -> bytes:

@@ -1,18 +1,17 @@
-"""``launch()``, in a task process. The process's agents and the coordinator share an event loop on another thread."""
+"""The control thread of a task process, whose event loop runs the agents and, on host 0, the coordinator."""
 
 import asyncio
-import os
 import signal
 import threading
-from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from .. import signals
+from ..checkpoints.service import CheckpointService
+from ..checkpoints.uploader import Uploader
 from ..diagnosis.faults import Kind
-from ..frameworks import FRAMEWORKS
 from ..limits import LIMITS
 from ..log import logger
 from ..monitor.console import Console
@@ -24,117 +23,20 @@ from .host.agent import Agent
 from .host.starters import make_starter
 from .host.starters.starter import HostContext
 from .job import JobSpec, Outcome, make_key
-from .rank.entry import run_in_place
-from .rank.stdio import flush_output
 
 
-class JobResult:
-    """How a job ended, in one task process. The hosts stay connected until :meth:`close`, which must be called."""
+class ControlThread(threading.Thread):
+    """Runs one task process's part of a job. ``uploaders`` has one for each member of the plan, in order."""
 
-    def __init__(self, outcome: Outcome, own_error: BaseException | None, control: "_ControlThread") -> None:
-        #: ``None`` after a success.
-        self.verdict = outcome.verdict
-        #: By rank, what the work returned, if it returned anything.
-        self.results = outcome.results
-        #: False if the coordinator could not be heard, so that the verdict is only this host's view.
-        self.is_agreed = outcome.is_agreed
-        #: What this process raised, if it was itself a rank.
-        self.own_error = own_error
-        #: The first of the job's ``stop_signals`` that this process has had.
-        self.stop_signal = control.stop_signal
-        self._control = control
-
-    def await_release(self) -> bool:
-        """Waits, on another host, until host 0 has closed or is lost. Returns host 0's ``is_result_stored``."""
-        self._control.released.wait()
-        return self._control.agents[0].is_result_stored
-
-    def host_0_answers(self) -> bool:
-        """Whether the coordinator that this host has left or lost is still running the job."""
-        return asyncio.run(self._control.agents[0].coordinator_answers())
-
-    def close(self, *, is_result_stored: bool = True) -> None:
-        """On host 0 this lets the other hosts exit. If ``is_result_stored`` is false, they check the store first."""
-        self._control.close(is_result_stored)
-
-
-def launch(job: JobSpec, history: History, on_stuck: Callable[[JobResult], int]) -> JobResult:
-    """Runs this process's part of a job, and returns when the job has ended and this host's ranks have gone.
-
-    A process that is itself a rank may be stuck in a collective when the job fails, so that it cannot return. Then
-    ``on_stuck`` is called on another thread, and the process exits with the code that it gives.
-    """
-    FRAMEWORKS[job.config.framework].check_installed()
-    _fill_standard_descriptors()
-    control, own_error = _ControlThread(job, history), None
-    passed = () if job.plan.in_place else (*signals.USER_SIGNALS, *job.stop_signals)
-    try:
-        with signals.deferring_sigterm(), signals.listening_for(passed, control.forward_signal):
-            with signals.forwarding_sigterm(control.forward_stop):
-                control.start()
-                cancelled = job.cancellation or Future()
-                signals.wait_for_any(control.outcome, control.own_rank, cancelled)
-            if cancelled.done():
-                raise CancelledError
-            if control.own_rank.done():
-                own_error = _work_in_place(job, control, on_stuck)
-            with signals.forwarding_sigterm(control.forward_stop):
-                signals.wait_for_any(control.outcome)
-                return JobResult(control.outcome.result(), own_error, control)
-    except BaseException as error:  # Also whatever a signal handler raises, such as a test's time limit.
-        control.cancel()
-        if isinstance(error, KeyboardInterrupt | SystemExit):  # flytekit turns Ctrl-C into SystemExit.
-            logger.warning("Interrupted. All ranks have been ended.")
-        raise
-
-
-def _fill_standard_descriptors() -> None:
-    """If one of them is closed, the next socket takes its number, and whatever is printed there breaks the job."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
-
-
-def _work_in_place(
-    job: JobSpec, control: "_ControlThread", on_stuck: Callable[[JobResult], int]
-) -> BaseException | None:
-    """Makes the calling thread the member's rank. Returns what the work raised."""
-    host, variables = control.own_rank.result(), dict(os.environ)
-    has_left_work = threading.Event()
-    # Ensures that one thread reports the result: this one, or the watchdog that ends a stuck rank.
-    reporting = threading.Lock()
-
-    def end_if_stuck() -> None:
-        if control.outcome.exception() or not (outcome := control.outcome.result()).verdict:
-            return
-        if not has_left_work.wait(LIMITS.stuck) and reporting.acquire(blocking=False):
-            code = on_stuck(JobResult(outcome, None, control))
-            flush_output()
-            os._exit(code)
-
-    threading.Thread(target=end_if_stuck, name="distributed-watchdog", daemon=True).start()
-    try:
-        rank, world_size = host.member.index, len(job.plan.membership.names)
-        return run_in_place(host.directory, host.setup, job.work, rank, world_size, has_left_work.set)
-    finally:
-        has_left_work.set()
-        reporting.acquire()
-        # The next task in this process would take the rank's variables for those of an outer launcher.
-        if not job.work_ends_at_exit:
-            for name in os.environ.keys() - variables.keys():
-                del os.environ[name]
-            os.environ.update(variables)
-
-
-class _ControlThread(threading.Thread):
-    """The thread of a task process that runs its agents and, on host 0, the coordinator."""
-
-    def __init__(self, job: JobSpec, history: History) -> None:
+    def __init__(
+        self, job: JobSpec, history: History, service: CheckpointService | None, uploaders: Sequence[Uploader]
+    ) -> None:
         super().__init__(name="distributed-agent", daemon=True)
         self._job, self._history, self._key = job, history, make_key(job)
+        self._service, self._uploaders = service, uploaders
         self.agents: list[Agent] = []
         self.outcome: Future[Outcome] = Future()
-        #: Set when the thread that called ``launch()`` is to do a rank's work.
+        #: Set when the thread that started the job is to do a rank's work.
         self.own_rank: Future[HostContext] = Future()
         self.released = threading.Event()
         self.stop_signal: int | None = None
@@ -153,6 +55,9 @@ class _ControlThread(threading.Thread):
             self.stop_signal = self.stop_signal or number
             self.forward_stop()
         self._call_soon(partial(self._pass_signal, number, stops))
+
+    def coordinator_answers(self) -> bool:
+        return asyncio.run(self.agents[0].coordinator_answers())
 
     def close(self, is_result_stored: bool) -> None:
         self._is_result_stored = is_result_stored
@@ -206,10 +111,11 @@ class _ControlThread(threading.Thread):
         try:
             try:
                 starter_for = partial(make_starter, own_rank=self.own_rank)
-                for member in plan.members:
-                    self.agents.append(Agent(job, self._key, member, console, starter_for))
+                for member, uploader in zip(plan.members, self._uploaders, strict=True):
+                    self.agents.append(Agent(job, self._key, member, uploader, console, starter_for))
                 if plan.leads:
-                    server = CoordinatorServer(job, self._key, self._history, self.agents[0].starter.invite())
+                    invitation = self.agents[0].starter.invite()
+                    server = CoordinatorServer(job, self._key, self._history, self._service, invitation)
                 outcome = await self._run_agents((server.port,) if server else plan.ports)
             finally:
                 await asyncio.to_thread(console.finish)
@@ -238,9 +144,9 @@ class _ControlThread(threading.Thread):
         if failed.is_agreed:
             await self.agents[0].drained.wait()
             return self.agents[0].outlook
-        if not self._job.service or failed.verdict.cause.kind is Kind.STOPPED:  # The job may go on without this host.
+        if not self._service or failed.verdict.cause.kind is Kind.STOPPED:  # The job may go on without this host.
             return ""
-        return await self._job.service.outlook(LIMITS.hurried_outlook if self._job.plan.in_place else LIMITS.outlook)
+        return await self._service.outlook(LIMITS.hurried_outlook if self._job.plan.in_place else LIMITS.outlook)
 
     async def _run_agents(self, ports: tuple[int, ...]) -> Outcome:
         running = [asyncio.create_task(agent.run(ports)) for agent in self.agents]

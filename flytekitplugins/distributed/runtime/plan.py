@@ -29,6 +29,8 @@ class Member:
     ranks: int
     gpus: Gpus = field(default_factory=Gpus)
     env: Mapping[str, str] = field(default_factory=dict)
+    #: For a member that is a rank, the number that the outer launcher has given its host.
+    node: int | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Plan:
     #: Where the coordinator is, and the ports of which it takes the first free one.
     address: str = LOOPBACK
     ports: tuple[int, ...] = (0,)
+    #: The port on which rank 0's framework listens; 0 is any.
+    framework_port: int = 0
     #: Whether all traffic stays on this machine.
     loopback: bool = True
     #: Whether a local run has another shape than the task asks for.
@@ -91,8 +95,18 @@ class Plan:
         return len(self.members) == len(self.membership.names)
 
     @property
+    def spans_hosts(self) -> bool:
+        """Whether the job has several task processes, each of which starts its own host's ranks."""
+        return not (self.alone or self.in_place)
+
+    @property
+    def has_logins(self) -> bool:
+        """Whether host 0's mpirun reaches the other hosts over ssh."""
+        return self.spans_hosts and FRAMEWORKS[self.config.framework].needs_mpirun
+
+    @property
     def liveness(self) -> Liveness:
-        return Liveness(seconds(self.config.host_timeout), has_heartbeats=not (self.alone or self.in_place))
+        return Liveness(seconds(self.config.host_timeout), has_heartbeats=self.spans_hosts)
 
 
 def make_plan(config: Distributed, placement: Placement, env: Mapping[str, str], *, simulate: bool) -> Plan:
@@ -241,11 +255,13 @@ def _as_rank(config: Distributed, placement: Placement, env: Mapping[str, str]) 
     return Plan(
         config=replace(_for_a_given_rank(config), hang_timeout=config.hang_timeout if world > 1 else None),
         placement=placement,
-        members=(Member(rank, placement.current_host, 1, gpus),),
+        members=(Member(rank, placement.current_host, 1, gpus, node=placement.node_rank),),
         membership=Membership(tuple(f"rank {index}" for index in range(world))),
         in_place=True,
         address=address if rank else LOOPBACK,
         ports=tuple(range(first, first + _SPARE_PORTS)) if world > 1 else (0,),
+        # torchrun already listens on the master port if it serves the store itself.
+        framework_port=placement.master_port if world > 1 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True" else 0,
         loopback=world == 1 or address in (LOOPBACK, "localhost"),
         warnings=tuple(_signs_of_too_few(config, placement, gpus)) if ranks == "auto" else (),
     )

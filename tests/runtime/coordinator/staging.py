@@ -2,10 +2,9 @@
 
 from flytekitplugins.distributed.config import Distributed
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
-from flytekitplugins.distributed.diagnosis.stacks import BarrierName
+from flytekitplugins.distributed.diagnosis.stacks import RETURNED, BarrierName
 from flytekitplugins.distributed.monitor.history import History
-from flytekitplugins.distributed.monitor.observer import Progress
-from flytekitplugins.distributed.runtime import RETURNED
+from flytekitplugins.distributed.monitor.timeline import Progress
 from flytekitplugins.distributed.runtime.coordinator.effects import Send
 from flytekitplugins.distributed.runtime.coordinator.logic import Coordinator
 from flytekitplugins.distributed.runtime.plan import Membership
@@ -24,7 +23,7 @@ class Stage:
         config = Distributed(nnodes=f"{fewest}:{hosts}" if fewest else hosts, nproc_per_node=1, **options)
         self.hosts, self.history = range(hosts), History()
         membership = Membership(tuple(f"h{index}" for index in self.hosts), fewest)
-        self.coordinator = Coordinator(config, membership, self.history, asks_to_start=asks_to_start)
+        self.coordinator = Coordinator(config, membership, self.history, m.Run(), asks_to_start=asks_to_start)
         self._inboxes = {host: [] for host in self.hosts}
         #: The effects other than messages.
         self.effects = []

@@ -2,6 +2,7 @@
 
 import pytest
 
+from flytekitplugins.distributed.checkpoints.requests import AwaitSaves
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
 from flytekitplugins.distributed.runtime.coordinator.effects import AskToStart, Departing, Restarting, Stopping
 from flytekitplugins.distributed.runtime.protocol import messages as m
@@ -81,7 +82,7 @@ def test_leave_to_start_that_comes_too_late_starts_nothing(event):
 def test_the_services_reply_reaches_only_the_rank_that_asked_and_only_in_its_own_round():
     stage = Stage(max_restarts=1).start()
     for _ in range(2):
-        stage.say(1, m.Request(7, {}))
+        stage.say(1, m.ServiceRequest(7, AwaitSaves()))
     early, late = stage.effects
     stage.apply(stage.coordinator.reply(early, m.Reply(7, "early")))
     stage.fail(0)

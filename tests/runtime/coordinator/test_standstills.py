@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from flytekitplugins.distributed.diagnosis.faults import Kind
+from flytekitplugins.distributed.diagnosis.stacks import RETURNED
 from flytekitplugins.distributed.frameworks.collectives import Collective, CollectiveRecord, GroupRecord
-from flytekitplugins.distributed.runtime import RETURNED
 from flytekitplugins.distributed.runtime.protocol import messages as m
 from tests.runtime.coordinator.staging import Stage
 

@@ -1,16 +1,16 @@
 import pytest
 
-from flytekitplugins.distributed.adapter.ending import ForCaller
+from flytekitplugins.distributed.job import JobResult
 
 
 @pytest.fixture
 def verdicts(monkeypatch):
     """Those of the local runs that the test makes."""
-    seen, finish = [], ForCaller.finish
+    seen, close = [], JobResult.close
 
-    def spy(self, result, rank):
+    def spy(result):
         seen.append(result.verdict)
-        return finish(self, result, rank)
+        close(result)
 
-    monkeypatch.setattr(ForCaller, "finish", spy)
+    monkeypatch.setattr(JobResult, "close", spy)
     return seen

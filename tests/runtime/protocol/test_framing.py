@@ -7,9 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flytekitplugins.distributed import DistributedError
+from flytekitplugins.distributed import DistributedError, Keep
+from flytekitplugins.distributed.checkpoints import requests
+from flytekitplugins.distributed.checkpoints.answers import Question
+from flytekitplugins.distributed.checkpoints.catalog import Entry, State
+from flytekitplugins.distributed.checkpoints.layout import Folder, Labels
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
-from flytekitplugins.distributed.monitor.observer import Progress
+from flytekitplugins.distributed.monitor.timeline import Progress
 from flytekitplugins.distributed.runtime.protocol import framing
 from flytekitplugins.distributed.runtime.protocol import messages as m
 from flytekitplugins.distributed.runtime.rank.reports import Reports
@@ -102,3 +106,13 @@ def test_a_batch_of_reports_is_small_even_and_keeps_rare_metrics():
     assert 16 <= len(steps) <= 33 and 40_000 < steps[len(steps) // 2] < 60_000
     assert (123, {"accuracy": 0.9}) in batch.samples
     assert reports.take() is None
+
+
+def test_a_checkpoint_request_and_its_answer_keep_their_types():
+    labels = Labels({"loss": math.inf}, "best", ["earlier"], ["accuracy"])
+    submit = m.ServiceRequest(1, requests.SubmitSave(labels, ["/a/\udcff"], background=True))
+    assert round_trip(submit) == submit
+    entry = Entry(Folder.at("/a/\udcff/000001000001-step-3-0123abcd"), State.WHOLE, labels, 5, Keep(every=5))
+    listing = {"\udcff": {"size": 1, "sha256": "0"}}
+    for request, answer in [(requests.FindCheckpoints(Question(), "call"), [entry]), (requests.ListFiles(1), listing)]:
+        assert request.read_answer(framing.decode(framing.encode(m.Reply(1, answer)), m.ToCoordinator).value) == answer

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 
 from ...clusters.network import is_loopback
 from ...placement import LOOPBACK
-from ..protocol.messages import Assignment, MpiHost, Peer
+from ..protocol.messages import Assignment, MpiHost, Peer, Run
 
 #: Tells a host from the others. Under an outer launcher each rank is a member, so several members share one.
 _HostKey = tuple[str, int | None]
 
 
-def assign(ranks: Sequence[tuple[Peer, int]]) -> Assignment:
+def assign(run: Run, ranks: Sequence[tuple[Peer, int]]) -> Assignment:
     """``ranks`` has the member and the reserved port of each rank, in order."""
     peers = [peer for peer, _ in ranks]
     addresses = _addresses(peers)
@@ -19,6 +19,7 @@ def assign(ranks: Sequence[tuple[Peer, int]]) -> Assignment:
     numbers: dict[tuple[_HostKey, tuple[str, ...]], int] = {}
     views = {peer: (numbers.setdefault((_key(peer), peer.gpus), len(numbers)), len(peer.gpus)) for peer in peers}
     return Assignment(
+        run=run,
         hosts=[(key[0], address, folders[key]) for key, address in addresses.items()],
         ranks=[(positions[_key(peer)], port) for peer, port in ranks],
         gpus=[views[peer] for peer in peers] if any(peer.gpus for peer in views) else [],

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..protocol.messages import Peer, Reply, Request, ToAgent
+from ..protocol.messages import Peer, Reply, ServiceRequest, ToAgent
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,18 @@ class AskToStart:
 
 @dataclass(frozen=True)
 class AskService:
-    """Put a rank's request to the job's service, and give the answer to ``Coordinator.reply``."""
+    """Put a rank's request to the checkpoint service, and give the answer to ``Coordinator.reply``."""
 
     restart: int
     rank: int
-    request: Request
+    request: ServiceRequest
     #: By rank, the member that runs it.
     peers: Mapping[int, Peer]
 
 
 @dataclass(frozen=True)
 class HostReplied:
-    """A host has answered a request of the job's service."""
+    """A host has answered a request of the checkpoint service."""
 
     reply: Reply
 
@@ -54,7 +54,7 @@ class Restarting:
 
 @dataclass(frozen=True)
 class Departing:
-    """A member has been dismissed. Call ``Coordinator.let_go`` once the job's service needs nothing more of it."""
+    """A member has been dismissed. Call ``Coordinator.let_go`` once the checkpoint service needs nothing more of it."""
 
     peer: Peer
 

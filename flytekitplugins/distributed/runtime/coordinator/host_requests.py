@@ -1,4 +1,4 @@
-"""The requests that the job's service makes of the hosts' task processes, from sending each to its reply."""
+"""The requests that the checkpoint service makes of the hosts' task processes, from sending each to its reply."""
 
 import asyncio
 import itertools
@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from ...errors import ClusterError, DistributedError
-from ..job_service import Host
-from ..protocol.messages import Peer, Reply, Request
+from ...checkpoints.requests import Host, ToUploader
+from ...errors import ClusterError
+from ..protocol.messages import Peer, Reply, UploaderRequest
 from .assignment import first_member_of_each_host
 from .effects import Send
 
@@ -33,17 +33,15 @@ class HostRequests:
             if not (reply.done() or self._can_be_asked(peer)):
                 reply.set_result(None)
 
-    async def _ask(self, peer: Peer, /, **body: Any) -> Any:
+    async def _ask(self, peer: Peer, body: ToUploader) -> Any:
         number, reply = next(self._ids), None
         if self._can_be_asked(peer):
             self._open[number] = peer, asyncio.Future()
             try:
-                self._send(Send([peer.index], Request(number, body)))
+                self._send(Send([peer.index], UploaderRequest(number, body)))
                 reply = await self._open[number][1]
             finally:
                 del self._open[number]
         if reply is None:
             raise ClusterError(f"{peer.host} has left the job.", retryable=True)
-        if reply.error is not None:
-            raise DistributedError(reply.error, retryable=reply.retryable)
-        return reply.value
+        return reply.result()

@@ -8,7 +8,7 @@ from ...diagnosis.faults import Fault, Kind, of_deadline, of_lost_host, of_stop
 from ...diagnosis.policy import Recovery, recovery
 from ...diagnosis.verdict import Verdict, decide
 from ...log import logger
-from ...monitor.observer import Observer
+from ...monitor.history import History
 from ..job import Outcome
 from ..plan import Membership
 from ..protocol import messages as m
@@ -25,12 +25,13 @@ class Coordinator:
         self,
         config: Distributed,
         membership: Membership,
-        observer: Observer,
+        history: History,
+        run: m.Run,
         *,
         asks_to_start: bool = False,
         shares_results: bool = False,
     ) -> None:
-        self._config, self._membership, self._observer = config, membership, observer
+        self._config, self._membership, self._history, self._run = config, membership, history, run
         self._asks_to_start, self._shares_results = asks_to_start, shares_results
         self._admission = Admission(membership, seconds(config.join_timeout))
         self._peers = self._admission.peers
@@ -147,9 +148,9 @@ class Coordinator:
 
     def _join(self, join: m.Join) -> None:
         self._admission.add(join.peer, self._now + join.patience)
-        self._observer.joining(len(self._peers), len(self._membership.names))
+        self._history.joining(len(self._peers), len(self._membership.names))
         for warning in join.warnings:
-            self._observer.warned(warning)
+            self._history.warned(warning)
         if join.fault:
             self._finish(Outcome(decide([join.fault])))
         elif self._round is None:
@@ -177,7 +178,7 @@ class Coordinator:
             self._start(0)
 
     def _start(self, restart: int) -> None:
-        self._round = Round(restart, self._config, self._observer, self._send_to_ranks, self._now)
+        self._round = Round(restart, self._config, self._run, self._history, self._send_to_ranks, self._now)
         for index in self._away:
             self._round.set_away(index, True)
         self._has_announced_stop = False
@@ -190,7 +191,7 @@ class Coordinator:
     def _hear_rank(self, peer: m.Peer, message: m.FromRank) -> None:
         if self._round is None or message.restart != self._round.restart:
             return
-        if isinstance(message.event, m.Request):
+        if isinstance(message.event, m.ServiceRequest):
             self._effects.append(AskService(message.restart, message.rank, message.event, self._round.peers))
         else:
             self._round.handle(peer, message.rank, message.event)
@@ -259,7 +260,7 @@ class Coordinator:
             logger.info("Restarting the ranks %s.", purpose)
         else:
             self._restarts_spent += 1
-            self._observer.failed(failed.restart, verdict.cause.rank, verdict.text)
+            self._history.failed(failed.restart, verdict.cause.rank, verdict.text)
             logger.warning("%s\nRestart %d of %d.", verdict.text, self._restarts_spent, most)
         while self._leaving:
             if self._is_member(peer := self._leaving.pop()):
@@ -274,8 +275,8 @@ class Coordinator:
         self.is_finished, verdict = True, outcome.verdict
         self._has_succeeded = verdict is None
         if verdict:
-            self._observer.failed(self._round.restart if self._round else 0, verdict.cause.rank, verdict.text)
-        self._observer.finished(verdict is None)
+            self._history.failed(self._round.restart if self._round else 0, verdict.cause.rank, verdict.text)
+        self._history.finished(verdict is None)
         with_results = {index for index in self._peers if index == 0 or self._shares_results}
         self._send(with_results, m.Finished(verdict, dict(outcome.results)))
         self._send(self._peers.keys() - with_results, m.Finished(verdict, {}))

@@ -11,7 +11,7 @@ from ...diagnosis.faults import Fault, Kind, name_ranks, of_join_timeout, of_sto
 from ...diagnosis.stacks import RETURNED, BarrierName, Whereabouts
 from ...limits import LIMITS
 from ...log import logger
-from ...monitor.observer import Observer
+from ...monitor.history import History
 from ..job import Outcome
 from ..protocol import messages as m
 from .assignment import assign
@@ -42,7 +42,13 @@ class Round:
     """One round, in the coordinator. It hears the ranks and the time, and gives its orders to ``send``."""
 
     def __init__(
-        self, restart: int, config: Distributed, observer: Observer, send: Callable[[m.ToRanks], None], now: float
+        self,
+        restart: int,
+        config: Distributed,
+        run: m.Run,
+        history: History,
+        send: Callable[[m.ToRanks], None],
+        now: float,
     ) -> None:
         self.restart = restart
         self.phase = RoundPhase.STARTING
@@ -50,7 +56,7 @@ class Round:
         self.signalled: set[m.Peer | None] = set()
         #: By rank, the member that runs it.
         self.peers: dict[int, m.Peer] = {}
-        self._config, self._observer, self._send = config, observer, send
+        self._config, self._run, self._history, self._send = config, run, history, send
         #: The coordinator's clock, and this round's own, which stands still while it waits for a member that is away.
         self._real_now = self._now = self._began = now
         #: The members that have been away since before any stop signal. Each may turn out to be the cause.
@@ -93,27 +99,27 @@ class Round:
                 self.fail(Fault(kind=Kind.RETIRED, summary="made way for a new host", rank=rank, host=peer.host))
             case m.Reported():
                 self._watchdog.saw_progress(event.progress, self._now)
-                self._observer.progressed(rank, event.progress)
+                self._history.progressed(rank, event.progress)
             case m.Printed():
                 self._watchdog.saw_life(self._now)
                 self._evidence.add_lines(rank, event.lines)
-                self._observer.printed(rank, event.lines)
+                self._history.printed(rank, event.lines)
             case m.Pulse():
                 self._watchdog.saw_life(self._now)
                 self._standstills.remove(rank)
-                self._observer.read_clock(rank, event.clock)
+                self._history.read_clock(rank, event.clock)
             case m.Standstill():
                 self._standstills.add(rank, event, self._now)
             case m.Arrived():
-                self._observer.arrived(rank, event.arrivals)
+                self._history.arrived(rank, event.arrivals)
             case m.Busy():
                 self._watchdog.set_busy(rank, event.is_busy, self._now)
             case m.Spent():
-                self._observer.spent(event.activity, event.seconds, event.step)
+                self._history.spent(event.activity, event.seconds, event.step)
             case m.Warned():
-                self._observer.warned(event.text)
+                self._history.warned(event.text)
             case m.Pages():
-                self._observer.made_pages(rank, event.html)
+                self._history.made_pages(rank, event.html)
             case m.AtBarrier():
                 self._arrive_at_barrier(rank, event)
             case m.LeftBarrier():
@@ -216,8 +222,8 @@ class Round:
         self.phase, self.peers = RoundPhase.RUNNING, {rank: self.peers[rank] for rank in ranks}
         self._hosts, self._barrier = [peer.host for peer in self.peers.values()], Barrier(world_size)
         self._watchdog.begin(self._now)
-        self._send(m.ToRanks(assign([(self.peers[rank], self._ready[rank].port) for rank in ranks])))
-        self._observer.started(self.restart, self._hosts)
+        self._send(m.ToRanks(assign(self._run, [(self.peers[rank], self._ready[rank].port) for rank in ranks])))
+        self._history.started(self.restart, self._hosts)
 
     def _arrive_at_barrier(self, rank: int, arrival: m.AtBarrier) -> None:
         for order in self._barrier.arrive(rank, arrival):
@@ -253,7 +259,7 @@ class Round:
             self._stacks = None
         elif not self._watchdog.is_quiet(self._now, are_ranks_waiting=self._are_ranks_waiting):
             self._stacks = None
-            if self._observer.wants_arrivals():
+            if self._history.wants_arrivals():
                 self._send(m.ToRanks(m.SendArrivals()))
         elif (by_rank := self._collect_stacks()) is not None:
             self._watchdog.logged_silence()

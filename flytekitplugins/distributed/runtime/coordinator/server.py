@@ -5,15 +5,16 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from ...checkpoints.service import CheckpointService
 from ...config import grace_seconds
 from ...diagnosis.exceptions import capture, of_bug
 from ...diagnosis.faults import Fault, Kind
 from ...errors import DistributedError
 from ...limits import LIMITS
-from ...monitor.observer import Observer, guarded
-from ..background import WatchedTasks, on_daemon_thread, tick
+from ...monitor.history import History
+from ...threads import on_daemon_thread
+from ..background import WatchedTasks, tick
 from ..job import JobSpec
-from ..job_service import reply_to
 from ..protocol import handshake
 from ..protocol import messages as m
 from ..protocol.framing import Channel, Closed, Garbled, encode
@@ -29,12 +30,15 @@ _TICK_SECONDS = 0.1
 class CoordinatorServer:
     """Lives on the event loop of host 0's task process. It feeds the coordinator and carries out its effects."""
 
-    def __init__(self, job: JobSpec, key: bytes, observer: Observer, invitation: m.Invitation) -> None:
-        self._job, self._key, self._invitation = job, key, invitation
+    def __init__(
+        self, job: JobSpec, key: bytes, history: History, service: CheckpointService | None, invitation: m.Invitation
+    ) -> None:
+        self._job, self._key, self._service, self._invitation = job, key, service, invitation
         self._coordinator = Coordinator(
-            job.plan.config,
+            job.config,
             job.plan.membership,
-            guarded(observer),
+            history,
+            m.Run(job.origin.run, job.locations, job.config.keep_checkpoints),
             asks_to_start=job.may_start is not None,
             shares_results=job.share_results,
         )
@@ -42,7 +46,7 @@ class CoordinatorServer:
         #: Those that answer the requests of the ranks that are running.
         self._answering = WatchedTasks(self._crash)
         self._host_requests = HostRequests(self._send, self._coordinator.can_be_asked)
-        self._grace, self._drain_ends = grace_seconds(job.plan.config), float("inf")
+        self._grace, self._drain_ends = grace_seconds(job.config), float("inf")
         self._members = Members(self._coordinator, job.plan.membership, job.plan.liveness)
         self._listener = Listener(job.plan, key, self._tasks, self._serve)
         self.port = self._listener.port
@@ -59,14 +63,14 @@ class CoordinatorServer:
         self._answering.cancel()
         # An outer launcher kills all ranks soon after one has died, and the verdict has to be stored before that.
         has_no_time = self._job.plan.in_place and cause.kind in (Kind.KILLED, Kind.CLUSTER)
-        if self._job.service and not has_no_time:
+        if self._service and not has_no_time:
             # What hangs may be the very upload that would be waited for.
             self._end_drain_within(self._grace if cause.kind is Kind.HUNG else LIMITS.checkpoint)
-            draining = self._tasks.start(self._job.service.drain(cause.headline))
+            draining = self._tasks.start(self._service.drain(cause.headline))
             while not draining.done() and time.monotonic() < self._drain_ends:
                 await asyncio.wait([draining], timeout=_TICK_SECONDS)
         limit = LIMITS.hurried_outlook if has_no_time else LIMITS.outlook
-        outlook = await self._job.service.outlook(limit) if self._job.service else ""
+        outlook = await self._service.outlook(limit) if self._service else ""
         self._apply([Send(self._members.indices, m.Drained(outlook))])
         return outlook
 
@@ -122,7 +126,7 @@ class CoordinatorServer:
                 deadline = None
 
     def _apply(self, effects: list[Effect]) -> None:
-        service = self._job.service
+        service = self._service
         for effect in effects:
             match effect:
                 case Send():
@@ -166,11 +170,11 @@ class CoordinatorServer:
             self._apply(self._coordinator.hear_whether_to_start(may_start))
 
     async def _let_go(self, peer: m.Peer) -> None:
-        if self._job.service:
-            await self._job.service.drain_host(peer.host)
+        if self._service:
+            await self._service.drain_host(peer.host)
         self._apply(self._coordinator.let_go(peer))
 
     async def _ask_service(self, asked: AskService) -> None:
-        assert self._job.service
-        answer = self._job.service.answer(asked.request.body, lambda: self._host_requests.hosts(asked.peers.values()))
-        self._apply(self._coordinator.reply(asked, await reply_to(asked.request.id, answer)))
+        assert self._service
+        answer = self._service.answer(asked.request.body, lambda: self._host_requests.hosts(asked.peers.values()))
+        self._apply(self._coordinator.reply(asked, await m.Reply.of(asked.request.id, answer)))

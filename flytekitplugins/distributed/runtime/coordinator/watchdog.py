@@ -4,7 +4,7 @@ from collections import Counter
 
 from ...diagnosis.faults import Fault, Kind
 from ...limits import LIMITS
-from ...monitor.observer import Progress
+from ...monitor.timeline import Progress
 
 #: A silence is long if it has lasted this many of the job's steps.
 _STEPS = 10

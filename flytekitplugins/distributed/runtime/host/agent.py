@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
+from ...checkpoints.uploader import Uploader
 from ...config import grace_seconds, seconds
 from ...diagnosis.exceptions import capture, of_bug
 from ...diagnosis.faults import Fault, Kind, of_join_timeout, of_loopback_master, of_lost_host, of_stop
@@ -19,9 +20,9 @@ from ...frameworks import devices
 from ...limits import LIMITS
 from ...log import logger
 from ...monitor.console import Console
-from ..background import WatchedTasks, on_daemon_thread
+from ...threads import on_daemon_thread
+from ..background import WatchedTasks
 from ..job import JobSpec, Outcome, make_setup
-from ..job_service import reply_to
 from ..plan import Member
 from ..protocol import messages as m
 from ..protocol.framing import Channel, Closed
@@ -36,9 +37,15 @@ class Agent:
     """Carries out the coordinator's orders for one member, on the event loop of that member's task process."""
 
     def __init__(
-        self, job: JobSpec, key: bytes, member: Member, console: Console, make_starter: Callable[[HostContext], Starter]
+        self,
+        job: JobSpec,
+        key: bytes,
+        member: Member,
+        uploader: Uploader,
+        console: Console,
+        make_starter: Callable[[HostContext], Starter],
     ) -> None:
-        self._job, self._member, self._console = job, member, console
+        self._job, self._member, self._uploader, self._console = job, member, uploader, console
         #: The coordinator's orders, and this host's own verdict if it cannot hear the coordinator.
         self._inbox: asyncio.Queue[m.ToAgent | Fault] = asyncio.Queue()
         self._tasks = WatchedTasks(self._crash)
@@ -129,7 +136,7 @@ class Agent:
             at = "" if self._host_0 == job.plan.address else f" at {job.plan.address}"
             unreached = f"{self._host_0} could not be reached{at} ({obstacle})"
             late = of_loopback_master(unreached) if patience < limit else of_join_timeout(unreached, limit)
-            may_lack_secret = job.has_logins and job.secret is secret_in_home and not late.advice
+            may_lack_secret = job.plan.has_logins and job.secret is secret_in_home and not late.advice
             self._give_up(replace(late, advice=ADVICE) if may_lack_secret else late)
             return
         except ClusterError as error:
@@ -146,7 +153,7 @@ class Agent:
         peer = m.Peer(
             index=member.index,
             host=member.host,
-            node=job.plan.placement.node_rank if job.plan.in_place else None,
+            node=member.node,
             ranks=member.ranks,
             folder=str(job.folder / member.host),
             own_address=own,
@@ -239,7 +246,7 @@ class Agent:
     def _deliver(self, message: m.ToAgent) -> None:
         """Deals with the messages that may also come after the job's outcome, and queues the rest."""
         match message:
-            case m.Request():
+            case m.UploaderRequest():
                 self._tasks.start(self._answer(message))
             case m.Drained():
                 self.outlook = message.outlook
@@ -251,10 +258,8 @@ class Agent:
             case _:
                 self._inbox.put_nowait(message)
 
-    async def _answer(self, request: m.Request) -> None:
-        assert self._job.host_service
-        answer = self._job.host_service.answer(request.body, self._job.folder / self._member.host)
-        self._uplink.send(await reply_to(request.id, answer))
+    async def _answer(self, request: m.UploaderRequest) -> None:
+        self._uplink.send(await m.Reply.of(request.id, self._uploader.answer(request.body)))
 
     @property
     def _host_0(self) -> str:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from ...checkpoints.requests import BeginSave
 from ...diagnosis.exits import of_exit
 from ...diagnosis.faults import Fault, Kind, name_ranks
 from ...diagnosis.stacks import format_stack, parse_faulthandler
@@ -50,8 +51,8 @@ class WorkerGroup:
         self._cleaning_up: set[int] = set()
         #: The ranks whose connection has closed. One that is still running has replaced its program with ``exec``.
         self._detached: set[int] = set()
-        #: The ranks that have left work to the job's service, such as a save. Only they can wait for its end.
-        self._requesters: set[int] = set()
+        #: The ranks that have begun a background save. If one skips its exit handlers, nothing waits for the upload.
+        self._background_savers: set[int] = set()
         self._is_ending = False
 
     @property
@@ -83,8 +84,8 @@ class WorkerGroup:
                 continue
             if isinstance(event, m.Stack):
                 self._without_stack.discard(rank)
-            elif isinstance(event, m.Request) and event.body.get("background"):
-                self._requesters.add(rank)
+            elif isinstance(event, m.ServiceRequest) and isinstance(event.body, BeginSave) and event.body.background:
+                self._background_savers.add(rank)
             elif isinstance(event, m.Failed):
                 await self._send_last_lines()
             self._send(m.FromRank(self.restart, rank, event))
@@ -176,7 +177,7 @@ class WorkerGroup:
         if code == -signal.SIGABRT:
             await asyncio.sleep(LIMITS.console)  # Native code prints why it aborts, and the console has to read that.
         await self._send_last_lines()
-        if code == 0 and self._runs_script and rank not in self._requesters:  # It ended with os._exit() or exec.
+        if code == 0 and self._runs_script and rank not in self._background_savers:  # It ended with os._exit() or exec.
             self._report(rank, m.Done(None))
             return
         self._report(rank, m.Failed(of_exit(code, self._read_trace(rank), self._console.recent(rank))))

@@ -13,7 +13,7 @@ from .session import Liveness
 
 T = TypeVar("T")
 
-PROTOCOL = 5
+PROTOCOL = 6
 _HANDSHAKE_BYTES = 4096
 #: The most that Linux takes for TCP_KEEPCNT.
 _MOST_PROBES = 127

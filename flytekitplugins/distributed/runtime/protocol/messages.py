@@ -4,15 +4,21 @@ A rank never talks to the coordinator directly. Its host's agent wraps what it s
 ``ToRanks`` for it. A ``restart`` field is the number of restarts so far. It shows which messages are stale.
 """
 
+import traceback
+from collections.abc import Awaitable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from ...checkpoints.locations import Locations
+from ...checkpoints.requests import ToService, ToUploader
+from ...config import Keep
 from ...diagnosis.faults import Fault
 from ...diagnosis.stacks import BarrierName
 from ...diagnosis.verdict import Verdict
+from ...errors import DistributedError
 from ...frameworks.collectives import Arrivals, CollectiveRecord
-from ...monitor.observer import Progress
+from ...monitor.timeline import Progress
 
 Count = Annotated[int, Meta(ge=0)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -62,6 +68,15 @@ class Peer(Struct, frozen=True, eq=False, kw_only=True):
     mpi: MpiAccess | None = None
     #: The ids of the GPUs that its ranks see and can use.
     gpus: tuple[str, ...] = ()
+
+
+class Run(Struct, frozen=True):
+    """What all ranks take from host 0. The other hosts may have drawn another id, or another temporary folder."""
+
+    id: str = ""
+    #: ``None`` if the job has no place for checkpoints.
+    locations: Locations | None = None
+    keep: Keep = Keep()
 
 
 class MpiHost(Struct, frozen=True):
@@ -188,11 +203,11 @@ class LeftBarrier(Message):
     reason: str
 
 
-class Request(Message):
-    """A rank's question for the job's service on host 0, or the service's for a host. ``Reply`` has the same id."""
+class ServiceRequest(Message):
+    """A rank's request to the checkpoint service on host 0. The ``Reply`` has the same id."""
 
     id: Count
-    body: dict[str, Any]
+    body: ToService
 
 
 class Signalled(Message):
@@ -263,7 +278,7 @@ RankEvent = (
     | Pages
     | AtBarrier
     | LeftBarrier
-    | Request
+    | ServiceRequest
     | Signalled
     | StopCalls
     | Stack
@@ -282,6 +297,7 @@ RankEvent = (
 class Assignment(Message):
     """All ranks are ready, and this is where each one runs."""
 
+    run: Run
     #: The name, the address and the shared folder of each host.
     hosts: list[tuple[str, str, str]]
     #: For each rank, its host's position in ``hosts`` and its reserved port.
@@ -299,12 +315,27 @@ class PassedBarrier(Message):
 
 
 class Reply(Message):
-    """The answer to a ``Request``."""
+    """The answer to a ``ServiceRequest`` or an ``UploaderRequest``."""
 
     id: Count
     value: Any = None
     error: str | None = None
     retryable: bool = False
+
+    @classmethod
+    async def of(cls, request_id: int, answer: Awaitable[object]) -> "Reply":
+        try:
+            return cls(request_id, await answer)
+        except DistributedError as error:
+            return cls(request_id, error=str(error), retryable=error.retryable)
+        except Exception:
+            return cls(request_id, error=f"A task process failed to answer a request:\n{traceback.format_exc()}")
+
+    def result(self) -> Any:
+        """Returns the value, or raises the error."""
+        if self.error is not None:
+            raise DistributedError(self.error, retryable=self.retryable)
+        return self.value
 
 
 class Stop(Message):
@@ -420,6 +451,13 @@ class ToRanks(Message):
     but: Count | None = None
 
 
+class UploaderRequest(Message):
+    """The checkpoint service's request to the host's uploader. The ``Reply`` has the same id."""
+
+    id: Count
+    body: ToUploader
+
+
 class Dismissed(Message):
     """The host has had a stop signal, and the elastic job goes on without it. It may exit after ``Drained``."""
 
@@ -445,7 +483,7 @@ class Released(Message):
     is_result_stored: bool
 
 
-ToAgent = Heartbeat | Waiting | Start | ToRanks | Request | Dismissed | Finished | Drained | Released
+ToAgent = Heartbeat | Waiting | Start | ToRanks | UploaderRequest | Dismissed | Finished | Drained | Released
 
 
 # Within a host, over Unix sockets.

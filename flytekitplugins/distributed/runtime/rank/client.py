@@ -12,12 +12,13 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
+from ...checkpoints.requests import Request, ToService
 from ...diagnosis.exceptions import capture, of_bug
 from ...diagnosis.faults import Fault
 from ...diagnosis.stacks import RETURNED, BarrierName, format_stack
-from ...errors import DistributedError, PeerError
+from ...errors import PeerError
 from ...frameworks.collectives import Recorder
 from ...limits import LIMITS
 from ...signals import is_caught
@@ -26,6 +27,8 @@ from ..protocol.framing import BlockingChannel, Closed
 from .motion import Motion
 from .reports import Reports
 from .stop_signal import has_users_handler
+
+T = TypeVar("T")
 
 _MOST_NAN_METRICS = 64
 
@@ -117,20 +120,18 @@ class RankClient:
         finally:
             self._send(m.Busy(False))
 
-    def request(self, **body: Any) -> Any:
-        """Asks the job's service on host 0, and waits for its answer. No other rank takes part."""
+    def request(self, request: Request[T]) -> T:
+        """Asks the checkpoint service on host 0, and waits for its answer. No other rank takes part."""
         number = next(self._request_ids)
         replies = self._requests[number] = queue.SimpleQueue()
         try:
-            self._send(m.Request(number, body))
+            self._send(m.ServiceRequest(number, cast(ToService, request)))
             reply = None if self._has_ended else replies.get()
         finally:
             del self._requests[number]
         if reply is None:
             raise Ended
-        if reply.error is not None:
-            raise DistributedError(reply.error, retryable=reply.retryable)
-        return reply.value
+        return request.read_answer(reply.result())
 
     def barrier(self, name: BarrierName) -> None:
         """Waits for all ranks. The job fails if they come under different names."""

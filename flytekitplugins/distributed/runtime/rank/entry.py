@@ -47,7 +47,7 @@ def run_forked(directory: RunDirectory, number: int, world_size: int, restart: i
     trace = os.open(directory.trace(number), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
     faulthandler.enable(trace)
     faulthandler.register(STACK_SIGNAL, trace, all_threads=False)  # Reading a thread that is running can crash.
-    rank, pid = Rank(channel, directory, setup, number, world_size, restart), os.getpid()
+    rank, pid = ForkedRank(channel, directory, setup, number, world_size, restart), os.getpid()
 
     # Python runs this after the threads and exit handlers of the user's code, which may still need the process group.
     @atexit.register
@@ -68,11 +68,13 @@ def run_in_place(
 ) -> BaseException | None:
     """Runs in a task process that is itself a rank. Returns what was raised, which is ``Ended`` if a peer failed."""
     try:
-        rank = Rank(_connect(directory, number, 0), directory, setup, number, world_size, 0)
+        rank = InPlaceRank(_connect(directory, number, 0), directory, setup, number, world_size, 0)
     except Closed:  # The job has already failed.
         return None
     try:
         rank.work(lambda: work)
+        if isinstance(rank.error, KeyboardInterrupt):
+            raise rank.error
         on_return()
         return rank.report()
     finally:
@@ -111,7 +113,7 @@ class Rank:
         self._framework: Framework | None = None
         self._last_steps: list[Callable[[], object]] = []
         self._result: Any = None
-        self._error: BaseException | None = None
+        self.error: BaseException | None = None
         self._has_succeeded = False
         self._cleanup = ExitStack()
         self._cleanup.callback(self._client.close)
@@ -125,53 +127,50 @@ class Rank:
         except BaseException as error:
             if os.getpid() != pid:  # The work has forked, and the child has run out of it.
                 os._exit(capture(error).exit_code if getattr(error, "code", 1) else 0)
-            if self._setup.in_place and isinstance(error, KeyboardInterrupt):
-                raise
-            self._error = error
-        return self._error is None
+            self.error = error
+        return self.error is None
 
     def report(self) -> BaseException | None:
         """Sends the result or the error, and waits for the job's end. Returns an exception unless the job succeeded."""
         stdio.flush_output()
-        if self._error is None:
+        if self.error is None:
             try:
                 for step in self._last_steps:
                     step()
-                # A script that leaves on a stop signal has to close its sockets, or its peers stay in their collective.
-                is_script = self._setup.work_ends_at_exit and not self._setup.in_place
-                self._client.finish(Done(self._result), leaves_if_stopped=is_script)
+                self._send_result()
             except (Ended, Exception) as error:  # The result may be too large to send.
-                self._error = error
-        if self._error is not None and not isinstance(self._error, Ended):
-            fault = self._describe(self._error)
+                self.error = error
+        if self.error is not None and not isinstance(self.error, Ended):
+            fault = self._describe(self.error)
             record = self._recorder.read(has_failed=True) if fault.kind is Kind.COLLECTIVE else None
             with suppress(Ended):
                 self._client.finish(Failed(fault, record))
-        self._has_succeeded = self._error is None
-        return self._error
+        self._has_succeeded = self.error is None
+        return self.error
 
     def close(self) -> None:
-        # After a failure, leaving the group could wait for a peer that has gone. A lone rank has no such peer, and its
-        # process may go on to other tasks.
-        may_leave = self._has_succeeded or self._world_size == 1
-        # A script that ran in the task process itself has its threads and exit handlers still to come.
-        is_still_needed = self._setup.in_place and self._setup.work_ends_at_exit
         with self._cleanup:
-            if self._framework and may_leave and not is_still_needed:
-                self._framework.finish()
-            elif self._framework and not may_leave:
+            if self._framework is None:
+                return
+            # After a failure, leaving the group could wait for a peer that has gone. A lone rank has no such peer, and
+            # its process may go on to other tasks.
+            if self._has_succeeded or self._world_size == 1:
+                self._leave_group(self._framework)
+            else:
                 self._framework.abandon()
-        if self._error and not self._setup.in_place:
-            # The error's frames hold some of them, and Python's exit may drop what those have buffered.
-            stdio.flush_open_files()
-            _skip_native_destructors()
+
+    def _send_result(self) -> None:
+        self._client.finish(Done(self._result))
+
+    def _leave_group(self, framework: Framework) -> None:
+        framework.finish()
 
     def _describe(self, error: BaseException) -> Fault:
-        has_terminal = self._setup.in_place and self._world_size == 1
         fault = of_shrunk_run(capture(error), self._setup.shrinking)
-        if isinstance(error, DamagedCheckpoint) and error.needs_restart and not self._setup.in_place:
-            fault = replace(fault, needs_restart=True)
-        return of_breakpoint(fault) if type(error).__name__ == "BdbQuit" and not has_terminal else fault
+        return of_breakpoint(fault) if type(error).__name__ == "BdbQuit" and not self._has_terminal() else fault
+
+    def _has_terminal(self) -> bool:
+        return False
 
     def _join(self) -> Worker:
         """Waits for the other ranks, and connects the framework to them."""
@@ -198,4 +197,34 @@ class Rank:
         # A framework may have set a handler of its own, as JAX does.
         self._cleanup.enter_context(surviving_sigterm(client.wakeup_fd))
         log_dir = log_dir_of(folder, setup.logs)
-        return Worker(place, client, folder, log_dir, gpus, setup.is_elastic, self._last_steps)
+        return Worker(place, assignment.run, client, folder, log_dir, gpus, setup.is_elastic, self._last_steps)
+
+
+class ForkedRank(Rank):
+    """A rank that a supervisor has forked. Its process ends with the round, and can be started again."""
+
+    def close(self) -> None:
+        super().close()
+        if self.error:
+            # The error's frames keep files open, and Python's exit may drop what those have buffered.
+            stdio.flush_open_files()
+            _skip_native_destructors()
+
+    def _send_result(self) -> None:
+        # A script that leaves on a stop signal has to close its sockets, or its peers stay in their collective.
+        self._client.finish(Done(self._result), leaves_if_stopped=self._setup.work_ends_at_exit)
+
+    def _describe(self, error: BaseException) -> Fault:
+        needs_restart = isinstance(error, DamagedCheckpoint) and error.needs_restart
+        return replace(super()._describe(error), needs_restart=needs_restart)
+
+
+class InPlaceRank(Rank):
+    """A task process that is itself a rank. The process belongs to its caller, and goes on after the work."""
+
+    def _leave_group(self, framework: Framework) -> None:
+        if not self._setup.work_ends_at_exit:  # A script's threads and exit handlers are still to come.
+            framework.finish()
+
+    def _has_terminal(self) -> bool:
+        return self._world_size == 1

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ...monitor.history import MAX_METRICS, WORK_METRIC
-from ...monitor.observer import Progress
+from ...monitor.timeline import Progress
 
 _MOST_SAMPLES = 32
 _MOST_METRIC_SETS = 64

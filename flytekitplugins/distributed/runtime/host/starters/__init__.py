@@ -12,7 +12,7 @@ from .starter import HostContext, Starter
 
 
 def make_starter(host: HostContext, own_rank: "Future[HostContext]") -> Starter:
-    """If the task process is itself a rank, its starter resolves ``own_rank`` to have ``launch()`` begin the work."""
+    """In a task process that is itself a rank, the starter resolves ``own_rank``, and the caller does the work."""
     if host.job.plan.in_place:
         return InPlaceStarter(host, own_rank)
     if host.job.plan.membership.is_elastic:

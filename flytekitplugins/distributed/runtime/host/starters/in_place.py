@@ -7,7 +7,7 @@ from .starter import HostContext, Starter
 
 
 class InPlaceStarter(Starter):
-    """Wakes the thread that called ``launch()``, in the task process."""
+    """Wakes the thread that started the job, in the task process."""
 
     def __init__(self, host: HostContext, own_rank: "Future[HostContext]") -> None:
         super().__init__(host)
