@@ -5,7 +5,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 from . import clusters, job
 from .checkpoints.locations import Locations
 from .checkpoints.storage import Storage
+from .concurrency import start_thread
 from .config import Distributed, Keep
 from .context import checkpoints_of, get_context, log_report, running_as
 from .log import logger
@@ -71,14 +72,15 @@ def _lent_worker(config: Distributed) -> Iterator[Worker]:
         if result.verdict:
             raise result.verdict.to_exception()
 
-    with tempfile.TemporaryDirectory(prefix="distributed-") as folder, ThreadPoolExecutor(1) as thread:
+    with tempfile.TemporaryDirectory(prefix="distributed-") as folder:
         plan, locations = plan_in_process(config, clusters.local(), os.environ), Locations(f"{folder}/checkpoints")
         spec = JobSpec(plan=plan, work=work, folder=Path(folder), name="fake_context", locations=locations)
-        ended = thread.submit(job.run, spec, end)
+        ended = start_thread(lambda: job.run(spec, end))
         try:
             wait(list[Future[Any]]([lent, ended]), return_when=FIRST_COMPLETED)
             if lent.done():
                 yield lent.result()
         finally:
             returned.set()
+            wait([ended])
         ended.result()

@@ -17,6 +17,7 @@ from typing import TypeVar
 from . import signals
 from .checkpoints.service import CheckpointService
 from .checkpoints.uploader import Uploader
+from .concurrency import start_thread
 from .frameworks import FRAMEWORKS
 from .limits import LIMITS
 from .log import logger
@@ -179,7 +180,7 @@ def _work_as_rank(job: JobSpec, control: ControlThread, finish: Callable[[JobRes
             flush_output()
             os._exit(code)
 
-    threading.Thread(target=exit_if_stuck, name="distributed-watchdog", daemon=True).start()
+    start_thread(exit_if_stuck)
     try:
         rank, world_size = host.member.index, len(job.plan.membership.names)
         return run_in_place(host.directory, host.setup, job.work, rank, world_size, has_left_work.set)

@@ -17,8 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from flytekitplugins.distributed import DistributedError, Keep
-from flytekitplugins.distributed.checkpoints import folders
+from flytekitplugins.distributed import DistributedError, Keep, concurrency
 from flytekitplugins.distributed.checkpoints.answers import Answers, Question
 from flytekitplugins.distributed.checkpoints.catalog import Catalog
 from flytekitplugins.distributed.checkpoints.layout import Labels, Manifest
@@ -412,7 +411,7 @@ def run_sequences(seeds, base, tmp_path, fs, steps=STEPS):
 @pytest.fixture(autouse=True)
 def one_call_at_a_time(monkeypatch):
     """So that a seed decides which call meets the fault."""
-    monkeypatch.setattr(folders, "_AT_ONCE", 1)
+    monkeypatch.setattr(concurrency, "_AT_ONCE", 1)
 
 
 @pytest.mark.parametrize("first", range(FIRST, FIRST + ON_A_FOLDER, BATCH))

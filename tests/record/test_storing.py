@@ -14,7 +14,7 @@ from flytekitplugins.distributed.monitor.time_split import KEPT, split_time
 from flytekitplugins.distributed.monitor.timeline import Progress
 from flytekitplugins.distributed.record.attempts import AttemptRecord
 from flytekitplugins.distributed.record.log_folders import LogFolder
-from flytekitplugins.distributed.record.periodic import Periodic
+from flytekitplugins.distributed.record.periodic import RepeatedUpload
 from tests.rigs.commands import write
 from tests.rigs.processes import wait_until
 
@@ -121,7 +121,7 @@ def test_only_changed_files_are_uploaded_and_one_that_was_refused_is_tried_again
 def test_a_store_that_keeps_failing_costs_one_warning(time_limits, capsys):
     time_limits(first_record=0.001)
     calls = []
-    periodic = Periodic(lambda: calls.append(1) or 1 / 0, "The logs")
+    periodic = RepeatedUpload(lambda: calls.append(1) or 1 / 0, "The logs")
     wait_until(lambda: len(calls) > 2, "three tries")
     periodic.wait(60)
     assert capsys.readouterr().err.count("The logs may be incomplete (ZeroDivisionError") == 1
@@ -141,6 +141,6 @@ def test_a_ranks_files_stay_within_their_size_and_end_with_its_last_line(tmp_pat
 def test_the_wait_for_a_stalled_upload_ends_when_the_result_becomes_urgent(time_limits, capsys):
     time_limits(last_record=0.01)
     may_end, answers = threading.Event(), iter([False, True])
-    Periodic(may_end.wait, "The logs").wait(3600, unless=lambda: next(answers))
+    RepeatedUpload(may_end.wait, "The logs").wait(3600, unless=lambda: next(answers))
     may_end.set()
     assert "did not take all of it in time" in capsys.readouterr().err

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from ..checkpoints import folders
 from ..checkpoints.failures import explained
+from ..concurrency import in_parallel
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..runtime.job import Worker
@@ -222,7 +223,7 @@ class _Union:
                 return folders.describe(Path(scratch, "file"))
 
         names = [name for name in self._sizes(folder) if name in clashes] if clashes else []
-        return dict(zip(names, folders.in_parallel(describe, names), strict=True))
+        return dict(zip(names, in_parallel(describe, names), strict=True))
 
     def _plan(self, number: int, listings: dict[int, folders.Listing], described: Mapping[str, folders.Listing]) -> Any:
         """Returns the directory's URI and each (source, its file, the stored name), or ``None`` if it is whole."""
@@ -274,7 +275,7 @@ class _Union:
                 storage.copy(own[uri], uri)
 
         storage.make_folder(target)
-        folders.in_parallel(transfer, [uri for uri, source in own.items() if uri != source])
+        in_parallel(transfer, [uri for uri, source in own.items() if uri != source])
 
 
 def _merged(by_rank: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

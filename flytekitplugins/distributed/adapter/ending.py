@@ -6,10 +6,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
+from functools import partial
 from typing import NoReturn
 
 from .. import signals
 from ..checkpoints.failures import explained, is_lasting
+from ..concurrency import start_thread
 from ..diagnosis.faults import Fault, Kind, of_lost_host
 from ..diagnosis.verdict import Verdict, decide
 from ..errors import DistributedError
@@ -99,9 +102,7 @@ class ForBackend:
         verdict = result.verdict
         if verdict:
             # On a thread, because a log that nobody reads must not keep the error from being stored.
-            logging = threading.Thread(target=logger.error, args=["%s", verdict.text_with_last_lines], daemon=True)
-            logging.start()
-            logging.join(LIMITS.log_stall)
+            wait([start_thread(partial(logger.error, "%s", verdict.text_with_last_lines))], LIMITS.log_stall)
         try:
             if verdict and (self._index == 0 or not result.is_agreed):
                 # If the coordinator did not decide on the stop, it concerns this host alone: the signal came before
@@ -121,18 +122,16 @@ class ForBackend:
     def _leave(self, verdict: Verdict, steps_aside: bool, host_0_answers: Callable[[], bool]) -> int:
         turn = LIMITS.turn * min(self._index, _MOST_TURNS)
         prefix = self._prefix.hurried(LIMITS.store_error if self._index else LIMITS.store_error_on_host_0)
-        codes: list[int] = []
 
-        def leave() -> None:
+        def leave() -> int:
             try:
-                codes.append(self._leave_in_turn(prefix, verdict, turn, steps_aside, host_0_answers))
+                return self._leave_in_turn(prefix, verdict, turn, steps_aside, host_0_answers)
             except Exception as error:
                 logger.error("The error could not be stored in %s: %s", prefix.uri, error)
+                return 1
 
-        # On a thread, because the store's client can take minutes to give up.
-        (leaving := threading.Thread(target=leave, daemon=True)).start()
-        leaving.join(LIMITS.store_error + turn if self._index else None)
-        return codes[0] if codes else 1
+        leaving = start_thread(leave)  # The store's client can take minutes to give up.
+        return leaving.result() if wait([leaving], LIMITS.store_error + turn if self._index else None).done else 1
 
     def _leave_in_turn(
         self, prefix: Prefix, verdict: Verdict, turn: float, steps_aside: bool, host_0_answers: Callable[[], bool]

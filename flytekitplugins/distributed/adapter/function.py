@@ -1,14 +1,13 @@
 """What a rank does around the task's function, between its SDK's conversions of the inputs and of the outputs."""
 
 import asyncio
-import contextvars
 import inspect
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from ..checkpoints.storage import Storage
+from ..concurrency import start_thread
 from ..context import checkpoints_of
 from ..errors import ClusterError
 from ..frameworks import portable
@@ -90,6 +89,5 @@ def _awaited(value: Any) -> Any:
     except RuntimeError:
         pass
     else:  # This is the caller's own process, under its loop.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(contextvars.copy_context().run, asyncio.run, value).result()
+        return start_thread(lambda: asyncio.run(value)).result()
     return asyncio.run(value)

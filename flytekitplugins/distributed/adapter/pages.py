@@ -1,10 +1,11 @@
 """A task's page, which is a deck or a report, in host 0's task process: the ranks' tabs, and keeping it up to date."""
 
-import contextvars
-import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
+from itertools import chain, repeat
 
+from ..concurrency import Periodic
 from ..limits import LIMITS
 from ..log import logger
 from ..monitor.history import History
@@ -16,31 +17,20 @@ REFRESH_SECONDS = 5.0
 @contextmanager
 def publishing(history: History, publish: Callable[[], object], noun: str, place: object) -> Iterator[None]:
     """Calls ``publish`` on a thread whenever the history has changed, and once more at the end of the block."""
-    done, has_warned = threading.Event(), threading.Event()
+    published: int | None = None
 
-    def try_to_publish() -> bool:
-        try:
+    def publish_if_changed() -> None:
+        nonlocal published
+        if (version := history.version) != published:
             publish()
-        except Exception as error:
-            if not has_warned.is_set():
-                logger.warning("The %s could not be written to %s: %s. The task goes on.", noun, place, error)
-            has_warned.set()
-            return False
-        return True
+            published = version
 
-    def follow() -> None:
-        published = None
-        while not done.is_set():
-            version = history.version
-            if version != published and try_to_publish():
-                published = version
-            done.wait(REFRESH_SECONDS)
-        try_to_publish()
+    def warn(error: Exception) -> None:
+        logger.warning("The %s could not be written to %s: %s. The task goes on.", noun, place, error)
 
-    thread = threading.Thread(target=contextvars.copy_context().run, args=[follow], name=noun, daemon=True)
-    thread.start()
+    periodic = Periodic(publish_if_changed, chain([0], repeat(REFRESH_SECONDS)), warn)
     try:
         yield
     finally:
-        done.set()
-        thread.join(LIMITS.deck)
+        history.version += 1  # The time has gone on, even if nothing has happened.
+        wait([periodic.stop()], LIMITS.deck)

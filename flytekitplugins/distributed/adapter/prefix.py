@@ -2,11 +2,10 @@
 
 import secrets
 import tempfile
-import threading
 import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain, repeat
 from pathlib import Path
 from typing import ClassVar
 
@@ -18,6 +17,7 @@ from ..checkpoints.layout import Origin
 from ..checkpoints.locations import Locations
 from ..checkpoints.notices import RENEWAL_SECONDS, Notice, await_save
 from ..checkpoints.storage import Storage
+from ..concurrency import Periodic
 from ..diagnosis.faults import of_join_timeout
 from ..diagnosis.verdict import Verdict
 from ..errors import ClusterError
@@ -77,13 +77,10 @@ class Prefix(ABC):
         notice.stop()
 
         def keep_posted() -> None:
-            with suppress(Exception):  # Without the notice, the next attempt only does more work.
-                notice.post(f"{self.uri}/{_NOTICE}")
-            while notice.uri:
-                time.sleep(RENEWAL_SECONDS)
-                notice.renew()
+            notice.renew() if notice.uri else notice.post(f"{self.uri}/{_NOTICE}")
 
-        threading.Thread(target=keep_posted, name="result-notice", daemon=True).start()
+        # A failure is not reported, since without the notice the next attempt only does more work.
+        Periodic(keep_posted, chain([0], repeat(RENEWAL_SECONDS)))
 
     def await_result(self) -> bytes | None:
         """Like :meth:`whole_result`, but waits for a result that the attempt has announced."""

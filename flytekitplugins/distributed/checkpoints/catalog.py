@@ -5,12 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from ..concurrency import in_parallel
 from ..config import Keep
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..log import logger
 from . import layout
-from .folders import Listing, in_parallel
+from .folders import Listing
 from .layout import Folder, Labels, Manifest, Origin, Writer
 from .storage import Storage
 

@@ -4,10 +4,10 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from ..concurrency import in_parallel
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from .failures import explained
-from .folders import in_parallel
 from .layout import Folder
 from .storage import Storage
 from .transfers import fetch, files_of, removed

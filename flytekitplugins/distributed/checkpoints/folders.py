@@ -3,18 +3,15 @@
 import fcntl
 import hashlib
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
-R = TypeVar("R")
+from ..concurrency import in_parallel
+
 #: Maps a file's path within its folder to its ``size`` and ``sha256``.
 Listing = dict[str, dict[str, Any]]
-
-_AT_ONCE = 8
 
 
 def names_in(folder: Path) -> list[str]:
@@ -56,13 +53,6 @@ def unite(listings: Mapping[int, Listing]) -> tuple[dict[str, int], list[tuple[s
 
 def parents_of(names: Collection[str]) -> set[str]:
     return {str(parent) for name in names for parent in PurePosixPath(name).parents}
-
-
-def in_parallel(function: Callable[[T], R], items: Collection[T]) -> list[R]:
-    if len(items) <= 1 or _AT_ONCE == 1:
-        return list(map(function, items))
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return list(pool.map(function, items))
 
 
 @contextmanager

@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from ..concurrency import in_parallel
 from ..errors import DistributedError
 from . import layout
-from .folders import in_parallel
 from .storage import Storage
 
 _HISTORY = "earlier.json"

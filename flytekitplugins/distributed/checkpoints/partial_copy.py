@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from ..concurrency import in_parallel
 from .failures import explained
-from .folders import in_parallel, locked
+from .folders import locked
 from .layout import Folder
 from .storage import Storage
 from .transfers import changed, fetch, files_of, removed

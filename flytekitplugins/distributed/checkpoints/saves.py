@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
+from ..concurrency import Changes
 from ..errors import DistributedError
 from ..monitor.history import History
 from . import requests as r
@@ -63,7 +64,7 @@ class Saves:
         self._in_flight: dict[_Save, asyncio.Task[DistributedError | None]] = {}
         #: Of those, the one that has begun its upload. The others wait for it, also during a stop.
         self._uploading: _Save | None = None
-        self._changed = asyncio.Event()
+        self._changes = Changes()
         self._failure: DistributedError | None = None
         self._held: Collection[str] = ()
         #: The tags whose latest save has failed.
@@ -78,8 +79,7 @@ class Saves:
     async def begin(self, step: int, hosts: Sequence[Host], *, background: bool) -> int:
         """Waits for room on the hosts' disks, and returns the number of the new save."""
         self.abandon()  # A rank may have left the last block by an exception that is no error, such as SystemExit.
-        while len(self._in_flight) >= (_MOST_DURING_A_STOP if self._is_stopping else _MOST_IN_FLIGHT):
-            await self._changed.wait()
+        await self._changes.until(self._has_room)
         # During a stop this is the last chance to save, and the earlier failure has been logged.
         if (failure := self.take_failure()) and not self._is_stopping:
             raise failure
@@ -115,16 +115,14 @@ class Saves:
             save.has_ranks = False
 
     async def wait(self) -> None:
-        while self._in_flight:
-            await self._changed.wait()
+        await self._changes.until(lambda: not self._in_flight)
 
     async def wait_for_host(self, name: str) -> None:
         """Waits for the saves that have files on a host which is leaving, and meanwhile takes the newest first."""
         self._departures += 1
         self.reconsider()
         try:
-            while any(host.name == name for save in self._in_flight for host in save.hosts):
-                await self._changed.wait()
+            await self._changes.until(lambda: all(host.name != name for save in self._in_flight for host in save.hosts))
         finally:
             self._departures -= 1
             self.reconsider()
@@ -136,12 +134,14 @@ class Saves:
 
     def reconsider(self) -> None:
         """Wakes all that wait for room, for their turn or for the end. Call it when a stop begins or ends."""
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._changes.notify()
 
     @property
     def _is_stopping(self) -> bool:
         return self._store.notice.stopping
+
+    def _has_room(self) -> bool:
+        return len(self._in_flight) < (_MOST_DURING_A_STOP if self._is_stopping else _MOST_IN_FLIGHT)
 
     def _has_turn(self, save: _Save) -> bool:
         """The oldest goes first, so that it frees its disk. During a stop there may be time for only the newest.
@@ -205,8 +205,7 @@ class Saves:
             raise removed(folder) from None
 
     async def _upload_in_turn(self, save: _Save, folder: Folder, shares: Sequence[list[str]]) -> None:
-        while not self._has_turn(save):
-            await self._changed.wait()
+        await self._changes.until(lambda: self._has_turn(save))
         self._uploading = save
         failures: list[DistributedError] = []
 

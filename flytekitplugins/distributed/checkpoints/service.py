@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from ..concurrency import on_thread
 from ..config import Distributed, grace_seconds
 from ..diagnosis.faults import name_some
 from ..errors import DamagedCheckpoint, DistributedError
 from ..log import logger
 from ..monitor.history import History
-from ..threads import on_daemon_thread
 from . import requests as r
 from .answers import Answers
 from .catalog import Catalog
@@ -108,7 +108,7 @@ class CheckpointService:
         try:
             if newest is None:
                 # Not on the store's thread, which may be held by the very outage that has ended the job.
-                newest, other_inputs = await asyncio.wait_for(on_daemon_thread(partial(self._search, limit)), limit)
+                newest, other_inputs = await asyncio.wait_for(on_thread(partial(self._search, limit)), limit)
         except Exception as error:
             why = str(error) or "the store did not answer in time"
             return f"It is not known which checkpoint another attempt would resume from: {why:.300}"
@@ -158,7 +158,7 @@ class CheckpointService:
             return folder.files
         copy = self._exports.get(folder.uri)
         if copy is None or (copy.done() and (copy.exception() or copy.result() == folder.files)):
-            copying = on_daemon_thread(partial(export, self._storage, folder, self._new_output(), is_wanted))
+            copying = on_thread(partial(export, self._storage, folder, self._new_output(), is_wanted))
             copy = self._exports[folder.uri] = asyncio.create_task(copying)
         try:
             return await asyncio.shield(copy)

@@ -10,11 +10,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..concurrency import in_parallel
 from ..errors import DistributedError
 from ..limits import LIMITS
 from . import failures
 from .failures import Clock
-from .folders import in_parallel
 
 T = TypeVar("T")
 

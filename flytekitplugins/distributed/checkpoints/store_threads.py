@@ -4,10 +4,11 @@ import asyncio
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import Future, wait
+from itertools import repeat
 from typing import Any, TypeVar
 
+from ..concurrency import Periodic, start_thread
 from ..limits import LIMITS
 from .failures import Clock
 from .notices import RENEWAL_SECONDS
@@ -27,17 +28,17 @@ class StoreThreads:
     """
 
     def __init__(self, make_store: Callable[[Clock], Store]) -> None:
-        self._closed, self._wake = threading.Event(), threading.Event()
+        self._closed = threading.Event()
         self.store = make_store(Clock(sleep=self._sleep))
         self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._threads = [
-            threading.Thread(target=target, name="checkpoints", daemon=True) for target in (self._work, self._renew)
-        ]
+        # Both threads start at the first call, so that a job without checkpoints has neither.
+        self._working: Future[None] | None = None
+        self._renewing: Periodic | None = None
 
     def submit(self, call: Callable[[], T]) -> "Future[T]":
-        if not self._is_started:
-            for thread in self._threads:
-                thread.start()
+        if not self._working:
+            self._renewing = Periodic(self.store.notice.renew, repeat(RENEWAL_SECONDS))
+            self._working = start_thread(self._work)
         future: Future[T] = Future()
         self._queue.put((call, future))
         return future
@@ -46,18 +47,15 @@ class StoreThreads:
         return await asyncio.wrap_future(self.submit(call))
 
     def renew_notice(self) -> None:
-        self._wake.set()
+        if self._renewing:
+            self._renewing.wake()
 
     def close(self) -> None:
-        if self._is_started and not self._closed.is_set():
+        if self._working and self._renewing and not self._closed.is_set():
             self._closed.set()
-            self._wake.set()
+            self._renewing.stop()
             self._queue.put(None)
-            self._threads[0].join(LIMITS.store_closing)
-
-    @property
-    def _is_started(self) -> bool:
-        return self._threads[0].ident is not None
+            wait([self._working], LIMITS.store_closing)
 
     def _work(self) -> None:
         while item := self._queue.get():
@@ -70,15 +68,7 @@ class StoreThreads:
                 except Exception as error:
                     future.set_exception(error)
                 self.renew_notice()  # A save may have begun or ended.
-        with suppress(_Closed):
-            self.store.close()
-
-    def _renew(self) -> None:
-        with suppress(_Closed):
-            while not self._closed.is_set():
-                self.store.notice.renew()
-                self._wake.wait(RENEWAL_SECONDS)
-                self._wake.clear()
+        self.store.close()
 
     def _sleep(self, seconds: float) -> None:
         if self._closed.wait(seconds):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
+from ..concurrency import in_parallel
 from ..diagnosis.faults import name_some
 from ..errors import DamagedCheckpoint, DistributedError
 from ..limits import LIMITS
@@ -62,7 +63,7 @@ class Upload:
 
         try:
             with explained(f"store the checkpoint at {folder.uri}"):
-                folders.in_parallel(send_file, names)
+                in_parallel(send_file, names)
         except DistributedError:
             self.check_unchanged()
             raise
@@ -119,7 +120,7 @@ class Downloads:
             shutil.rmtree(old, ignore_errors=True)
         if copy is None:
             copy = Path(tempfile.mkdtemp(prefix=prefix, dir=self._copies))
-            folders.in_parallel(lambda name: fetch(self._storage, folder, name, files, copy, self._saved), files)
+            in_parallel(lambda name: fetch(self._storage, folder, name, files, copy, self._saved), files)
         return copy
 
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ..concurrency import on_thread, start_thread
 from ..errors import DistributedError
-from ..threads import on_daemon_thread
 from . import requests as r
 from .failures import Clock
 from .layout import Folder
@@ -32,19 +32,19 @@ class Uploader:
             case r.MakeRoom(in_flight):
                 _remove({*(self._host_folder / SAVING).glob("*")} - {*map(self._source, in_flight)})
             case r.ListFiles(save):
-                self._uploads[save] = upload = await on_daemon_thread(partial(Upload, self._source(save)))
+                self._uploads[save] = upload = await on_thread(partial(Upload, self._source(save)))
                 return upload.files
             case r.ConfirmVisible(folder, host):
-                await on_daemon_thread(partial(confirm_visible, self._storage, folder, folder.origin, host))
+                await on_thread(partial(confirm_visible, self._storage, folder, folder.origin, host))
             case r.UploadFiles(save, folder, names):
                 interrupt = self._interrupts[save] = threading.Event()
                 if self._is_closed:
                     raise DistributedError("The job has ended.", retryable=True)
-                await on_daemon_thread(partial(self._send, self._uploads[save], folder, names, interrupt))
+                await on_thread(partial(self._send, self._uploads[save], folder, names, interrupt))
             case r.InterruptUpload(save) if save in self._interrupts:
                 self._interrupts[save].set()
             case r.CheckUnchanged(save):
-                await on_daemon_thread(self._uploads[save].check_unchanged)
+                await on_thread(self._uploads[save].check_unchanged)
             case r.RetireSave(save, keep_for):
                 self._retire(save, keep_for)
         return None
@@ -84,4 +84,4 @@ class Uploader:
 def _remove(folders: Collection[Path]) -> None:
     """Removes the folders in the background, since gigabytes take a while."""
     for folder in folders:
-        threading.Thread(target=shutil.rmtree, args=[folder, True], name="checkpoints", daemon=True).start()
+        start_thread(partial(shutil.rmtree, folder, ignore_errors=True))

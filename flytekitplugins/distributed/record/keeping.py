@@ -8,7 +8,7 @@ from ..monitor.history import History
 from ..runtime.job import JobSpec
 from .attempts import AttemptRecord
 from .log_folders import LogFolder
-from .periodic import Periodic
+from .periodic import RepeatedUpload
 
 
 class RecordKeeper:
@@ -25,9 +25,9 @@ class RecordKeeper:
         self._attempt = None
         if attempts and job.plan.leads:
             record = AttemptRecord(history, storage, attempts[-1], attempts[:-1])
-            self._attempt = Periodic(record.store, f"The curves and times in {attempts[-1]}")
+            self._attempt = RepeatedUpload(record.store, f"The curves and times in {attempts[-1]}")
         self._logs = [
-            Periodic(LogFolder(job.log_dir(host), storage, f"{logs}/{host}").store, f"The logs in {logs}/{host}")
+            RepeatedUpload(LogFolder(job.log_dir(host), storage, f"{logs}/{host}").store, f"The logs in {logs}/{host}")
             for host in ([member.host for member in job.plan.members] if logs else ())
         ]
 

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from ...clusters.network import bind
+from ...concurrency import WatchedTasks
 from ...log import logger
-from ..background import WatchedTasks
 from ..plan import Plan
 from ..protocol import handshake
 from ..protocol.framing import Channel, Closed

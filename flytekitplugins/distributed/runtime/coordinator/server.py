@@ -6,14 +6,13 @@ from collections.abc import Callable
 from functools import partial
 
 from ...checkpoints.service import CheckpointService
+from ...concurrency import Changes, WatchedTasks, on_thread, tick
 from ...config import grace_seconds
 from ...diagnosis.exceptions import capture, of_bug
 from ...diagnosis.faults import Fault, Kind
 from ...errors import DistributedError
 from ...limits import LIMITS
 from ...monitor.history import History
-from ...threads import on_daemon_thread
-from ..background import WatchedTasks, tick
 from ..job import JobSpec
 from ..protocol import handshake
 from ..protocol import messages as m
@@ -42,7 +41,7 @@ class CoordinatorServer:
             asks_to_start=job.may_start is not None,
             shares_results=job.share_results,
         )
-        self._tasks = WatchedTasks(self._crash)
+        self._tasks, self._changes = WatchedTasks(self._crash), Changes()
         #: Those that answer the requests of the ranks that are running.
         self._answering = WatchedTasks(self._crash)
         self._host_requests = HostRequests(self._send, self._coordinator.can_be_asked)
@@ -67,8 +66,8 @@ class CoordinatorServer:
             # What hangs may be the very upload that would be waited for.
             self._end_drain_within(self._grace if cause.kind is Kind.HUNG else LIMITS.checkpoint)
             draining = self._tasks.start(self._service.drain(cause.headline))
-            while not draining.done() and time.monotonic() < self._drain_ends:
-                await asyncio.wait([draining], timeout=_TICK_SECONDS)
+            draining.add_done_callback(lambda _: self._changes.notify())
+            await self._changes.until(lambda: draining.done() or time.monotonic() >= self._drain_ends)
         limit = LIMITS.hurried_outlook if has_no_time else LIMITS.outlook
         outlook = await self._service.outlook(limit) if self._service else ""
         self._apply([Send(self._members.indices, m.Drained(outlook))])
@@ -92,9 +91,8 @@ class CoordinatorServer:
         self._apply(self._coordinator.abort(of_bug(error)))
 
     async def _until(self, condition: Callable[[], bool], limit: float) -> None:
-        deadline = time.monotonic() + limit
-        while self._coordinator.is_finished and not condition() and time.monotonic() < deadline:
-            await asyncio.sleep(0.001)
+        if self._coordinator.is_finished:  # A job that was cancelled waits for no one.
+            await self._changes.until(condition, limit)
 
     async def _serve(self, channel: Channel, answer: m.Answer) -> None:
         members, attach = self._members, answer.attach
@@ -127,6 +125,7 @@ class CoordinatorServer:
 
     def _apply(self, effects: list[Effect]) -> None:
         service = self._service
+        self._changes.notify()  # Every event and every tick comes through here.
         for effect in effects:
             match effect:
                 case Send():
@@ -162,7 +161,7 @@ class CoordinatorServer:
     async def _ask_to_start(self, question: AskToStart) -> None:
         assert self._job.may_start
         try:
-            may_start = await on_daemon_thread(partial(self._job.may_start, question.has_everyone))
+            may_start = await on_thread(partial(self._job.may_start, question.has_everyone))
         except DistributedError as error:
             fault = Fault(kind=Kind.CLUSTER, summary=str(error), retryable=error.retryable)
             self._apply(self._coordinator.abort(fault))

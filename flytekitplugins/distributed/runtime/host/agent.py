@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from ...checkpoints.uploader import Uploader
+from ...concurrency import Changes, WatchedTasks, on_thread
 from ...config import grace_seconds, seconds
 from ...diagnosis.exceptions import capture, of_bug
 from ...diagnosis.faults import Fault, Kind, of_join_timeout, of_loopback_master, of_lost_host, of_stop
@@ -20,8 +21,6 @@ from ...frameworks import devices
 from ...limits import LIMITS
 from ...log import logger
 from ...monitor.console import Console
-from ...threads import on_daemon_thread
-from ..background import WatchedTasks
 from ..job import JobSpec, Outcome, make_setup
 from ..plan import Member
 from ..protocol import messages as m
@@ -57,6 +56,7 @@ class Agent:
         self._grace_ends = math.inf
         self._is_dismissed = False
         self._workers: WorkerGroup | None = None
+        self._rounds = Changes()
         self._server: asyncio.Server | None = None
         self._restoring = asyncio.Lock()
         #: The rank to blame if host 0 is lost. It stays None in an elastic job, where host 0 need not have rank 0.
@@ -146,7 +146,7 @@ class Agent:
         try:
             if gpus or job.wants_gpus:
                 check = partial(devices.check, job.config.framework, gpus, self._env, are_required=job.wants_gpus)
-                gpus, warning = await on_daemon_thread(check)
+                gpus, warning = await on_thread(check)
             mpi = await self.starter.prepare(invitation, dialled, own)
         except Exception as error:
             fault = replace(capture(error), host=member.host)
@@ -197,6 +197,7 @@ class Agent:
             self._briefing,
             runs_script=self._job.work_ends_at_exit,
         )
+        self._rounds.notify()
         await self.starter.start(order)
 
     async def _end_round(self, succeeded: bool, *, is_cancelled: bool = False) -> None:
@@ -239,8 +240,8 @@ class Agent:
         with suppress(Closed), closing(channel):
             greeting = await channel.receive(m.Supervising | m.RankConnected)
             # Host 0's mpirun may start a supervisor here before the order to start has arrived.
-            while self._workers is None or (greeting.restart or 0) > self._workers.restart:
-                await asyncio.sleep(0.01)
+            await self._rounds.until(lambda: self._workers and self._workers.restart >= (greeting.restart or 0))
+            assert self._workers
             await self._workers.serve(channel, greeting)
 
     def _deliver(self, message: m.ToAgent) -> None:
@@ -277,8 +278,7 @@ class Agent:
 
     async def _leave_elastic_job(self, fault: Fault) -> None:
         # torchrun also fails when host 0 has died. Then the uplink is broken too, and gives the true cause.
-        while not self._uplink.is_connected:
-            await asyncio.sleep(0.1)
+        await self._uplink.await_connection()
         self._give_up(replace(fault, host=self._member.host))
 
     def _crash(self, error: BaseException) -> None:

@@ -5,8 +5,8 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 
+from ...concurrency import Changes, WatchedTasks, tick
 from ...limits import LIMITS
-from ..background import WatchedTasks, tick
 from ..plan import Plan
 from ..protocol import handshake
 from ..protocol import messages as m
@@ -34,6 +34,7 @@ class Uplink:
         self._deliver, self._on_lost = deliver, on_lost
         self._session, self._token = Session(plan.liveness), secrets.token_hex(16)
         self._channel: Channel | None = None
+        self._connections = Changes()
         self._running: list[asyncio.Task[None]] = []
         self._invitation: m.Invitation | None = None
 
@@ -47,9 +48,8 @@ class Uplink:
         self._running = [self._tasks.start(self._listen(channel)), self._tasks.start(self._keep_time())]
         return welcome.invitation, self._address, channel.local[0]
 
-    @property
-    def is_connected(self) -> bool:
-        return self._session.connection is not None
+    async def await_connection(self) -> None:
+        await self._connections.until(lambda: self._session.connection is not None)
 
     def send(self, message: m.ToCoordinator) -> None:
         self._session.send(encode(message))
@@ -79,6 +79,7 @@ class Uplink:
         handshake.keep_alive(channel, self._plan.liveness)
         self._channel = channel
         self._session.attach(channel, welcome.counts)
+        self._connections.notify()
 
     async def _listen(self, channel: Channel) -> None:
         while True:

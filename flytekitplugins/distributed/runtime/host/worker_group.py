@@ -1,21 +1,19 @@
 """One round's processes on one host, as its agent sees them: supervisors and ranks, each on its own connection."""
 
 import asyncio
-import math
 import os
 import signal
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from ...checkpoints.requests import BeginSave
+from ...concurrency import Changes, WatchedTasks
 from ...diagnosis.exits import of_exit
 from ...diagnosis.faults import Fault, Kind, name_ranks
 from ...diagnosis.stacks import format_stack, parse_faulthandler
 from ...limits import LIMITS
 from ...log import logger
 from ...monitor.console import Console
-from ..background import WatchedTasks
 from ..protocol import messages as m
 from ..protocol.framing import Channel, Closed, encode
 from ..rank.entry import STACK_SIGNAL
@@ -46,6 +44,7 @@ class WorkerGroup:
         self._ranks: dict[int, Channel] = {}
         #: By rank, the processes that are running.
         self._pids: dict[int, int] = {}
+        self._exits = Changes()
         self._without_stack: set[int] = set()
         #: The ranks that have asked for time to exit after a failure.
         self._cleaning_up: set[int] = set()
@@ -135,11 +134,11 @@ class WorkerGroup:
 
     async def _await_exits(self, succeeded: bool) -> None:
         """After a failure, a rank that is frozen or held in native code cannot ask for time, and soon gets no more."""
-        answers_due = time.monotonic() + (math.inf if succeeded else LIMITS.abort)
-        while awaited := self._pids.keys() & (self._pids if succeeded else self._ranks):
-            if time.monotonic() >= answers_due and self._cleaning_up.isdisjoint(awaited):
-                return
-            await asyncio.sleep(0.002)
+        if succeeded:
+            await self._exits.until(lambda: not self._pids)
+        else:
+            await self._exits.until(lambda: self._pids.keys().isdisjoint(self._ranks), LIMITS.abort)
+            await self._exits.until(lambda: self._cleaning_up.isdisjoint(self._pids))
 
     async def _await_supervisors(self, seconds: float) -> None:
         with suppress(asyncio.TimeoutError):
@@ -157,11 +156,13 @@ class WorkerGroup:
                     case m.Exited(rank=rank, code=code):
                         running.discard(rank)
                         del self._pids[rank]
+                        self._exits.notify()
                         await self._report_exit(rank, code)
                     case m.Retired():
                         while running:
                             del self._pids[rank := running.pop()]
                             self._report(rank, m.Retired())
+                        self._exits.notify()
         except Closed:
             for rank in running:
                 if (pid := self._pids.pop(rank, None)) and not self._is_ending:
@@ -170,6 +171,7 @@ class WorkerGroup:
                 self._report(rank, m.Failed(fault))
         finally:
             gone.set()
+            self._exits.notify()
 
     async def _report_exit(self, rank: int, code: int) -> None:
         if self._is_ending:

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
+from ....concurrency import WatchedTasks
 from ....diagnosis.faults import Fault
-from ...background import WatchedTasks
 from ...job import JobSpec, RankSetup
 from ...plan import Member
 from ...protocol.messages import Invitation, MpiAccess, Start

@@ -3,16 +3,16 @@
 Flyte keeps nothing of an answer that comes late. After a late create it would not know the job, and could not stop it.
 """
 
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from flytekit.models.task import TaskExecutionMetadata, TaskTemplate
 
+from ....concurrency import start_thread
 from ....errors import DistributedError
 from ....limits import LIMITS
 from . import control
@@ -48,15 +48,7 @@ def delete(state: JobState) -> None:
 
 def _by(deadline: float, call: Callable[[], T]) -> T:
     """A call that misses the deadline goes on in the background, since a request to AWS cannot be taken back."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(call())
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    result = start_thread(call)
     if wait([result], deadline - time.monotonic()).not_done:
         raise DistributedError(f"AWS did not answer within {LIMITS.connector_call:g} s.", retryable=True)
     return result.result()
