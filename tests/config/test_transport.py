@@ -82,7 +82,7 @@ def test_a_sagemaker_config_arrives_as_it_left():
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        (VERSION_1.replace('"version":1', '"version":2'), "format version 2"),
+        (VERSION_1.replace('"version":1', '"version":2'), "has format 2"),
         (VERSION_1.replace("max_restarts", "from_the_future"), "from_the_future"),
         (VERSION_1.replace("Kubernetes", "node_range"), "'node_range' is unknown"),
         (VERSION_1[:-9], "JSONDecodeError"),

@@ -110,12 +110,12 @@ class Prefix(ABC):
         with explained(f"share the job's secret through {uri}", checkpoints=False):
             while (data := self.storage.read(uri)) is None:
                 if is_host_0:
-                    self.storage.write(uri, layout.encode(secret=secrets.token_hex(32)))
+                    self.storage.write(uri, layout.FORMAT.encode(secret=secrets.token_hex(32)))
                 elif time.monotonic() < deadline:
                     time.sleep(0.5)
                 else:
                     raise ClusterError(of_join_timeout("Host 0 did not start", join_timeout).summary, retryable=True)
-            return str(layout.decode(uri, data, secret=str)["secret"])
+            return str(layout.FORMAT.decode(uri, data, secret=str)["secret"])
 
     def locations(self, root: str, previous: str | None) -> Locations:
         """For checkpoints in ``root``. ``previous`` is the last attempt's root, or that of a recovered execution."""

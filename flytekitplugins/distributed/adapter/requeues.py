@@ -41,13 +41,13 @@ class BatchPlace:
             for number in itertools.count(1):
                 uri = f"{name}-{number}/{_MARK}"
                 data = storage.read(uri)
-                mark = layout.decode(uri, data, start=str, caller=str, run=str, attempt=int) if data else None
+                mark = layout.FORMAT.decode(uri, data, start=str, caller=str, run=str, attempt=int) if data else None
                 if not mark or mark["start"] != job.start or mark["caller"] == caller:
                     break
             run, attempt = (mark["run"], mark["attempt"] + 1) if mark else (secrets.token_hex(8), 0)
             if not is_remote(raw_prefix):
                 Path(f"{name}-{number}").mkdir(0o700, parents=True, exist_ok=True)
-            storage.write(uri, layout.encode(start=job.start, caller=caller or "", run=run, attempt=attempt))
+            storage.write(uri, layout.FORMAT.encode(start=job.start, caller=caller or "", run=run, attempt=attempt))
         return cls(f"{name}-{number}", run, attempt, storage)
 
     def leave(self, *, has_succeeded: bool) -> None:

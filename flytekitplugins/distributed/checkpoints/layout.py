@@ -1,6 +1,5 @@
 """The names and documents in a checkpoint location. docs/checkpoints.md describes the format."""
 
-import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,10 +10,11 @@ from typing import Any
 import msgspec
 
 from ..config import Keep
-from ..errors import DistributedError
+from ..storage.versioned_json import JsonFormat
 from .folders import Listing
 
-FORMAT = 1
+#: Of manifests, origins and the other small documents that are stored beside checkpoints.
+FORMAT = JsonFormat()
 #: In ``Origin.may_change``, it also covers the inputs that only the other run has.
 ALL_INPUTS = "*"
 #: A folder's number is its writer's generation followed by six digits that count the writer's saves.
@@ -178,38 +178,15 @@ def writers_among(root: str, names: Iterable[str]) -> list[Writer]:
     return [Writer(root, int(match[1]), match[2]) for match in map(_NOTICE.fullmatch, sorted(names)) if match]
 
 
-def encode(**fields: Any) -> bytes:
-    return json.dumps({"format": FORMAT, **fields}, indent=1).encode()
-
-
-def decode(uri: str, data: bytes, **kinds: Any) -> dict[str, Any]:
-    """Returns the fields named in ``kinds``, or raises ``ValueError`` unless each is there and is of its kind."""
-    document = read_document(uri, data, FORMAT, **kinds)
-    return {name: document[name] for name in kinds}
-
-
-def read_document(uri: str, data: bytes, newest_format: int, **kinds: Any) -> dict[str, Any]:
-    """Like :func:`decode`, but returns all fields, and takes any format up to ``newest_format``."""
-    document = json.loads(data)
-    if not isinstance(document, dict) or "format" not in document:
-        raise ValueError(f"{uri} names no format")
-    if document["format"] not in range(1, newest_format + 1):
-        raise DistributedError(
-            f"{uri} has format {document['format']!r}, and this release reads format {newest_format}. Upgrade "
-            "flytekitplugins-distributed."
-        )
-    if wrong := [name for name, kind in kinds.items() if not isinstance(document.get(name, ...), kind)]:
-        raise ValueError(f"{uri} has no valid {wrong[0]!r}")
-    return document
-
-
 def encode_manifest(step: int, manifest: Manifest) -> bytes:
     keep = manifest.keep and asdict(manifest.keep)
-    return encode(step=step, **manifest.labels.to_json(), keep=keep, damaged=manifest.damaged, files=manifest.files)
+    return FORMAT.encode(
+        step=step, **manifest.labels.to_json(), keep=keep, damaged=manifest.damaged, files=manifest.files
+    )
 
 
 def decode_manifest(uri: str, data: bytes) -> Manifest:
-    document = read_document(uri, data, FORMAT, step=int, files=dict)
+    document = FORMAT.decode(uri, data, step=int, files=dict)
     for name, file in document["files"].items():
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise ValueError("it names a file outside its folder")
@@ -223,6 +200,6 @@ def decode_manifest(uri: str, data: bytes) -> Manifest:
 
 
 def decode_origin(uri: str, data: bytes) -> Origin:
-    document = read_document(uri, data, FORMAT, run=str, attempt=int, inputs=dict)
+    document = FORMAT.decode(uri, data, run=str, attempt=int, inputs=dict)
     contents = document["contents"] if isinstance(document.get("contents"), dict) else {}
     return Origin(document["run"], document["attempt"], document["inputs"], contents, script=document.get("script"))

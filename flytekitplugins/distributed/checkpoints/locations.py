@@ -1,6 +1,7 @@
 """Where a job's checkpoints go, and how it finds those of the attempts and the execution before it."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,13 +62,13 @@ class Locations:
 
     def write_pointer(self, storage: Storage) -> None:
         if self.pointer:
-            storage.write(self.pointer, layout.encode(root=self.root))
+            storage.write(self.pointer, layout.FORMAT.encode(root=self.root))
 
     def write_history(self, storage: Storage) -> None:
         """Records the earlier roots in this one, since a recovery is told only of an execution's last attempt."""
         if self.previous or self.recovered:
             roots = self.find_roots(storage)
-            storage.write(f"{self.root}/{_HISTORY}", layout.encode(own=roots.own[1:], recovered=roots.recovered))
+            storage.write(f"{self.root}/{_HISTORY}", layout.FORMAT.encode(own=roots.own[1:], recovered=roots.recovered))
             self.write_pointer(storage)
 
 
@@ -76,10 +77,10 @@ def _history(storage: Storage, root: str) -> Roots | None:
     return Roots(tuple(found["own"]), tuple(found["recovered"])) if found else None
 
 
-def _read(storage: Storage, uri: str, **kinds: type) -> dict[str, Any] | None:
+def _read(storage: Storage, uri: str, **kinds: type) -> Mapping[str, Any] | None:
     data = storage.read(uri)
     try:
-        return None if data is None else layout.decode(uri, data, **kinds)
+        return None if data is None else layout.FORMAT.decode(uri, data, **kinds)
     except ValueError as error:
         raise DistributedError(
             f"{uri} should say where earlier checkpoints are, but is damaged ({error}). Remove it to go on without it."

@@ -83,7 +83,7 @@ class Notice:
         self._renewals += 1
         self._may_ask_to_wait = True  # A write that reports a failure may still have happened.
         storage.write(
-            uri, layout.encode(**asdict(self._origin), **asdict(_Status(wait, self.stopping, self._renewals)))
+            uri, layout.FORMAT.encode(**asdict(self._origin), **asdict(_Status(wait, self.stopping, self._renewals)))
         )
         self._may_ask_to_wait = bool(wait)
 
@@ -122,5 +122,6 @@ def await_save(storage: Storage, uri: str, own_notice: str | None, until: Callab
 def _read(storage: Storage, uri: str) -> _Status | None:
     if data := storage.read(uri):
         with suppress(ValueError):
-            return _Status(**layout.decode(uri, data, wait=int | float, stopping=bool, renewals=int))
+            found = layout.FORMAT.decode(uri, data, wait=int | float, stopping=bool, renewals=int)
+            return _Status(found["wait"], found["stopping"], found["renewals"])
     return None

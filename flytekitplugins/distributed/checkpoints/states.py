@@ -1,6 +1,5 @@
 """``save_state()`` and ``load_state()`` in a rank: what all ranks do together around torch's reading and writing."""
 
-import json
 import shutil
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,7 +28,7 @@ from ..frameworks.torch_state.optimizers import OptimizerEntry
 from ..frameworks.torch_state.reading import ANOTHER_MODEL, ANOTHER_SIZE, Misfit, Reading, StoredEntry, unpickle
 from ..frameworks.torch_state.trees import DTensor, Layout, Leaves, keys_in
 from ..frameworks.torch_state.writing import layout_key, write
-from . import layout
+from ..storage.versioned_json import JsonFormat
 from .failures import explained
 from .layout import Folder
 from .partial_copy import PartialCopy
@@ -40,7 +39,7 @@ from .transfers import LOADED, SAVING
 if TYPE_CHECKING:
     from ..runtime.job import Worker
 
-_INDEX, _FORMAT = "state.json", 2
+_INDEX, _FORMAT = "state.json", JsonFormat(2)
 FOR_ELASTIC_STATE = (
     "Make it equal on all ranks before the save, leave it out of state, keep the number of ranks fixed, or load with "
     "strict=False to do without it after such a change."
@@ -104,14 +103,13 @@ def save(state: Mapping[str, Any], folder: Path, worker: "Worker", last_good_ste
                 torch.save({"entries": list(layouts), "keys": written.own_keys, "random": random_state()}, file)
         if written and rank == 0:
             all_kinds = {name: kind for each in reversed(kinds) for name, kind in each.items()}
-            index = {
-                "format": _FORMAT,
-                "world_size": world_size,
-                "kinds": all_kinds,
-                "on_some_ranks": [name for name in all_kinds if not all(name in each for each in kinds)],
-                "differing": written.differing,
-            }
-            (folder / _INDEX).write_text(json.dumps(index, indent=1))
+            index = _FORMAT.encode(
+                world_size=world_size,
+                kinds=all_kinds,
+                on_some_ranks=[name for name in all_kinds if not all(name in each for each in kinds)],
+                differing=written.differing,
+            )
+            (folder / _INDEX).write_bytes(index)
     except OSError:
         with explained(f"write the state to {folder}"):
             raise
@@ -294,11 +292,11 @@ class _Loading:
         }
 
 
-def _read_index(copy: PartialCopy, folder: Folder) -> dict[str, Any]:
+def _read_index(copy: PartialCopy, folder: Folder) -> Mapping[str, Any]:
     try:
         if _INDEX in copy.files:
             uri, data = f"{folder.files}/{_INDEX}", copy.whole(_INDEX).read_bytes()
-            return layout.read_document(uri, data, _FORMAT, world_size=int, kinds=dict)
+            return _FORMAT.decode(uri, data, world_size=int, kinds=dict)
     except ValueError:
         pass  # The name may be that of a file of the user's own.
     raise DistributedError(

@@ -131,7 +131,7 @@ class Store:
             self._saves += 1
             folder = self._writer.folder(self._saves, step)
             try:
-                self._storage.write(folder.origin, layout.encode(**asdict(self._origin)))
+                self._storage.write(folder.origin, layout.FORMAT.encode(**asdict(self._origin)))
             except Exception:
                 self._abandoned.append(folder)
                 raise

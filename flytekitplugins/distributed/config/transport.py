@@ -16,14 +16,19 @@ from importlib import import_module
 from typing import Any
 
 from ..errors import DistributedError
+from ..storage.versioned_json import JsonFormat
 from .distributed import Distributed
 
 CONFIG_VARIABLE = "FLYTE_DISTRIBUTED_CONFIG"
-VERSION = 1
+_ADVICE = (
+    "Install the release of flytekitplugins-distributed that registered the task in its image, and do not set "
+    f"{CONFIG_VARIABLE} yourself."
+)
+_FORMAT = JsonFormat(key="version", advice=_ADVICE)
 
 
 def dump_config(task: str, config: Distributed) -> str:
-    text = json.dumps({"version": VERSION, "task": task, "config": _encode(config)}, separators=(",", ":"))
+    text = json.dumps(_FORMAT.stamp(task=task, config=_encode(config)), separators=(",", ":"))
     # Kubernetes expands $(NAME) and $$ in a variable's value.
     return text.replace("$", "\\u0024")
 
@@ -31,9 +36,7 @@ def dump_config(task: str, config: Distributed) -> str:
 def load_config(task: str, text: str) -> Distributed | None:
     """The config in ``text``, or ``None`` if it belongs to another task."""
     try:
-        document = json.loads(text)
-        if document["version"] != VERSION:
-            raise ValueError(f"it has format version {document['version']!r}, and this release reads {VERSION}")
+        document = _FORMAT.decode(f"The registered config in {CONFIG_VARIABLE}", text)
         if document["task"] != task:
             return None
         config = _decode(document["config"])
@@ -41,9 +44,7 @@ def load_config(task: str, text: str) -> Distributed | None:
             raise ValueError(f"it holds {config!r}")
     except (KeyError, OverflowError, TypeError, ValueError) as error:
         raise DistributedError(
-            f"The registered config in {CONFIG_VARIABLE} cannot be read ({type(error).__name__}: {error}). Install "
-            "the release of flytekitplugins-distributed that registered the task in its image, and do not set "
-            f"{CONFIG_VARIABLE} yourself."
+            f"The registered config in {CONFIG_VARIABLE} cannot be read ({type(error).__name__}: {error}). {_ADVICE}"
         ) from error
     return config
 

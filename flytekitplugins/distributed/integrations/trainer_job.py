@@ -17,8 +17,9 @@ import torch
 from ..context import checkpoints_of, get_context
 from ..errors import DistributedError
 from ..log import logger
+from ..storage.versioned_json import JsonFormat
 
-_NOTE, _FORMAT = "callback.json", 1
+_NOTE, _FORMAT = "callback.json", JsonFormat()
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,7 @@ class TrainerJob:
                 f"{self._callback}, which cannot resume from it. Leave all saves of this task to the callback, and "
                 "give the task a checkpoint_dir that no other uses."
             )
-        if note["format"] != _FORMAT:
-            raise DistributedError(
-                f"The checkpoint at {checkpoint.uri} has format {note['format']}, and this {self._callback} reads "
-                f"format {_FORMAT}. Upgrade flytekitplugins-distributed."
-            )
+        _FORMAT.check(f"The checkpoint at {checkpoint.uri}", note)
         return Resumption(folder, note)
 
     def begin(self, path: object, argument: str) -> Resumption | None:
@@ -90,7 +87,7 @@ class TrainerJob:
         with checkpoints_of(context).save(step, metrics, not stopping, tag=tag, refers_to=refers_to) as folder:
             yield folder
             if context.is_main:
-                (folder / _NOTE).write_text(json.dumps({"format": _FORMAT, "callback": self._callback, **note}))
+                (folder / _NOTE).write_text(json.dumps(_FORMAT.stamp(callback=self._callback, **note)))
 
     def download_best(self, tag: str) -> Path:
         if checkpoint := checkpoints_of(get_context()).load_tagged(tag):

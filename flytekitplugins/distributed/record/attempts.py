@@ -11,11 +11,13 @@ from dataclasses import dataclass
 import msgspec
 
 from ..checkpoints.storage import Storage
+from ..errors import DistributedError
 from ..monitor.history import History
 from ..monitor.series import Curve, Point
 from ..monitor.timeline import AttemptTimes
+from ..storage.versioned_json import JsonFormat
 
-FORMAT = 1
+_FORMAT = JsonFormat()
 _FILE = "record.json"
 
 
@@ -32,7 +34,6 @@ class _StoredCurve:
 class _StoredAttempt:
     """The whole file."""
 
-    format: int
     times: AttemptTimes
     curves: dict[str, _StoredCurve]
 
@@ -59,14 +60,13 @@ class AttemptRecord:
             self._tell_history()
             job = self._history.snapshot()
             curves = {name: _StoredCurve(c.points, c.latest, c.first_not_finite) for name, c in job.metrics.items()}
-            data = msgspec.json.encode(_StoredAttempt(FORMAT, job.attempts[-1], curves))
+            data = msgspec.json.encode(_FORMAT.stamp(times=job.attempts[-1], curves=curves))
             self._storage.write(f"{self._own}/{_FILE}", data)
 
     def _read(self, folder: str) -> None:
         if data := self._storage.read(f"{folder}/{_FILE}"):
-            with suppress(msgspec.DecodeError):  # A damaged record only leaves a gap.
-                if (record := msgspec.json.decode(data, type=_StoredAttempt)).format == FORMAT:
-                    self._found[folder] = record
+            with suppress(ValueError, DistributedError, msgspec.ValidationError):  # That only leaves a gap.
+                self._found[folder] = msgspec.convert(_FORMAT.decode(folder, data), _StoredAttempt)
 
     def _tell_history(self) -> None:
         found = {folder: self._found[folder] for folder in (*self._earlier, self._own) if folder in self._found}

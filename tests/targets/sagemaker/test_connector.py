@@ -242,7 +242,7 @@ def test_a_template_of_a_later_format_is_refused(attempt):
     made.template.custom["version"] = 2
     phase, message = made.create().status()
     assert phase == "FAILED"
-    assert "this connector reads format 1" in message
+    assert "this release reads format 1" in message
 
 
 @pytest.mark.slow

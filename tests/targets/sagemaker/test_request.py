@@ -230,7 +230,7 @@ def test_a_payload_of_format_1_is_read_and_a_later_one_refused():
     data = (Path(__file__).with_name("samples") / "payload-v1.json").read_bytes()
     command = ["pyflyte-execute", "--inputs", "s3://flyte/metadata/n0/data/inputs.pb"]
     assert Payload.decode(data) == Payload(command, {"my.setting": "1"}, PREFIX, 300)
-    with pytest.raises(DistributedError, match="this image reads format 1"):
+    with pytest.raises(DistributedError, match="this release reads format 1"):
         Payload.decode(json.dumps({**json.loads(data), "version": 2}).encode())
 
 

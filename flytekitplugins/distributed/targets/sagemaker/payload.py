@@ -2,11 +2,15 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
-from . import formats
+import msgspec
 
-VERSION = 1
+from ...storage.versioned_json import JsonFormat
+
+_FORMAT = JsonFormat(
+    key="version", advice="Install the connector's release of flytekitplugins-distributed in the task's image."
+)
 #: The console script that is each container's first process. Its arguments, joined, are the payload's URI.
 ENTRY_POINT = "flyte-distributed-sagemaker"
 _LONGEST_ARGUMENT = 256
@@ -23,15 +27,11 @@ class Payload:
     shell_wait: float
 
     def encode(self) -> bytes:
-        return formats.encode(self, VERSION)
+        return json.dumps(_FORMAT.stamp(**asdict(self))).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "Payload":
-        refusal = (
-            "The job was submitted in format {found}, and this image reads format {known}. "
-            "Install the connector's release of flytekitplugins-distributed in the task's image."
-        )
-        return formats.restore(cls, json.loads(data), VERSION, refusal)
+        return msgspec.convert(_FORMAT.decode("The job's payload", data), cls)
 
 
 def job_folder(output_prefix: str) -> str:

@@ -1,11 +1,15 @@
 """What Flyte keeps for a connector between its calls. A restarted connector knows nothing else."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
-from .. import formats
+import msgspec
 
-VERSION = 1
+from ....storage.versioned_json import JsonFormat
+
+_FORMAT = JsonFormat(
+    key="version", advice="Run the release of flytekitplugins-distributed that created the job until it ends."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +27,8 @@ class JobState:
     retry_until: float | None = None
 
     def encode(self) -> bytes:
-        return formats.encode(self, VERSION)
+        return json.dumps(_FORMAT.stamp(**asdict(self))).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "JobState":
-        refusal = (
-            "The job's state has format {found}, and this connector reads format {known}. "
-            "Run the release of flytekitplugins-distributed that created the job until it ends."
-        )
-        return formats.restore(cls, json.loads(data), VERSION, refusal)
+        return msgspec.convert(_FORMAT.decode("The job's state", data), cls)

@@ -3,14 +3,19 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
+
+import msgspec
 
 from ....config import Distributed, Duration, SageMaker, node_range, seconds
 from ....config.on_sagemaker import LONGEST_RUN
-from .. import formats
+from ....storage.versioned_json import JsonFormat
 
-VERSION = 1
+_FORMAT = JsonFormat(
+    key="version",
+    advice="Install the release of flytekitplugins-distributed that registered it in the connector's image.",
+)
 #: In the job's environment, where anyone who describes the job finds it.
 SHELL_HOSTS_VARIABLE = "FLYTE_DISTRIBUTED_SHELL_HOSTS"
 
@@ -35,16 +40,11 @@ def dump_template(config: Distributed) -> dict[str, Any]:
         job_name_prefix=target.job_name_prefix,
         shell_wait=seconds(target.shell_wait) if target.shell else 0,
     )
-    return {"version": VERSION, **asdict(template)}
+    return _FORMAT.stamp(**asdict(template))
 
 
 def load_template(custom: Mapping[str, Any]) -> Template:
-    refusal = (
-        "The task was registered in format {found}, and this connector reads format {known}. "
-        "Install the release of flytekitplugins-distributed that registered it in the connector's image."
-    )
-    template = formats.restore(Template, custom, VERSION, refusal)
-    return replace(template, request=_whole(template.request))
+    return msgspec.convert(_whole(_FORMAT.check("The registered task", custom)), Template)
 
 
 def has_local_disks(instance_type: str) -> bool:
@@ -112,9 +112,9 @@ def _whole_seconds(duration: Duration) -> int:
 
 
 def _whole(value: Any) -> Any:
-    """A copy with its integers back: protobuf's Struct has only floats, and the request only integers."""
+    """A copy with its integers back: protobuf's Struct has only floats, and the request needs integers."""
     if isinstance(value, Mapping):
         return {key: _whole(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_whole(item) for item in value]
-    return int(value) if isinstance(value, float) else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
