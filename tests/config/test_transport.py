@@ -86,7 +86,7 @@ def test_a_sagemaker_config_arrives_as_it_left():
         (VERSION_1.replace("max_restarts", "from_the_future"), "from_the_future"),
         (VERSION_1.replace("Kubernetes", "node_range"), "'node_range' is unknown"),
         (VERSION_1[:-9], "JSONDecodeError"),
-        ("[]", "TypeError"),
+        ("[]", "names no format"),
     ],
 )
 def test_unreadable_text_is_refused_with_the_reason(text, reason):

@@ -90,14 +90,3 @@ def test_a_retry_that_starts_while_the_attempt_before_it_saves_counts_no_second_
     first = Attempt().start().train(10).save(20).fail().end(False)
     second = Attempt(12, 4).start(1, (10, 15)).train(10).end(True)
     assert split_time([first, second]).total == 12 + 30
-
-
-def test_the_advice_is_about_the_largest_loss():
-    def advice(job):
-        return split_time([job.end(True)]).advice
-
-    rare_saves = Attempt().start().train(800).save(2).train(700).fail().start(1, (800, 1)).train(900)
-    assert advice(rare_saves) == "Saving more often, about every 1 min 38 s, would help most."
-    assert advice(Attempt().start().train(50).fail().start().train(60)).startswith("Saving checkpoints")
-    assert "background=True" in advice(Attempt().start().train(50).save(30))
-    assert advice(Attempt().start(3).train(500).save(2)) == ""

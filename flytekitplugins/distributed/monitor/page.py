@@ -105,7 +105,7 @@ def _time_split(job: Snapshot) -> str:
         for name, seconds in split.seconds.items()
     )
     whole = f"{duration(split.total)} in {count(split.attempts, 'attempt')}."
-    return f"<h2>Where the time went</h2><table>{rows}</table>{_note(f'{whole} <b>{split.advice}</b>')}"
+    return f"<h2>Where the time went</h2><table>{rows}</table>{_note(whole)}"
 
 
 def _logs(job: Snapshot) -> str:

@@ -1,6 +1,5 @@
-"""Where the wall time of all of a job's attempts went, and what would help most."""
+"""Where the wall time of all of a job's attempts went."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -18,15 +17,6 @@ JOINING, STARTING, KEPT, REDONE, SAVING, LOADING, WAITING = PARTS = (
     "loading",
     "waiting between attempts",
 )
-#: A loss is worth advice from this share of the whole, and from this many seconds.
-_NOTABLE_SHARE, _NOTABLE_SECONDS = 0.05, 10
-_ADVICE = {
-    JOINING: "Hosts came at different times. Gang scheduling, or an image that the nodes have cached, would help most.",
-    STARTING: "A quicker start would help most. It includes the imports and all that comes before the first step.",
-    SAVING: "Saving with background=True, or less often, would help most.",
-    LOADING: "Smaller checkpoints, or a store that is nearer to the hosts, would help most.",
-    WAITING: "Fewer new attempts would help most. With max_restarts, a failed rank starts again on the same hosts.",
-}
 
 
 @dataclass(frozen=True)
@@ -35,7 +25,6 @@ class TimeSplit:
 
     seconds: Mapping[str, float]
     attempts: int
-    advice: str
     #: False for a job that made no report, checkpoint or restart, and so has little to tell.
     is_telling: bool
 
@@ -47,7 +36,7 @@ class TimeSplit:
         parts = ", ".join(
             f"{name} {duration(each)}" for name, each in self.seconds.items() if each >= self.total / 1000
         )
-        return f"{duration(self.total)} in {count(self.attempts, 'attempt')}: {parts}. {self.advice}".rstrip()
+        return f"{duration(self.total)} in {count(self.attempts, 'attempt')}: {parts}."
 
 
 def split_time(attempts: Sequence[AttemptTimes]) -> TimeSplit:
@@ -72,7 +61,7 @@ def split_time(attempts: Sequence[AttemptTimes]) -> TimeSplit:
         seconds[name], overlap = seconds[name] - taken, overlap - taken
     ran = [each for each in rounds if each.training]
     is_telling = len(attempts) > 1 or len(ran) > 1 or any(each.steps or each.saves for each in rounds)
-    return TimeSplit(seconds, len(attempts), _advice(seconds, ran), is_telling)
+    return TimeSplit(seconds, len(attempts), is_telling)
 
 
 def tell_time_split(attempts: Sequence[AttemptTimes]) -> None:
@@ -114,18 +103,3 @@ def _up_to_step(line: list[tuple[RoundTimes, float]], step: float) -> list[tuple
             share = (step - each.steps[0]) / (each.steps[1] - each.steps[0] + 1) if step <= each.steps[1] else 1
             kept.append((each, min(seconds, share * each.training)))
     return kept
-
-
-def _advice(seconds: Mapping[str, float], rounds: Sequence[RoundTimes]) -> str:
-    worst = max((name for name in PARTS if name != KEPT), key=seconds.__getitem__)
-    if seconds[worst] < max(_NOTABLE_SECONDS, _NOTABLE_SHARE * sum(seconds.values())):
-        return ""
-    if worst != REDONE:
-        return _ADVICE[worst]
-    if not (saves := sum(each.save_count for each in rounds)):
-        return "Saving checkpoints, and loading the newest at the start, would help most."
-    # Young's formula for the interval at which pauses and lost work together cost least.
-    training = seconds[KEPT] + seconds[REDONE]
-    best = math.sqrt(2 * seconds[SAVING] / saves * training / max(1, len(rounds) - 1))
-    interval = f", about every {duration(max(best, 1))}," if best < training / saves else ""
-    return f"Saving more often{interval} would help most."

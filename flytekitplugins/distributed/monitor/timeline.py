@@ -33,7 +33,6 @@ class RoundTimes:
     training: float = 0
     #: The latest saves: each one's step, and the seconds of training that it holds.
     saves: tuple[tuple[int, float], ...] = ()
-    save_count: int = 0
     #: The step of the checkpoint from which the ranks went on.
     resumed: int | None = None
     #: The first and the last step that was reported.
@@ -144,7 +143,7 @@ class Timeline:
         own.times = replace(times, saving=times.saving + seconds)
         if step is not None:
             saves = (*times.saves, (step, own.work(self._clock())))[-_MOST_SAVES:]
-            own.times = replace(own.times, saves=saves, save_count=times.save_count + 1)
+            own.times = replace(own.times, saves=saves)
 
     def checkpointed(self, step: int) -> None:
         self._stored = step
