@@ -12,7 +12,7 @@ setup(
     packages=find_namespace_packages(include=["flytekitplugins", "flytekitplugins.distributed*"]),
     # With this an editable install is a plain path, which editors and type checkers follow. An import hook is not.
     package_dir={"": "."},
-    package_data={"flytekitplugins.distributed": ["py.typed"]},
+    package_data={"": ["py.typed", "*.css", "*.jinja"]},
     python_requires=">=3.10,<3.13",
     install_requires=[
         "flytekit>=1.16.31,<1.17",
@@ -20,6 +20,7 @@ setup(
         "cloudpickle",
         "flyteidl",
         "fsspec",
+        "jinja2>=3",
         "kubernetes",
         "msgspec>=0.19",
         "protobuf",

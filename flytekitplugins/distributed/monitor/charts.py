@@ -1,9 +1,8 @@
-"""Inline SVG charts. Their colours come from the page's style sheet."""
+"""The geometry of the deck's charts, in pixels. The deck's template draws them as SVG."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from html import escape
 
 from .figures import duration, figure
 from .series import Point
@@ -42,48 +41,56 @@ class _Axis:
         return [index * gap for index in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
 
 
-def curve_chart(name: str, points: Sequence[Point], checkpoints: Sequence[float], failures: Sequence[float]) -> str:
-    """The mean as a line in a band from the lowest to the highest value, with marks at the given steps."""
+class CurveChart:
+    """A metric's mean as a line, in a band from the lowest to the highest value of the ranks."""
+
     width, height = 400, 170
-    first, last = points[0].step, points[-1].step
-    x = _Axis.around(first, last, _LEFT, width - _RIGHT)
-    y = _Axis.around(min(p.low for p in points), max(p.high for p in points), height - _BOTTOM, _TOP)
-    band = [f"{x(p.step)},{y(p.high)}" for p in points] + [f"{x(p.step)},{y(p.low)}" for p in reversed(points)]
-    line = [f"{x(p.step)},{y(p.mean)}" for p in points]
-    # A point stands at the middle of its steps, so a mark just outside the curve still belongs to it.
-    slack = (last - first) / len(points)
-    shapes = [
-        *_grid(x, y, _labelled(y.ticks(5))),
-        *_labels_below(x, y, _labelled(x.ticks(5, least_gap=1 if last - first >= 1 else 0))),
-        f'<polygon class="band" points="{" ".join(band)}"/><polyline class="line" points="{" ".join(line)}"/>',
-        f'<circle class="dot" cx="{x(last)}" cy="{y(points[-1].mean)}" r="2.5"/>',
-        *(f'<path class="saved" d="M{x(s)},{y.start}l4,6h-8z"/>' for s in checkpoints if first <= s <= last + slack),
-        *(f'<path class="broke" d="M{x(s)},{y.start}V{y.end}"/>' for s in failures if first <= s <= last + slack),
-    ]
-    return _svg(width, height, f"{name} by step", shapes)
+
+    def __init__(self, points: Sequence[Point]) -> None:
+        first, last = points[0].step, points[-1].step
+        self.x = x = _Axis.around(first, last, _LEFT, self.width - _RIGHT)
+        self.y = y = _Axis.around(min(p.low for p in points), max(p.high for p in points), self.height - _BOTTOM, _TOP)
+        self.x_ticks = [(x(tick), text) for tick, text in _labelled(x.ticks(5, least_gap=int(last - first >= 1)))]
+        self.y_ticks = [(y(tick), text) for tick, text in _labelled(y.ticks(5))]
+        outline = [(p.step, p.high) for p in points] + [(p.step, p.low) for p in reversed(points)]
+        self.band = " ".join(f"{x(step)},{y(value)}" for step, value in outline)
+        self.line = " ".join(f"{x(p.step)},{y(p.mean)}" for p in points)
+        self.end = x(last), y(points[-1].mean)
+        # A point stands at the middle of its steps, so a mark just beyond the curve still belongs to it.
+        self._first, self._last = first, last + (last - first) / len(points)
+
+    def marks(self, steps: Iterable[float | None]) -> list[float]:
+        """Returns the horizontal position of each of the steps that the curve covers."""
+        return [self.x(step) for step in steps if step is not None and self._first <= step <= self._last]
 
 
-def rank_chart(times: StepTimes) -> str:
-    """A column per rank, for more ranks than can each have a row."""
+@dataclass(frozen=True)
+class _Column:
+    rank: int
+    is_slow: bool
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+class RankChart:
+    """The time per step as a column for each rank, for more ranks than can each have a row."""
+
     width, height = 1100, 180
-    x = _Axis(0, max(times.seconds) + 1, _LEFT, width - _RIGHT)
-    y = _Axis.around(0, max(times.seconds.values()) * 1.05, height - _BOTTOM, _TOP)
-    slot = (x.end - x.start) / x.high
-    slow = set(times.stragglers)
-    shapes = [
-        *_grid(x, y, [(tick, duration(tick)) for tick in y.ticks(5)]),
-        *_labels_below(x, y, [(tick + 0.5, f"{tick:.0f}") for tick in x.ticks(16, least_gap=1) if tick < x.high]),
-    ]
-    # Stragglers come last and are never thinner than three pixels, so that one in thousands still shows.
-    for rank in sorted(times.seconds, key=slow.__contains__):
-        kind, thick = ("slow", max(slot * 0.8, 3)) if rank in slow else ("even", slot * 0.8 if slot > 4 else slot)
-        top = y(times.seconds[rank])
-        shapes.append(
-            f'<rect class="{kind}" x="{x(rank + 0.5) - thick / 2:.1f}" y="{top}" width="{thick + 0.1:.2f}" '
-            f'height="{y.start - top:.1f}"><title>rank {rank}: {duration(times.seconds[rank])}</title></rect>'
-        )
-    shapes.append(f'<path class="median" d="M{x.start},{y(times.median)}H{x.end}"/>')
-    return _svg(width, height, "time per step by rank", shapes)
+
+    def __init__(self, times: StepTimes) -> None:
+        self.x = x = _Axis(0, max(times.seconds) + 1, _LEFT, self.width - _RIGHT)
+        self.y = y = _Axis.around(0, max(times.seconds.values()) * 1.05, self.height - _BOTTOM, _TOP)
+        self.x_ticks = [(x(tick + 0.5), f"{tick:.0f}") for tick in x.ticks(16, least_gap=1) if tick < x.high]
+        self.y_ticks = [(y(tick), duration(tick)) for tick in y.ticks(5)]
+        slot, slow = (x.end - x.start) / x.high, set(times.stragglers)
+        self.columns = []
+        # Stragglers are drawn last and are never thinner than three pixels, so that one in thousands still shows.
+        for rank in sorted(times.seconds, key=slow.__contains__):
+            width = max(slot * 0.8, 3) if rank in slow else slot * 0.8 if slot > 4 else slot
+            left, top = round(x(rank + 0.5) - width / 2, 1), y(times.seconds[rank])
+            self.columns.append(_Column(rank, rank in slow, left, top, round(width + 0.1, 2), round(y.start - top, 1)))
 
 
 def _labelled(ticks: Sequence[float]) -> list[tuple[float, str]]:
@@ -97,19 +104,3 @@ def _short(value: float, digits: int) -> str:
         if size <= abs(value) < size * 1000:
             return figure(value / size, digits) + suffix
     return figure(value, digits)
-
-
-def _grid(x: _Axis, y: _Axis, ticks: Sequence[tuple[float, str]]) -> list[str]:
-    return [
-        f'<path class="grid" d="M{x.start},{y(tick)}H{x.end}"/>'
-        f'<text x="{x.start - 6}" y="{y(tick) + 4:.1f}" text-anchor="end">{label}</text>'
-        for tick, label in ticks
-    ]
-
-
-def _labels_below(x: _Axis, y: _Axis, ticks: Sequence[tuple[float, str]]) -> list[str]:
-    return [f'<text x="{x(tick)}" y="{y.start + 18}" text-anchor="middle">{label}</text>' for tick, label in ticks]
-
-
-def _svg(width: int, height: int, label: str, shapes: Sequence[str]) -> str:
-    return f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(label)}">{"".join(shapes)}</svg>'
