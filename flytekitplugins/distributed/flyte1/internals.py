@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from flytekit import ExecutionParameters, FlyteContext, FlyteDirectory, FlyteFile, PodTemplate, PythonFunctionTask
+from flytekit import Deck, ExecutionParameters, FlyteContext, FlyteDirectory, FlyteFile, PodTemplate, PythonFunctionTask
 from flytekit.core.array_node_map_task import ArrayNodeMapTask
 from flytekit.core.base_task import Task
 from flytekit.core.checkpointer import SyncCheckpoint
@@ -18,6 +18,7 @@ from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.core.legacy_map_task import MapPythonTask
 from flytekit.core.local_cache import LocalTaskCache
 from flytekit.core.node import Node
+from flytekit.core.promise import Promise, VoidPromise
 from flytekit.models.literals import Literal, LiteralMap
 from flytekit.types.directory.types import FlyteDirToMultipartBlobTransformer
 from flytekit.types.file.file import FlyteFilePathTransformer
@@ -142,6 +143,36 @@ def guard_local_cache() -> None:
     Task.local_execute = noted  # type: ignore[method-assign,assignment]
     for method in ("get", "set"):
         setattr(LocalTaskCache, method, guarded(getattr(LocalTaskCache, method)))
+
+
+@contextmanager
+def redirecting_deck_publish(publish: Callable[[], None]) -> Iterator[None]:
+    """In the block, ``Deck.publish()`` calls ``publish`` and writes no file."""
+    original = vars(Deck)["publish"]
+    Deck.publish = staticmethod(publish)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Deck.publish = original  # type: ignore[method-assign]
+
+
+def wrap_local_execute(mapper: Any, wrapper: Callable[..., Any]) -> None:
+    """Has a local call of this map task go through ``wrapper(local_execute, ctx, **inputs)``."""
+    mapper.local_execute = functools.partial(wrapper, mapper.local_execute)
+
+
+def check_config_overrides(result: Any, check: Callable[[object], None]) -> None:
+    """Has ``result.with_overrides(task_config=...)`` call ``check``. On a local result flytekit ignores that call."""
+
+    def with_overrides(*args: object, task_config: object = None, **kwargs: object) -> Any:
+        if task_config is not None:
+            check(task_config)
+        return result
+
+    # Several outputs are a tuple, which passes the call on to its first.
+    first = result[0] if isinstance(result, tuple) else result
+    if isinstance(first, Promise | VoidPromise):
+        vars(first)["with_overrides"] = with_overrides
 
 
 def copy_of(task: PythonFunctionTask[Any], name: str, config: object) -> Any:

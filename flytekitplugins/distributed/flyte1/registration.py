@@ -4,13 +4,11 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 from flyteidl.core.tasks_pb2 import ExtendedResources
 from flytekit import FlyteContext, PodTemplate, PythonFunctionTask
 from flytekit.configuration import SerializationSettings
-from flytekit.core.promise import Promise, VoidPromise
 from flytekit.core.resources import construct_extended_resources
 from flytekit.core.tracker import extract_task_module
 from flytekit.models.task import K8sPod
@@ -154,7 +152,7 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
 
     def adopt_mapper(self, mapper: Any) -> None:
         """Refuses a ``map_task`` of this task that would go wrong, and has its local runs refuse overrides too."""
-        mapper.local_execute = partial(self._execute_mapper_locally, mapper)
+        internals.wrap_local_execute(mapper, self._execute_locally)
         internals.extend_name(mapper, self.name.removeprefix(self.original.name))
         config = self.task_config
         if reason := target_of(config).map_refusal:
@@ -177,23 +175,11 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
     def local_execute(self, ctx: FlyteContext, **kwargs: Any) -> Any:
         return self._execute_locally(super().local_execute, ctx, **kwargs)
 
-    def _execute_mapper_locally(self, mapper: Any, ctx: FlyteContext, /, **kwargs: Any) -> Any:
-        return self._execute_locally(partial(type(mapper).local_execute, mapper), ctx, **kwargs)
-
     def _execute_locally(self, execute: Callable[..., Any], ctx: FlyteContext, /, **kwargs: Any) -> Any:
         reseed_paths()  # The inputs are converted before dispatch_execute().
         result = execute(ctx, **kwargs)
-
         # A local @dynamic is never compiled, so an override there would be dropped without a word.
-        def with_overrides(*args: object, task_config: object = None, **kwargs: object) -> Any:
-            if task_config is not None:
-                self._check_override(task_config)
-            return result
-
-        # Several outputs are a tuple, which passes the call on to its first.
-        first = result[0] if isinstance(result, tuple) else result
-        if isinstance(first, Promise | VoidPromise):
-            vars(first)["with_overrides"] = with_overrides
+        internals.check_config_overrides(result, self._check_override)
         return result
 
     def _check_input_fields(self, config: Distributed) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from flyteidl.core import literals_pb2
-from flytekit import Deck, FlyteContext, FlyteContextManager, PythonFunctionTask
+from flytekit import FlyteContext, FlyteContextManager, PythonFunctionTask
 from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.context_manager import ExecutionState
 from flytekit.core.data_persistence import FileAccessProvider
@@ -129,13 +129,11 @@ class TaskWork:
             worker.client.send_pages({deck.name: deck.html for deck in params.decks if deck.html})
 
         # The task process is the one writer of deck.html.
-        publish = vars(Deck)["publish"]
-        Deck.publish = staticmethod(send)  # type: ignore[method-assign]
-        try:
-            yield
-        finally:
-            Deck.publish = publish  # type: ignore[method-assign]
-            send()
+        with internals.redirecting_deck_publish(send):
+            try:
+                yield
+            finally:
+                send()
 
 
 @contextmanager
