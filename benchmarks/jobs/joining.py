@@ -14,11 +14,11 @@ from flytekitplugins.distributed.config import Distributed
 from flytekitplugins.distributed.monitor.history import History
 from flytekitplugins.distributed.placement import LOOPBACK, Placement
 from flytekitplugins.distributed.runtime.coordinator.server import CoordinatorServer
-from flytekitplugins.distributed.runtime.host.dialling import dial
-from flytekitplugins.distributed.runtime.job import JobSpec
+from flytekitplugins.distributed.runtime.host.uplink import dial
 from flytekitplugins.distributed.runtime.plan import Member, Membership, Plan
 from flytekitplugins.distributed.runtime.protocol import messages as m
 from flytekitplugins.distributed.runtime.protocol.framing import Channel
+from flytekitplugins.distributed.runtime.spec import JobSpec
 
 KEY = secrets.token_bytes(32)
 TIMEOUT = 120

@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from .config import Keep, Kubernetes, SageMaker
     from .context import DISTRIBUTED_TRAINING_CONTEXT_KEY, DistributedTrainingContext, get_context
     from .errors import ClusterError, DistributedError, HangError, RankError
-    from .flyte1.decorator import with_distributed_context
+    from .flyte1.context import with_distributed_context
     from .flyte1.task import Distributed
-    from .runtime.scripts import run_script
+    from .runtime.rank.scripts import run_script
     from .targets.sagemaker.submitting.remote_shell import shell_targets
 
 __all__ = [
@@ -45,9 +45,9 @@ _HOMES = {
     "RankError": ".errors",
     "SageMaker": ".config",
     "get_context": ".context",
-    "run_script": ".runtime.scripts",
+    "run_script": ".runtime.rank.scripts",
     "shell_targets": ".targets.sagemaker.submitting.remote_shell",
-    "with_distributed_context": ".flyte1.decorator",
+    "with_distributed_context": ".flyte1.context",
 }
 
 # A container's first process gets no signal that it does not handle. In a distributed task's container, flytekit loads

@@ -18,7 +18,7 @@ from .placement import DEFAULT_PORT, Placement, RankPlace, host_port
 if TYPE_CHECKING:
     import torch
 
-    from .checkpoints.ranks import Checkpoint, Checkpoints, Which
+    from .checkpoints.client import Checkpoint, Checkpoints, Which
     from .runtime.rank.client import RankClient
 
 DISTRIBUTED_TRAINING_CONTEXT_KEY = "DISTRIBUTED_TRAINING_CONTEXT"

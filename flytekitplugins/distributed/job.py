@@ -23,11 +23,11 @@ from .limits import LIMITS
 from .log import logger
 from .monitor.guard import guarded
 from .monitor.history import History
-from .record.keeping import RecordKeeper
-from .runtime.job import JobSpec
-from .runtime.launcher import ControlThread
+from .monitor.record import RecordKeeper
+from .runtime.control_thread import ControlThread
 from .runtime.rank.entry import run_in_place
 from .runtime.rank.stdio import flush_output
+from .runtime.spec import JobSpec
 
 T = TypeVar("T")
 

@@ -1,11 +1,28 @@
-"""For unit tests of code that uses the distributed context."""
+"""Helpers for unit tests of code that uses the distributed context."""
 
 import os
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
+from . import clusters, job
+from .checkpoints.locations import Locations
 from .clusters.sagemaker_job import TESTING
-from .config import Keep
+from .concurrency import start_thread
+from .config import Distributed, Keep
+from .context import checkpoints_of, get_context, log_report, running_as
+from .log import logger
+from .runtime.plan import plan_in_process
+from .runtime.rank.client import RankClient
+from .runtime.rank.worker import Worker
+from .runtime.spec import JobSpec
+from .storage.files import Storage
 
 if TYPE_CHECKING:
     from .context import RankContext
@@ -24,9 +41,8 @@ def fake_context(
     """
     if stop_at is not None and (not isinstance(stop_at, int) or stop_at < 1):
         raise ValueError(f"stop_at counts the calls of should_stop() from 1, got {stop_at!r}.")
-    from .fake_job import as_the_only_rank
 
-    return as_the_only_rank(stop_at, Keep() if keep_checkpoints is None else keep_checkpoints)
+    return _as_the_only_rank(stop_at, Keep() if keep_checkpoints is None else keep_checkpoints)
 
 
 def setup_envars_for_testing() -> None:
@@ -37,3 +53,63 @@ def setup_envars_for_testing() -> None:
     """
     os.environ.update(SM_CURRENT_HOST="host1", SM_HOSTS='["host1", "host2"]', SM_NETWORK_INTERFACE_NAME="nw")
     os.environ[TESTING] = "1"
+
+
+@contextmanager
+def _as_the_only_rank(stop_at: int | None, keep: Keep) -> Iterator["RankContext"]:
+    with ExitStack() as running:
+        worker = running.enter_context(_lent_worker(Distributed(keep_checkpoints=keep)))
+        context = replace(worker.context(Storage()), _client=cast(RankClient, _FakeClient(worker.client, stop_at)))
+        running.enter_context(running_as(context))
+        if "flytekit" in sys.modules:
+            from .flyte1.context import with_context
+
+            running.enter_context(with_context(context))
+        yield get_context()
+        checkpoints_of(context).finish()
+
+
+class _FakeClient:
+    """Takes the place of the rank's client in the context. It logs reports at once, and stops at a chosen call."""
+
+    def __init__(self, real: RankClient, stop_at: int | None) -> None:
+        self._real, self._stop_at, self._calls = real, stop_at, 0
+        self.warn = logger.warning
+
+    def report(self, step: float | None, metrics: Mapping[str, float]) -> None:
+        self._real.note_metrics(metrics)
+        log_report(0, step, metrics)
+
+    def should_stop(self, sync: bool) -> bool:
+        self._calls += sync
+        # As in a real job, the signal has come before the call at which the ranks agree to stop.
+        return self._stop_at is not None and self._calls >= (self._stop_at if sync else self._stop_at - 1)
+
+
+@contextmanager
+def _lent_worker(config: Distributed) -> Iterator[Worker]:
+    """Runs a real job of one rank on another thread. The rank's work is to wait until the block has ended."""
+    lent: Future[Worker] = Future()
+    returned = threading.Event()
+
+    def work(worker: Worker) -> None:
+        lent.set_result(worker)
+        returned.wait()
+
+    def end(result: job.JobResult) -> None:
+        result.close()
+        if result.verdict:
+            raise result.verdict.to_exception()
+
+    with tempfile.TemporaryDirectory(prefix="distributed-") as folder:
+        plan, locations = plan_in_process(config, clusters.local(), os.environ), Locations(f"{folder}/checkpoints")
+        spec = JobSpec(plan=plan, work=work, folder=Path(folder), name="fake_context", locations=locations)
+        ended = start_thread(lambda: job.run(spec, end))
+        try:
+            wait(list[Future[Any]]([lent, ended]), return_when=FIRST_COMPLETED)
+            if lent.done():
+                yield lent.result()
+        finally:
+            returned.set()
+            wait([ended])
+        ended.result()

@@ -7,13 +7,15 @@ from pathlib import Path
 from fsspec.implementations.local import LocalFileSystem
 
 from flytekitplugins.distributed import Keep
-from flytekitplugins.distributed.checkpoints.answers import Answers, Question
-from flytekitplugins.distributed.checkpoints.failures import Clock
-from flytekitplugins.distributed.checkpoints.layout import Folder, Labels, Manifest, Origin
+from flytekitplugins.distributed.checkpoints.downloads import Downloads
+from flytekitplugins.distributed.checkpoints.format import Folder, Labels, Manifest, Origin
 from flytekitplugins.distributed.checkpoints.locations import Locations
-from flytekitplugins.distributed.checkpoints.storage import Storage
+from flytekitplugins.distributed.checkpoints.requests import Question
+from flytekitplugins.distributed.checkpoints.service import Answers
 from flytekitplugins.distributed.checkpoints.store import Store
-from flytekitplugins.distributed.checkpoints.transfers import Downloads, Upload
+from flytekitplugins.distributed.checkpoints.uploader import Upload
+from flytekitplugins.distributed.storage.files import Storage
+from flytekitplugins.distributed.storage.retries import Clock
 
 LOCAL = LocalFileSystem(auto_mkdir=True)
 _CALLS = {"ls", "find", "info", "modified", "cat_file", "get_file", "pipe_file", "put_file", "mv", "rm", "rm_file"}

@@ -14,8 +14,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from flytekitplugins.distributed import Distributed, DistributedError, Keep, get_context
-from flytekitplugins.distributed.checkpoints.exports import export
-from flytekitplugins.distributed.checkpoints.storage import Storage
+from flytekitplugins.distributed.checkpoints.downloads import export
+from flytekitplugins.distributed.storage.files import Storage
 from flytekitplugins.distributed.testing import fake_context
 from tests.checkpoints.jobs import LOCAL, Job, steps_in
 

@@ -18,9 +18,10 @@ from pathlib import Path
 import pytest
 
 from flytekitplugins.distributed import DistributedError, Keep, concurrency
-from flytekitplugins.distributed.checkpoints.answers import Answers, Question
 from flytekitplugins.distributed.checkpoints.catalog import Catalog
-from flytekitplugins.distributed.checkpoints.layout import Labels, Manifest
+from flytekitplugins.distributed.checkpoints.format import Labels, Manifest
+from flytekitplugins.distributed.checkpoints.requests import Question
+from flytekitplugins.distributed.checkpoints.service import Answers
 from flytekitplugins.distributed.errors import DamagedCheckpoint
 from tests.checkpoints.jobs import LOCAL, FakeTime, Job, flyte_attempt
 

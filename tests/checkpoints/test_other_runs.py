@@ -10,8 +10,8 @@ import torch
 from flytekit import FlyteDirectory, FlyteFile, map_task, task
 
 from flytekitplugins.distributed import Distributed, DistributedError, Keep, get_context
-from flytekitplugins.distributed.adapter import input_hashes
 from flytekitplugins.distributed.config.transport import dump_config, load_config
+from flytekitplugins.distributed.task import input_hashes
 from tests.checkpoints.jobs import steps_in
 from tests.rigs.commands import run, without_torch, write
 

@@ -16,7 +16,7 @@ from flytekit import task
 from torch import nn
 
 from flytekitplugins.distributed import Distributed, DistributedError, HangError, Keep, RankError, get_context
-from flytekitplugins.distributed.checkpoints.storage import Storage
+from flytekitplugins.distributed.storage.files import Storage
 from flytekitplugins.distributed.testing import fake_context
 from tests.checkpoints.jobs import steps_in
 from tests.checkpoints.state_cases import Holder

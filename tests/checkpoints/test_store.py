@@ -12,11 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flytekitplugins.distributed import DistributedError, Keep
-from flytekitplugins.distributed.checkpoints import layout
-from flytekitplugins.distributed.checkpoints.answers import Answers, Question
+from flytekitplugins.distributed.checkpoints import format
+from flytekitplugins.distributed.checkpoints.downloads import Downloads, confirm_visible
 from flytekitplugins.distributed.checkpoints.locations import Locations
-from flytekitplugins.distributed.checkpoints.storage import Storage
-from flytekitplugins.distributed.checkpoints.transfers import Downloads, Upload, confirm_visible
+from flytekitplugins.distributed.checkpoints.requests import Question
+from flytekitplugins.distributed.checkpoints.service import Answers
+from flytekitplugins.distributed.checkpoints.uploader import Upload
+from flytekitplugins.distributed.storage.files import Storage
 from tests.checkpoints.jobs import steps_in
 
 #: Written by the first release. It must open in every later one.
@@ -285,11 +287,11 @@ JSON = st.recursive(
 @settings(derandomize=True, deadline=None)
 @given(
     st.binary()
-    | st.builds(layout.encode, step=JSON, files=JSON | st.just({}), metrics=JSON, tag=JSON, refers_to=JSON, keep=JSON)
+    | st.builds(format.encode, step=JSON, files=JSON | st.just({}), metrics=JSON, tag=JSON, refers_to=JSON, keep=JSON)
 )
 def test_any_bytes_are_a_manifest_or_a_value_error(data):
     try:
-        files = layout.decode_manifest("uri", data).files
+        files = format.decode_manifest("uri", data).files
     except ValueError:
         return
     assert all(name != ".." and isinstance(file["size"], int) for name, file in files.items())

@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flytekitplugins.distributed.diagnosis import faults, stacks
-from flytekitplugins.distributed.diagnosis.exceptions import capture
-from flytekitplugins.distributed.diagnosis.exits import of_exit
+from flytekitplugins.distributed.diagnosis.exceptions import capture, of_exit
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
 from flytekitplugins.distributed.diagnosis.verdict import decide
 

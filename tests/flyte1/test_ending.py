@@ -9,10 +9,10 @@ from flyteidl.core.errors_pb2 import ErrorDocument
 from fsspec.implementations.local import LocalFileSystem
 
 from flytekitplugins.distributed import DistributedError, signals
-from flytekitplugins.distributed.adapter.ending import ForBackend
-from flytekitplugins.distributed.checkpoints.storage import Storage
-from flytekitplugins.distributed.flyte1.documents import FlytekitPrefix
+from flytekitplugins.distributed.flyte1.task_process import FlytekitPrefix
 from flytekitplugins.distributed.runtime.rank.stop_signal import surviving_sigterm
+from flytekitplugins.distributed.storage.files import Storage
+from flytekitplugins.distributed.task.output_prefix import ForBackend
 
 
 @pytest.fixture(autouse=True)

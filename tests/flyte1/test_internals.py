@@ -8,8 +8,8 @@ from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.core.legacy_map_task import MapTaskResolver
 from flytekit.deck import DeckField
 
-from flytekitplugins.distributed.flyte1 import internals
-from flytekitplugins.distributed.flyte1.state import with_params
+from flytekitplugins.distributed.flyte1 import private_api
+from flytekitplugins.distributed.flyte1.context import with_params
 
 
 @task(enable_deck=True, deck_fields=(DeckField.OUTPUT,))
@@ -21,8 +21,8 @@ def test_outputs_become_literals_and_decks():
     builder = current_context().builder()
     builder.decks = []
     with with_params(builder.build(), FlyteContextManager.current_context()) as ctx:
-        literals, values = internals.to_literals(pair, pair.task_function(), ctx)
-        internals.add_standard_decks(pair, {}, values, ctx)
+        literals, values = private_api.to_literals(pair, pair.task_function(), ctx)
+        private_api.add_standard_decks(pair, {}, values, ctx)
     assert literals.literals["o0"].scalar.primitive.integer == 1
     assert "shown in the deck" in builder.decks[0].html
 
@@ -30,16 +30,16 @@ def test_outputs_become_literals_and_decks():
 def test_checkpoint_paths_and_execution_metadata_are_read(tmp_path):
     builder = current_context().builder()
     builder.checkpoint = SyncCheckpoint("s3://new", "s3://old")
-    assert internals.checkpoint_paths(builder.build()) == ("s3://new", "s3://old")
+    assert private_api.checkpoint_paths(builder.build()) == ("s3://new", "s3://old")
     access = FileAccessProvider(tmp_path, str(tmp_path), execution_metadata={"a": "b"})
-    assert internals.execution_metadata(access) == {"a": "b"}
+    assert private_api.execution_metadata(access) == {"a": "b"}
 
 
 def test_the_legacy_map_task_appends_its_index_to_the_output_prefix(monkeypatch):
     builder = current_context().builder()
     builder.output_metadata_prefix = "s3://out/"
-    assert internals.output_prefix(builder.build()) == "s3://out"
+    assert private_api.output_prefix(builder.build()) == "s3://out"
     monkeypatch.setattr(sys, "argv", ["pyflyte-map-execute", "--resolver", MapTaskResolver().name()])
     monkeypatch.setenv("BATCH_JOB_ARRAY_INDEX_VAR_NAME", "INDEX")
     monkeypatch.setenv("INDEX", "3")
-    assert internals.output_prefix(builder.build()) == "s3://out/3"
+    assert private_api.output_prefix(builder.build()) == "s3://out/3"

@@ -10,10 +10,10 @@ from flytekit.core.context_manager import ExecutionState
 from flytekit.core.data_persistence import FileAccessProvider
 from moto.server import ThreadedMotoServer
 
-from flytekitplugins.distributed.adapter import pages as live
-from flytekitplugins.distributed.flyte1.live_deck import live_deck
+from flytekitplugins.distributed.flyte1.task_process import live_deck
 from flytekitplugins.distributed.limits import LIMITS
 from flytekitplugins.distributed.monitor.history import History
+from flytekitplugins.distributed.task import deck as live
 from tests.rigs.processes import wait_until
 
 

@@ -8,9 +8,9 @@ from flyteidl.core.literals_pb2 import LiteralMap
 from flytekit import FlyteContextManager, current_context
 from flytekit.core.legacy_map_task import MapTaskResolver
 
-from flytekitplugins.distributed.adapter.prefix_rules import Arriving, Gathered, Leaving, Step, Stored, next_step
-from flytekitplugins.distributed.flyte1.documents import FlytekitPrefix
-from flytekitplugins.distributed.flyte1.state import with_params
+from flytekitplugins.distributed.flyte1.context import with_params
+from flytekitplugins.distributed.flyte1.task_process import FlytekitPrefix
+from flytekitplugins.distributed.task.output_prefix import Arriving, Gathered, Leaving, Step, Stored, next_step
 
 BOTH = (False, True)
 SITUATIONS = [*map(Arriving, BOTH), *map(Gathered, BOTH), *itertools.starmap(Leaving, itertools.product(BOTH, BOTH))]

@@ -11,8 +11,8 @@ from flytekit import FlyteDirectory, current_context, task
 from flytekit.extras.pytorch import PyTorchCheckpoint
 
 from flytekitplugins.distributed import Distributed, DistributedError, get_context
-from flytekitplugins.distributed.adapter.fingerprints import fingerprint
-from flytekitplugins.distributed.flyte1.conversions import FlytekitValues
+from flytekitplugins.distributed.flyte1.values import FlytekitValues
+from flytekitplugins.distributed.task.outputs import fingerprint
 
 TWO = Distributed(nproc_per_node=2)
 

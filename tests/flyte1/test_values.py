@@ -14,7 +14,7 @@ from flytekit import FlyteDirectory, FlyteFile, StructuredDataset, current_conte
 from flytekit.core.type_engine import TypeEngine
 
 from flytekitplugins.distributed import Distributed
-from flytekitplugins.distributed.adapter.output_types import OutputKind
+from flytekitplugins.distributed.task.sdk import OutputKind
 
 
 def context():

@@ -15,7 +15,7 @@ from flytekitplugins.distributed.frameworks import devices
 from flytekitplugins.distributed.frameworks.devices import GpuShare
 from flytekitplugins.distributed.frameworks.torch import loading_onto_own_gpu
 from flytekitplugins.distributed.placement import Placement
-from flytekitplugins.distributed.runtime.rank import environment
+from flytekitplugins.distributed.runtime.rank import entry
 from tests.rigs import stand_in_torch
 from tests.rigs.commands import run, write
 from tests.rigs.components import PATH
@@ -127,6 +127,6 @@ def test_inputs_load_onto_each_ranks_own_gpu(monkeypatch):
 )
 def test_nccl_is_told_the_proven_interface_on_aws_batch_alone(monkeypatch, platform, given, named):
     monkeypatch.setattr(os, "environ", {} if given is None else {"NCCL_SOCKET_IFNAME": given})
-    monkeypatch.setattr(environment.network, "interface_of", {"192.0.2.7": "eth1"}.get)
-    environment.export(Placement(platform=platform, role="rank", current_host="a"), "192.0.2.7", 0, Path("error"))
+    monkeypatch.setattr(entry.network, "interface_of", {"192.0.2.7": "eth1"}.get)
+    entry.export(Placement(platform=platform, role="rank", current_host="a"), "192.0.2.7", 0, Path("error"))
     assert os.environ.get("NCCL_SOCKET_IFNAME") == named

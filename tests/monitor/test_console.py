@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flytekitplugins.distributed import Distributed
-from flytekitplugins.distributed.monitor.lines import Lines
+from flytekitplugins.distributed.monitor.console import Lines
 from tests.rigs.commands import write
 
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flytekitplugins.distributed.monitor.history import History
-from flytekitplugins.distributed.monitor.page import render
 from flytekitplugins.distributed.monitor.stragglers import step_times
 from flytekitplugins.distributed.monitor.timeline import Progress
+from flytekitplugins.distributed.task.deck import render
 from tests.monitor.browser import chromium
 from tests.monitor.histories import trained
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 
 from flytekitplugins.distributed.monitor.history import History
-from flytekitplugins.distributed.monitor.time_split import PARTS, split_time
-from flytekitplugins.distributed.monitor.timeline import Progress
+from flytekitplugins.distributed.monitor.timeline import PARTS, Progress, split_time
 
 
 class Attempt:

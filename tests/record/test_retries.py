@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from flytekitplugins.distributed.checkpoints.storage import Storage
-from flytekitplugins.distributed.monitor import time_split
+from flytekitplugins.distributed.monitor import timeline
 from flytekitplugins.distributed.monitor.history import History
-from flytekitplugins.distributed.record.attempts import AttemptRecord
+from flytekitplugins.distributed.monitor.record import AttemptRecord
+from flytekitplugins.distributed.storage.files import Storage
 from tests.rigs.commands import write
 from tests.rigs.processes import wait_until
 
@@ -34,7 +34,7 @@ def test_the_record_and_the_deck_tell_of_a_job_that_was_restarted_and_retried(cl
     assert second.exit_codes() == {0: 0, 1: 0}
 
     snapshot = read_records([first, second], tmp_path)
-    check_time_split(time_split.split_time(snapshot.attempts[:2]), wall, tmp_path)
+    check_time_split(timeline.split_time(snapshot.attempts[:2]), wall, tmp_path)
     assert re.search(r"in 2 attempts: joining .*training that was done again .*waiting between", second.pods[0].output)
     points = snapshot.metrics["loss"].points
     assert (round(points[0].step), round(points[-1].step)) == (1, 45)
@@ -53,11 +53,11 @@ def read_records(jobs, folder):
 
 
 def check_time_split(split, wall, notes):
-    for name in (time_split.KEPT, time_split.REDONE, time_split.SAVING, time_split.LOADING):
+    for name in (timeline.KEPT, timeline.REDONE, timeline.SAVING, timeline.LOADING):
         measured = sum(map(float, (notes / name).read_text().split()))
         assert split.seconds[name] == pytest.approx(measured, rel=0.05, abs=1), name
     # On a busy machine these two also hold an unknown time for which a process has waited for a core.
-    assert split.seconds[time_split.JOINING] > LATE / 2 and split.seconds[time_split.WAITING] > BETWEEN
+    assert split.seconds[timeline.JOINING] > LATE / 2 and split.seconds[timeline.WAITING] > BETWEEN
     assert split.total == pytest.approx(wall, rel=0.1)
 
 
@@ -82,7 +82,7 @@ def printed_run_ids(*jobs):
 def test_an_attempt_is_dated_from_the_start_of_its_process_to_a_tick_of_the_kernel():
     program = (
         "import time; began = time.monotonic()\n"
-        "from flytekitplugins.distributed.adapter.calls import _age\n"
+        "from flytekitplugins.distributed.task.task_process import _age\n"
         "print(began, time.monotonic(), _age(), time.monotonic())"
     )
     launched, tick = time.monotonic(), 0.01

@@ -6,15 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from flytekitplugins.distributed.checkpoints.storage import Storage
-from flytekitplugins.distributed.monitor import rank_logs
+from flytekitplugins.distributed.monitor import console
 from flytekitplugins.distributed.monitor.history import History
+from flytekitplugins.distributed.monitor.record import AttemptRecord, LogFolder, RepeatedUpload
 from flytekitplugins.distributed.monitor.series import MAX_POINTS
-from flytekitplugins.distributed.monitor.time_split import KEPT, split_time
-from flytekitplugins.distributed.monitor.timeline import Progress
-from flytekitplugins.distributed.record.attempts import AttemptRecord
-from flytekitplugins.distributed.record.log_folders import LogFolder
-from flytekitplugins.distributed.record.periodic import RepeatedUpload
+from flytekitplugins.distributed.monitor.timeline import KEPT, Progress, split_time
+from flytekitplugins.distributed.storage.files import Storage
 from tests.rigs.commands import write
 from tests.rigs.processes import wait_until
 
@@ -128,8 +125,8 @@ def test_a_store_that_keeps_failing_costs_one_warning(time_limits, capsys):
 
 
 def test_a_ranks_files_stay_within_their_size_and_end_with_its_last_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(rank_logs, "MOST_BYTES", 1000)
-    files = rank_logs.RankLogs({0: tmp_path})
+    monkeypatch.setattr(console, "MOST_BYTES", 1000)
+    files = console.RankLogs({0: tmp_path})
     for number in range(1000):
         files.write(0, 3, [f"line {number}"])
     older, newer = ((tmp_path / name).read_text() for name in ("rank-3.1.log", "rank-3.log"))

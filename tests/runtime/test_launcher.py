@@ -20,7 +20,7 @@ from flytekitplugins.distributed.monitor.history import History
 from flytekitplugins.distributed.runtime.coordinator.logic import Coordinator
 from flytekitplugins.distributed.runtime.host.starters import forked
 from flytekitplugins.distributed.runtime.host.worker_group import WorkerGroup
-from flytekitplugins.distributed.runtime.rank.reports import Reports
+from flytekitplugins.distributed.runtime.rank.progress import Reports
 from tests.rigs.commands import python, without_torch, write
 
 

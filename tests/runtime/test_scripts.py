@@ -69,7 +69,7 @@ def test_bad_arguments_are_explained(script):
 def test_a_program_gets_a_signal_that_came_while_it_was_being_started(tmp_path):
     source = """
         import signal, subprocess, psutil
-        from flytekitplugins.distributed.runtime.scripts import run_program
+        from flytekitplugins.distributed.runtime.rank.scripts import run_program
 
         class Interrupted(psutil.Popen):
             def __init__(self, *arguments, **options):

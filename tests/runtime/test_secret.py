@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from flytekitplugins.distributed import ClusterError, Distributed, clusters
-from flytekitplugins.distributed.checkpoints.storage import Storage
-from flytekitplugins.distributed.flyte1.documents import FlytekitPrefix
-from flytekitplugins.distributed.runtime.job import JobSpec, make_key
+from flytekitplugins.distributed.flyte1.task_process import FlytekitPrefix
 from flytekitplugins.distributed.runtime.plan import make_plan
+from flytekitplugins.distributed.runtime.spec import JobSpec, make_key
+from flytekitplugins.distributed.storage.files import Storage
 from tests.checkpoints.jobs import LOCAL
 
 

@@ -10,10 +10,19 @@ from ..config import Keep
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..log import logger
-from . import layout
-from .folders import Listing
-from .layout import Folder, Labels, Manifest, Origin, Writer
-from .storage import Storage
+from ..storage.files import Storage
+from ..storage.listings import Listing
+from .format import (
+    Folder,
+    Labels,
+    Manifest,
+    Origin,
+    Writer,
+    decode_manifest,
+    decode_origin,
+    folders_among,
+    writers_among,
+)
 
 #: A search is repeated when another job has saved and removed checkpoints during it.
 _MOST_SEARCHES = 3
@@ -69,8 +78,8 @@ class Catalog:
         """``roots`` are newest first, and every checkpoint of a newer root outranks those of an older one."""
         listed = list(zip(roots, in_parallel(self._storage.names, roots), strict=True))
         return Contents(
-            [folder for root, names in listed for folder in layout.folders_among(root, names)],
-            [writer for root, names in listed for writer in layout.writers_among(root, names)],
+            [folder for root, names in listed for folder in folders_among(root, names)],
+            [writer for root, names in listed for writer in writers_among(root, names)],
         )
 
     def newest(self, roots: Sequence[str]) -> tuple[Entry | None, list[Folder]]:
@@ -109,7 +118,7 @@ class Catalog:
     def manifest(self, folder: Folder) -> Manifest | None:
         data = self._storage.read(folder.manifest)
         try:
-            return None if data is None else layout.decode_manifest(folder.manifest, data)
+            return None if data is None else decode_manifest(folder.manifest, data)
         except ValueError as error:
             raise DamagedManifest(error) from error
 
@@ -120,7 +129,7 @@ class Catalog:
         """Reads a folder's origin or a writer's notice. Checkpoints count without one."""
         if data := self._storage.read(uri):
             with suppress(ValueError):
-                return layout.decode_origin(uri, data)
+                return decode_origin(uri, data)
         return None
 
 

@@ -1,25 +1,15 @@
 """Where a job's checkpoints go, and how it finds those of the attempts and the execution before it."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..concurrency import in_parallel
 from ..errors import DistributedError
-from . import layout
-from .storage import Storage
+from ..storage.files import Storage
+from .format import FORMAT
 
 _HISTORY = "earlier.json"
-
-
-def as_root(given: str) -> str:
-    """The form in which a path or a URI is used, whatever the working directory of the process that uses it."""
-    return given.rstrip("/") if "://" in given else os.path.abspath(os.path.expanduser(given))
-
-
-def is_remote(uri: str) -> bool:
-    return "://" in uri and not uri.startswith("file://")
 
 
 @dataclass(frozen=True)
@@ -62,13 +52,13 @@ class Locations:
 
     def write_pointer(self, storage: Storage) -> None:
         if self.pointer:
-            storage.write(self.pointer, layout.FORMAT.encode(root=self.root))
+            storage.write(self.pointer, FORMAT.encode(root=self.root))
 
     def write_history(self, storage: Storage) -> None:
         """Records the earlier roots in this one, since a recovery is told only of an execution's last attempt."""
         if self.previous or self.recovered:
             roots = self.find_roots(storage)
-            storage.write(f"{self.root}/{_HISTORY}", layout.FORMAT.encode(own=roots.own[1:], recovered=roots.recovered))
+            storage.write(f"{self.root}/{_HISTORY}", FORMAT.encode(own=roots.own[1:], recovered=roots.recovered))
             self.write_pointer(storage)
 
 
@@ -80,7 +70,7 @@ def _history(storage: Storage, root: str) -> Roots | None:
 def _read(storage: Storage, uri: str, **kinds: type) -> Mapping[str, Any] | None:
     data = storage.read(uri)
     try:
-        return None if data is None else layout.FORMAT.decode(uri, data, **kinds)
+        return None if data is None else FORMAT.decode(uri, data, **kinds)
     except ValueError as error:
         raise DistributedError(
             f"{uri} should say where earlier checkpoints are, but is damaged ({error}). Remove it to go on without it."

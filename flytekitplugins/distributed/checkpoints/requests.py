@@ -3,18 +3,55 @@
 A request's type argument is the type of its answer. Both travel as JSON, and are checked on arrival.
 """
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast, get_args
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Literal, TypeVar, cast, get_args
 
 import msgspec
 
-from .answers import Question
-from .catalog import Entry
-from .folders import Listing
-from .layout import Folder, Labels
+from ..config import Keep
+from ..errors import DistributedError
+from ..storage.listings import Listing
+from . import retention
+from .catalog import Entry, State
+from .format import Folder, Labels
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Question:
+    """What a rank asks for. It makes the question, and host 0's task process answers."""
+
+    kind: Literal["latest", "best", "step", "tag", "all"] = "latest"
+    #: The step or the tag.
+    value: int | str | None = None
+
+    def choose(self, newest_first: Sequence[Entry], keep: Keep) -> list[Entry]:
+        """Returns the answer. It raises rather than let another checkpoint pass for the best one or for a step's."""
+        found = self._among([each for each in newest_first if each.counts], keep)
+        if self.kind == "best" or (self.kind == "step" and not found):
+            damaged = [replace(each, state=State.WHOLE) for each in newest_first if each.state is State.DAMAGED]
+            for rival in {each.folder for each in self._among([*damaged, *found], keep)} - {
+                each.folder for each in found
+            }:
+                raise DistributedError(
+                    f"The {'best checkpoint' if self.kind == 'best' else f'checkpoint of step {self.value}'}, at "
+                    f"{rival.uri}, is damaged. Restore that folder with its manifest, or remove it to go on without it."
+                )
+        return found
+
+    def _among(self, newest_first: Sequence[Entry], keep: Keep) -> list[Entry]:
+        match self.kind:
+            case "all":
+                return list(reversed(newest_first))
+            case "best":
+                return [best] if (best := retention.best(newest_first, keep)) else []
+            case "step":
+                return [each for each in newest_first if each.folder.step == self.value][:1]
+            case "tag":
+                return [each for each in newest_first if each.labels.tag == self.value][:1]
+        return list(newest_first[:1])
 
 
 class Request(msgspec.Struct, Generic[T], tag=True):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..config import Keep
 from ..diagnosis.faults import name_some
 from .catalog import Entry, State
-from .layout import Folder
+from .format import Folder
 
 
 def best(entries: Sequence[Entry], keep: Keep) -> Entry | None:

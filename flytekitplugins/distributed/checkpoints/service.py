@@ -1,4 +1,4 @@
-"""Answers the ranks' checkpoint requests from one place, so that all ranks get the same answer."""
+"""The checkpoint service. It answers all ranks from one place on host 0, so that they get the same answers."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -6,21 +6,75 @@ from dataclasses import replace
 from functools import partial
 
 from ..concurrency import on_thread
-from ..config import Distributed, grace_seconds
+from ..config import Distributed, Keep, grace_seconds
 from ..diagnosis.faults import name_some
 from ..errors import DamagedCheckpoint, DistributedError
 from ..log import logger
 from ..monitor.history import History
+from ..storage.files import Storage
 from . import requests as r
-from .answers import Answers
-from .catalog import Catalog
-from .exports import export
-from .layout import Folder, Origin
+from . import retention
+from .catalog import Catalog, Entry
+from .downloads import export
+from .format import Folder, Origin
 from .locations import Locations
+from .requests import Question
 from .saves import Saves
-from .storage import Storage
-from .store import Store
-from .store_threads import StoreThreads
+from .store import Store, StoreThreads
+
+
+class Answers:
+    """Decides each call of ``load_checkpoint()`` once, in host 0's task process, when the first rank makes it.
+
+    Ranks name a call by counting, so they need not wait for each other, and some may never ask.
+    """
+
+    def __init__(self, store: Store, keep: Keep) -> None:
+        self._store, self._keep = store, keep
+        self._given: dict[Question, dict[str, list[Entry] | DistributedError]] = {}
+        #: Why the ranks were last told that there is no best checkpoint, if the metric's name seems to be the reason.
+        self.doubt_about_best: str | None = None
+
+    def to(self, question: Question, call: str, failure: DistributedError | None = None) -> list[Entry]:
+        """``failure`` is that of an earlier save. It becomes the answer, unless the call has one."""
+        given = self._given.setdefault(question, {})
+        if call not in given:
+            earlier = [answer for answer in given.values() if not isinstance(answer, DistributedError)]
+            try:
+                given[call] = failure or self._decide(question, earlier[-1] if earlier else None)
+            except DistributedError as error:
+                given[call] = error
+        if isinstance(answer := given[call], DistributedError):
+            raise answer
+        return answer
+
+    def forget(self) -> None:
+        """Drops the remembered answers. Call it at points that all ranks pass: a save's begin and end, a restart."""
+        self._given.clear()
+
+    def withdraw(self, folder: Folder) -> None:
+        """Drops the answers that have a checkpoint which has turned out to be damaged."""
+        for given in self._given.values():
+            for call, answer in given.copy().items():
+                if isinstance(answer, list) and any(each.folder == folder for each in answer):
+                    del given[call]
+
+    def _decide(self, question: Question, earlier: list[Entry] | None) -> list[Entry]:
+        if question.kind == "latest":
+            found = [latest] if (latest := self._store.load()) else []
+        else:
+            found = question.choose(entries := self._store.load_all(), self._keep)
+            if question.kind == "best":
+                self.doubt_about_best = retention.doubt_about_best(entries, self._keep)
+        # A rank may ask once more than its peers, so a late save of an earlier attempt must not change the answer.
+        # Another run's save does change it: a job may poll for the checkpoints that another one writes.
+        if earlier is not None:
+            new = {each.folder for each in found} - {each.folder for each in earlier}
+            if new and all(map(self._store.is_of_this_run, new)):
+                return earlier
+        for entry in found:
+            self._store.refuse_other_inputs(entry.folder)
+        return found
 
 
 class CheckpointService:

@@ -1,23 +1,31 @@
 """One job's use of a checkpoint location: taking its place among other jobs, loading, committing and removing."""
 
+import asyncio
+import queue
 import secrets
+import threading
 from collections.abc import Callable, Collection
+from concurrent.futures import Future, wait
 from dataclasses import asdict, replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, repeat
+from typing import Any, TypeVar
 
+from ..concurrency import Periodic, start_thread
 from ..config import Keep
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..limits import LIMITS
 from ..log import logger
-from . import layout, retention
+from ..storage.files import Storage
+from ..storage.retries import Clock, explained, is_lasting
+from . import retention
 from .catalog import Catalog, Contents, Entry, State
-from .failures import explained, is_lasting
-from .layout import Folder, Manifest, Origin, Writer
+from .format import FORMAT, Folder, Manifest, Origin, Writer, encode_manifest, next_generation
+from .lease import RENEWAL_SECONDS, Notice, await_save
 from .locations import Locations, Roots
-from .notices import Notice, await_save
-from .storage import Storage
+
+T = TypeVar("T")
 
 
 class Store:
@@ -113,9 +121,7 @@ class Store:
         self.newest = None if self.newest == folder else self.newest
         try:
             if folder.writer.root in self._roots.own and (manifest := self._catalog.manifest(folder)):
-                self._storage.write(
-                    folder.manifest, layout.encode_manifest(folder.step, replace(manifest, damaged=file))
-                )
+                self._storage.write(folder.manifest, encode_manifest(folder.step, replace(manifest, damaged=file)))
         except Exception as error:
             logger.warning("The checkpoint at %s could not be marked as damaged: %s", folder.uri, error)
 
@@ -131,7 +137,7 @@ class Store:
             self._saves += 1
             folder = self._writer.folder(self._saves, step)
             try:
-                self._storage.write(folder.origin, layout.FORMAT.encode(**asdict(self._origin)))
+                self._storage.write(folder.origin, FORMAT.encode(**asdict(self._origin)))
             except Exception:
                 self._abandoned.append(folder)
                 raise
@@ -159,7 +165,7 @@ class Store:
                     )
                 self._in_flight.remove(folder)
                 self._own = sorted([folder, *self._own], reverse=True)  # During a stop, the newest is committed first.
-                document = layout.encode_manifest(folder.step, replace(manifest, keep=self._keep))
+                document = encode_manifest(folder.step, replace(manifest, keep=self._keep))
                 self._storage.write(folder.manifest, document)
                 self.newest = max(folder, self.newest) if self.newest and self.newest in self._own else folder
         finally:
@@ -189,7 +195,7 @@ class Store:
         contents = self._catalog.contents(self._roots.own)
         others = self._others(contents)
         self._is_superseded = any(map(self._origin.is_superseded_by, others.values()))
-        self._writer = replace(self._writer, generation=layout.next_generation(self._origin, others))
+        self._writer = replace(self._writer, generation=next_generation(self._origin, others))
         self._earlier = [] if self._is_superseded else contents.writers
         self._inherit(contents.folders)
         try:
@@ -285,3 +291,61 @@ class Store:
             removal(self._storage.hurried(LIMITS.removal_patience))
         except Exception as error:
             logger.warning("Old files in %s could not be removed: %s", self._locations.root, error)
+
+
+class _Closed(BaseException):
+    """Ends a wait or a series of retries when the job is over."""
+
+
+class StoreThreads:
+    """In host 0's task process, one thread makes the store's calls in order, and another renews the job's notice.
+
+    They are no executor, whose threads would hold up the process's exit for as long as the store does not answer.
+    """
+
+    def __init__(self, make_store: Callable[[Clock], Store]) -> None:
+        self._closed = threading.Event()
+        self.store = make_store(Clock(sleep=self._sleep))
+        self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        # Both threads start at the first call, so that a job without checkpoints has neither.
+        self._working: Future[None] | None = None
+        self._renewing: Periodic | None = None
+
+    def submit(self, call: Callable[[], T]) -> "Future[T]":
+        if not self._working:
+            self._renewing = Periodic(self.store.notice.renew, repeat(RENEWAL_SECONDS))
+            self._working = start_thread(self._work)
+        future: Future[T] = Future()
+        self._queue.put((call, future))
+        return future
+
+    async def run(self, call: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self.submit(call))
+
+    def renew_notice(self) -> None:
+        if self._renewing:
+            self._renewing.wake()
+
+    def close(self) -> None:
+        if self._working and self._renewing and not self._closed.is_set():
+            self._closed.set()
+            self._renewing.stop()
+            self._queue.put(None)
+            wait([self._working], LIMITS.store_closing)
+
+    def _work(self) -> None:
+        while item := self._queue.get():
+            call, future = item
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call())
+                except _Closed:
+                    break
+                except Exception as error:
+                    future.set_exception(error)
+                self.renew_notice()  # A save may have begun or ended.
+        self.store.close()
+
+    def _sleep(self, seconds: float) -> None:
+        if self._closed.wait(seconds):
+            raise _Closed

@@ -2,19 +2,72 @@
 
 import shutil
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..concurrency import on_thread, start_thread
+from ..concurrency import in_parallel, on_thread, start_thread
+from ..diagnosis.faults import name_some
 from ..errors import DistributedError
+from ..storage.files import Storage
+from ..storage.listings import list_files, names_in
+from ..storage.retries import Clock, explained
 from . import requests as r
-from .failures import Clock
-from .layout import Folder
-from .storage import Storage
-from .transfers import LOADED, SAVING, Upload, confirm_visible
+from .downloads import LOADED, SAVING, confirm_visible
+from .format import Folder
+
+UNAWAITED_ADVICE = "Finish writing before the block ends; wait there for the result of dcp.async_save()."
+
+
+class Upload:
+    """The files that a host's ranks have written to ``source``, as its task process found them at the block's end."""
+
+    def __init__(self, source: Path) -> None:
+        self._source = source
+        self._before = self._stamps()
+        try:
+            with explained(f"read the checkpoint's files in {source}"):
+                self.files = list_files(source)
+        except DistributedError:
+            self.check_unchanged()  # A file that has vanished explains the failure.
+            raise
+
+    def send(
+        self, storage: Storage, folder: Folder, names: Collection[str], on_progress: Callable[[], object] = lambda: None
+    ) -> None:
+        """If ``on_progress`` raises, the upload ends."""
+
+        def send_file(name: str) -> None:
+            on_progress()
+            storage.upload(self._source / name, f"{folder.files}/{name}", on_progress)
+
+        try:
+            with explained(f"store the checkpoint at {folder.uri}"):
+                in_parallel(send_file, names)
+        except DistributedError:
+            self.check_unchanged()
+            raise
+
+    def check_unchanged(self) -> None:
+        if differing := sorted({name for name, _ in self._before.items() ^ self._stamps().items()}):
+            raise DistributedError(
+                f"Files changed or appeared while the checkpoint was being stored, so it does not count: "
+                f"{name_some(differing)}. {UNAWAITED_ADVICE}"
+            )
+
+    def _stamps(self) -> dict[str, tuple[int, int] | None]:
+        with explained(f"read the checkpoint's files in {self._source}"):
+            return {name: _stamp(self._source / name) for name in names_in(self._source)}
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 class Uploader:

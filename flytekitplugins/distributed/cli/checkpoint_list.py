@@ -6,9 +6,9 @@ from typing import Any
 import rich_click as click
 
 from ..checkpoints.catalog import Catalog
-from ..checkpoints.failures import explained
-from ..checkpoints.locations import as_root
 from ..errors import DistributedError
+from ..storage.files import as_root
+from ..storage.retries import explained
 
 #: Somebody is waiting at a terminal.
 _PATIENCE_SECONDS = 10
@@ -38,7 +38,7 @@ def _read(root: str) -> list[dict[str, Any]]:
     # flytekit's file systems have the endpoint and the credentials of its configuration. It is slow to import.
     from flytekit import FlyteContextManager
 
-    from ..flyte1.state import storage_of
+    from ..flyte1.context import storage_of
 
     storage = storage_of(FlyteContextManager.current_context()).hurried(_PATIENCE_SECONDS)
     with explained(f"list the checkpoints in {root}", checkpoints=False):

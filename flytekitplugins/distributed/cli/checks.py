@@ -13,7 +13,7 @@ from ..clusters.network import bind, is_loopback
 from ..diagnosis.faults import name_some
 from ..frameworks.torch import device, init_process_group
 from ..placement import Placement, RankPlace, host_port
-from ..runtime.job import Worker
+from ..runtime.rank.worker import Worker
 
 _LOOKUP_SECONDS = 5
 _CONNECT_SECONDS = 5

@@ -17,8 +17,8 @@ from ..config import Distributed
 from ..diagnosis.faults import Kind
 from ..errors import DistributedError
 from ..placement import Placement
-from ..runtime.job import JobSpec
 from ..runtime.plan import make_plan
+from ..runtime.spec import JobSpec
 from . import checks
 from .checks import Finding
 

@@ -36,7 +36,7 @@ def render(file: Path, task: str, image: str | None) -> None:
 def _load(file: Path, name: str) -> Any:
     from flytekit.tools.module_loader import add_sys_path
 
-    from ..flyte1.registration import RegisteredTask
+    from ..flyte1.task import RegisteredTask
 
     # As for pyflyte, the module's name starts at the outermost folder that is a package.
     path = file.resolve()

@@ -20,9 +20,8 @@ from click import get_current_context
 from click.core import ParameterSource
 
 from .. import job, signals
-from ..adapter.input_hashes import short_hash
-from ..checkpoints.layout import ALL_INPUTS, Origin
-from ..checkpoints.locations import Locations, as_root
+from ..checkpoints.format import ALL_INPUTS, Origin
+from ..checkpoints.locations import Locations
 from ..clusters.variables import json_object
 from ..config import Distributed, SageMaker, node_range, seconds
 from ..diagnosis.faults import Kind
@@ -30,15 +29,16 @@ from ..errors import DistributedError
 from ..frameworks import FRAMEWORKS, devices
 from ..log import logger
 from ..monitor.history import History
-from ..monitor.time_split import tell_time_split
+from ..monitor.timeline import tell_time_split
 from ..placement import Placement
-from ..runtime.enrolment import enrol
-from ..runtime.job import JobSpec
+from ..runtime.host.enrolment import enrol
 from ..runtime.plan import SHAPE_VARIABLE, Plan, make_plan
-from ..runtime.scripts import to_arguments
-from ..script_work import ScriptWork
+from ..runtime.rank.scripts import ScriptWork, to_arguments
+from ..runtime.spec import JobSpec
+from ..storage.files import as_root
 from ..targets.sagemaker.container.failure import base_dir, write_failure
 from ..targets.sagemaker.container.hyperparameters import decode
+from ..task.input_hashes import short_hash
 from .run_options import spell_out, warn_of_those_without_effect, with_options
 from .run_placement import find_placement
 

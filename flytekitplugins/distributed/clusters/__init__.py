@@ -1,6 +1,5 @@
 """Where am I: one file per platform, each a function from the environment to a ``Placement``."""
 
-from . import accelerators, network, sagemaker_job
 from .broadcast import complete
 from .detection import choose_role, detect
 from .inheritance import without_launcher

@@ -1,6 +1,7 @@
-"""From an exception in a rank to the fault that it shows."""
+"""Describes as a fault the exception that a rank has raised, or the way in which its process has ended."""
 
 import re
+import signal
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,9 +10,22 @@ from .. import frameworks
 from ..errors import DistributedError
 from ..frameworks.known_errors import Blame, KnownError
 from .exception_records import class_names, frames_of, members_of, record, text_of
-from .faults import Fault, Kind, as_known, left, shorten
+from .faults import Fault, Kind, as_known, left, of_stop, shorten
 
 _FROM_THE_BARRIER = KnownError("", Blame.PEER)
+
+_CRASH = "a crash in native code"
+_HINTS = {
+    "SIGKILL": "most often the kernel's answer to running out of memory; raise the limit or use a smaller batch",
+    "SIGSEGV": _CRASH,
+    "SIGILL": "native code built for another processor",
+    "SIGFPE": _CRASH,
+    "SIGABRT": "native code gave up",
+    "SIGBUS": "often a full /dev/shm; raise shared_memory or use fewer DataLoader workers",
+}
+#: The start of a line in which C++ or torch's watchdog says why it aborts, up to the first word of the reason.
+_REASON = re.compile(r"^(?: *what\(\): +|.*\] (?=Process group watchdog|Watchdog caught|\S+ watchdog got stuck))", re.M)
+_LINES_SHOWN = 20
 
 
 def capture(error: BaseException) -> Fault:
@@ -95,3 +109,30 @@ def _recognise(error: BaseException) -> KnownError | None:
 
 def _is_peer_error(error: BaseException) -> bool:
     return (known := _recognise(error)) is not None and known.blame is Blame.PEER
+
+
+def of_exit(code: int, trace: str = "", last_lines: str = "") -> Fault:
+    """A negative ``code`` is a signal. ``trace`` is faulthandler's, and ``last_lines`` are from standard error."""
+    if code >= 0:
+        return Fault(kind=Kind.KILLED, summary=left(code), exit_code=code or 1)
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"signal {-code}"
+    if name == "SIGTERM":
+        return of_stop()
+    hint = f" ({_HINTS[name]})" if name in _HINTS else ""
+    fault = Fault(kind=Kind.KILLED, summary=f"was killed by {name}{hint}", detail=trace.strip(), exit_code=128 - code)
+    return _with_reason(fault, last_lines) if name == "SIGABRT" and last_lines else fault
+
+
+def _with_reason(abort: Fault, last_lines: str) -> Fault:
+    shown = "\n".join(last_lines.splitlines()[-_LINES_SHOWN:])
+    abort = replace(abort, detail=f"Its last lines:\n{shown}\n{abort.detail}".strip())
+    # Only the last reason counts. The rank may have printed an error earlier, and recovered from it.
+    if not (starts := list(_REASON.finditer(last_lines))):
+        return abort
+    reason = last_lines[starts[-1].end() :]
+    first_line = re.sub(r"^(\[[^]]*\] )+", "", reason.partition("\n")[0])
+    abort = replace(abort, summary=f"was killed by SIGABRT: {first_line}")
+    return as_known(abort, frameworks.recognise({"RuntimeError"}, reason))

@@ -1,25 +1,234 @@
-"""The task class that ``@task(task_config=Distributed(...))`` makes."""
+"""The task class that ``@task(task_config=Distributed(...))`` makes: how it is registered, and how it is called."""
 
+import dataclasses
+import hashlib
 import inspect
-from typing import Any
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from flytekit import FlyteContext, FlyteContextManager, PythonFunctionTask
+from flyteidl.core.tasks_pb2 import ExtendedResources
+from flytekit import FlyteContext, FlyteContextManager, PodTemplate, PythonFunctionTask
+from flytekit.configuration import SerializationSettings
 from flytekit.core.base_task import IgnoreOutputs
-from flytekit.core.promise import translate_inputs_to_literals
+from flytekit.core.promise import Promise, translate_inputs_to_literals
 from flytekit.core.python_function_task import AsyncPythonFunctionTask
+from flytekit.core.resources import construct_extended_resources
+from flytekit.core.tracker import extract_task_module
 from flytekit.core.type_engine import TypeEngine
 from flytekit.exceptions.user import FlyteUserRuntimeException
 from flytekit.extend import TaskPlugins
 from flytekit.models.literals import LiteralMap
+from flytekit.models.task import K8sPod
+from flytekit.models.types import SimpleType
 
-from ..adapter import sources
-from ..config import Distributed
+from ..config import Distributed, changeable_inputs
+from ..config.input_fields import check_fields, fields_in
+from ..config.transport import CONFIG_VARIABLE, dump_config, load_config
 from ..runtime.rank.stop_signal import inside_rank
-from .execution import execute
-from .registration import RegisteredTask
-from .state import params_of, state_of, with_params
+from ..targets import target_of
+from ..task.task_loader import record_imports
+from . import private_api
+from .context import params_of, reseed_paths, state_of, with_params
+from .task_process import execute
+
+_IN_A_PATH = (SimpleType.INTEGER, SimpleType.FLOAT, SimpleType.STRING, SimpleType.BOOLEAN)
+T = TypeVar("T", bound="RegisteredTask")
 
 __all__ = ["Distributed", "DistributedTask"]
+
+
+def changed(config: Distributed, fields: Mapping[str, Any]) -> Distributed:
+    known = [each.name for each in dataclasses.fields(config)]
+    if unknown := [name for name in fields if name not in known]:
+        raise TypeError(f"with_config() got {unknown[0]!r}, which Distributed lacks. It has {', '.join(known)}.")
+    if promised := [name for name, value in fields.items() if isinstance(value, Promise)]:
+        raise TypeError(
+            f"with_config() got a workflow's input or a task's output for {promised[0]}, which has no value yet when a "
+            "@workflow is built. Make the call in a @dynamic workflow, where it has one."
+        )
+    return dataclasses.replace(config, **fields)
+
+
+def suffix_of(config: Distributed) -> str:
+    """Ends a variant's name. It is the same in every process, and different for any other config."""
+    digest = hashlib.sha256(dump_config("", config).encode()).hexdigest()[:8]
+    return f"_{config.nnodes}x{config.nproc_per_node}_{digest}".replace(":", "to")
+
+
+def _each_once(variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A pod takes a variable's last value, but Kubernetes refuses a PyTorchJob that sets one twice.
+
+    A reference such as ``$(PATH)`` to a value that is dropped here is replaced with that value.
+    """
+    last = {variable["name"]: variable for variable in variables}
+    kept: list[dict[str, Any]] = []
+    dropped: dict[str, str] = {}
+    for variable in variables:
+        name, expanded = variable["name"], dict(variable)
+        if "value" in variable:  # $$ is an escaped dollar sign.
+            expanded["value"] = re.sub(
+                r"\$\$|\$\((.*?)\)", lambda found: dropped.get(found[1], found[0]), variable["value"]
+            )
+        if last[name] is variable:
+            kept.append(expanded)
+            dropped.pop(name, None)
+        else:
+            dropped[name] = expanded.get("value", "")
+    return kept
+
+
+class RegisteredTask(PythonFunctionTask[Distributed]):
+    """Serialises a distributed task, in the process that registers it. Running it is the subclass's job."""
+
+    def __init__(self, task_config: Distributed, task_function: Callable[..., Any], **kwargs: Any) -> None:
+        if kwargs.get("execution_mode") == self.ExecutionBehavior.DYNAMIC:
+            raise ValueError(
+                f"@dynamic cannot take task_config=Distributed(...): {task_function.__name__} builds a workflow and "
+                "has no ranks. Put the config on a @task, and call that task from the dynamic workflow."
+            )
+        super().__init__(task_config=task_config, task_function=task_function, **kwargs)
+        self._check_input_fields(task_config)
+        #: The task that the decorator made, which is another one only for those that ``with_config()`` makes.
+        self.original: RegisteredTask = self
+        self._variants: dict[str, Any] = {}
+        # Flyte puts the task's labels on the job, which Kueue reads, and the template's on the pods, which
+        # autoscalers and meshes read. On one host those are one object, so here each gets both.
+        self._declared_labels, self._declared_annotations = self.metadata.labels or {}, self.metadata.annotations or {}
+        if given := self._given_pod_template:
+            self.metadata.labels = {**(given.labels or {}), **self._declared_labels}
+            self.metadata.annotations = {**(given.annotations or {}), **self._declared_annotations}
+        private_api.adjust_overriding_templates(RegisteredTask, RegisteredTask.overriding_template)
+        private_api.inspect_map_tasks(RegisteredTask, RegisteredTask.adopt_mapper)
+        private_api.guard_local_cache()
+
+    def with_config(self: T, **fields: Any) -> T:
+        """A task with the same function, a name of its own, and these fields of ``Distributed`` changed."""
+        config = changed(self.task_config, fields)
+        name = self.original.name + suffix_of(config)
+        if name not in self._variants:
+            self._check_input_fields(config)
+            self._variants[name] = private_api.copy_of(self.original, name, config)
+        variant: T = self._variants[name]
+        return variant
+
+    @property
+    def task_config(self) -> Distributed:
+        """The registered config in this task's own container, and the decorator's everywhere else."""
+        declared = super().task_config
+        assert declared is not None
+        if not (text := os.environ.get(CONFIG_VARIABLE)):
+            return declared
+        # The container imports the module by the name that `environment` recorded.
+        return load_config(f"{self.task_function.__module__}.{self.task_function.__name__}", text) or declared
+
+    @property
+    def environment(self) -> dict[str, str]:
+        _, module, function, _ = extract_task_module(self.task_function)
+        return {**super().environment, CONFIG_VARIABLE: dump_config(f"{module}.{function}", self.task_config)}
+
+    @property
+    def task_type(self) -> str:
+        return target_of(self.task_config).task_type(self.task_config)
+
+    @property
+    def task_type_version(self) -> int:
+        return target_of(self.task_config).task_type_version
+
+    @property
+    def pod_template(self) -> PodTemplate | None:
+        return self._completed(self._given_pod_template)
+
+    @pod_template.setter
+    def pod_template(self, template: PodTemplate | None) -> None:
+        self._given_pod_template = template
+
+    def overriding_template(self, given: PodTemplate) -> PodTemplate:
+        """What ``with_overrides(pod_template=given)`` registers. It replaces the task's template as a whole."""
+        template = self._completed(given) or given
+        containers = [each for each in template.pod_spec.containers if each.name == template.primary_container_name]  # type: ignore[union-attr]
+        twice = self.environment.keys() & {variable.name for each in containers for variable in each.env or ()}
+        if twice and self.task_type == "pytorch":
+            raise ValueError(
+                f"{', '.join(sorted(twice))} is set both by {self.name} and by the pod template that overrides it. "
+                "Kubernetes refuses a PyTorchJob that sets a variable twice. Remove one of the two."
+            )
+        return template
+
+    def _completed(self, given: PodTemplate | None) -> PodTemplate | None:
+        template = target_of(self.task_config).pod_template(self.task_config, given)
+        if template is None:
+            return None
+        # The task's labels win over the template's, as Flyte has it on one host.
+        labels = {**(self.metadata.labels or {}), **(template.labels or {}), **self._declared_labels}
+        annotations = {**(self.metadata.annotations or {}), **(template.annotations or {})} | self._declared_annotations
+        return replace(template, labels=labels, annotations=annotations)
+
+    def get_k8s_pod(self, settings: SerializationSettings) -> K8sPod:
+        pod = super().get_k8s_pod(settings)
+        for container in pod.pod_spec["containers"] if pod else ():
+            if variables := container.get("env"):
+                container["env"] = _each_once(variables)
+        return pod
+
+    def get_custom(self, settings: SerializationSettings) -> dict[str, Any]:
+        config = self.task_config
+        target = target_of(config)
+        target.check(config, self)
+        return target.custom(config)
+
+    def get_extended_resources(self, settings: SerializationSettings) -> ExtendedResources | None:
+        shared_memory = target_of(self.task_config).shared_memory(self)
+        return construct_extended_resources(accelerator=self.accelerator, shared_memory=shared_memory)
+
+    def adopt_mapper(self, mapper: Any) -> None:
+        """Refuses a ``map_task`` of this task that would go wrong, and has its local runs refuse overrides too."""
+        private_api.wrap_local_execute(mapper, self._execute_locally)
+        private_api.extend_name(mapper, self.name.removeprefix(self.original.name))
+        config = self.task_config
+        if reason := target_of(config).map_refusal:
+            raise ValueError(f"map_task cannot run {self.name}: {reason}")
+        mapped, named = self.interface.inputs.keys() - mapper.bound_inputs, fields_in(str(config.checkpoint_dir))
+        hashed = mapped - changeable_inputs(config, mapped) if None in named else set()
+        if config.checkpoint_dir is not None and not (hashed or mapped.intersection(named)):
+            raise ValueError(
+                f"map_task cannot run {self.name} with checkpoint_dir={config.checkpoint_dir!r}: the elements would "
+                "resume from each other's checkpoints. Put {inputs} or a mapped input's {inputs.NAME} in it, or remove "
+                "checkpoint_dir, and each gets its own from Flyte. {inputs} leaves out those of inputs_may_change."
+            )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # with_overrides(task_config=...) replaces the config on this object, which all of the task's nodes share.
+        if isinstance(vars(self).get(name), Distributed):
+            self._check_override(value)
+        super().__setattr__(name, value)
+
+    def local_execute(self, ctx: FlyteContext, **kwargs: Any) -> Any:
+        return self._execute_locally(super().local_execute, ctx, **kwargs)
+
+    def _execute_locally(self, execute: Callable[..., Any], ctx: FlyteContext, /, **kwargs: Any) -> Any:
+        reseed_paths()  # The inputs are converted before dispatch_execute().
+        result = execute(ctx, **kwargs)
+        # A local @dynamic is never compiled, so an override there would be dropped without a word.
+        private_api.check_config_overrides(result, self._check_override)
+        return result
+
+    def _check_input_fields(self, config: Distributed) -> None:
+        types = {name: each.type for name, each in self.interface.inputs.items()}
+        is_usable = {name: bool(kind.simple in _IN_A_PATH or kind.enum_type) for name, kind in types.items()}
+        check_fields(config, self.name, is_usable)
+
+    def _check_override(self, config: object) -> None:
+        if config == self.task_config:
+            return
+        name = self.task_function.__name__
+        raise ValueError(
+            f"with_overrides(task_config=...) cannot change {self.name}: Flyte keeps one config per task, so every "
+            f"call would get the last override. Call {name}.with_config(nnodes=...)(...) instead, which makes a task "
+            "of its own with the fields that you give."
+        )
 
 
 class DistributedTask(RegisteredTask, AsyncPythonFunctionTask[Distributed]):  # type: ignore[metaclass]
@@ -31,7 +240,7 @@ class DistributedTask(RegisteredTask, AsyncPythonFunctionTask[Distributed]):  # 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if not inside_rank():
-            sources.record_imports()
+            record_imports()
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         if inspect.iscoroutinefunction(self.task_function):

@@ -7,6 +7,6 @@ from ..frameworks.framework import missing
 if find_spec("flyte") is None:
     raise ImportError(str(missing("flyte", "flyte2")))
 
-from .plugin_task import Distributed
+from .task import Distributed
 
 __all__ = ["Distributed"]

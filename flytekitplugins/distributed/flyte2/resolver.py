@@ -9,7 +9,7 @@ import flyte
 
 from ..config import Distributed
 from ..config.transport import dump_config, load_config
-from .private_names import DefaultTaskResolver
+from .private_api import DefaultTaskResolver
 
 
 class ConfigResolver(DefaultTaskResolver):

@@ -10,7 +10,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ..context import get_context
-from ..frameworks.torch_random import random_state, set_random_state
+from ..frameworks.torch.generators import random_state, set_random_state
 from .huggingface_loop import TrainingLoop
 from .trainer_job import Overrides, TrainerJob, copy, files_of, place
 

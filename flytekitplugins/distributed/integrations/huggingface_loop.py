@@ -9,7 +9,7 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from ..errors import DistributedError
-from ..frameworks.torch_random import random_state, set_random_state
+from ..frameworks.torch.generators import random_state, set_random_state
 from .trainer_job import Overrides
 
 

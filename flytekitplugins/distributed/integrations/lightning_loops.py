@@ -14,7 +14,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from ..frameworks.torch_random import random_state, set_random_state
+from ..frameworks.torch.generators import random_state, set_random_state
 from .trainer_job import Overrides
 
 #: These decide when a ``ModelCheckpoint`` saves next, and its ``state_dict()`` leaves them out.

@@ -1,13 +1,15 @@
 """The one writer of a job's output: whole lines labelled by rank, a progress bar, and the status line.
 
-It reads the ranks' pipes on a thread of its own in the task process, so that their output never delays a heartbeat.
+It reads the ranks' pipes on a thread of its own, so that their output never delays a heartbeat.
 """
 
 import atexit
+import codecs
 import logging
 import math
 import os
 import queue
+import re
 import selectors
 import shutil
 import socket
@@ -15,19 +17,26 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from rich.text import Text
 
 from .. import log
 from ..limits import LIMITS
+from ..log import logger
 from .guard import DisplayWarning
-from .lines import Lines
-from .rank_logs import RankLogs
 from .writer import OutputWriter
+
+#: Output that never ends its line is cut here, so that memory stays bounded.
+_LONGEST = 2**20
+_CURSOR_UP = re.compile(r"(?:\x1b\[[0-9]*A)+$")
+
+#: A file that has reached this size becomes ``rank-N.1.log``, in place of the one before it.
+MOST_BYTES = 8 * 2**20
 
 _REDRAW_SECONDS = 0.1
 #: Where the output is no terminal, a bar and the status become a plain line this often.
@@ -36,6 +45,61 @@ _PLAIN_STATUS_SECONDS = 30
 _LATEST_LINES = 20
 _LATEST_LENGTH = 500
 _RECENT_LINES = 100
+
+
+class Lines:
+    """Splits one pipe's bytes into lines, on the console's thread in a task process."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._rest = ""
+        #: What a terminal would show of the line that is being redrawn, if one is.
+        self.bar = ""
+
+    def feed(self, data: bytes) -> list[str]:
+        """The lines that ``data`` completes. Empty ``data`` is the end of the stream."""
+        text = self._rest + self._decoder.decode(data, final=not data)
+        *lines, self._rest = text.split("\n")
+        if self._rest and (not data or len(self._rest) > _LONGEST):
+            lines.append(self._rest)
+            self._rest = ""
+        if "\r" not in text:
+            self.bar = ""
+            return lines
+        # A nested tqdm bar goes down a line, draws and goes up again; none of that is a line of output.
+        lines = [_last_drawn(line) for line in lines if not _CURSOR_UP.search(line)]
+        drawn = _last_drawn(self._rest)
+        self.bar = _CURSOR_UP.sub("", drawn).rstrip() if "\r" in self._rest else ""
+        if "\r" in self._rest:
+            self._rest = "\r" + drawn + ("\r" if self._rest.endswith("\r") else "")
+        return lines
+
+
+def _last_drawn(line: str) -> str:
+    return line.rstrip("\r").rpartition("\r")[2]
+
+
+class RankLogs:
+    """``folders`` has the folder of each member whose ranks get files. A restart appends to the same ones."""
+
+    def __init__(self, folders: Mapping[int, Path] | None = None) -> None:
+        self._folders = folders or {}
+        self._has_warned = False
+
+    def write(self, member: int, rank: int, lines: Sequence[str]) -> None:
+        if not lines or not (folder := self._folders.get(member)):
+            return
+        path = folder / f"rank-{rank}.log"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if path.exists() and path.stat().st_size >= MOST_BYTES:
+                path.replace(path.with_suffix(".1.log"))
+            with path.open("a", encoding="utf-8") as file:
+                file.write("\n".join(lines) + "\n")
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning("Lines are missing from %s: %s. The job goes on.", path, error.strerror)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""A record of a job, for the status line and the deck. Its size is bounded, but for the times of each restart."""
+"""Remembers a job's events, in bounded memory, and gives snapshots of them to the status line and the deck."""
 
 import math
 import re
@@ -7,14 +7,21 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from ..frameworks.collectives import Arrivals
 from ..log import logger
 from .lateness import Lateness
 from .series import Curve, Series, continued
-from .snapshot import LARGEST_STEP, Failure, RankRecord, SavedCheckpoint, Snapshot, State
 from .timeline import Activity, AttemptTimes, Progress, Timeline
+
+#: Above this a float no longer tells one step from the next.
+LARGEST_STEP = 2**53
+#: What is left of the earlier batches' weight after each new one, so that a pace follows the last ten or so.
+_DECAY = 0.9
+
+State = Literal["starting", "joining", "running", "failing", "succeeded", "failed"]
 
 #: The metric in which a rank tells how long its own share of a step took, without the wait for its peers.
 WORK_METRIC = "work_seconds"
@@ -31,6 +38,90 @@ _FAILURE_LENGTH = 50_000
 
 # Terminal sequences, controls other than tab and newline, and the surrogates that UTF-8 cannot hold.
 _UNPRINTABLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Seconds per step, as two sums in which recent batches weigh most."""
+
+    seconds: float = 0.0
+    steps: float = 0.0
+
+    def after(self, seconds: float, steps: float) -> "Pace":
+        if not (0 <= seconds < LARGEST_STEP and steps >= 0):
+            return self
+        decay = _DECAY if steps else 1.0
+        return Pace((self.seconds + seconds) * decay, (self.steps + steps) * decay)
+
+    @property
+    def per_step(self) -> float | None:
+        return self.seconds / self.steps if self.seconds > 1e-9 and self.steps > 1e-9 else None
+
+
+@dataclass(frozen=True)
+class RankRecord:
+    """What host 0's task process remembers of one rank."""
+
+    step: float | None = None
+    #: By the time between calls of ``report()``.
+    pace: Pace = Pace()
+    #: By what the rank reported as ``WORK_METRIC``.
+    work: Pace = Pace()
+    lines: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One failure of the ranks, as host 0's task process remembers it."""
+
+    #: Seconds since the job began.
+    at: float
+    restart: int
+    rank: int | None
+    #: How far the ranks had come.
+    step: float | None
+    cause: str
+    details: str
+
+
+@dataclass(frozen=True)
+class SavedCheckpoint:
+    """One save, as host 0's task process remembers it."""
+
+    at: float
+    step: int
+    uri: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The job at one moment. Its text is free of control characters, but is not escaped."""
+
+    state: State
+    elapsed: float
+    #: (hosts present, hosts expected)
+    joined: tuple[int, int]
+    restart: int
+    #: ``hosts[rank]``; empty until the ranks are up.
+    hosts: tuple[str, ...]
+    ranks: Mapping[int, RankRecord]
+    #: The lowest rank that reports, whose step and pace stand for the job's.
+    leader: RankRecord
+    #: By rank, the share of a step in which it does not wait for a slower rank. It is empty until that is known.
+    busy_shares: Mapping[int, float]
+    metrics: Mapping[str, Curve]
+    #: Whether more than ``MAX_METRICS`` names were reported.
+    metrics_dropped: bool
+    #: The latest few, oldest first.
+    failures: tuple[Failure, ...]
+    checkpoints: tuple[SavedCheckpoint, ...]
+    checkpoint_count: int
+    #: The first few different ones.
+    warnings: tuple[str, ...]
+    #: All attempts so far. The last is this one.
+    attempts: tuple[AttemptTimes, ...]
+    #: Where the hosts' log folders are kept.
+    logs: str | None
 
 
 class History:

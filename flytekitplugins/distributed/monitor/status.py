@@ -1,8 +1,7 @@
 """A job's state in one plain line."""
 
 from .figures import count, duration, figure, rate, step_number
-from .history import WORK_METRIC, History
-from .snapshot import Snapshot
+from .history import WORK_METRIC, History, Snapshot
 
 _METRICS_SHOWN = 4
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median_low
 from typing import Literal
 
-from .snapshot import Snapshot
+from .history import Snapshot
 
 _FACTOR = 1.25
 #: Waits are measured over many steps and against the same collective, so a smaller difference can be trusted.

@@ -5,8 +5,7 @@ from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
 from flytekitplugins.distributed.diagnosis.stacks import RETURNED, BarrierName
 from flytekitplugins.distributed.monitor.history import History
 from flytekitplugins.distributed.monitor.timeline import Progress
-from flytekitplugins.distributed.runtime.coordinator.effects import Send
-from flytekitplugins.distributed.runtime.coordinator.logic import Coordinator
+from flytekitplugins.distributed.runtime.coordinator.logic import Coordinator, Send
 from flytekitplugins.distributed.runtime.plan import Membership
 from flytekitplugins.distributed.runtime.protocol import messages as m
 

@@ -4,7 +4,7 @@ import pytest
 
 from flytekitplugins.distributed.checkpoints.requests import AwaitSaves
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
-from flytekitplugins.distributed.runtime.coordinator.effects import AskToStart, Departing, Restarting, Stopping
+from flytekitplugins.distributed.runtime.coordinator.logic import AskToStart, Departing, Restarting, Stopping
 from flytekitplugins.distributed.runtime.protocol import messages as m
 from tests.runtime.coordinator.staging import Stage
 

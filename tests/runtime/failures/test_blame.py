@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from flytekitplugins.distributed import HangError, RankError
-from flytekitplugins.distributed.diagnosis.exceptions import capture
-from flytekitplugins.distributed.diagnosis.exits import of_exit
+from flytekitplugins.distributed.diagnosis.exceptions import capture, of_exit
 from flytekitplugins.distributed.runtime.protocol import messages as m
 from tests.runtime.coordinator.staging import Stage
 from tests.runtime.failures.gpu_errors import ERRORS

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from flytekitplugins.distributed import DistributedError, Keep
 from flytekitplugins.distributed.checkpoints import requests
-from flytekitplugins.distributed.checkpoints.answers import Question
 from flytekitplugins.distributed.checkpoints.catalog import Entry, State
-from flytekitplugins.distributed.checkpoints.layout import Folder, Labels
+from flytekitplugins.distributed.checkpoints.format import Folder, Labels
+from flytekitplugins.distributed.checkpoints.requests import Question
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
 from flytekitplugins.distributed.monitor.timeline import Progress
 from flytekitplugins.distributed.runtime.protocol import framing
 from flytekitplugins.distributed.runtime.protocol import messages as m
-from flytekitplugins.distributed.runtime.rank.reports import Reports
+from flytekitplugins.distributed.runtime.rank.progress import Reports
 
 VALUES = st.recursive(
     st.none()

@@ -1,21 +1,115 @@
-"""The job's decisions: when the ranks start, whether they restart, and the one verdict."""
+"""The job's decisions: when the ranks start, whether they restart, and the one verdict.
 
-from collections.abc import Iterable
-from dataclasses import replace
+The coordinator has no socket and no clock. It returns effects, which the server carries out.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ...config import Distributed, seconds
-from ...diagnosis.faults import Fault, Kind, of_deadline, of_lost_host, of_stop
-from ...diagnosis.policy import Recovery, recovery
-from ...diagnosis.verdict import Verdict, decide
+from ...diagnosis.faults import Fault, Kind, name_some, of_deadline, of_join_timeout, of_lost_host, of_stop
+from ...diagnosis.verdict import Recovery, Verdict, decide, recovery
+from ...limits import LIMITS
 from ...log import logger
 from ...monitor.history import History
-from ..job import Outcome
 from ..plan import Membership
 from ..protocol import messages as m
-from .admission import Admission
+from ..protocol.messages import Peer, Reply, ServiceRequest, ToAgent
+from ..spec import Outcome
 from .assignment import mpi_hosts
-from .effects import AskService, AskToStart, Departing, Effect, HostReplied, Restarting, Send, Stopping
 from .round import Round, RoundPhase
+
+
+@dataclass(frozen=True)
+class Send:
+    """Send a message to the members with these indices."""
+
+    to: Sequence[int]
+    message: ToAgent
+
+
+@dataclass(frozen=True)
+class AskToStart:
+    """Call the job's ``may_start``, and give the answer to ``Coordinator.hear_whether_to_start``."""
+
+    has_everyone: bool
+
+
+@dataclass(frozen=True)
+class AskService:
+    """Put a rank's request to the checkpoint service, and give the answer to ``Coordinator.reply``."""
+
+    restart: int
+    rank: int
+    request: ServiceRequest
+    #: By rank, the member that runs it.
+    peers: Mapping[int, Peer]
+
+
+@dataclass(frozen=True)
+class HostReplied:
+    """A host has answered a request of the checkpoint service."""
+
+    reply: Reply
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """The round, or the job after its verdict, has had its first stop signal."""
+
+    #: Whether all ranks had returned, so that the job goes on to its result.
+    is_late: bool
+
+
+@dataclass(frozen=True)
+class Restarting:
+    """The ranks have failed, and new ones are about to start."""
+
+
+@dataclass(frozen=True)
+class Departing:
+    """A member has been dismissed. Call ``Coordinator.let_go`` once the checkpoint service needs nothing more of it."""
+
+    peer: Peer
+
+
+Effect = Send | AskToStart | AskService | HostReplied | Stopping | Restarting | Departing
+
+
+class Admission:
+    """The members that have joined, in the coordinator, and the clock that limits the wait for the others."""
+
+    def __init__(self, membership: Membership, join_timeout: float) -> None:
+        self._membership, self._join_timeout = membership, join_timeout
+        self.peers: dict[int, Peer] = {}
+        self._give_up_at = join_timeout
+        self._remind_at = 1.0
+
+    def add(self, peer: Peer, waits_until: float) -> None:
+        """The job gives up when its most impatient member would, so that all of them get the same verdict."""
+        self.peers[peer.index] = peer
+        self._give_up_at = min(self._give_up_at, waits_until)
+
+    @property
+    def has_enough(self) -> bool:
+        return len(self.peers) >= self._membership.fewest and 0 in self.peers
+
+    @property
+    def has_everyone(self) -> bool:
+        return len(self.peers) == len(self._membership.names)
+
+    def timeout(self, now: float) -> Fault | None:
+        return of_join_timeout(f"{self._absent} did not join", self._join_timeout) if now >= self._give_up_at else None
+
+    def reminder(self, now: float) -> str | None:
+        if now < self._remind_at:
+            return None
+        self._remind_at = now + LIMITS.reminder
+        return f"Waiting for {self._absent} to join ({len(self.peers)} of {len(self._membership.names)} are here)."
+
+    @property
+    def _absent(self) -> str:
+        return name_some([name for index, name in enumerate(self._membership.names) if index not in self.peers])
 
 
 class Coordinator:

@@ -4,8 +4,7 @@ from ...limits import LIMITS
 from ..plan import Membership
 from ..protocol import messages as m
 from ..protocol.session import Connection, Liveness, Session
-from .effects import Effect
-from .logic import Coordinator
+from .logic import Coordinator, Effect
 
 
 class Members:

@@ -1,28 +1,98 @@
 """A round is one start of all ranks, up to their results or their one cause of failure. A restart begins the next."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Set
 from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
 from ...config import Distributed, grace_seconds, seconds
 from ...diagnosis import hangs
+from ...diagnosis.deadlocks import SAME_CALLS
 from ...diagnosis.faults import Fault, Kind, name_ranks, of_join_timeout, of_stop
 from ...diagnosis.stacks import RETURNED, BarrierName, Whereabouts
 from ...limits import LIMITS
 from ...log import logger
 from ...monitor.history import History
-from ..job import Outcome
 from ..protocol import messages as m
+from ..protocol.messages import AtBarrier, PassedBarrier, ToRanks
+from ..spec import Outcome
 from .assignment import assign
-from .barrier import Barrier
 from .evidence import Evidence
-from .stop_agreement import StopAgreement
-from .watchdog import Watchdog
-from .whereabouts import StackCollection, Standstills
+from .watchdog import StackCollection, Standstills, Watchdog
 
 #: A script's rank may end without having come to this barrier, as by ``os._exit()``. Its end counts as its arrival.
 _DONE = m.AtBarrier(0, RETURNED, None, 0, False)
+
+
+class StopAgreement:
+    """Collects, in the coordinator, how often each rank had called ``should_stop()`` when it heard of the stop.
+
+    A rank that has heard blocks in its next call until the agreed call is known. So no rank is past the highest count,
+    and the call after that one is still to come for all of them.
+    """
+
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self.counts: dict[int, int] = {}
+
+    def agreed_call(self, failed_ranks: Set[int]) -> int | None:
+        """``None`` until every rank has answered or failed."""
+        if len(self.counts) + len(failed_ranks) < self._world_size:
+            return None  # Spares a large job the union below at every message.
+        if len(self.counts.keys() | failed_ranks) < self._world_size:
+            return None
+        return max(self.counts.values(), default=0) + 1
+
+
+class Barrier:
+    """One round's barrier, in the coordinator. Its methods return the messages that let ranks go on."""
+
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self.waiting: dict[int, AtBarrier] = {}
+        #: Whether ranks wait under different names, so that none of them can pass.
+        self.is_mismatched = False
+        #: The name of the last barrier that all ranks have passed.
+        self.passed: BarrierName | None = None
+        #: By number, the barriers that some rank will never come to, and why.
+        self._abandoned: dict[int, str] = {}
+
+    @property
+    def has_all_ranks(self) -> bool:
+        return len(self.waiting) == self._world_size
+
+    def mismatch(self) -> Fault:
+        """Blames the smallest party. Between equal ones, a rank that has made a call goes before one that has not."""
+        parties: defaultdict[BarrierName, list[int]] = defaultdict(list)
+        for rank, arrival in sorted(self.waiting.items()):
+            parties[arrival.name].append(rank)
+        odd, *_, usual = sorted(parties, key=lambda name: (len(parties[name]), name == RETURNED, -parties[name][0]))
+        verb = "has" if len(parties[usual]) == 1 else "have"
+        summary = f"has {odd.text}, but {name_ranks(parties[usual])} {verb} {usual.text}"
+        return Fault(kind=Kind.RAISED, summary=summary, rank=parties[odd][0], advice=SAME_CALLS)
+
+    def arrive(self, rank: int, arrival: AtBarrier) -> list[ToRanks]:
+        if arrival.number in self._abandoned:
+            return [ToRanks(PassedBarrier(error=self._abandoned[arrival.number]), only=rank)]
+        self.is_mismatched |= next(iter(self.waiting.values()), arrival).name != arrival.name
+        self.waiting[rank] = arrival
+        if self.is_mismatched or not self.has_all_ranks:
+            return []
+        values = [self.waiting[each].value for each in range(self._world_size)]
+        self.waiting, self.passed = {}, arrival.name
+        if arrival.is_broadcast:
+            return [ToRanks(PassedBarrier(values[arrival.root]))]
+        return [ToRanks(PassedBarrier(values), only=arrival.root), ToRanks(PassedBarrier(), but=arrival.root)]
+
+    def abandon(self, number: int, reason: str) -> list[ToRanks]:
+        """Gives ``reason`` as an error to the ranks that wait at that barrier, and to those that come later."""
+        self._abandoned[number] = reason
+        turned_away = [rank for rank, arrival in self.waiting.items() if arrival.number == number]
+        for rank in turned_away:
+            del self.waiting[rank]
+        self.is_mismatched = len({arrival.name for arrival in self.waiting.values()}) > 1
+        return [ToRanks(PassedBarrier(error=reason), only=rank) for rank in turned_away]
 
 
 class RoundPhase(Enum):

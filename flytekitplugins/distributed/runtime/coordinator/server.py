@@ -1,29 +1,134 @@
 """The sockets, the clock and the threads around the coordinator, which has none of its own."""
 
 import asyncio
+import itertools
+import resource
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
+from ...checkpoints.requests import Host, ToUploader
 from ...checkpoints.service import CheckpointService
+from ...clusters.network import bind
 from ...concurrency import Changes, WatchedTasks, on_thread, tick
 from ...config import grace_seconds
 from ...diagnosis.exceptions import capture, of_bug
 from ...diagnosis.faults import Fault, Kind
-from ...errors import DistributedError
+from ...errors import ClusterError, DistributedError
 from ...limits import LIMITS
+from ...log import logger
 from ...monitor.history import History
-from ..job import JobSpec
+from ..plan import Plan
 from ..protocol import handshake
 from ..protocol import messages as m
 from ..protocol.framing import Channel, Closed, Garbled, encode
-from .effects import AskService, AskToStart, Departing, Effect, HostReplied, Restarting, Send, Stopping
-from .host_requests import HostRequests
-from .listener import Listener
-from .logic import Coordinator
+from ..protocol.messages import Answer, Peer, Reply, UploaderRequest
+from ..spec import JobSpec
+from .assignment import first_member_of_each_host
+from .logic import AskService, AskToStart, Coordinator, Departing, Effect, HostReplied, Restarting, Send, Stopping
 from .members import Members
 
+#: How many connections beyond the job's own may wait for their handshake.
+_MOST_STRANGERS = 64
+_MOST_STRANGERS_LOGGED = 5
+_OTHER_OPEN_FILES = 256
+
 _TICK_SECONDS = 0.1
+
+
+class Listener:
+    """Lives on the event loop of host 0's task process. ``serve`` owns a connection until it returns."""
+
+    def __init__(
+        self, plan: Plan, key: bytes, tasks: WatchedTasks, serve: Callable[[Channel, Answer], Awaitable[None]]
+    ) -> None:
+        self._key, self._tasks, self._serve = key, tasks, serve
+        members = len(plan.membership.names)
+        self._most_unproven = members + _MOST_STRANGERS
+        _allow_open_files(members + self._most_unproven + _OTHER_OPEN_FILES)
+        #: The connections that are in their handshake, oldest first.
+        self._unproven: dict[Channel, None] = {}
+        self._strangers = 0
+        self._socket = bind(plan.ports, loopback=plan.loopback, purpose="the job's other hosts", listens=True)
+        self._socket.setblocking(False)
+        self.port: int = self._socket.getsockname()[1]
+        self._accepting = tasks.start(self._accept())
+
+    async def close(self) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._socket.close()
+
+    async def _accept(self) -> None:
+        while True:
+            try:
+                connection, (address, *_) = await asyncio.get_running_loop().sock_accept(self._socket)
+                channel = Channel(*await asyncio.open_connection(sock=connection))
+            except OSError:  # The caller has hung up, or this process has no descriptor to spare just now.
+                await asyncio.sleep(0.05)
+                continue
+            # Dropping the oldest means that idle connections cannot keep a member out.
+            if len(self._unproven) >= self._most_unproven:
+                del self._unproven[oldest := next(iter(self._unproven))]
+                oldest.abort()
+            self._unproven[channel] = None
+            self._tasks.start(self._admit(channel, address))
+
+    async def _admit(self, channel: Channel, address: str) -> None:
+        try:
+            answer = await handshake.challenge(channel, self._key)
+            self._unproven.pop(channel, None)
+            await self._serve(channel, answer)
+        except Closed as error:
+            self._strangers += 1
+            if self._strangers <= _MOST_STRANGERS_LOGGED:
+                logger.warning("Dropped a connection from %s: %s.", address.removeprefix("::ffff:"), error)
+        finally:
+            self._unproven.pop(channel, None)
+            channel.close()
+
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+
+
+class HostRequests:
+    """Keeps the open requests, in host 0's task process. ``can_be_asked`` says whether a peer is still there."""
+
+    def __init__(self, send: Callable[[Send], None], can_be_asked: Callable[[Peer], bool]) -> None:
+        self._send, self._can_be_asked = send, can_be_asked
+        self._ids = itertools.count()
+        self._open: dict[int, tuple[Peer, asyncio.Future[Reply | None]]] = {}
+
+    def hosts(self, peers: Iterable[Peer]) -> list[Host]:
+        return [Host(peer.host, partial(self._ask, peer)) for peer in first_member_of_each_host(peers)]
+
+    def hear(self, reply: Reply) -> None:
+        if (found := self._open.get(reply.id)) and not found[1].done():
+            found[1].set_result(reply)
+
+    def give_up_on_the_lost(self) -> None:
+        for peer, reply in self._open.values():
+            if not (reply.done() or self._can_be_asked(peer)):
+                reply.set_result(None)
+
+    async def _ask(self, peer: Peer, body: ToUploader) -> Any:
+        number, reply = next(self._ids), None
+        if self._can_be_asked(peer):
+            self._open[number] = peer, asyncio.Future()
+            try:
+                self._send(Send([peer.index], UploaderRequest(number, body)))
+                reply = await self._open[number][1]
+            finally:
+                del self._open[number]
+        if reply is None:
+            raise ClusterError(f"{peer.host} has left the job.", retryable=True)
+        return reply.result()
 
 
 class CoordinatorServer:

@@ -21,12 +21,12 @@ from ...frameworks import devices
 from ...limits import LIMITS
 from ...log import logger
 from ...monitor.console import Console
-from ..job import JobSpec, Outcome, make_setup
 from ..plan import Member
 from ..protocol import messages as m
 from ..protocol.framing import Channel, Closed
+from ..protocol.key import ADVICE, secret_in_home
 from ..run_directory import RunDirectory
-from ..secret import ADVICE, secret_in_home
+from ..spec import JobSpec, Outcome, make_setup
 from .starters.starter import HostContext, Starter
 from .uplink import Uplink
 from .worker_group import WorkerGroup

@@ -6,7 +6,7 @@ import torch
 from torch.distributed.run import main
 
 from ...clusters.network import bind
-from ...frameworks.torch_store import stores_on
+from ...frameworks.torch.patches import stores_on
 
 if __name__ == "__main__":
     with bind([int(sys.argv[1])], loopback=True, purpose="torchrun") as reserved, stores_on(torch, reserved):

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ...checkpoints.requests import BeginSave
 from ...concurrency import Changes, WatchedTasks
-from ...diagnosis.exits import of_exit
+from ...diagnosis.exceptions import of_exit
 from ...diagnosis.faults import Fault, Kind, name_ranks
 from ...diagnosis.stacks import format_stack, parse_faulthandler
 from ...limits import LIMITS

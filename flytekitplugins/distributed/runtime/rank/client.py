@@ -24,8 +24,7 @@ from ...limits import LIMITS
 from ...signals import is_caught
 from ..protocol import messages as m
 from ..protocol.framing import BlockingChannel, Closed
-from .motion import Motion
-from .reports import Reports
+from .progress import Motion, Reports
 from .stop_signal import has_users_handler
 
 T = TypeVar("T")

@@ -5,10 +5,9 @@ from concurrent.futures import Future
 from ....frameworks import FRAMEWORKS
 from .elastic import TorchrunStarter
 from .forked import ForkServerStarter
-from .fresh_interpreter import InterpreterStarter
-from .in_place import InPlaceStarter
+from .guarded_program import InterpreterStarter
 from .mpirun import MpirunStarter
-from .starter import HostContext, Starter
+from .starter import HostContext, InPlaceStarter, Starter
 
 
 def make_starter(host: HostContext, own_rank: "Future[HostContext]") -> Starter:

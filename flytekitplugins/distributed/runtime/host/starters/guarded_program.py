@@ -1,15 +1,17 @@
-"""A program such as mpirun, torchrun or sshd, as the task process that has started it sees it."""
+"""Starts a program under a guard, which kills it and all its descendants when the task process has gone."""
 
 import asyncio
 import subprocess
+import sys
 from collections import deque
 from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 
 from ....diagnosis.faults import Fault, Kind
 from ....limits import LIMITS
-from ..commands import command
-from .starter import HostContext
+from ...protocol.messages import Start
+from ..commands import command, wrapper
+from .starter import HostContext, Starter
 
 
 class GuardedProgram:
@@ -68,3 +70,23 @@ class GuardedProgram:
         if not self._is_ending:
             summary = f"lost its {self._name}, which exited with code {code}"
             self._host.fail(Fault(kind=Kind.LAUNCHER, summary=summary, detail=self.last_lines))
+
+
+class InterpreterStarter(Starter):
+    """Starts a supervisor that has imported nothing, from the task process, so that each rank imports for itself."""
+
+    _program: GuardedProgram | None = None
+
+    @staticmethod
+    def is_needed(env: Mapping[str, str]) -> bool:
+        """macOS's system libraries are not safe to fork, and neuron_parallel_compile must start the ranks itself."""
+        return sys.platform != "linux" or bool(wrapper(env))
+
+    async def start(self, order: Start) -> None:
+        arguments = wrapper(self.host.env) + command("supervisor", *self.host.supervisor_arguments(order))
+        self._program = await GuardedProgram.start(self.host, "launcher", arguments, self.host.env)
+
+    async def end_round(self, succeeded: bool, ranks_gone: Awaitable[None]) -> None:
+        if self._program:
+            # neuron_parallel_compile does its real work after the ranks have gone, and that can take hours.
+            await self._program.end(None if succeeded else 0, after=ranks_gone)

@@ -1,16 +1,17 @@
-"""What every way of starting ranks offers to the agent, and what it gets from the agent."""
+"""What every way of starting ranks offers to the agent, and the simplest of them, which starts nothing."""
 
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from ....concurrency import WatchedTasks
 from ....diagnosis.faults import Fault
-from ...job import JobSpec, RankSetup
 from ...plan import Member
 from ...protocol.messages import Invitation, MpiAccess, Start
 from ...run_directory import RunDirectory
+from ...spec import JobSpec, RankSetup
 
 
 @dataclass(frozen=True)
@@ -68,3 +69,18 @@ class Starter(ABC):
     async def close(self) -> None:
         """Called when the job is over."""
         return
+
+
+class InPlaceStarter(Starter):
+    """Wakes the thread that started the job, in the task process."""
+
+    def __init__(self, host: HostContext, own_rank: "Future[HostContext]") -> None:
+        super().__init__(host)
+        self._own_rank = own_rank
+
+    def briefing(self) -> list[bytes]:
+        """The rank already has its work, which need not be picklable."""
+        return []
+
+    async def start(self, order: Start) -> None:
+        self._own_rank.set_result(self.host)

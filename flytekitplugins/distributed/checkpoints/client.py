@@ -1,0 +1,287 @@
+"""A rank's side of saving and loading. The service on host 0 decides, and each host's uploader stores the files."""
+
+import math
+import operator
+import os
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
+
+from ..config import Keep
+from ..context import as_number
+from ..diagnosis.stacks import RETURNED, BarrierName
+from ..errors import DamagedCheckpoint, DistributedError
+from ..log import logger
+from ..storage.files import Storage
+from ..storage.retries import explained
+from . import requests as r
+from .catalog import Catalog, Entry
+from .downloads import SAVING, Downloads, confirm_visible
+from .format import Folder, Labels
+from .locations import Locations
+from .requests import Question
+
+if TYPE_CHECKING:
+    from ..runtime.rank.worker import Worker
+
+#: Chooses a checkpoint. A number is a step.
+Which = Literal["latest", "best"] | int
+
+
+class Stopwatch:
+    """Rank 0's times stand for the job's. A call within another counts once, and one on another thread not at all."""
+
+    def __init__(self, worker: "Worker") -> None:
+        self._worker, self._owner = worker, (os.getpid(), threading.get_ident())
+        self._is_running = False
+        #: The checkpoint that the running call has saved or found.
+        self.step: int | None = None
+
+    @contextmanager
+    def timing(self, activity: Literal["saving", "loading"]) -> Iterator[None]:
+        if self._is_running or self._worker.place.rank != 0 or self._owner != (os.getpid(), threading.get_ident()):
+            yield
+            return
+        self._is_running, self.step, began = True, None, time.monotonic()
+        try:
+            yield
+        finally:
+            self._is_running = False
+            self._worker.client.spent(activity, time.monotonic() - began, self.step)
+
+
+@dataclass(eq=False)
+class _Files:
+    """The way from a user's ``Checkpoint`` to its files, in a rank. The store keeps them while this object lives."""
+
+    checkpoints: "Checkpoints"
+    folder: Folder
+    #: The same on all ranks for the same call.
+    call: str
+    is_latest: bool
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A complete checkpoint: the ``step`` and ``metrics`` it was saved with, and the ``uri`` of its folder of files."""
+
+    step: int
+    uri: str
+    metrics: dict[str, float] = field(compare=False)
+    _files: _Files = field(repr=False, compare=False)
+
+    @property
+    def path(self) -> Path:
+        """A local folder with every rank's files. It is downloaded on first use, once per host."""
+        return self._files.checkpoints.download(self._files)
+
+    def export(self) -> str:
+        """The URI of a lasting copy among the task's outputs, for ``FlyteDirectory(checkpoint.export())``.
+
+        Any ranks may call it, and one copy is made. A stopped attempt, whose result is discarded, makes none.
+        """
+        return self._files.checkpoints.export(self._files.folder)
+
+
+class Checkpoints:
+    """Implements the context's checkpoint calls in one rank."""
+
+    def __init__(self, storage: Storage, locations: Locations, keep: Keep, worker: "Worker") -> None:
+        self._storage, self._locations, self._keep = storage, locations, keep
+        self._worker, self._client, self._place = worker, worker.client, worker.place
+        self._downloads = Downloads(storage, worker.folder, worker.place.restart_count)
+        self._pid, self._stopwatch = os.getpid(), Stopwatch(worker)
+        #: How often this rank has asked each question since the barrier with that number. Every save has barriers, so
+        #: the two numbers name a call in a way that all ranks share.
+        self._asked: tuple[int, Counter[Question]] = (0, Counter())
+        self._held: weakref.WeakSet[_Files] = weakref.WeakSet()
+        #: The step of the state that this rank has last saved or loaded.
+        self._last_good_step: int | None = None
+        #: Whether the last ``load_state()`` would have refused what belongs to each rank at another world size.
+        self._loads_strictly = False
+
+    @contextmanager
+    def save(
+        self,
+        step: int,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        background: bool = False,
+        *,
+        tag: str | None = None,
+        refers_to: Sequence[str] = (),
+        call: str = "save_checkpoint",
+    ) -> Iterator[Path]:
+        """``refers_to`` has the tags of checkpoints that must stay for as long as this one is among the last."""
+        client, decides, background = self._client, self._place.rank == 0, bool(background)
+        with client.together():
+            if not hasattr(step, "__index__") or (step := operator.index(step)) < 0:
+                raise ValueError(f"A checkpoint's step is a whole number from 0, got {step!r}.")
+            labels = Labels(_checked(metrics) if decides else {}, tag, refers_to)
+        client.note_metrics(labels.metrics)
+        # The hang clock runs until all ranks are here, so that it still catches one that never comes.
+        client.barrier(BarrierName(f"called {call}({step})", "call"))
+        with self._stopwatch.timing("saving"), client.busy(), client.together():
+            try:
+                # If this fails, no rank enters the user's block, where it might wait for the others in a collective.
+                number = client.request(r.BeginSave(step, background)) if decides else None
+                source = self._worker.folder / SAVING / str(client.broadcast(f"begun checkpoint {step}", number))
+                with explained(f"make a folder for the checkpoint in {source.parent}"):
+                    source.mkdir(parents=True, exist_ok=True)
+                yield source
+                own = [each.folder.uri for each in self._held], list(client.nan_metrics)
+                by_rank = client.gather(f"written checkpoint {step}", own)
+            except Exception:
+                if decides:
+                    client.request(r.AbandonSave())
+                raise
+            if decides:
+                held, turned_nan = (sorted(set().union(*each)) for each in zip(*by_rank, strict=True))
+                client.request(r.SubmitSave(replace(labels, turned_nan=turned_nan), held, background))
+            client.gather(f"handed over checkpoint {step}")
+            self._stopwatch.step = step
+
+    def save_state(
+        self, step: int, state: Mapping[str, Any], metrics: Mapping[str, SupportsFloat] | None, background: bool
+    ) -> None:
+        with self.save(step, metrics, background, call="save_state") as folder:
+            from .torch_state.state import (
+                FOR_ELASTIC_STATE,  # It imports torch's compiler, for which the hang clock has to be paused.
+                refuse_in_an_elastic_job,  # It imports torch's compiler, for which the hang clock has to be paused.
+                save,  # It imports torch's compiler, for which the hang clock has to be paused.
+            )
+
+            of_each_rank = save(state, folder, self._worker, self._last_good_step)
+        self._last_good_step = operator.index(step)
+        if self._worker.is_elastic and self._loads_strictly:
+            names = self._client.broadcast("compared its state", [] if self._client.stopping else of_each_rank)
+            refuse_in_an_elastic_job(names, FOR_ELASTIC_STATE)
+
+    def load(self, which: Which = "latest") -> Checkpoint | None:
+        return next(iter(self._find(self._question(which))), None)
+
+    def load_tagged(self, tag: str) -> Checkpoint | None:
+        return next(iter(self._find(Question("tag", tag))), None)
+
+    def load_all(self) -> list[Checkpoint]:
+        return self._find(Question("all"))
+
+    def load_state(self, state: Mapping[str, Any], which: Which, *, strict: bool) -> int | None:
+        client, self._loads_strictly = self._client, strict
+        with client.together():
+            question = self._question(which)
+
+        def find() -> Folder | None:
+            return next((each._files.folder for each in self._find(question)), None)
+
+        argument = "" if which == "latest" else repr(question.value or which)
+        client.barrier(BarrierName(f"called load_state({argument})", "call"))
+        with self._stopwatch.timing("loading"), client.busy(), client.together():
+            from .torch_state.state import load
+
+            step = load(state, find, self._storage, self._worker, strict=strict)
+        self._last_good_step = self._last_good_step if step is None else step
+        return step
+
+    def finish(self) -> None:
+        """Call it when the rank's work has ended. It waits for the other ranks and then for the background saves."""
+        self._client.barrier(RETURNED)
+        if self._place.rank == 0:
+            self.await_saves()
+
+    def await_saves(self) -> None:
+        """Raises the failure of a background save that no call has raised yet."""
+        with self._stopwatch.timing("saving"):
+            self._client.request(r.AwaitSaves())
+
+    def download(self, files: _Files) -> Path:
+        with self._stopwatch.timing("loading"), self._busy():
+            try:
+                return self._downloads.path(files.folder, files.call)
+            except DamagedCheckpoint as damage:
+                if not self._is_forked:
+                    self._client.request(r.MarkDamaged(damage.uri, damage.file))
+                    # Other ranks may have gone on with this checkpoint's step, so all have to begin again.
+                    damage.needs_restart = files.is_latest
+                raise
+
+    def export(self, folder: Folder) -> str:
+        if self._is_forked:
+            raise DistributedError("export() was called in a process that a rank has forked. Call it in the rank.")
+        with self._stopwatch.timing("saving"), self._busy():
+            return self._client.request(r.Export(folder))
+
+    @property
+    def _is_forked(self) -> bool:
+        """A DataLoader worker, for one, cannot hear the answers that its rank gets."""
+        return os.getpid() != self._pid
+
+    def _busy(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._is_forked else self._client.busy()
+
+    def _question(self, which: Any) -> Question:
+        if hasattr(which, "__index__") and not isinstance(which, bool) and operator.index(which) >= 0:
+            return Question("step", operator.index(which))
+        if which not in ("latest", "best"):
+            raise ValueError(f'A checkpoint is chosen by "latest", "best" or its step, got {which!r:.80}.')
+        if which == "best" and not self._keep.best:
+            raise ValueError(
+                'The task does not say which checkpoint is the "best". Name a metric, as in '
+                'Distributed(keep_checkpoints=Keep(best="val_loss", mode="min")), and save it in metrics=. '
+                "fake_context() takes keep_checkpoints too."
+            )
+        return Question(which)
+
+    def _find(self, question: Question) -> list[Checkpoint]:
+        if self._asked[0] != self._client.barriers_passed:
+            self._asked = (self._client.barriers_passed, Counter())
+        barriers, counts = self._asked
+        counts[question] += 1
+        call = f"{question.kind}-{barriers}-{counts[question]}"
+        if self._is_forked:
+            call, found = f"{call}-{os.getpid()}", self._read_the_store(question)
+        else:
+            found = self._ask(question, call)
+        if found and question.kind != "all" and self._place.rank == 0 and not self._is_forked:
+            logger.info("Found the checkpoint of step %d at %s.", found[0].folder.step, found[0].folder.uri)
+            if question.kind == "latest":
+                self._client.note_metrics(dict.fromkeys(found[0].labels.nan_metrics, math.nan))
+        checkpoints = []
+        for folder, labels in ((each.folder, each.labels) for each in found):
+            self._held.add(files := _Files(self, folder, f"{call}-{folder.name}", question.kind == "latest"))
+            checkpoints.append(Checkpoint(folder.step, folder.files, dict(labels.metrics), files))
+        return checkpoints
+
+    def _ask(self, question: Question, call: str) -> list[Entry]:
+        def host_0_sees(uri: str) -> bool:
+            return self._client.request(r.FileExists(uri))
+
+        with self._stopwatch.timing("loading"), self._client.busy():
+            if found := self._client.request(r.FindCheckpoints(question, call)):
+                folder = found[-1].folder
+                confirm_visible(self._storage, folder, folder.manifest, self._place.current_host, host_0_sees)
+                self._stopwatch.step = folder.step
+        return found
+
+    def _read_the_store(self, question: Question) -> list[Entry]:
+        with explained(f"look for checkpoints in {self._locations.root}"):
+            found, catalog = self._locations.find_roots(self._storage), Catalog(self._storage)
+            roots = (*found.own, *found.recovered)
+            if question.kind == "latest":
+                entries = [newest] if (newest := catalog.newest(roots)[0]) else []
+            else:
+                entries = catalog.finished(catalog.contents(roots).folders)
+        return question.choose(entries, self._keep)
+
+
+def _checked(metrics: Mapping[str, SupportsFloat] | None) -> dict[str, float]:
+    if metrics is None:
+        return {}
+    if not (isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)):
+        raise TypeError(f'metrics maps names to numbers, as in {{"val_loss": 0.3}}, got {metrics!r:.80}.')
+    return {name: as_number("metrics", name, value) for name, value in metrics.items()}

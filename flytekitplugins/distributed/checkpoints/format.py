@@ -1,0 +1,205 @@
+"""The names and documents in a checkpoint location. docs/checkpoints.md describes the format."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import PurePosixPath
+from typing import Any
+
+import msgspec
+
+from ..config import Keep
+from ..storage.listings import Listing
+from ..storage.versioned_json import JsonFormat
+
+#: Of manifests, origins and the other small documents that are stored beside checkpoints.
+FORMAT = JsonFormat()
+#: In ``Origin.may_change``, it also covers the inputs that only the other run has.
+ALL_INPUTS = "*"
+#: A folder's number is its writer's generation followed by six digits that count the writer's saves.
+_SAVES_PER_GENERATION = 10**6
+_Names = tuple[str | None, tuple[str, ...], tuple[str, ...]]
+_FOLDER = re.compile(r"([0-9]{6,})-step-([0-9]+)-([0-9a-f]{8})")
+_NOTICE = re.compile(r"([0-9]{6,})-writer-([0-9a-f]{8})\.json")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Which call of a task a checkpoint comes from. Host 0's task process stores it beside the files."""
+
+    #: The same for all Flyte attempts of one call, and different for any other call.
+    run: str
+    attempt: int = 0
+    #: A hash of each input, by name.
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    #: For the inputs that are local files, a hash that goes by their content instead of by their paths.
+    contents: Mapping[str, str] = field(default_factory=dict)
+    #: The inputs in which this run may differ from the one whose checkpoints it continues.
+    may_change: Sequence[str] = ()
+    #: The name of a script. An option that one of its runs leaves out has a default, and so is an input of both.
+    script: str | None = None
+
+    def differences_from(self, other: "Origin | None") -> list[str]:
+        """Returns the names of the inputs that keep this run from continuing the other."""
+        if other is None or other.run == self.run or ALL_INPUTS in self.may_change:
+            return []
+
+        def differs(name: str) -> bool:
+            if name in self.contents and name in other.contents:
+                return self.contents[name] != other.contents[name]
+            return self.inputs.get(name) != other.inputs.get(name)
+
+        is_one_script = self.script is not None and self.script == other.script
+        names = self.inputs.keys() | other.inputs.keys() if is_one_script else self.inputs.keys() & other.inputs.keys()
+        return sorted(filter(differs, names.difference(self.may_change)))
+
+    def is_superseded_by(self, other: "Origin | None") -> bool:
+        return other is not None and other.run == self.run and other.attempt > self.attempt
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What the ranks say of a checkpoint when they save it. Its manifest holds them, and retention goes by them."""
+
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    #: The name that a trainer's callback has given it.
+    tag: str | None = None
+    #: The tags of the checkpoints that are kept for as long as this one is, such as the trainer's best.
+    refers_to: Sequence[str] = ()
+    #: The metrics whose last value was NaN, whether that was given to ``report()`` or to an earlier checkpoint.
+    turned_nan: Sequence[str] = ()
+
+    @property
+    def nan_metrics(self) -> set[str]:
+        return {*self.turned_nan, *(name for name, value in self.metrics.items() if math.isnan(value))}
+
+    def to_json(self) -> dict[str, Any]:
+        metrics = {name: value if math.isfinite(value) else str(value) for name, value in self.metrics.items()}
+        return {**asdict(self), "metrics": metrics}
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> "Labels":
+        try:
+            metrics = {name: float(value) for name, value in document.get("metrics", {}).items()}
+            names = [document.get("tag"), document.get("refers_to", ()), document.get("turned_nan", ())]
+            return cls(metrics, *msgspec.convert(names, _Names))
+        except (AttributeError, OverflowError, TypeError, ValueError, msgspec.ValidationError) as error:
+            raise ValueError(f"its metrics or tags are not valid ({error})") from None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The document that makes a checkpoint count, in whichever process writes or reads it."""
+
+    files: Listing
+    labels: Labels = field(default_factory=Labels)
+    #: The rule under which it was saved. Manifests from before version 0.2 have none.
+    keep: Keep | None = None
+    #: The file whose stored bytes a load has found to be wrong.
+    damaged: str | None = None
+
+
+@dataclass(frozen=True)
+class Writer:
+    """One job's identity in a location. Host 0's task process holds it, so it lasts across restarts in place."""
+
+    root: str
+    #: Higher than that of every job that had used the location before. It orders jobs without any clock.
+    generation: int
+    token: str
+
+    @property
+    def notice(self) -> str:
+        return f"{self.root}/{self.generation:06d}-writer-{self.token}.json"
+
+    def folder(self, count: int, step: int) -> "Folder":
+        name = f"{self.generation * _SAVES_PER_GENERATION + count:012d}-step-{step}-{self.token}"
+        return Folder.at(f"{self.root}/{name}")
+
+
+@dataclass(frozen=True, order=True)
+class Folder:
+    """A checkpoint's folder, finished or not, in any process. Within one root, a greater folder is a newer one."""
+
+    number: int
+    token: str
+    step: int
+    uri: str
+
+    @classmethod
+    def at(cls, uri: str) -> "Folder":
+        match = _FOLDER.fullmatch(uri.rpartition("/")[2])
+        assert match
+        return cls(int(match[1]), match[3], int(match[2]), uri)
+
+    @property
+    def writer(self) -> Writer:
+        return Writer(self.uri.rpartition("/")[0], self.number // _SAVES_PER_GENERATION, self.token)
+
+    @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
+
+    @property
+    def files(self) -> str:
+        return f"{self.uri}/files"
+
+    @property
+    def manifest(self) -> str:
+        return f"{self.uri}/manifest.json"
+
+    @property
+    def origin(self) -> str:
+        return f"{self.uri}/origin.json"
+
+
+def next_generation(own: Origin, others: Mapping[Writer, Origin | None]) -> int:
+    """A generation above those of all other jobs, except later attempts of the same run.
+
+    Attempt N skips N generations: above generation 4, attempt 2 takes 7. If attempt 1 arrives only then, it takes 6.
+    Two attempts that arrive at the same moment, and do not see each other, thus still come out in order.
+    """
+    below_successors = [
+        writer.generation - (other.attempt - own.attempt)
+        for writer, other in others.items()
+        if other and own.is_superseded_by(other)
+    ]
+    return min(below_successors, default=max((writer.generation for writer in others), default=0) + 1 + own.attempt)
+
+
+def folders_among(root: str, names: Iterable[str]) -> list[Folder]:
+    """Returns the checkpoints' folders among the names in a root, newest first."""
+    return sorted((Folder.at(f"{root}/{name}") for name in names if _FOLDER.fullmatch(name)), reverse=True)
+
+
+def writers_among(root: str, names: Iterable[str]) -> list[Writer]:
+    """The writers whose notices are among the names."""
+    return [Writer(root, int(match[1]), match[2]) for match in map(_NOTICE.fullmatch, sorted(names)) if match]
+
+
+def encode_manifest(step: int, manifest: Manifest) -> bytes:
+    keep = manifest.keep and asdict(manifest.keep)
+    return FORMAT.encode(
+        step=step, **manifest.labels.to_json(), keep=keep, damaged=manifest.damaged, files=manifest.files
+    )
+
+
+def decode_manifest(uri: str, data: bytes) -> Manifest:
+    document = FORMAT.decode(uri, data, step=int, files=dict)
+    for name, file in document["files"].items():
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise ValueError("it names a file outside its folder")
+        if not (isinstance(file, dict) and isinstance(file.get("size"), int) and isinstance(file.get("sha256"), str)):
+            raise ValueError(f"its manifest has no size or checksum for {name}")
+    try:
+        rest = msgspec.convert([document.get("keep"), document.get("damaged")], tuple[Keep | None, str | None])
+    except msgspec.ValidationError as error:
+        raise ValueError(f"its rule for keeping it is not valid ({error})") from None
+    return Manifest(document["files"], Labels.from_json(document), *rest)
+
+
+def decode_origin(uri: str, data: bytes) -> Origin:
+    document = FORMAT.decode(uri, data, run=str, attempt=int, inputs=dict)
+    contents = document["contents"] if isinstance(document.get("contents"), dict) else {}
+    return Origin(document["run"], document["attempt"], document["inputs"], contents, script=document.get("script"))

@@ -1,0 +1,300 @@
+"""``save_state()`` and ``load_state()`` in a rank: what all ranks do together around torch's reading and writing."""
+
+import shutil
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from ...diagnosis.faults import name_some
+from ...errors import DamagedCheckpoint, DistributedError
+from ...frameworks.torch.generators import random_state, set_random_state
+from ...storage.files import Storage
+from ...storage.retries import explained
+from ...storage.versioned_json import JsonFormat
+from ..downloads import LOADED, SAVING, PartialCopy
+from ..format import Folder
+from ..requests import MarkDamaged
+from . import format_1
+from .entries import FOR_A_LOADER, GeneratorEntry, ObjectEntry, StateEntry, TensorEntry, has_nan
+from .loaders import LoaderEntry
+from .modules import ModuleEntry
+from .optimizers import OptimizerEntry
+from .reading import ANOTHER_MODEL, ANOTHER_SIZE, Misfit, Reading, StoredEntry, unpickle
+from .trees import DTensor, Layout, Leaves, keys_in
+from .writing import layout_key, write
+
+if TYPE_CHECKING:
+    from ...runtime.rank.worker import Worker
+
+_INDEX, _FORMAT = "state.json", JsonFormat(2)
+FOR_ELASTIC_STATE = (
+    "Make it equal on all ranks before the save, leave it out of state, keep the number of ranks fixed, or load with "
+    "strict=False to do without it after such a change."
+)
+
+
+def entries_of(state: Mapping[str, Any], world_size: int) -> list[StateEntry]:
+    """Checks the state, and returns its entries in the order in which they are restored."""
+    if not (isinstance(state, Mapping) and state and all(isinstance(name, str) for name in state)):
+        raise TypeError(f'state maps names to objects, as in {{"model": model}}, got {state!r:.80}.')
+    if (ranks := torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1) != world_size:
+        raise DistributedError(
+            f"The ranks need a process group of all {world_size} for their state, and torch's has {ranks}. Call "
+            "init_process_group() first."
+        )
+    entries = [_entry(name, value, state) for name, value in state.items()]
+    for name, tensor in (each for entry in entries for each in entry.tensors()):
+        if tensor.is_meta:
+            raise TypeError(f"{name} is on the meta device, where it has no values. Call to_empty() on its module.")
+    order = {ModuleEntry: 0, TensorEntry: 0, LoaderEntry: 2}
+    return sorted(entries, key=lambda each: order.get(type(each), 1))
+
+
+def _entry(name: str, value: Any, state: Mapping[str, Any]) -> StateEntry:
+    if isinstance(value, torch.nn.Module):
+        return ModuleEntry(name, value)
+    if isinstance(value, torch.optim.Optimizer):
+        return OptimizerEntry(name, value, state)
+    if isinstance(value, torch.Tensor):
+        return TensorEntry(name, value)
+    if isinstance(value, torch.Generator):
+        return GeneratorEntry(name, value)
+    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        return LoaderEntry(name, value) if isinstance(value, DataLoader) else ObjectEntry(name, value)
+    if isinstance(value, DataLoader):
+        raise TypeError(
+            f"state[{name!r}] is a DataLoader, which does not know its position, so a resumed run would see its "
+            "samples again. Use StatefulDataLoader from torchdata.stateful_dataloader, with the same arguments."
+        )
+    raise TypeError(
+        f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place. Pass a module, an "
+        "optimizer, a tensor, a torch.Generator, or an object with state_dict() and load_state_dict(). Pass the "
+        "object itself and not its state_dict(), and a number as a tensor."
+    )
+
+
+@torch.no_grad()  # Otherwise each look at a DTensor's shard goes through autograd.
+def save(state: Mapping[str, Any], folder: Path, worker: "Worker", last_good_step: int | None) -> list[str]:
+    """Writes the state into ``folder``. Rank 0 gets the names of what could not be loaded at another world size."""
+    client, rank, world_size = worker.client, worker.place.rank, worker.place.world_size
+    entries, leaves = entries_of(state, world_size), Leaves()
+    check = partial(_refuse_nan, entries, last_good_step)
+    layouts = {entry.name: entry.collect(leaves) for entry in entries}
+    # A rank that has failed so far will not come to torch's collectives, so its peers must hear of that first.
+    kinds = client.gather("collected its state", {name: each.kind for name, each in layouts.items()})
+
+    try:
+        if written := write(leaves, layouts, folder, rank, check):
+            with (folder / _rank_file(rank)).open("wb") as file:
+                # The generators are read last, because a loader draws from them when it is first asked for its state.
+                torch.save({"entries": list(layouts), "keys": written.own_keys, "random": random_state()}, file)
+        if written and rank == 0:
+            all_kinds = {name: kind for each in reversed(kinds) for name, kind in each.items()}
+            index = _FORMAT.encode(
+                world_size=world_size,
+                kinds=all_kinds,
+                on_some_ranks=[name for name in all_kinds if not all(name in each for each in kinds)],
+                differing=written.differing,
+            )
+            (folder / _INDEX).write_bytes(index)
+    except OSError:
+        with explained(f"write the state to {folder}"):
+            raise
+    # If another rank could not write, this one gets its error at the save's next barrier.
+    differing = set(written.differing if written else ())
+    tied = [each.name for each in entries if _is_tied_to_the_size(each, layouts[each.name], differing)]
+    return [*tied, *sorted(set().union(*kinds) - {*layouts})]
+
+
+def _refuse_nan(entries: Sequence[StateEntry], last_good_step: int | None, keys: Collection[str]) -> None:
+    trainable = ((key, each) for entry in entries for key, each in entry.tensors() if each.requires_grad)
+    names = [key for key, each in trainable if key in keys and has_nan(each)]
+    if names:
+        last = (
+            "No state has been saved" if last_good_step is None else f"The last good state is step {last_good_step}'s"
+        )
+        raise DistributedError(
+            f"The state was not saved, because training has diverged: there is NaN in {name_some(names, 4)}. {last}. "
+            "Look for the cause after that step, such as too high a learning rate or a bad sample."
+        )
+
+
+def _is_tied_to_the_size(entry: StateEntry, saved: Layout, differing: set[str]) -> bool:
+    items = saved.items.keys() - {*saved.buffers}
+    # An optimizer's lists of parameters differ between the stages of a pipeline, and are not read.
+    keys = (key for item in items if len(item) < 3 for key in keys_in(saved.items[item]))
+    return not isinstance(entry, GeneratorEntry) and (
+        saved.details.get("counts_batches") or not differing.isdisjoint(keys)
+    )
+
+
+def refuse_in_an_elastic_job(names: Sequence[str], advice: str = FOR_A_LOADER) -> None:
+    if names:
+        raise DistributedError(
+            f"The job is elastic, but {name_some(list(map(repr, names)))} in its state belongs to each rank, so "
+            f"load_state() would refuse it as soon as a host had left or joined. {advice}"
+        )
+
+
+def load(
+    state: Mapping[str, Any], find: Callable[[], Folder | None], storage: Storage, worker: "Worker", *, strict: bool
+) -> int | None:
+    """Restores the checkpoint that ``find`` gives. If any rank finds it damaged, all ask ``find`` again."""
+    client, place = worker.client, worker.place
+    entries = entries_of(state, place.world_size)
+    if strict and worker.is_elastic:
+        refuse_in_an_elastic_job([each.name for each in entries if isinstance(each, LoaderEntry)])
+
+    while True:
+        path = worker.folder / LOADED / f"parts-{place.restart_count}-{client.barriers_passed}"
+        for unneeded in set(path.parent.glob("parts-*")) - {path} if place.local_rank == 0 else ():
+            shutil.rmtree(unneeded, ignore_errors=True)
+        folder, loading, damage = find(), None, None
+        try:
+            loading = folder and _Loading(
+                entries, PartialCopy(storage, folder, path, worker.folder / SAVING), folder, worker
+            )
+        except DamagedCheckpoint as found:
+            damage = found
+        if loading and strict:
+            loading.refuse_misfits()
+        reports = client.gather("read its state", loading and vars(loading.report))
+        is_whole = not folder or all(reports)
+        if loading and reports and is_whole:
+            loading.judge([_Report(**each) for each in reports], strict=strict)
+        if client.broadcast("checked the state", is_whole):
+            break
+        # Only now, or else a rank that is slow to ask would get another checkpoint than its peers.
+        if damage:
+            client.request(MarkDamaged(damage.uri, damage.file))
+        client.gather("set a damaged checkpoint aside")
+
+    if loading:
+        loading.restore(state)
+    names = client.gather("restored its state", [each.name for each in entries])
+    # A collective needs every member, so a module that only some ranks have named goes without.
+    on_all_ranks = client.broadcast("compared the names in its state", [*set(state).intersection(*names)])
+    for entry in entries:
+        if isinstance(entry, ModuleEntry) and entry.name in on_all_ranks:
+            entry.regroup_gradients()
+    if place.local_rank == 0:
+        shutil.rmtree(path, ignore_errors=True)
+    return folder.step if folder else None
+
+
+@dataclass(frozen=True)
+class _Report:
+    """What one rank tells rank 0 before anything is restored."""
+
+    #: By the name of each of the rank's entries, the stored keys for which the rank has no use.
+    unused: dict[str, list[str]] = field(default_factory=dict)
+    misfits: list[str] = field(default_factory=list)
+
+
+class _Loading:
+    """One rank's load of one checkpoint. Making it fetches and checks the bytes, and changes none of the objects."""
+
+    def __init__(self, entries: Sequence[StateEntry], copy: PartialCopy, folder: Folder, worker: "Worker") -> None:
+        self._entries, self._folder, self._worker = entries, folder, worker
+        self._index = index = _read_index(copy, folder)
+        self._is_same_size = index["world_size"] == worker.place.world_size
+        rank = worker.place.rank if self._is_same_size else 0
+        self._rank_file = unpickle(copy.whole(_rank_file(rank)))
+        own_keys = self._rank_file.get("keys", {}) if self._is_same_size else {}
+        self._reading = Reading(copy, index.get("differing", ()), own_keys)
+
+        meshes = {
+            id(each.device_mesh): each.device_mesh
+            for entry in entries
+            for _, each in entry.tensors()
+            if isinstance(each, DTensor)
+        }
+        self._restorers = []
+        layouts = self._read_layouts()
+        for entry in entries:
+            found, own = layouts.get(entry.name, ([], None))
+            if found and (own or found[0]).kind == entry.kind:
+                stored = StoredEntry(entry.name, found, own, self._reading, list(meshes.values()))
+                self._restorers.append(entry.prepare(stored))
+            else:
+                held = name_some([f"{kind} {name!r}" for name, kind in index["kinds"].items()], 8)
+                advice = (
+                    f"It has {held}. Pass strict=False to restore those, or set another checkpoint_dir to start afresh."
+                )
+                self._reading.misfits.append(Misfit(f"it has no {entry.kind} {entry.name!r}", advice))
+        self._reading.fetch()
+        self.report = _Report(
+            {each.name: each.unused if isinstance(each, ModuleEntry) else [] for each in entries},
+            [each.what for each in self._reading.misfits],
+        )
+
+    def refuse_misfits(self) -> None:
+        if misfits := self._reading.misfits:
+            alike = [each.what for each in misfits if each.advice == misfits[0].advice]
+            raise DistributedError(f"{self._subject} cannot be loaded: {name_some(alike, 4)}. {misfits[0].advice}")
+
+    def judge(self, reports: Sequence[_Report], *, strict: bool) -> None:
+        """On rank 0: refuses or names what is in the checkpoint and would be restored by no rank."""
+        names = {name for each in reports for name in each.unused}
+        for name in sorted(names):
+            # The stages of a pipeline each use a part of a module's keys.
+            if surplus := set.intersection(*(set(each.unused[name]) for each in reports if name in each.unused)):
+                what = f"it has {name_some(sorted(surplus))}, which the model lacks"
+                self._reading.misfits.append(Misfit(what, ANOTHER_MODEL))
+        of_some = set(self._index.get("on_some_ranks", ()))
+        if not self._is_same_size and of_some & names and (left := sorted(of_some - names)):
+            what = f"no rank would get {name_some(list(map(repr, left)))}, which only some ranks had"
+            self._reading.misfits.append(Misfit(what, ANOTHER_SIZE))
+        if strict:
+            self.refuse_misfits()
+        rest = [*(each.what for each in self._reading.misfits), *(what for each in reports for what in each.misfits)]
+        if rest:
+            self._worker.client.warn(f"{self._subject} was restored in part: {name_some(list(dict.fromkeys(rest)))}.")
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._reading.read()
+        for restore in self._restorers:
+            restore()
+        for entry in self._entries:
+            if isinstance(entry, LoaderEntry):
+                entry.expect_first_pass(self._folder.step, dict(state))
+        if self._is_same_size:
+            set_random_state(self._rank_file["random"])
+
+    @property
+    def _subject(self) -> str:
+        sizes = f", saved by {self._index['world_size']} rank(s) and read by {self._worker.place.world_size},"
+        return f"The checkpoint at {self._folder.uri}{'' if self._is_same_size else sizes}"
+
+    def _read_layouts(self) -> dict[str, tuple[list[Layout], Layout | None]]:
+        """Returns by name the layouts of all ranks, and this rank's own if it has one."""
+        reading = self._reading
+        if self._index["format"] == 1:
+            found = format_1.read_layouts(reading, self._index, self._rank_file, self._entries)
+            return {name: ([each], each if self._is_same_size else None) for name, each in found.items()}
+        own = {name: layout_key(name) for name in self._rank_file["entries"] if self._is_same_size}
+        return {
+            name: (list(by_key.values()), by_key[reading.own_keys.get(own[name], own[name])] if name in own else None)
+            for name, by_key in reading.layouts([each.name for each in self._entries]).items()
+        }
+
+
+def _read_index(copy: PartialCopy, folder: Folder) -> Mapping[str, Any]:
+    try:
+        if _INDEX in copy.files:
+            uri, data = f"{folder.files}/{_INDEX}", copy.whole(_INDEX).read_bytes()
+            return _FORMAT.decode(uri, data, world_size=int, kinds=dict)
+    except ValueError:
+        pass  # The name may be that of a file of the user's own.
+    raise DistributedError(
+        f"The checkpoint at {folder.uri} was not saved by save_state(). Read its files from load_checkpoint().path."
+    )
+
+
+def _rank_file(rank: int) -> str:
+    return f"rank-{rank}.pt"

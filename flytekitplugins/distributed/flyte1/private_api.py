@@ -1,0 +1,210 @@
+"""Every use of a name that flytekit keeps private, and every patch of it. A test fails when one of them changes."""
+
+import copy
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from flytekit import Deck, ExecutionParameters, FlyteContext, FlyteDirectory, FlyteFile, PodTemplate, PythonFunctionTask
+from flytekit.core.array_node_map_task import ArrayNodeMapTask
+from flytekit.core.base_task import Task
+from flytekit.core.checkpointer import SyncCheckpoint
+from flytekit.core.context_manager import FlyteEntities
+from flytekit.core.data_persistence import FileAccessProvider
+from flytekit.core.legacy_map_task import MapPythonTask
+from flytekit.core.local_cache import LocalTaskCache
+from flytekit.core.node import Node
+from flytekit.core.promise import Promise, VoidPromise
+from flytekit.models.literals import Literal, LiteralMap
+from flytekit.types.directory.types import FlyteDirToMultipartBlobTransformer
+from flytekit.types.file.file import FlyteFilePathTransformer
+from flytekit.utils.asyn import run_sync
+
+from ..task import local_cache
+
+T = TypeVar("T")
+
+
+def to_literals(task: PythonFunctionTask[Any], value: Any, ctx: FlyteContext) -> tuple[LiteralMap, dict[str, Any]]:
+    """A function's return value as literals, with artifact cards and partitions, and as values by output name."""
+    converted: tuple[LiteralMap, dict[str, Any]] = run_sync(task._output_to_literal_map, value, ctx)
+    return converted
+
+
+def add_standard_decks(
+    task: PythonFunctionTask[Any], inputs: dict[str, Any], outputs: dict[str, Any], ctx: FlyteContext
+) -> None:
+    task._write_decks(inputs, outputs, ctx, ctx.user_space_params)
+
+
+@contextmanager
+def placing_inputs(folder_for: Callable[[str], Path]) -> Iterator[None]:
+    """In the block, a remote file or directory gets its local path under ``folder_for(uri)``, not a random one."""
+
+    def place(value: FlyteFile[Any] | FlyteDirectory[Any]) -> None:
+        if not value.remote_source:
+            return
+        path = folder_for(value.remote_source)
+        path.mkdir(parents=True, exist_ok=True)
+        downloader: Any = value._downloader
+        if isinstance(value, FlyteFile):
+            path /= os.path.basename(downloader.local_path) if os.path.basename(value.remote_source) else "file"
+            value._local_path = str(path)
+        downloader.local_path = str(path)
+        if value.path != value.remote_source:  # It is the URI for an input that is declared as os.PathLike.
+            value.path = str(path)
+
+    with _after_file_conversions("async_to_python_value", place):
+        yield
+
+
+@contextmanager
+def rewriting_output_uris(rewrite: Callable[[str], str]) -> Iterator[None]:
+    """In the block, the URI of every file or directory that becomes a literal passes through ``rewrite``."""
+
+    def change(literal: Literal) -> None:
+        literal.scalar.blob._uri = rewrite(str(literal.scalar.blob.uri))
+
+    with _after_file_conversions("async_to_literal", change):
+        yield
+
+
+@contextmanager
+def _after_file_conversions(method: str, then: Callable[[Any], None]) -> Iterator[None]:
+    """Patches the two transformers, which are the only place that sees files inside dataclasses and models too."""
+
+    def followed(convert: Any) -> Any:
+        async def convert_and_then(*args: Any, **kwargs: Any) -> Any:
+            then(result := await convert(*args, **kwargs))
+            return result
+
+        return convert_and_then
+
+    with ExitStack() as patches:
+        for transformer in (FlyteFilePathTransformer, FlyteDirToMultipartBlobTransformer):
+            original = getattr(transformer, method)
+            patches.callback(setattr, transformer, method, original)
+            setattr(transformer, method, followed(original))
+        yield
+
+
+@functools.cache
+def adjust_overriding_templates(kind: type[T], adjust: Callable[[T, PodTemplate], PodTemplate]) -> None:
+    """Has ``with_overrides(pod_template=...)`` pass the template through ``adjust``, for tasks of that kind alone.
+
+    flytekit keeps the override on the workflow's node and never shows it to the task, so this patches the node's class.
+    """
+    with_overrides = Node.with_overrides
+
+    @functools.wraps(with_overrides)
+    def adjusted(node: Node, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(task := node.run_entity, kind) and kwargs.get("pod_template"):
+            kwargs["pod_template"] = adjust(task, kwargs["pod_template"])
+        return with_overrides(node, *args, **kwargs)
+
+    Node.with_overrides = adjusted  # type: ignore[method-assign,assignment]
+
+
+@functools.cache
+def inspect_map_tasks(kind: type[T], inspect: Callable[[T, Any], None]) -> None:
+    """Calls ``inspect(task, mapper)`` whenever ``map_task`` wraps a task of that kind. flytekit has no hook for it."""
+
+    def followed(construct: Any) -> Any:
+        @functools.wraps(construct)
+        def construct_and_inspect(mapper: Any, python_function_task: Any, *args: Any, **kwargs: Any) -> None:
+            construct(mapper, python_function_task, *args, **kwargs)
+            is_partial = isinstance(python_function_task, functools.partial)
+            if isinstance(task := python_function_task.func if is_partial else python_function_task, kind):
+                inspect(task, mapper)
+
+        return construct_and_inspect
+
+    for mapper_class in (ArrayNodeMapTask, MapPythonTask):
+        mapper_class.__init__ = followed(mapper_class.__init__)  # type: ignore[method-assign]
+
+
+@functools.cache
+def guard_local_cache() -> None:
+    """From now on, a local call reads and fills the cache only if the distributed tasks in it run as declared."""
+    local_execute = Task.local_execute
+
+    @functools.wraps(local_execute)
+    def noted(task: Task, ctx: FlyteContext, /, **kwargs: Any) -> Any:
+        with local_cache.calling(getattr(getattr(task, "_run_task", task), "task_config", None)):  # map_task wraps one.
+            return local_execute(task, ctx, **kwargs)
+
+    def guarded(use: Callable[..., Any]) -> Any:
+        return staticmethod(lambda *args, **kwargs: use(*args, **kwargs) if local_cache.may_use_cache() else None)
+
+    Task.local_execute = noted  # type: ignore[method-assign,assignment]
+    for method in ("get", "set"):
+        setattr(LocalTaskCache, method, guarded(getattr(LocalTaskCache, method)))
+
+
+@contextmanager
+def redirecting_deck_publish(publish: Callable[[], None]) -> Iterator[None]:
+    """In the block, ``Deck.publish()`` calls ``publish`` and writes no file."""
+    original = vars(Deck)["publish"]
+    Deck.publish = staticmethod(publish)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Deck.publish = original  # type: ignore[method-assign]
+
+
+def wrap_local_execute(mapper: Any, wrapper: Callable[..., Any]) -> None:
+    """Has a local call of this map task go through ``wrapper(local_execute, ctx, **inputs)``."""
+    mapper.local_execute = functools.partial(wrapper, mapper.local_execute)
+
+
+def check_config_overrides(result: Any, check: Callable[[object], None]) -> None:
+    """Has ``result.with_overrides(task_config=...)`` call ``check``. On a local result flytekit ignores that call."""
+
+    def with_overrides(*args: object, task_config: object = None, **kwargs: object) -> Any:
+        if task_config is not None:
+            check(task_config)
+        return result
+
+    # Several outputs are a tuple, which passes the call on to its first.
+    first = result[0] if isinstance(result, tuple) else result
+    if isinstance(first, Promise | VoidPromise):
+        vars(first)["with_overrides"] = with_overrides
+
+
+def copy_of(task: PythonFunctionTask[Any], name: str, config: object) -> Any:
+    """A task of another name and config. Its container still loads the original, by its function's name."""
+    variant = copy.copy(task)
+    vars(variant).update(_name=name, _task_config=config, _metadata=copy.copy(task.metadata))
+    FlyteEntities.entities.append(variant)
+    return variant
+
+
+def extend_name(mapper: Any, suffix: str) -> None:
+    """A map task is named after its function alone, so that those of two variants would replace each other."""
+    mapper._name += suffix
+
+
+def checkpoint_paths(params: ExecutionParameters) -> tuple[str, str | None] | None:
+    """Where this attempt's checkpoints go, and where the previous attempt's went."""
+    checkpoint = params._checkpoint
+    if not isinstance(checkpoint, SyncCheckpoint):
+        return None
+    return checkpoint._checkpoint_dest, checkpoint._checkpoint_src
+
+
+def execution_metadata(file_access: FileAccessProvider) -> dict[str, str] | None:
+    return file_access._execution_metadata
+
+
+def output_prefix(params: ExecutionParameters) -> str:
+    """Where pyflyte-execute writes this task's outputs or error."""
+    prefix = params.output_metadata_prefix.rstrip("/")
+    if "flytekit.core.legacy_map_task.MapTaskResolver" not in sys.argv:
+        return prefix
+    from flytekit.bin.entrypoint import _compute_array_job_index
+
+    return os.path.join(prefix, str(_compute_array_job_index()))

@@ -1,5 +1,0 @@
-"""What the fork server imports last for a task of Flyte 2. Each rank starts the SDK's thread again."""
-
-from . import private_names, rank_side  # noqa: F401
-
-private_names.stop_background_loop()

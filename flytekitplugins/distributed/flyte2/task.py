@@ -1,0 +1,100 @@
+"""The task class that ``TaskEnvironment(plugin_config=Distributed(...))`` makes, and how Flyte 2's backend sees it."""
+
+import copy
+import enum
+import inspect
+import math
+import signal
+from dataclasses import dataclass, replace
+from typing import Any
+
+import flyte
+from flyte.extend import AsyncFunctionTaskTemplate, TaskPluginRegistry
+from flyte.models import SerializationContext
+
+from .. import signals
+from ..config import Distributed, Kubernetes, grace_seconds, node_range, seconds
+from ..config.input_fields import check_fields
+from ..config.on_kubernetes import SHORTEST_TTL, TIME_TO_REPORT
+from ..runtime.rank.stop_signal import inside_rank
+from ..task.task_loader import record_imports
+from . import private_api
+from .resolver import ConfigResolver
+from .task_process import execute
+
+__all__ = ["Distributed", "DistributedTemplate"]
+
+_PODS_DEFAULT_GRACE = 30
+
+
+@dataclass(kw_only=True)
+class DistributedTemplate(AsyncFunctionTaskTemplate[..., Any, Any]):
+    """A task with a ``Distributed`` config, in every process that imports its module. An override is a new one."""
+
+    plugin_config: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()  # type: ignore[no-untyped-call]
+        if inside_rank() or not isinstance(config := self.plugin_config, Distributed):
+            return
+        _refuse_what_a_jobset_lacks(self.name, config)
+        types = {name: kind for name, (kind, _) in self.interface.inputs.items()}
+        check_fields(config, self.name, {name: _has_short_text(kind) for name, kind in types.items()})
+        self.task_type, self.task_type_version = ("python", 0) if node_range(config)[1] == 1 else ("clustered-task", 1)
+        self.task_resolver = self.task_resolver or ConfigResolver()
+        if self.pod_template is None and not (self.resources and self.resources.shm):
+            # A container's 64 MB of shared memory are too few for NCCL and for data loaders.
+            self.resources = replace(self.resources or flyte.Resources(), shm="auto")
+        self._leave_time_to_save(math.ceil(grace_seconds(config)) + TIME_TO_REPORT)
+        record_imports()
+        private_api.guard_local_cache()
+        # A local run calls execute() on another thread, which cannot set a handler.
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signals.exit_on_sigterm()
+
+    def custom_config(self, sctx: SerializationContext) -> dict[str, Any]:
+        if (hosts := node_range(config := self.plugin_config)[1]) == 1:
+            return {}
+        # The backend needs a number of ranks. The pods go by the task's config.
+        custom = {"replicas": hosts, "nprocPerNode": 1 if config.nproc_per_node == "auto" else config.nproc_per_node}
+        if ttl := config.target.ttl_after_finished:
+            custom["ttlSecondsAfterFinished"] = max(math.ceil(seconds(ttl)), SHORTEST_TTL)
+        return custom
+
+    async def execute(self, *args: Any, **kwargs: Any) -> Any:
+        return await execute(self, self.plugin_config, self.interface.convert_to_kwargs(*args, **kwargs))
+
+    def _leave_time_to_save(self, needed: int) -> None:
+        """A template that is given by its name is the cluster's, and cannot be changed here."""
+        if isinstance(self.pod_template, str):
+            return
+        template = self.pod_template or flyte.PodTemplate()
+        if needed <= (getattr(template.pod_spec, "termination_grace_period_seconds", None) or _PODS_DEFAULT_GRACE):
+            return
+        from kubernetes.client import V1Container, V1PodSpec  # It is slow to import.
+
+        spec = copy.deepcopy(template.pod_spec) or V1PodSpec(
+            containers=[V1Container(name=template.primary_container_name)]
+        )
+        spec.termination_grace_period_seconds = needed
+        self.pod_template = replace(template, pod_spec=spec)
+
+
+def _refuse_what_a_jobset_lacks(name: str, config: Distributed) -> None:
+    if not isinstance(config.target, Kubernetes):
+        raise ValueError(
+            f"{name} has target=SageMaker(...), which is a connector of flytekit and does not exist for Flyte 2. "
+            "Remove the target, or run the task under flytekit."
+        )
+    if len(set(node_range(config))) > 1:
+        raise ValueError(
+            f"{name} has nnodes={config.nnodes!r}, but Flyte 2 runs the hosts as a JobSet, which fails as soon as it "
+            "loses a pod. Give nnodes one number, and set retries so that the task resumes from its checkpoint."
+        )
+
+
+def _has_short_text(kind: object) -> bool:
+    return inspect.isclass(kind) and issubclass(kind, int | float | str | enum.Enum)
+
+
+TaskPluginRegistry.register(Distributed, DistributedTemplate)

@@ -1,0 +1,185 @@
+"""One call of a distributed task under Flyte 2, in its task process: from input values to the output value."""
+
+import asyncio
+import base64
+import enum
+import os
+import secrets
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import flyte
+import flyte.report
+import flyte.storage
+from flyte.errors import NonRecoverableError, RuntimeUserError
+from flyte.extend import AsyncFunctionTaskTemplate
+from flyte.models import TaskContext
+from flyteidl2.core import execution_pb2
+from flyteidl2.task import common_pb2
+
+from .. import signals
+from ..checkpoints.locations import Locations
+from ..config import Distributed
+from ..diagnosis.faults import Kind
+from ..diagnosis.verdict import Verdict
+from ..monitor.history import History
+from ..storage.files import Storage, as_root
+from ..task.deck import TAB, publishing, render
+from ..task.input_hashes import short_hash
+from ..task.output_prefix import Prefix
+from ..task.sdk import RankSettings, TaskCall
+from ..task.task_loader import Loaded, Reference, refer_to
+from ..task.task_process import refuse_in_a_rank, run_call
+from . import private_api
+from .rank import Flyte2Work, carried_from
+from .storage import storage_with
+
+Template = AsyncFunctionTaskTemplate[..., Any, Any]
+_CHECKPOINTS = "distributed-checkpoints"
+
+
+def code_of(verdict: Verdict) -> str:
+    """As for any task, the name of the exception's class."""
+    exception = verdict.cause.exception
+    return str(exception["classes"][0][1].rpartition(".")[2]) if exception else type(verdict.to_exception()).__name__
+
+
+def is_recoverable(verdict: Verdict) -> bool:
+    """Flyte 2 retries every failure of a task's own but a ``NonRecoverableError``, which is the reverse of flytekit."""
+    cause = verdict.cause
+    if any(name == "NonRecoverableError" for _, name in (cause.exception or {}).get("classes", ())):
+        return False
+    return cause.retryable or cause.kind not in (Kind.CLUSTER, Kind.INTERNAL)
+
+
+class Flyte2Prefix(Prefix):
+    """The prefix of a task process in a pod. Its number counts from 1, and FLYTE_ATTEMPT_NUMBER from 0."""
+
+    page, first_number = "report.html", 1
+
+    @classmethod
+    def of(cls, context: TaskContext, storage: Storage) -> "Flyte2Prefix":
+        uri, attempt = context.output_path.rstrip("/"), int(os.environ.get("FLYTE_ATTEMPT_NUMBER") or 0)
+        node, _, last = uri.rpartition("/")
+        return cls(uri, storage, attempt, node if last == str(attempt + 1) else None)
+
+    def _stored_beside(self, outputs: bytes) -> list[str]:
+        literals = [each.value for each in common_pb2.Outputs.FromString(outputs).literals]
+        return [each.offloaded_metadata.uri for each in literals if each.HasField("offloaded_metadata")]
+
+    def _error_document(self, verdict: Verdict) -> bytes:
+        kinds = execution_pb2.ContainerError
+        error = execution_pb2.ContainerError(
+            code=code_of(verdict),
+            message=verdict.text_with_last_lines,
+            kind=kinds.RECOVERABLE if is_recoverable(verdict) else kinds.NON_RECOVERABLE,
+            origin=execution_pb2.ExecutionError.USER,
+        )
+        return bytes(execution_pb2.ErrorDocument(error=error).SerializeToString())
+
+
+async def execute(task: Template, config: Distributed, values: dict[str, Any]) -> Any:
+    refuse_in_a_rank(task.name, f"{task.func.__name__}.forward(...)")
+    context, storage = flyte.ctx(), storage_with(private_api.storage_settings())
+    assert context
+    inputs, is_in_pod = await private_api.inputs_of(context, task.interface, values), context.mode == "remote"
+    call = _Flyte2Call(
+        task=task,
+        context=context,
+        literals=inputs.SerializeToString(),
+        values=values,
+        name=task.name,
+        module=task.func.__module__,
+        config=config,
+        storage=storage,
+        prefix=Flyte2Prefix.of(context, storage) if is_in_pod else None,
+        raw_prefix=context.raw_data_path.path,
+        folder=Path(flyte.storage.get_random_local_directory()),
+        has_deck=task.report,
+        asks_for_gpus=bool(task.resources and task.resources.gpu),
+        inputs={each.name: each.value for each in inputs.literals},
+        input_hashes={
+            each.name: short_hash(each.value.SerializeToString(deterministic=True)) for each in inputs.literals
+        },
+        local_identity=context.output_path,
+        cancellation=(cancellation := Future[None]()),
+    )
+    # In a pod this is the main thread, which alone hears of signals, and its loop has nothing else to do.
+    packed = run_call(call) if is_in_pod else await _run_on_a_thread(call, cancellation)
+    assert packed is not None
+    return await private_api.to_outputs(task.interface, base64.b64decode(packed))
+
+
+async def _run_on_a_thread(call: TaskCall, cancellation: "Future[None]") -> str | None:
+    running = asyncio.ensure_future(asyncio.to_thread(run_call, call))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        cancellation.set_result(None)
+        with suppress(Exception):
+            await running
+        raise
+
+
+@dataclass(kw_only=True)
+class _Flyte2Call(TaskCall):
+    """The parts of a call that go through Flyte 2's context."""
+
+    preload = f"{__package__}.preload"
+
+    task: Template
+    context: TaskContext
+    literals: bytes
+    values: dict[str, Any]
+
+    def work(self, settings: RankSettings) -> Flyte2Work:
+        return Flyte2Work(
+            reference=Loaded(self.task) if settings.in_place else _reference_to(self.task),
+            settings=settings,
+            inputs=self.literals,
+            carried=carried_from(self.context),
+            storage_settings=private_api.storage_settings(),
+            has_report=self.task.report,
+        )
+
+    def default_locations(self) -> Locations:
+        if prefix := self.prefix:
+            return prefix.locations(f"{as_root(self.raw_prefix)}/{_CHECKPOINTS}", None)
+        # The raw prefix is that of the whole local run, and the output path that of this call and its retries.
+        return Locations(f"{as_root(self.context.output_path)}/{_CHECKPOINTS}")
+
+    def new_output_folder(self) -> str:
+        return f"{as_root(self.raw_prefix)}/{secrets.token_hex(16)}"
+
+    def input_text(self, name: str) -> str:
+        value = self.values[name]
+        return str(value.name if isinstance(value, enum.Enum) else value)
+
+    def show_tab(self, title: str, html: str) -> None:
+        self.context.report.get_tab(title).replace(html)
+
+    def live_deck(self, history: History) -> AbstractContextManager[None]:
+        def publish() -> None:
+            self.show_tab(TAB, render(history, self.task.name))
+            flyte.report.flush()
+
+        self.show_tab(TAB, "")  # It comes before the ranks' tabs.
+        return publishing(history, publish, "report", self.context.output_path)
+
+    def backend_advice(self) -> str:
+        return "Flyte's `clustered-task` plugin must be enabled, with the JobSet controller installed"
+
+    def error_for(self, verdict: Verdict, own: BaseException | None) -> Exception:
+        """Flyte 2 gives a caller only a code and a text, so the text has the rank's traceback."""
+        # A process that has been told to end must not go on to the task's retries.
+        if signals.is_pending() or not is_recoverable(verdict):
+            return NonRecoverableError(verdict.text, code_of(verdict))
+        return RuntimeUserError(code_of(verdict), verdict.text)
+
+
+def _reference_to(task: Template) -> Reference:
+    # override() makes a copy of the task that the module has, with the same function.
+    return refer_to(task, task.func.__module__, AsyncFunctionTaskTemplate, lambda found: found.func is task.func)

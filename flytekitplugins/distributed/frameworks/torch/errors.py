@@ -1,0 +1,92 @@
+"""What torch, CUDA, NCCL and gloo say when they fail. The first entry that matches counts.
+
+The wording is that of torch 2.13 with NCCL 2.29, and of public reports from torch 2.1 on. A class says little, since
+torch raises ``DistBackendError`` both for a rank's own mistake and for a peer that has gone.
+"""
+
+from ..known_errors import Blame, KnownError
+
+# torch.distributed.checkpoint wraps a collective's error in a CheckpointException.
+_WRAPPED = ("RuntimeError", "CheckpointException")
+_FIND_THE_KERNEL = "Kernels run later than the lines that start them, so set CUDA_LAUNCH_BLOCKING=1 to get the line."
+
+KNOWN_ERRORS: tuple[KnownError, ...] = (
+    # From torch's allocator, from CUDA or cuBLAS, or as the "Last error" of an ncclUnhandledCudaError.
+    KnownError(
+        r"(CUDA|HIP)( error:| failure[ \d]*)? '?out of memory|Failed to CUDA [cm]alloc|CUBLAS_STATUS_ALLOC_FAILED",
+        Blame.OWN,
+        "The GPU is out of memory. Use a smaller batch, mixed precision or activation checkpointing, and check that "
+        "each rank uses only its own device.",
+    ),
+    KnownError(
+        "device-side assert",
+        Blame.OWN,
+        f"A kernel's check failed, most often on a label or an index that is out of range. {_FIND_THE_KERNEL}",
+    ),
+    KnownError("illegal memory access|misaligned address|unspecified launch failure", Blame.OWN, _FIND_THE_KERNEL),
+    KnownError(
+        "uncorrectable (ECC|NVLink) error",
+        Blame.OWN,
+        "The GPU's hardware has failed. If it happens again on this host, take the host out of service.",
+        retryable=True,
+    ),
+    # The "Last error" of an ncclInvalidUsage.
+    KnownError(
+        "Duplicate GPU detected",
+        Blame.OWN,
+        "Two ranks use one GPU. Call ctx.init_process_group() or torch.cuda.set_device(ctx.local_rank) before the "
+        "first collective, and run no more ranks on a host than it has GPUs.",
+    ),
+    # The "Last error" of an ncclSystemError, and two ways in which a DataLoader's worker meets the same.
+    KnownError(
+        r"creating shared memory segment|failed to extend /dev/shm|out of shared memory|</torch_\w+>: No space left",
+        Blame.OWN,
+        "/dev/shm is full. Raise the task's shared_memory, or use fewer DataLoader workers.",
+    ),
+    KnownError("ncclUnhandledCudaError|ncclInvalidUsage|ncclInvalidArgument|CUDA error", Blame.OWN),
+    # gloo aborts a rank that is sent more than it has room for.
+    KnownError(
+        r"op\.preamble\.length <= op\.nbytes",
+        Blame.MISMATCH,
+        "All ranks must pass tensors of one shape and type to a collective.",
+    ),
+    KnownError(
+        r"gloo.*(connection (closed|reset|refused)|timed out|timeout|read error|writev|broken pipe|socket closed)",
+        Blame.PEER,
+        classes=_WRAPPED,
+    ),
+    KnownError("(failed to pass|timed out in|successfully reached) monitoredBarrier", Blame.PEER),
+    # The watchdog's timeout, and what the rank's other threads and the other ranks say after it.
+    KnownError(
+        "Watchdog caught collective operation timeout|NCCL communicator was aborted|dump signal|NCCL timeout",
+        Blame.PEER,
+        classes=_WRAPPED,
+    ),
+    # Before NCCL 2.14 a closed connection is an ncclSystemError, and some still are.
+    KnownError(
+        "ncclRemoteError|NCCL.*(remote process exit|connection (closed|reset|refused|timed out))",
+        Blame.PEER,
+        classes=_WRAPPED,
+    ),
+    # The store, through which ranks find each other and NCCL passes its id. Older releases raise a plain RuntimeError.
+    KnownError(
+        r"wait timeout after|(^|got error: )Socket Timeout|seconds waiting for clients"
+        r"|failed to (recv|send), \w+ 0 bytes",
+        Blame.PEER,
+        classes=_WRAPPED,
+    ),
+    KnownError("timed out|connection (reset|closed)|broken pipe", Blame.PEER, classes=("DistError",)),
+    # A second thread of torch's ends the process when the watchdog has not come round for eight minutes.
+    KnownError(
+        "watchdog got stuck|watchdog hang",
+        Blame.OWN,
+        "A call into CUDA or NCCL did not return, or some thread never released Python's lock.",
+        retryable=True,
+    ),
+    KnownError(
+        "ncclSystemError|ncclInternalError",
+        Blame.OWN,
+        "Set NCCL_DEBUG=INFO to see which call failed. A wrong NCCL_SOCKET_IFNAME is a common reason.",
+        retryable=True,
+    ),
+)

@@ -1,0 +1,231 @@
+"""Reads torch's flight recorder, which keeps a rank's last 2,000 collectives. Its reader is private to torch.
+
+From torch 2.8 on there is one recorder for gloo and one for NCCL. If they are off, or torch is older or has changed
+its reader, there is no record, and hangs are explained by stacks alone.
+"""
+
+import linecache
+import math
+import pickle
+import re
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from ..collectives import Arrivals, Collective, CollectiveRecord, GroupRecord, Recorder
+
+_Entry = Mapping[str, Any]
+#: File and line. Lists of these are innermost first.
+_Frame = tuple[str, int]
+
+_BACKENDS = ("gloo", "nccl")
+#: How many collectives are passed on from before the oldest open one, and from that one on.
+_AROUND = 8
+_MOST_ARRIVALS = 256
+_PACKAGE = str(Path(__file__).parents[2])
+_LIBRARIES = (_PACKAGE, "<", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+#: NCCL has several names for each of these, and calls with different ones can fit together.
+_FAMILY = re.compile("allreduce|allgather|reducescatter|alltoall")
+#: The other collectives may be given tensors of different sizes.
+_OF_ONE_SIZE = ("allreduce", "broadcast", "reduce")
+
+
+class FlightRecorder(Recorder):
+    """Made by the thread that does a rank's work. No failure to read the record is allowed to harm the job."""
+
+    def __init__(self, rank: int, world_size: int) -> None:
+        self._place, self._worker = (rank, world_size), threading.current_thread()
+        #: Whether torch numbers the ranks as the job does. The user's code may have made smaller worlds of its own.
+        self._has_jobs_ranks = False
+
+    def counters(self) -> list[tuple[int, int]] | None:
+        with suppress(Exception):
+            if self._is_jobs_world():
+                states = (each for backend in _BACKENDS for each in _dump(backend).get("pg_status", {}).values())
+                return [(each["last_enqueued_collective"], each["last_completed_collective"]) for each in states]
+        return None
+
+    def may_have_open(self) -> bool:
+        # gloo's two threads can finish in the other order, so the counters may also differ when nothing is open.
+        return any(begun != ended for begun, ended in self.counters() or ())
+
+    def read(self, *, has_failed: bool = False) -> CollectiveRecord | None:
+        with suppress(Exception):
+            # This is asked first, because a thread could enter a collective and end while the record is being read.
+            has_users_thread = self._has_users_thread()
+            # For the frames torch imports its compiler, which would take seconds and race with the user's own imports.
+            has_compiler = "_inductor" in vars(sys.modules["torch"])
+            dumps = [_entries(backend, with_frames=has_compiler) for backend in _BACKENDS]
+            last = max((entries[-1] for entries in dumps if entries), key=_entered_at, default=None)
+            found = dict(pair for each in zip(_BACKENDS, dumps, strict=True) for pair in _by_group(*each))
+            groups = {
+                name: self._group_record(entries, last if has_failed else None)
+                for name, entries in found.items()
+                if not _has_been_replaced(entries[-1]["process_group"][0])
+            }
+            has_forgotten = any(entries[0]["record_id"] > 0 for entries in dumps if entries)
+            is_complete = not has_forgotten and len(groups) == len(found)
+            return CollectiveRecord(groups, is_complete, has_users_thread)
+        return None
+
+    def arrivals(self) -> Arrivals:
+        with suppress(Exception):
+            # Reading NCCL's record queries CUDA events, which would break the capture of a CUDA graph.
+            may_capture = sys.modules["torch"].cuda.graph.default_capture_stream is not None
+            return {
+                name: [(each["collective_seq_id"], _entered_at(each)) for each in entries]
+                for backend in _BACKENDS
+                if self._is_jobs_world() and not (may_capture and backend == "nccl")
+                for name, entries in _by_group(backend, _entries(backend)[-_MOST_ARRIVALS:])
+            }
+        return {}
+
+    def _is_jobs_world(self) -> bool:
+        # Until there is a group the recorder is left alone, because it reads its settings when it is first used.
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_initialized():
+            self._has_jobs_ranks = (distributed.get_rank(), distributed.get_world_size()) == self._place
+        return self._has_jobs_ranks
+
+    def _group_record(self, entries: Sequence[_Entry], failed: _Entry | None) -> GroupRecord:
+        name, description = entries[-1]["process_group"]
+        is_default = description == "default_pg"
+        members = None if is_default else _members(name)
+        can_be_open = self._is_jobs_world() and members != []
+        is_open = [can_be_open and (not each["retired"] or each is failed) for each in entries]
+        middle = is_open.index(True) if any(is_open) else len(entries)
+        shown = range(max(0, middle - _AROUND), min(len(entries), middle + _AROUND))
+        label = name if description in ("", "undefined") else repr(description)
+        return GroupRecord(
+            title="the default group" if is_default else f"group {label}",
+            members=members if any(is_open) else [],
+            last_number=entries[-1]["collective_seq_id"],
+            collectives=[self._collective(entries[index], is_open[index]) for index in shown],
+        )
+
+    def _collective(self, entry: _Entry, is_open: bool) -> Collective:
+        backend, _, operation = entry["profiling_name"].split(" ")[0].partition(":")
+        count = sum(map(math.prod, entry["input_sizes"]))
+        size = f"{count:,} x {entry['input_dtypes'][0]}" if entry["input_dtypes"] else ""
+        family = found[0] if (found := _FAMILY.search(operation.replace("_", ""))) else operation.lstrip("_")
+        is_workers = is_open and not self._is_in_background(entry)
+        called = [(each["filename"], each["line"]) for each in entry["frames"]] if "frames" in entry else None
+        now = self._workers_frames() if is_workers and not entry["retired"] else []
+        return Collective(
+            number=entry["collective_seq_id"],
+            operation=operation,
+            size=size,
+            signature="" if "coalesced" in operation else f"{family} {size if family in _OF_ONE_SIZE else ''}",
+            line=_users_line(called or now),  # The line at which the rank waits is the next best.
+            is_open=is_open,
+            is_awaited=is_workers and (entry["retired"] or _is_waiting(called, now)),
+            holds_device=is_workers and backend == "nccl",
+        )
+
+    def _has_users_thread(self) -> bool:
+        """Libraries keep threads too, for progress bars and queues, and those must not stand in the way of a proof."""
+        frames = sys._current_frames()
+        for thread in threading.enumerate():
+            if thread is not self._worker and (innermost := frames.get(thread.ident or 0)):
+                stack = [frame for frame, _ in traceback.walk_stack(innermost)]
+                if isinstance(thread, threading.Timer) or any(map(_may_call_a_collective, stack)):
+                    return True
+        return False
+
+    def _workers_frames(self) -> list[_Frame]:
+        walked = traceback.walk_stack(sys._current_frames()[self._worker.ident or 0])
+        return [(frame.f_code.co_filename, line) for frame, line in walked]
+
+    def _is_in_background(self, entry: _Entry) -> bool:
+        """On a GPU, DDP's collectives come from autograd's native thread, for which the worker waits."""
+        threads = [each for each in threading.enumerate() if not isinstance(each, threading._DummyThread)]
+        if "thread_id" in entry:
+            return entry["thread_id"] in {str(each.ident) for each in threads if each is not self._worker}
+        frames = entry.get("frames")  # Older releases do not record the thread.
+        return frames is None or any(each["filename"].endswith("/threading.py") for each in frames)
+
+
+def _dump(backend: str, *, with_entries: bool = False, with_frames: bool = False) -> Any:
+    """Raises if torch is not loaded or is too old. The pickle is made by this process's own torch."""
+    torch = sys.modules["torch"]
+    readers = torch._C._distributed_c10d
+    if backend == "gloo":
+        return pickle.loads(readers._dump_fr_trace(with_entries, with_frames, False))
+    if not (torch.cuda.is_initialized() and hasattr(readers, "_dump_nccl_trace")):
+        return {}
+    if not with_entries:
+        return pickle.loads(readers._dump_nccl_trace(False, False, False))
+    # A new thread's device is GPU 0, where its first call to CUDA would take hundreds of megabytes.
+    used = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
+    with torch.cuda.device(used[-1] if used else -1):
+        return pickle.loads(readers._dump_nccl_trace(True, with_frames, False))
+
+
+def _entries(backend: str, *, with_frames: bool = False) -> list[_Entry]:
+    return list(_dump(backend, with_entries=True, with_frames=with_frames).get("entries", ()))
+
+
+def _by_group(backend: str, entries: Sequence[_Entry]) -> Iterator[tuple[str, list[_Entry]]]:
+    """Sends and receives are left out, since the members of a group need not agree on those."""
+    groups: dict[tuple[str, int], dict[int, _Entry]] = {}
+    for each in entries:
+        if not each["is_p2p"]:
+            # The calls of one coalesced batch share a number, and only the last entry shows when the batch has ended.
+            groups.setdefault((each["process_group"][0], each["pg_id"]), {})[each["collective_seq_id"]] = each
+    # Names are used again after destroy_process_group(), and then the later group takes the earlier one's place.
+    yield from {f"{backend}:{name}": list(numbered.values()) for (name, _), numbered in groups.items()}.items()
+
+
+def _group_named(name: str) -> Any:
+    """``None`` for a group that has been destroyed, or that was made without ``new_group()``."""
+    names = sys.modules["torch.distributed"].distributed_c10d._world.pg_names
+    return next((group for group, its_name in list(names.items()) if its_name == name), None)
+
+
+def _members(name: str) -> list[int]:
+    group = _group_named(name)
+    return [] if group is None else sorted(sys.modules["torch.distributed"].get_process_group_ranks(group))
+
+
+def _has_been_replaced(name: str) -> bool:
+    """Whether the group that now has this name is still unused, so that the entries are of a destroyed one."""
+    with suppress(RuntimeError):  # A backend need not count its calls.
+        return (group := _group_named(name)) is not None and group._get_sequence_number_for_group() == 0
+    return False
+
+
+def _is_waiting(called: Sequence[_Frame] | None, now: Sequence[_Frame]) -> bool:
+    """Whether a thread is in ``wait()``, or still in the call. ``called`` is ``None`` if no frames were read."""
+    if re.search(r"\.wait\(\)", linecache.getline(*now[0])):
+        return True
+    if called is None:
+        return "/torch/distributed/" in now[0][0] or "/torch/autograd/" in now[0][0]
+    return not called or _users_line(called) == _users_line(now)  # Autograd's own thread has no frames.
+
+
+def _may_call_a_collective(frame: FrameType) -> bool:
+    """The user's code may be an installed package, so any library that has imported torch counts as well."""
+    file, torch = frame.f_code.co_filename, sys.modules["torch"]
+    if file.startswith((_PACKAGE, "<frozen")):
+        return False
+    if file.startswith(f"{torch.__path__[0]}/"):
+        return "/torch/distributed/" in file
+    uses_torch = any(each is torch or each is torch.distributed for each in list(frame.f_globals.values()))
+    return uses_torch or not file.startswith(_LIBRARIES)
+
+
+def _users_line(frames: Sequence[_Frame]) -> str:
+    """If the user's code is itself an installed package, torch's caller is given."""
+    users = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
+    users += [frame for frame in frames if "/torch/" not in frame[0]]
+    return "{}:{}".format(*users[0]) if users else ""
+
+
+def _entered_at(entry: _Entry) -> float:
+    return float(entry["time_created_ns"] / 1e9)

@@ -1,0 +1,201 @@
+"""Stores what should outlive a job's hosts besides its checkpoints: their logs, and each attempt's curves and times.
+
+An attempt's record is JSON: ``{"format": 1, "times": ..., "curves": ...}``. Its curves include those of the attempts
+before it.
+"""
+
+import itertools
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ..concurrency import Periodic
+from ..errors import DistributedError
+from ..limits import LIMITS
+from ..log import logger
+from ..storage.files import Storage
+from ..storage.versioned_json import JsonFormat
+from .history import History
+from .series import Curve, Point
+from .timeline import AttemptTimes
+
+if TYPE_CHECKING:
+    from ..runtime.spec import JobSpec
+
+_RANK_LOGS = "rank-*.log"
+
+_FORMAT = JsonFormat()
+_FILE = "record.json"
+
+
+class RepeatedUpload:
+    """Calls ``store`` at growing intervals. A store that fails costs one warning, and never the job."""
+
+    def __init__(self, store: Callable[[], None], what: str) -> None:
+        self._what, self._has_warned = what, False
+        self._periodic = Periodic(
+            store, _doubling_pauses(), lambda error: self._warn(f"{type(error).__name__}: {error}")
+        )
+
+    def end(self) -> None:
+        """Begins the last upload, and does not wait for it."""
+        self._periodic.stop()
+
+    def wait(self, limit: float, unless: Callable[[], bool] = lambda: False) -> None:
+        """Waits up to ``limit`` seconds for the last upload, or only briefly once ``unless`` returns true."""
+        ended, deadline = self._periodic.stop(), time.monotonic() + limit
+        while not wait([ended], min(deadline - time.monotonic(), LIMITS.last_record)).done:
+            if unless() or time.monotonic() >= deadline:
+                self._warn("the store did not take all of it in time")
+                return
+
+    def _warn(self, why: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s may be incomplete (%s). That does not fail the task.", self._what, why)
+
+
+def _doubling_pauses() -> Iterator[float]:
+    pause = LIMITS.first_record
+    while True:
+        yield pause
+        pause = min(2 * pause, LIMITS.later_record)
+
+
+class LogFolder:
+    """Each call of :meth:`store` uploads the files that have changed since the call before."""
+
+    def __init__(self, folder: Path, storage: Storage, uri: str) -> None:
+        self._folder, self._storage, self._uri = folder, storage, uri
+        self._stored: dict[Path, tuple[int, int]] = {}
+        self._destinations: dict[Path, str] = {}
+
+    def store(self) -> None:
+        files = [Path(parent, name) for parent, _, names in os.walk(self._folder) for name in names]
+        failure = None
+        # The ranks' output goes first, since a large trace may use up the time that a stopped host has left.
+        for file in sorted(files, key=lambda each: not each.match(_RANK_LOGS)):
+            try:
+                self._store_if_changed(file)
+            except Exception as error:
+                failure = error if file.exists() else failure  # The user's code may rename a file once it is whole.
+        if failure:
+            raise failure
+
+    def _store_if_changed(self, file: Path) -> None:
+        status = file.stat()
+        if file.is_file() and self._stored.get(file) != (version := (status.st_size, status.st_mtime_ns)):
+            if file not in self._destinations:
+                self._destinations[file] = self._destination(file)
+            self._storage.upload(file, self._destinations[file])
+            self._stored[file] = version
+
+    def _destination(self, file: Path) -> str:
+        """A restarted container keeps its host's name, and must not replace the logs of the one that died."""
+        name = file.relative_to(self._folder).as_posix()
+        later = (f"{self._uri}/start-{number}/{name}" for number in itertools.count(2))
+        uris = itertools.chain([f"{self._uri}/{name}"], later)
+        return next(uri for uri in uris if not file.match(_RANK_LOGS) or self._storage.size(uri) is None)
+
+
+@dataclass(frozen=True)
+class _StoredCurve:
+    """A curve in JSON, which has no NaN."""
+
+    points: tuple[Point, ...]
+    latest: float | None
+    first_not_finite: tuple[int, float] | None
+
+
+@dataclass(frozen=True)
+class _StoredAttempt:
+    """The whole file."""
+
+    times: AttemptTimes
+    curves: dict[str, _StoredCurve]
+
+
+class AttemptRecord:
+    """``own`` is this attempt's folder in the store, and ``earlier`` has those of the others, oldest first."""
+
+    def __init__(self, history: History, storage: Storage, own: str, earlier: Sequence[str]) -> None:
+        self._history, self._storage, self._own, self._earlier = history, storage, own, earlier
+        self._found: dict[str, _StoredAttempt] = {}
+        self._has_read_own = False
+
+    def store(self) -> None:
+        # Kubernetes starts a killed container again within its attempt, so the file may hold that container's record.
+        if not self._has_read_own:
+            self._read(self._own)
+            self._has_read_own = True
+        try:
+            for folder in self._earlier:
+                # The attempt just before this one may still be saving, and so is read until it has recorded its end.
+                if folder not in self._found or not self._found[folder].times.has_failed:
+                    self._read(folder)
+        finally:
+            self._tell_history()
+            job = self._history.snapshot()
+            curves = {name: _StoredCurve(c.points, c.latest, c.first_not_finite) for name, c in job.metrics.items()}
+            data = msgspec.json.encode(_FORMAT.stamp(times=job.attempts[-1], curves=curves))
+            self._storage.write(f"{self._own}/{_FILE}", data)
+
+    def _read(self, folder: str) -> None:
+        if data := self._storage.read(f"{folder}/{_FILE}"):
+            with suppress(ValueError, DistributedError, msgspec.ValidationError):  # That only leaves a gap.
+                self._found[folder] = msgspec.convert(_FORMAT.decode(folder, data), _StoredAttempt)
+
+    def _tell_history(self) -> None:
+        found = {folder: self._found[folder] for folder in (*self._earlier, self._own) if folder in self._found}
+        curves = {
+            name: Curve(c.points, math.nan if c.latest is None else c.latest, c.first_not_finite)
+            for each in found.values()
+            for name, c in each.curves.items()
+        }
+        container = found.pop(self._own, None)
+        self._history.go_on_from(
+            [each.times for each in found.values()], curves, container.times if container else None
+        )
+
+
+class RecordKeeper:
+    """Uploads this process's logs, and on host 0 the attempt's curves and times, from its creation to its close."""
+
+    def __init__(self, job: "JobSpec", history: History) -> None:
+        logs, attempts, storage = job.stored_logs, job.attempts, job.storage.hurried(LIMITS.record_patience)
+        #: Once this is true, :meth:`close` stops waiting for the uploads.
+        self.is_hurried = False
+        history.logs = logs or str(job.folder / "logs")
+        if logs and job.keeps_output and job.plan.leads:
+            logger.info("The ranks' logs are stored in %s", logs)
+        self._patience = LIMITS.last_logs_after_failure
+        self._attempt = None
+        if attempts and job.plan.leads:
+            record = AttemptRecord(history, storage, attempts[-1], attempts[:-1])
+            self._attempt = RepeatedUpload(record.store, f"The curves and times in {attempts[-1]}")
+        self._logs = [
+            RepeatedUpload(LogFolder(job.log_dir(host), storage, f"{logs}/{host}").store, f"The logs in {logs}/{host}")
+            for host in ([member.host for member in job.plan.members] if logs else ())
+        ]
+
+    def job_ended(self, *, has_failed: bool) -> None:
+        """Begins the last uploads, and waits briefly for the curves alone, so that an error is not held back."""
+        self._patience = LIMITS.last_logs_after_failure if has_failed else LIMITS.last_logs
+        for each in self._logs:
+            each.end()
+        if self._attempt:
+            self._attempt.wait(LIMITS.last_record)
+
+    def close(self) -> None:
+        """Waits for the last uploads."""
+        deadline = time.monotonic() + self._patience
+        for each in filter(None, [*self._logs, self._attempt]):
+            each.wait(deadline - time.monotonic(), lambda: self.is_hurried)

@@ -1,0 +1,59 @@
+"""How hosts that all run the same command line get their numbers, as they do under torchrun's c10d rendezvous."""
+
+import asyncio
+import socket
+import time
+
+from ...diagnosis.faults import of_join_timeout
+from ...errors import ClusterError
+from ...placement import host_port
+from ..protocol.framing import Closed
+from ..protocol.key import ADVICE, secret_in_home, shared_key
+from ..protocol.messages import Enrol
+from .uplink import dial
+
+#: Stays open for as long as this process is host 0.
+_claims: list[socket.socket] = []
+
+
+def enrol(
+    address: str, port: int, name: str, identity: str, patience: float, is_host_0: bool | None, has_logins: bool
+) -> int:
+    """Returns this host's number. ``name`` and ``identity`` are those of the job, and host 0 is at ``address``.
+
+    The user has to say which host that is if the address is not its own, as behind a service or NAT.
+    """
+    if _claim(address, port) if is_host_0 is None else is_host_0:
+        return 0
+
+    async def ask() -> int | None:
+        key, deadline = shared_key(name, identity, secret_in_home if has_logins else None), time.monotonic() + patience
+        channel, welcome = await dial(address, [port], key, Enrol(), deadline)
+        channel.abort()
+        return welcome.index
+
+    try:
+        index = asyncio.run(ask())
+    except Closed as obstacle:
+        what = f"Host 0 could not be reached at {host_port(address, port)} ({obstacle})"
+        raise ClusterError(
+            f"{of_join_timeout(what, patience).summary} {ADVICE if has_logins else ''}".rstrip()
+        ) from None
+    assert index
+    return index
+
+
+def _claim(address: str, port: int) -> bool:
+    """Only a process on the address's machine can bind to it, and only one. UDP leaves the port to the coordinator."""
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(address, port, type=socket.SOCK_DGRAM)[0]
+        claim = socket.socket(family, kind)
+    except (OSError, UnicodeError):
+        return False
+    try:
+        claim.bind(target)
+    except OSError:
+        claim.close()
+        return False
+    _claims.append(claim)
+    return True

@@ -1,0 +1,58 @@
+"""Where a call in a batch job keeps its checkpoints if it has no ``checkpoint_dir``, so that they outlive a requeue.
+
+The place follows from the job, the task and its inputs. A call marks it as taken. After a requeue the same call finds
+the mark of an earlier start, and goes on there. A second call within one start is another run, and takes the next one.
+"""
+
+import itertools
+import os
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from ..checkpoints.format import FORMAT, folders_among
+from ..clusters.batch_jobs import BatchJob
+from ..limits import LIMITS
+from ..storage.files import Storage, is_remote
+from ..storage.retries import explained
+from .input_hashes import short_hash
+
+_MARK, _FOLDER = "taken.json", "flyte-checkpoints"
+
+
+@dataclass(frozen=True)
+class BatchPlace:
+    """The place that a call has taken, and the run that the call continues there."""
+
+    root: str
+    run: str
+    attempt: int
+    storage: Storage
+
+    @classmethod
+    def take(cls, job: BatchJob, call: object, caller: str | None, raw_prefix: str, storage: Storage) -> "BatchPlace":
+        """``call`` describes the task and its inputs. ``caller`` is the same for the SDK's own retries of the call."""
+        base = raw_prefix.rstrip("/") if is_remote(raw_prefix) else job.folder
+        name = f"{base}/{_FOLDER}/{quote(job.name, safe='')}-{short_hash(repr([call, job.copy]).encode())}"
+        with explained(f"keep checkpoints in {base}"):
+            for number in itertools.count(1):
+                uri = f"{name}-{number}/{_MARK}"
+                data = storage.read(uri)
+                mark = FORMAT.decode(uri, data, start=str, caller=str, run=str, attempt=int) if data else None
+                if not mark or mark["start"] != job.start or mark["caller"] == caller:
+                    break
+            run, attempt = (mark["run"], mark["attempt"] + 1) if mark else (secrets.token_hex(8), 0)
+            if not is_remote(raw_prefix):
+                Path(f"{name}-{number}").mkdir(0o700, parents=True, exist_ok=True)
+            storage.write(uri, FORMAT.encode(start=job.start, caller=caller or "", run=run, attempt=attempt))
+        return cls(f"{name}-{number}", run, attempt, storage)
+
+    def leave(self, *, has_succeeded: bool) -> None:
+        """Removes the place, unless it has checkpoints that a requeued job would go on from."""
+        storage = self.storage.hurried(LIMITS.removal_patience)
+        with suppress(Exception):
+            if has_succeeded or not folders_among(self.root, storage.names(self.root)):
+                storage.remove_tree(self.root)
+                os.rmdir(os.path.dirname(self.root))  # This fails while other calls have places there.

@@ -1,0 +1,266 @@
+"""Runs one call of a distributed task in its task process, whichever SDK has made the call."""
+
+import os
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+
+import psutil
+
+from .. import clusters, job, signals
+from ..checkpoints.format import Origin
+from ..checkpoints.locations import Locations
+from ..clusters.batch_jobs import batch_job
+from ..config import Distributed, Kubernetes, changeable_inputs, grace_seconds, node_range, seconds
+from ..config.input_fields import fill
+from ..diagnosis.faults import name_some
+from ..errors import ClusterError, DistributedError
+from ..frameworks import FRAMEWORKS
+from ..job import JobResult
+from ..log import logger
+from ..monitor.history import History
+from ..monitor.timeline import tell_time_split
+from ..placement import Placement
+from ..runtime.plan import Plan, make_plan, plan_in_process
+from ..runtime.protocol.key import SECRET_VARIABLE
+from ..runtime.rank.stop_signal import inside_rank
+from ..runtime.spec import Deadline, JobSpec
+from ..storage.files import as_root, is_remote
+from ..storage.retries import explained
+from .input_hashes import hash_by_content, short_hash
+from .output_prefix import ForBackend, Prefix, _packed
+from .requeues import BatchPlace
+from .sdk import RankSettings, TaskCall
+from .task_loader import edited_files, imports
+
+
+def refuse_in_a_rank(name: str, plain_call: str) -> None:
+    if inside_rank():
+        raise DistributedError(
+            f"{name} was called in a rank, which cannot start ranks of its own. If that happened as its file was "
+            f'imported, put the call under `if __name__ == "__main__":`. To share code between tasks, call '
+            f"{plain_call}."
+        )
+
+
+def run_call(call: TaskCall) -> str | None:
+    """Returns the packed outputs, or ``None`` if the task has asked for them to be ignored.
+
+    A local run raises the cause of a failure. A pod stores it for Flyte instead, and exits, as does every pod but host
+    0's after a success.
+    """
+    if call.prefix is None:
+        return _run(call, clusters.detect(), None)
+    (fewest, most), pod = node_range(call.config), ForBackend(call.prefix)
+    try:
+        placement = clusters.detect()
+        if placement.platform == "local":  # A pod's hostname is its name, which is what an error should give.
+            placement = replace(placement, current_host=socket.gethostname(), hosts=(socket.gethostname(),))
+        index = (placement.rank if placement.role == "rank" else placement.node_rank) or 0
+        pod = ForBackend(call.prefix, index, elastic=fewest != most, has_operator=placement.platform == "kubeflow")
+        pod.arrive()
+        if index <= 1:  # Host 1 too, because host 0 may never start.
+            _prepare_for_recovery(call)
+        if placement.role == "local" and most > 1:
+            raise ClusterError(
+                f"{call.name} has nnodes={call.config.nnodes!r}, but Flyte started it as one plain pod. "
+                f"{call.backend_advice()}."
+            )
+        return _run(call, placement, pod)
+    except DistributedError as error:
+        pod.refuse(error)
+
+
+def _run(call: TaskCall, placement: Placement, pod: ForBackend | None) -> str | None:
+    plan = _plan(call, placement)
+    spec = _job_spec(call, plan, placement)
+    if call.prefix and pod:
+        spec = _in_a_pod(spec, call, call.prefix, pod)
+        signals.defer_sigterm()  # The process now has to live until it has stored the result or the error.
+    if batch := _batch_place(call, spec):
+        origin = replace(spec.origin, run=batch.run, attempt=batch.attempt)
+        spec = replace(spec, origin=origin, locations=Locations(batch.root, outlives_a_requeue=True))
+    if pod or is_remote(call.raw_prefix):
+        spec = replace(spec, stored_logs=f"{call.raw_prefix.rstrip('/')}/logs-{spec.origin.run}")
+    history = History(show_tab=call.show_tab if call.has_deck else None, head_start=_age() if pod else 0)
+
+    @contextmanager
+    def alongside() -> Iterator[None]:
+        with call.live_deck(history) if call.has_deck and plan.leads else nullcontext():
+            if not plan.in_place:
+                _warn_of_edits(history)
+            try:
+                yield
+            finally:
+                if batch:
+                    batch.leave(has_succeeded=history.snapshot().state == "succeeded")
+            if history.snapshot().restart:  # Restarted ranks import the files again.
+                _warn_of_edits(history)
+            if plan.leads:
+                tell_time_split(history.snapshot().attempts)
+
+    def end(result: job.JobResult) -> str | None:
+        for member in () if result.verdict else plan.members:
+            call.after_success(call.folder / member.host)
+        return pod.finish(result) if pod else return_or_raise(call, result, plan.placement.rank)
+
+    return job.run(spec, end, history, alongside())
+
+
+def _plan(call: TaskCall, placement: Placement) -> Plan:
+    if placement.platform == "testing":
+        return plan_in_process(call.config, clusters.local(), os.environ)
+    placement = clusters.choose_role(placement, *node_range(call.config))
+    if placement.role == "rank" and placement.rank is not None:
+        placement = clusters.complete(placement)
+    return make_plan(call.config, placement, os.environ, simulate=call.prefix is None)
+
+
+def _job_spec(call: TaskCall, plan: Plan, placement: Placement) -> JobSpec:
+    settings = RankSettings(
+        output_rank=call.config.output_rank,
+        in_place=plan.in_place,
+        resized=plan.resized,
+        has_copies=not (call.prefix or plan.alone),
+        pretended=placement if placement.platform == "testing" else None,
+    )
+    return JobSpec(
+        plan=plan,
+        work=call.work(settings),
+        folder=call.folder,
+        name=call.name,
+        preload=() if plan.in_place else _preload(call),
+        share_results=settings.has_copies,
+        storage=call.storage,
+        locations=_locations(call),
+        origin=_origin(call, plan),
+        new_output=call.new_output_folder,
+        keeps_output=call.has_deck,
+        cancellation=call.cancellation,
+    )
+
+
+def _in_a_pod(spec: JobSpec, call: TaskCall, prefix: Prefix, pod: ForBackend) -> JobSpec:
+    """Adds what a registered task has beyond a local run."""
+    config = call.config
+    if spec.plan.has_logins and not os.environ.get(SECRET_VARIABLE):
+        # The wait for host 0 comes before the job, while a stop signal still ends this process at once.
+        secret = prefix.secret(is_host_0=spec.plan.leads, join_timeout=seconds(config.join_timeout))
+        spec = replace(spec, secret=lambda: secret)
+    return replace(
+        spec,
+        identity=prefix.uri,
+        wants_gpus=_asks_for_gpus(call, spec.plan.placement),
+        attempts=[each.uri for each in (*reversed(prefix.earlier()), prefix)],
+        may_start=pod.may_start,
+        deadline=_deadline(config),
+        on_late_stop=partial(prefix.announce_result, grace_seconds(config)),
+    )
+
+
+def _preload(call: TaskCall) -> tuple[str, ...]:
+    # The framework comes first: torch touches every module as it loads, which would wake an SDK's lazy ones.
+    modules = FRAMEWORKS[call.config.framework].preload()
+    # Other code may set a variable that the framework reads as it loads, and only then import it.
+    is_needed = modules and imports(call.module, modules[0])
+    return (*(modules if is_needed else ()), call.preload)
+
+
+def _locations(call: TaskCall) -> Locations:
+    if call.config.checkpoint_dir is None:
+        return call.default_locations()
+    fixed = sorted(call.input_hashes.keys() - changeable_inputs(call.config, call.input_hashes))
+    of_all_inputs = short_hash(repr([(name, call.input_hashes[name]) for name in fixed]).encode())
+    root = fill(os.fspath(call.config.checkpoint_dir), lambda name: call.input_text(name) if name else of_all_inputs)
+    return Locations(as_root(root))
+
+
+def _origin(call: TaskCall, plan: Plan) -> Origin:
+    prefix, has_own_place = call.prefix, call.config.checkpoint_dir is not None
+    identity = (prefix.node or prefix.uri) if prefix else call.local_identity or secrets.token_hex(16)
+    may_change = changeable_inputs(call.config, call.inputs)
+    # Reading the inputs' files takes time, and only a place that outlasts the call needs it.
+    may_be_compared = plan.leads and (has_own_place or batch_job(os.environ))
+    # A batch job finds its checkpoints by these hashes, and may copy its data anew after a requeue.
+    contents = {
+        name: hash_by_content(each, raw_prefix=call.raw_prefix, dated=has_own_place)
+        for name, each in call.inputs.items()
+        if may_be_compared and name not in may_change
+    }
+    return Origin(
+        run=short_hash(identity.encode()),
+        attempt=prefix.attempt if prefix else 0,
+        inputs=call.input_hashes,
+        contents={name: each for name, each in contents.items() if each},
+        may_change=sorted(may_change),
+    )
+
+
+def _batch_place(call: TaskCall, spec: JobSpec) -> BatchPlace | None:
+    batch = batch_job(os.environ)
+    if not (batch and spec.plan.leads) or call.prefix or call.config.checkpoint_dir is not None:
+        return None
+    described = call.name, sorted({**spec.origin.inputs, **spec.origin.contents}.items())
+    try:
+        return BatchPlace.take(batch, described, call.local_identity, call.raw_prefix, call.storage)
+    except DistributedError as error:
+        logger.warning("%s If the job is requeued, it starts afresh.", error)  # It may not use checkpoints at all.
+        return None
+
+
+def _prepare_for_recovery(call: TaskCall) -> None:
+    """Records the earlier attempts' checkpoints, which Flyte's Recover has to find however this attempt ends."""
+    locations = _locations(call)
+    try:
+        with explained(f"record the earlier attempts in {locations.root}"):
+            locations.write_history(call.storage)
+    except DistributedError as error:
+        if error.retryable:
+            raise
+        logger.warning("%s", error)  # The task may not use checkpoints at all.
+
+
+def _age() -> float:
+    """For how many seconds this process has been running."""
+    # psutil dates a process from the boot, whose date Linux rounds down to a whole second. The uptime is exact.
+    boot = psutil.boot_time()
+    uptime = time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else time.time() - boot
+    return float(uptime - (psutil.Process().create_time() - boot))
+
+
+def _asks_for_gpus(call: TaskCall, placement: Placement) -> bool:
+    if placement.platform == "sagemaker":
+        return os.environ.get("SM_NUM_GPUS", "0") not in ("", "0")
+    return call.asks_for_gpus
+
+
+def _deadline(config: Distributed) -> Deadline | None:
+    """The operator checks ``active_deadline`` only when something else changes, and leaves no time to save."""
+    if not isinstance(config.target, Kubernetes) or config.target.active_deadline is None:
+        return None
+    limit = seconds(config.target.active_deadline)
+    return Deadline(time.monotonic() + limit - _age(), f"its active_deadline of {limit:g} s")
+
+
+def _warn_of_edits(history: History) -> None:
+    if edited := edited_files():
+        history.warned(
+            f"{name_some(edited)} changed after this process imported it. The ranks import what is on disk, so they "
+            "run the new code while this process still has the old. Restart it, or reload the module."
+        )
+
+
+def return_or_raise(call: TaskCall, result: JobResult, rank: int | None) -> str | None:
+    """Ends a local run. ``rank`` is this process's own, if it was itself a rank."""
+    if (verdict := result.verdict) and result.is_stuck:
+        logger.error("%s", verdict.text)
+        return None
+    result.close()
+    if verdict:
+        raise call.error_for(verdict, result.own_error if verdict.cause.rank == rank else None)
+    return _packed(result)
