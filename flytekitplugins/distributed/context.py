@@ -18,7 +18,7 @@ from .placement import DEFAULT_PORT, Placement, RankPlace, host_port
 if TYPE_CHECKING:
     import torch
 
-    from .checkpoints.client import Checkpoint, Checkpoints, Which
+    from .checkpoints.client import Checkpoint, CheckpointClient, Which
     from .runtime.rank.client import RankClient
 
 DISTRIBUTED_TRAINING_CONTEXT_KEY = "DISTRIBUTED_TRAINING_CONTEXT"
@@ -52,7 +52,7 @@ class DistributedTrainingContext:
     #: A folder for each host, which is stored with the task's raw data while the job runs and when it ends.
     log_dir: Path | None = field(default=None, compare=False)
     _client: "RankClient | None" = field(default=None, repr=False, compare=False)
-    _checkpoints: "Checkpoints | None" = field(default=None, repr=False, compare=False)
+    _checkpoints: "CheckpointClient | None" = field(default=None, repr=False, compare=False)
     _gpus: GpuShare | None = field(default=None, repr=False, compare=False)
     #: The names that ``report()`` has warned of.
     _not_numbers: set[str] = field(default_factory=set, repr=False, compare=False)
@@ -285,7 +285,7 @@ def warn(text: str) -> None:
     (_running._client.warn if _running and _running._client else logger.warning)(text)
 
 
-def checkpoints_of(context: DistributedTrainingContext, method: str = "save_checkpoint") -> "Checkpoints":
+def checkpoints_of(context: DistributedTrainingContext, method: str = "save_checkpoint") -> "CheckpointClient":
     context._job(method)
     if context._checkpoints is None:  # A temporary folder would take the saves and then lose them.
         raise DistributedError(

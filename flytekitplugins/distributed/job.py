@@ -96,7 +96,7 @@ def run(
         uploaders = [running.enter_context(closing(Uploader(job.storage, folder))) for folder in folders]
         record = last_uploads.enter_context(closing(RecordKeeper(job, history)))
         if job.on_late_stop:
-            job = replace(job, on_late_stop=_hurrying(record, job.on_late_stop))
+            job = replace(job, on_late_stop=_marking_urgent(record, job.on_late_stop))
 
         def finish(result: JobResult) -> T:
             has_failed = result.verdict is not None
@@ -127,15 +127,15 @@ def _checkpoint_service(job: JobSpec, history: History) -> CheckpointService | N
     return CheckpointService(job.config, locations, job.storage, job.origin, history, new_output)
 
 
-def _hurrying(record: RecordKeeper, on_late_stop: Callable[[], None]) -> Callable[[], None]:
+def _marking_urgent(record: RecordKeeper, on_late_stop: Callable[[], None]) -> Callable[[], None]:
     """After a stop signal, the time that is left belongs to the result and not to the logs."""
 
-    def hurry() -> None:
-        if not record.is_hurried:
-            record.is_hurried = True
+    def mark_urgent() -> None:
+        if not record.is_urgent:
+            record.is_urgent = True
             on_late_stop()
 
-    return hurry
+    return mark_urgent
 
 
 def _await_result(job: JobSpec, control: ControlThread, finish: Callable[[JobResult], object]) -> JobResult:

@@ -13,7 +13,7 @@ class TimeLimits:
     #: Between two heartbeats, unless ``host_timeout`` is so short that they have to be more frequent.
     heartbeat: float = 2
     #: For a process that is itself a rank to connect again once the job is failing. Its launcher will not wait long.
-    hurried_reconnect: float = 1
+    urgent_reconnect: float = 1
     #: Between two log lines that say which hosts are awaited.
     reminder: float = 10
     #: For a host that has lost host 0 to find out whether host 0 is still running the job.
@@ -79,7 +79,7 @@ class TimeLimits:
     first_record: float = 3
     later_record: float = 60
     #: For a store that refuses one of those uploads. The next one makes up for it.
-    record_patience: float = 5
+    record_timeout: float = 5
     #: For the last upload of the curves, which the job's result waits for.
     last_record: float = 2
     #: For the last upload of the logs. After a failure the pod may be about to be killed.
@@ -108,19 +108,19 @@ class TimeLimits:
 
     # The checkpoint store.
     #: For a failing call to succeed, counted from its first failure so that a long upload gets its retries too.
-    store_patience: float = 300
+    store_timeout: float = 300
     #: The same for removing an old checkpoint, which the next save can do as well.
-    removal_patience: float = 2
+    removal_timeout: float = 2
     #: For a host to see a file that host 0 has written. A network file system caches that a file is missing.
     visibility: float = 15
-    #: For an earlier attempt to renew its notice before it counts as dead.
-    notice_silence: float = 10
-    #: For the job's notice to be withdrawn, once the ranks have gone.
+    #: For an earlier attempt to renew its lease before it counts as dead.
+    lease_expiry: float = 10
+    #: For the job's lease to be withdrawn, once the ranks have gone.
     store_closing: float = 3
     #: For finding the checkpoint that the next attempt would resume from, after a failure.
-    outlook: float = 3
+    resume_hint: float = 3
     #: The same for a process that is itself a rank, which its launcher is about to kill.
-    hurried_outlook: float = 0.3
+    urgent_resume_hint: float = 0.3
 
     # SageMaker.
     #: For any call of the connector. Flyte waits 10 s, and then keeps nothing of the answer.

@@ -10,8 +10,8 @@ from flytekitplugins.distributed import Keep
 from flytekitplugins.distributed.checkpoints.downloads import Downloads
 from flytekitplugins.distributed.checkpoints.format import Folder, Labels, Manifest, Origin
 from flytekitplugins.distributed.checkpoints.locations import Locations
-from flytekitplugins.distributed.checkpoints.requests import Question
-from flytekitplugins.distributed.checkpoints.service import Answers
+from flytekitplugins.distributed.checkpoints.requests import Query
+from flytekitplugins.distributed.checkpoints.service import QueryCache
 from flytekitplugins.distributed.checkpoints.store import Store
 from flytekitplugins.distributed.checkpoints.uploader import Upload
 from flytekitplugins.distributed.storage.files import Storage
@@ -81,7 +81,7 @@ class Job:
         return self.start_save(step, files, **labels)(held)
 
     def load(self, kind="latest", value=None):
-        found = Answers(self.store, self.keep).to(Question(kind, value), "call")
+        found = QueryCache(self.store, self.keep).resolve(Query(kind, value), "call")
         return found[-1].folder if found else None
 
     def step(self, *question):

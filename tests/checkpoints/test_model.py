@@ -20,8 +20,8 @@ import pytest
 from flytekitplugins.distributed import DistributedError, Keep, concurrency
 from flytekitplugins.distributed.checkpoints.catalog import Catalog
 from flytekitplugins.distributed.checkpoints.format import Labels, Manifest
-from flytekitplugins.distributed.checkpoints.requests import Question
-from flytekitplugins.distributed.checkpoints.service import Answers
+from flytekitplugins.distributed.checkpoints.requests import Query
+from flytekitplugins.distributed.checkpoints.service import QueryCache
 from flytekitplugins.distributed.errors import DamagedCheckpoint
 from tests.checkpoints.jobs import LOCAL, FakeTime, Job, flyte_attempt
 
@@ -80,7 +80,7 @@ class Member:
     """A job, and what the model knows of it."""
 
     job: Job
-    answers: Answers
+    answers: QueryCache
     saves: list = field(default_factory=list)
     in_flight: list = field(default_factory=list)
     held: list = field(default_factory=list)
@@ -132,7 +132,7 @@ class World:
         shared = {"keep": keep, "grace": 20, "time": self.time, "fs": self.fs}
         job = Job(where, self.scratch, run=run, attempt=attempt, skew=skew, **shared)
         job.locations.write_history(job.storage)
-        member = Member(job, Answers(job.store, keep))
+        member = Member(job, QueryCache(job.store, keep))
         if not self.shares_a_folder:
             member.came_after = set(self.members)
         job.intercept = lambda name, arguments, call: self.observe(member, name, arguments, call)
@@ -158,7 +158,7 @@ class World:
             self.alive = [each for each in self.alive if each is not member]
         except DistributedError as error:
             # A job that overstays its grace period, or has seemed dead, may find its unfinished save removed.
-            is_given_up = member.job.store.notice.stopping or member.was_frozen
+            is_given_up = member.job.store.lease.stopping or member.was_frozen
             is_refused = "Every checkpoint is damaged" in str(error) and self.sees_only_spoilt(member)
             assert fault in FAILING or is_refused or (is_given_up and "lost" in str(error)), error
             assert fault != "outage" or error.retryable
@@ -166,7 +166,7 @@ class World:
         finally:
             self.acting.pop()
             member.job.intercept, member.is_acting = plain, False
-            member.has_joined = member.has_joined or member.job.store.notice.uri is not None
+            member.has_joined = member.has_joined or member.job.store.lease.uri is not None
 
     def note_arrival(self, member):
         if self.shares_a_folder and not member.has_joined:
@@ -249,8 +249,8 @@ class World:
         return spoilt and not good
 
     def stop(self, member):
-        member.job.store.notice.stop()
-        member.job.store.notice.renew()
+        member.job.store.lease.stop()
+        member.job.store.lease.renew()
 
     def close(self, member):
         self.alive.remove(member)
@@ -266,7 +266,7 @@ class World:
             member.was_frozen = True
         for member in self.alive:
             if not member.is_acting:
-                member.job.store.notice.renew()
+                member.job.store.lease.renew()
 
     def with_fault(self, plain, fault, at):
         calls = iter(range(10**9))
@@ -394,7 +394,7 @@ class World:
 
 
 def latest(member):
-    return next((entry.folder for entry in member.answers.to(Question(), "call")), None)
+    return next((entry.folder for entry in member.answers.resolve(Query(), "call")), None)
 
 
 def run_sequences(seeds, base, tmp_path, fs, steps=STEPS):

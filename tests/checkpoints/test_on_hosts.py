@@ -74,7 +74,7 @@ def assert_is_a_retryable_outage(verdict):
 
 
 def test_an_outage_that_outlasts_the_limit_as_a_pod_starts_is_a_retryable_failure(cluster, time_limits):
-    time_limits(store_patience=0.5)
+    time_limits(store_timeout=0.5)
     job = register(cluster, "one_host", **ONE_TRY)
     outage = cluster.store.outage(f"{job.output_prefix}/*")
     start(job, "load").pods[0].wait_for("Could not look for a result")
@@ -83,7 +83,7 @@ def test_an_outage_that_outlasts_the_limit_as_a_pod_starts_is_a_retryable_failur
 
 
 def test_so_is_one_in_a_save_or_in_a_load(cluster, time_limits, tmp_path):
-    time_limits(store_patience=0.5, removal_patience=0.1)
+    time_limits(store_timeout=0.5, removal_timeout=0.1)
     job = start(register(cluster, "one_host", GATES=tmp_path, **ONE_TRY), "save 1; await outage; try save 2; load")
     await_all(job, "at the gate")
     cluster.store.outage("*/_flytecheckpoints/*")
@@ -155,7 +155,7 @@ def test_a_host_that_is_killed_during_an_upload_costs_only_the_saves_in_flight(c
         saves = (f"save {step} background" for step in range(stored + 1, last + 1))
         start(job, ";".join(["load", *saves, "load"])).pods[0].wait_for(rf"resumed at step {stored}\b")
 
-    time_limits(notice_silence=1)
+    time_limits(lease_expiry=1)
     generator, stored, last = random.Random(int(os.environ.get("SOAK_SEED", 0))), 0, 4 * HOST_KILLS + 1
     job = register(cluster, "two_hosts")
     for _ in range(HOST_KILLS):

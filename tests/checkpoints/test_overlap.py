@@ -25,12 +25,12 @@ def attempt(request, job, root):
 
 def keeps_renewing(job, *, then=lambda: None, at=float("inf")):
     def on_sleep():
-        job.store.notice.renew()
+        job.store.lease.renew()
         if job.time.now >= at:
             job.time.on_sleep = lambda: None
             then()
 
-    job.store.notice.renew()
+    job.store.lease.renew()
     job.time.on_sleep = on_sleep
 
 
@@ -39,7 +39,7 @@ def test_a_retry_waits_for_the_save_in_flight(signalled, attempt, time):
     old = attempt(0)
     old.save(1)
     if signalled:
-        old.store.notice.stop()
+        old.store.lease.stop()
     commit = old.start_save(23)
     keeps_renewing(old, then=lambda: (commit(), old.store.close()), at=35)
     assert attempt(1).step() == 23
@@ -49,7 +49,7 @@ def test_a_retry_waits_for_the_save_in_flight(signalled, attempt, time):
 def test_a_retry_waits_for_a_stopping_attempt_that_has_not_begun_to_save(attempt, time):
     old = attempt(0)
     assert old.step() is None
-    old.store.notice.stop()
+    old.store.lease.stop()
     keeps_renewing(old, then=lambda: (old.save(23), old.store.close()), at=20)
     assert attempt(1).step() == 23
 
@@ -57,7 +57,7 @@ def test_a_retry_waits_for_a_stopping_attempt_that_has_not_begun_to_save(attempt
 def test_the_wait_ends_with_what_is_left_of_the_grace_period(attempt, time):
     old = attempt(0)
     old.save(1)
-    old.store.notice.stop()
+    old.store.lease.stop()
     old.start_save(2)
     time.sleep(45)
     keeps_renewing(old)
@@ -68,12 +68,12 @@ def test_the_wait_ends_with_what_is_left_of_the_grace_period(attempt, time):
 def test_nothing_waits_for_an_attempt_that_has_ended(ending, attempt, time):
     old = attempt(0)
     commit = old.start_save(1)
-    old.store.notice.renew()
+    old.store.lease.renew()
     commit()
     if ending == "closed while saving":
-        old.store.notice.stop()
+        old.store.lease.stop()
         old.start_save(2)
-    old.store.notice.renew()
+    old.store.lease.renew()
     if ending != "killed while training":
         old.store.close()
     assert (attempt(1).step(), time.now) == (1, 0)
@@ -83,7 +83,7 @@ def test_an_attempt_that_was_killed_while_saving_costs_one_short_wait_and_is_cle
     old = attempt(0)
     old.save(1)
     old.start_save(2)
-    old.store.notice.renew()
+    old.store.lease.renew()
     assert (attempt(1).step(), time.now) == (1, 10)
     later = attempt(2)
     assert (later.step(), time.now) == (1, 10)
@@ -98,7 +98,7 @@ def test_an_object_stores_own_clock_shows_that_a_grace_period_is_over(job, blobs
 
     old = job(blobstore.prefix, fs=s3, grace=1)
     old.start_save(1)
-    old.store.notice.renew()
+    old.store.lease.renew()
     sleep(2)
     assert (job(blobstore.prefix, fs=s3, attempt=1).step(), time.now) == (None, 0)
 
@@ -106,7 +106,7 @@ def test_an_object_stores_own_clock_shows_that_a_grace_period_is_over(job, blobs
 def test_an_outage_is_not_taken_for_the_earlier_attempts_death(attempt, time):
     old = attempt(0)
     commit = old.start_save(23)
-    old.store.notice.renew()
+    old.store.lease.renew()
     retry = attempt(1)
 
     def outage(name, arguments, call):
@@ -115,7 +115,7 @@ def test_an_outage_is_not_taken_for_the_earlier_attempts_death(attempt, time):
         return call()
 
     retry.intercept = outage
-    time.on_sleep = lambda: time.now >= 38 and old.store.notice.saving and (commit(), old.store.close())
+    time.on_sleep = lambda: time.now >= 38 and old.store.lease.saving and (commit(), old.store.close())
     assert retry.step() == 23
 
 
@@ -157,7 +157,7 @@ def test_attempts_that_save_only_when_they_are_stopped_keep_two_checkpoints(atte
     for number in range(5):
         job = attempt(number)
         job.step()
-        job.store.notice.stop()
+        job.store.lease.stop()
         job.save(number)
         job.store.close()
     assert sorted(path.name.split("-")[2] for path in root.rglob("*-step-*")) == ["3", "4"]
@@ -166,7 +166,7 @@ def test_attempts_that_save_only_when_they_are_stopped_keep_two_checkpoints(atte
 def test_a_dead_job_with_a_short_grace_period_is_waited_for_once(job, time):
     old = job(grace=3)
     old.start_save(1)
-    old.store.notice.renew()
+    old.store.lease.renew()
     assert (job(attempt=1).step(), job(attempt=2).step(), time.now) == (None, None, 3)
 
 

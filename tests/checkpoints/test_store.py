@@ -15,8 +15,8 @@ from flytekitplugins.distributed import DistributedError, Keep
 from flytekitplugins.distributed.checkpoints import format
 from flytekitplugins.distributed.checkpoints.downloads import Downloads, confirm_visible
 from flytekitplugins.distributed.checkpoints.locations import Locations
-from flytekitplugins.distributed.checkpoints.requests import Question
-from flytekitplugins.distributed.checkpoints.service import Answers
+from flytekitplugins.distributed.checkpoints.requests import Query
+from flytekitplugins.distributed.checkpoints.service import QueryCache
 from flytekitplugins.distributed.checkpoints.uploader import Upload
 from flytekitplugins.distributed.storage.files import Storage
 from tests.checkpoints.jobs import steps_in
@@ -25,7 +25,7 @@ from tests.checkpoints.jobs import steps_in
 FORMAT_1 = Path(__file__).with_name("format-1")
 #: The same format with what later releases add beside it: a generation, an origin, a notice and a history.
 FORMAT_1_WITH_WRITERS = Path(__file__).with_name("format-1-with-writers")
-LATEST = Question()
+LATEST = Query()
 
 
 def failing(job, error, *, calls, times=float("inf"), seconds=float("inf")):
@@ -263,8 +263,8 @@ def test_a_job_that_may_not_delete_saves_and_is_not_waited_for(job, root, time, 
     failing(writer, PermissionError("Access Denied"), calls=["rm", "rm_file"])
     for step in (1, 2, 3):
         writer.save(step)
-    writer.store.notice.stop()
-    writer.store.notice.renew()
+    writer.store.lease.stop()
+    writer.store.lease.renew()
     writer.store.close()
     assert (job().step(), steps_in(root), time.now) == (3, [1, 2, 3], 0)
     assert "could not be removed: Access Denied" in capsys.readouterr().err
@@ -301,35 +301,35 @@ def test_ranks_that_ask_at_different_times_get_one_answer(job):
     earlier, retry = job(), job(attempt=1)
     earlier.save(1)
     commit = earlier.start_save(2)
-    answers = Answers(retry.store, Keep())
-    assert answers.to(LATEST, "first call")[0].folder.step == 1
+    answers = QueryCache(retry.store, Keep())
+    assert answers.resolve(LATEST, "first call")[0].folder.step == 1
     commit()
     assert (
-        answers.to(LATEST, "first call")[0].folder.step
-        == answers.to(LATEST, "one rank's second call")[0].folder.step
+        answers.resolve(LATEST, "first call")[0].folder.step
+        == answers.resolve(LATEST, "one rank's second call")[0].folder.step
         == 1
     )
     answers.forget()
-    assert answers.to(LATEST, "first call")[0].folder.step == 2
+    assert answers.resolve(LATEST, "first call")[0].folder.step == 2
 
 
 def test_a_failed_load_is_the_answer_for_all_ranks_and_the_next_call_tries_again(job):
     reader = job()
     reader.save(1)
-    answers = Answers(reader.store, Keep())
+    answers = QueryCache(reader.store, Keep())
     failing(reader, PermissionError(), calls=["cat_file"], times=1)
     for _ in range(2):
         with pytest.raises(DistributedError, match="PermissionError"):
-            answers.to(LATEST, "first call")
-    assert answers.to(LATEST, "second call")[0].folder.step == 1
+            answers.resolve(LATEST, "first call")
+    assert answers.resolve(LATEST, "second call")[0].folder.step == 1
 
 
 def test_a_job_can_poll_for_the_checkpoints_of_another_run(job):
-    trainer, answers = job(), Answers(job(run="evaluation").store, Keep())
-    assert answers.to(LATEST, "1") == []
+    trainer, answers = job(), QueryCache(job(run="evaluation").store, Keep())
+    assert answers.resolve(LATEST, "1") == []
     for step in (2, 3):
         trainer.save(step)
-        assert answers.to(LATEST, str(step))[0].folder.step == step
+        assert answers.resolve(LATEST, str(step))[0].folder.step == step
 
 
 @pytest.mark.parametrize("change", ["append", "rewrite", "create", "remove"])

@@ -12,7 +12,7 @@ from flytekitplugins.distributed import DistributedError, signals
 from flytekitplugins.distributed.flyte1.task_process import FlytekitPrefix
 from flytekitplugins.distributed.runtime.rank.stop_signal import surviving_sigterm
 from flytekitplugins.distributed.storage.files import Storage
-from flytekitplugins.distributed.task.output_prefix import ForBackend
+from flytekitplugins.distributed.task.output_prefix import PodEnding
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,7 @@ def _restore_sigterm():
 
 
 def ending_in(folder, files=LocalFileSystem, **options):
-    return ForBackend(FlytekitPrefix(str(folder), Storage(lambda uri: files(skip_instance_cache=True))), **options)
+    return PodEnding(FlytekitPrefix(str(folder), Storage(lambda uri: files(skip_instance_cache=True))), **options)
 
 
 def refuse(ending, text):

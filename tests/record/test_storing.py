@@ -59,7 +59,9 @@ def test_a_record_that_the_store_would_not_show_is_not_replaced(tmp_path):
             raise answers.pop()
         return real.filesystem(uri)
 
-    record = AttemptRecord(history := History(), replace(real, filesystem=filesystem).hurried(), str(tmp_path), [])
+    record = AttemptRecord(
+        history := History(), replace(real, filesystem=filesystem).with_timeout(0), str(tmp_path), []
+    )
     with pytest.raises(PermissionError):
         record.store()
     assert file.read_text() == FORMAT_1
@@ -104,7 +106,7 @@ def test_only_changed_files_are_uploaded_and_one_that_was_refused_is_tried_again
 
     log, trace = write(tmp_path / "own" / "rank-0.log", "one"), write(tmp_path / "own" / "a" / "trace", "trace")
     (tmp_path / "own" / "broken").symlink_to("absent")
-    folder = LogFolder(tmp_path / "own", replace(real, filesystem=filesystem).hurried(), str(tmp_path / "stored"))
+    folder = LogFolder(tmp_path / "own", replace(real, filesystem=filesystem).with_timeout(0), str(tmp_path / "stored"))
     with pytest.raises(PermissionError):
         folder.store()
     folder.store()

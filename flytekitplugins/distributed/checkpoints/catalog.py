@@ -63,7 +63,7 @@ class Contents:
 
     #: Newest first.
     folders: list[Folder]
-    #: The jobs that have a notice there.
+    #: The jobs that have a lease there.
     writers: list[Writer]
 
 
@@ -126,7 +126,7 @@ class Catalog:
         return self._storage.absent(folder.files, {name: file["size"] for name, file in files.items()})
 
     def origin(self, uri: str) -> Origin | None:
-        """Reads a folder's origin or a writer's notice. Checkpoints count without one."""
+        """Reads a folder's origin or a writer's lease. Checkpoints count without one."""
         if data := self._storage.read(uri):
             with suppress(ValueError):
                 return decode_origin(uri, data)

@@ -19,13 +19,13 @@ from ..diagnosis.stacks import RETURNED, BarrierName
 from ..errors import DamagedCheckpoint, DistributedError
 from ..log import logger
 from ..storage.files import Storage
-from ..storage.retries import explained
+from ..storage.retries import storage_errors
 from . import requests as r
 from .catalog import Catalog, Entry
 from .downloads import SAVING, Downloads, confirm_visible
 from .format import Folder, Labels
 from .locations import Locations
-from .requests import Question
+from .requests import Query
 
 if TYPE_CHECKING:
     from ..runtime.rank.worker import Worker
@@ -60,7 +60,7 @@ class Stopwatch:
 class _Files:
     """The way from a user's ``Checkpoint`` to its files, in a rank. The store keeps them while this object lives."""
 
-    checkpoints: "Checkpoints"
+    checkpoints: "CheckpointClient"
     folder: Folder
     #: The same on all ranks for the same call.
     call: str
@@ -89,7 +89,7 @@ class Checkpoint:
         return self._files.checkpoints.export(self._files.folder)
 
 
-class Checkpoints:
+class CheckpointClient:
     """Implements the context's checkpoint calls in one rank."""
 
     def __init__(self, storage: Storage, locations: Locations, keep: Keep, worker: "Worker") -> None:
@@ -97,9 +97,9 @@ class Checkpoints:
         self._worker, self._client, self._place = worker, worker.client, worker.place
         self._downloads = Downloads(storage, worker.folder, worker.place.restart_count)
         self._pid, self._stopwatch = os.getpid(), Stopwatch(worker)
-        #: How often this rank has asked each question since the barrier with that number. Every save has barriers, so
+        #: How often this rank has asked each query since the barrier with that number. Every save has barriers, so
         #: the two numbers name a call in a way that all ranks share.
-        self._asked: tuple[int, Counter[Question]] = (0, Counter())
+        self._asked: tuple[int, Counter[Query]] = (0, Counter())
         self._held: weakref.WeakSet[_Files] = weakref.WeakSet()
         #: The step of the state that this rank has last saved or loaded.
         self._last_good_step: int | None = None
@@ -131,7 +131,7 @@ class Checkpoints:
                 # If this fails, no rank enters the user's block, where it might wait for the others in a collective.
                 number = client.request(r.BeginSave(step, background)) if decides else None
                 source = self._worker.folder / SAVING / str(client.broadcast(f"begun checkpoint {step}", number))
-                with explained(f"make a folder for the checkpoint in {source.parent}"):
+                with storage_errors(f"make a folder for the checkpoint in {source.parent}"):
                     source.mkdir(parents=True, exist_ok=True)
                 yield source
                 own = [each.folder.uri for each in self._held], list(client.nan_metrics)
@@ -163,23 +163,23 @@ class Checkpoints:
             refuse_in_an_elastic_job(names, FOR_ELASTIC_STATE)
 
     def load(self, which: Which = "latest") -> Checkpoint | None:
-        return next(iter(self._find(self._question(which))), None)
+        return next(iter(self._find(self._query(which))), None)
 
     def load_tagged(self, tag: str) -> Checkpoint | None:
-        return next(iter(self._find(Question("tag", tag))), None)
+        return next(iter(self._find(Query("tag", tag))), None)
 
     def load_all(self) -> list[Checkpoint]:
-        return self._find(Question("all"))
+        return self._find(Query("all"))
 
     def load_state(self, state: Mapping[str, Any], which: Which, *, strict: bool) -> int | None:
         client, self._loads_strictly = self._client, strict
         with client.together():
-            question = self._question(which)
+            query = self._query(which)
 
         def find() -> Folder | None:
-            return next((each._files.folder for each in self._find(question)), None)
+            return next((each._files.folder for each in self._find(query)), None)
 
-        argument = "" if which == "latest" else repr(question.value or which)
+        argument = "" if which == "latest" else repr(query.value or which)
         client.barrier(BarrierName(f"called load_state({argument})", "call"))
         with self._stopwatch.timing("loading"), client.busy(), client.together():
             from .torch_state.state import load
@@ -224,9 +224,9 @@ class Checkpoints:
     def _busy(self) -> AbstractContextManager[None]:
         return nullcontext() if self._is_forked else self._client.busy()
 
-    def _question(self, which: Any) -> Question:
+    def _query(self, which: Any) -> Query:
         if hasattr(which, "__index__") and not isinstance(which, bool) and operator.index(which) >= 0:
-            return Question("step", operator.index(which))
+            return Query("step", operator.index(which))
         if which not in ("latest", "best"):
             raise ValueError(f'A checkpoint is chosen by "latest", "best" or its step, got {which!r:.80}.')
         if which == "best" and not self._keep.best:
@@ -235,48 +235,48 @@ class Checkpoints:
                 'Distributed(keep_checkpoints=Keep(best="val_loss", mode="min")), and save it in metrics=. '
                 "fake_context() takes keep_checkpoints too."
             )
-        return Question(which)
+        return Query(which)
 
-    def _find(self, question: Question) -> list[Checkpoint]:
+    def _find(self, query: Query) -> list[Checkpoint]:
         if self._asked[0] != self._client.barriers_passed:
             self._asked = (self._client.barriers_passed, Counter())
         barriers, counts = self._asked
-        counts[question] += 1
-        call = f"{question.kind}-{barriers}-{counts[question]}"
+        counts[query] += 1
+        call = f"{query.kind}-{barriers}-{counts[query]}"
         if self._is_forked:
-            call, found = f"{call}-{os.getpid()}", self._read_the_store(question)
+            call, found = f"{call}-{os.getpid()}", self._read_the_store(query)
         else:
-            found = self._ask(question, call)
-        if found and question.kind != "all" and self._place.rank == 0 and not self._is_forked:
+            found = self._ask(query, call)
+        if found and query.kind != "all" and self._place.rank == 0 and not self._is_forked:
             logger.info("Found the checkpoint of step %d at %s.", found[0].folder.step, found[0].folder.uri)
-            if question.kind == "latest":
+            if query.kind == "latest":
                 self._client.note_metrics(dict.fromkeys(found[0].labels.nan_metrics, math.nan))
         checkpoints = []
         for folder, labels in ((each.folder, each.labels) for each in found):
-            self._held.add(files := _Files(self, folder, f"{call}-{folder.name}", question.kind == "latest"))
+            self._held.add(files := _Files(self, folder, f"{call}-{folder.name}", query.kind == "latest"))
             checkpoints.append(Checkpoint(folder.step, folder.files, dict(labels.metrics), files))
         return checkpoints
 
-    def _ask(self, question: Question, call: str) -> list[Entry]:
+    def _ask(self, query: Query, call: str) -> list[Entry]:
         def host_0_sees(uri: str) -> bool:
             return self._client.request(r.FileExists(uri))
 
         with self._stopwatch.timing("loading"), self._client.busy():
-            if found := self._client.request(r.FindCheckpoints(question, call)):
+            if found := self._client.request(r.FindCheckpoints(query, call)):
                 folder = found[-1].folder
                 confirm_visible(self._storage, folder, folder.manifest, self._place.current_host, host_0_sees)
                 self._stopwatch.step = folder.step
         return found
 
-    def _read_the_store(self, question: Question) -> list[Entry]:
-        with explained(f"look for checkpoints in {self._locations.root}"):
+    def _read_the_store(self, query: Query) -> list[Entry]:
+        with storage_errors(f"look for checkpoints in {self._locations.root}"):
             found, catalog = self._locations.find_roots(self._storage), Catalog(self._storage)
             roots = (*found.own, *found.recovered)
-            if question.kind == "latest":
+            if query.kind == "latest":
                 entries = [newest] if (newest := catalog.newest(roots)[0]) else []
             else:
                 entries = catalog.finished(catalog.contents(roots).folders)
-        return question.choose(entries, self._keep)
+        return query.choose(entries, self._keep)
 
 
 def _checked(metrics: Mapping[str, SupportsFloat] | None) -> dict[str, float]:

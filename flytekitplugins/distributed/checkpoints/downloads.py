@@ -15,7 +15,7 @@ from ..errors import DamagedCheckpoint, DistributedError
 from ..limits import LIMITS
 from ..storage.files import Storage
 from ..storage.listings import Listing, describe, list_files, locked, names_in
-from ..storage.retries import explained
+from ..storage.retries import storage_errors
 from .catalog import Catalog
 from .format import Folder
 
@@ -34,7 +34,7 @@ def confirm_visible(
 ) -> None:
     """Checks that this host sees ``uri``, a file of the folder that host 0 has written or read."""
     deadline = storage.clock.now() + LIMITS.visibility
-    with explained(f"read the checkpoint at {folder.uri}"):
+    with storage_errors(f"read the checkpoint at {folder.uri}"):
         while storage.size(uri) is None:
             if not host_0_sees(uri):
                 raise removed(folder)
@@ -59,7 +59,7 @@ class Downloads:
 
     def path(self, folder: Folder, call: str) -> Path:
         link = self._links / call
-        with explained(f"download the checkpoint at {folder.uri}"), locked(self._copies):
+        with storage_errors(f"download the checkpoint at {folder.uri}"), locked(self._copies):
             if not link.exists():
                 self._links.mkdir(exist_ok=True)
                 self._copies.mkdir(exist_ok=True)
@@ -131,11 +131,11 @@ class PartialCopy:
     def __init__(self, storage: Storage, folder: Folder, path: Path, saved: Path) -> None:
         self._storage, self._folder, self._saved, self.path = storage, folder, saved, path
         self._doing = f"download the checkpoint at {folder.uri}"
-        with explained(self._doing):
+        with storage_errors(self._doing):
             self.files = files_of(storage, folder)
 
     def whole(self, name: str) -> Path:
-        with explained(self._doing), locked(self.path / name):
+        with storage_errors(self._doing), locked(self.path / name):
             if not (self.path / name).exists():
                 fetch(self._storage, self._folder, name, self.files, self.path / "incoming", self._saved)
                 (self.path / "incoming" / name).rename(self.path / name)
@@ -145,7 +145,7 @@ class PartialCopy:
         """A file's checksum needs all of the file, so ``is_intact`` has to judge each span by its own content."""
         if unknown := spans.keys() - self.files.keys():
             raise changed(self._folder, min(unknown))
-        with explained(self._doing):
+        with storage_errors(self._doing):
             in_parallel(lambda name: self._fill(name, sorted(set(spans[name])), is_intact), spans)
 
     def _fill(self, name: str, spans: list[Span], is_intact: Callable[[bytes], bool]) -> None:
@@ -197,7 +197,7 @@ def _requests(spans: Sequence[Span]) -> Iterator[Span]:
 
 def export(storage: Storage, folder: Folder, destination: str, is_wanted: Callable[[], bool]) -> str:
     """Returns ``destination``, or the checkpoint's own files if the copy stops being wanted."""
-    with explained(f"export the checkpoint at {folder.uri} to {destination}", checkpoints=False):
+    with storage_errors(f"export the checkpoint at {folder.uri} to {destination}", checkpoints=False):
         files, is_one_store = files_of(storage, folder), storage.is_one_store(folder.uri, destination)
 
         def copy(name: str) -> bool:

@@ -21,7 +21,7 @@ ALL_INPUTS = "*"
 _SAVES_PER_GENERATION = 10**6
 _Names = tuple[str | None, tuple[str, ...], tuple[str, ...]]
 _FOLDER = re.compile(r"([0-9]{6,})-step-([0-9]+)-([0-9a-f]{8})")
-_NOTICE = re.compile(r"([0-9]{6,})-writer-([0-9a-f]{8})\.json")
+_LEASE = re.compile(r"([0-9]{6,})-writer-([0-9a-f]{8})\.json")
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Writer:
     token: str
 
     @property
-    def notice(self) -> str:
+    def lease(self) -> str:
         return f"{self.root}/{self.generation:06d}-writer-{self.token}.json"
 
     def folder(self, count: int, step: int) -> "Folder":
@@ -174,8 +174,8 @@ def folders_among(root: str, names: Iterable[str]) -> list[Folder]:
 
 
 def writers_among(root: str, names: Iterable[str]) -> list[Writer]:
-    """The writers whose notices are among the names."""
-    return [Writer(root, int(match[1]), match[2]) for match in map(_NOTICE.fullmatch, sorted(names)) if match]
+    """The writers whose leases are among the names."""
+    return [Writer(root, int(match[1]), match[2]) for match in map(_LEASE.fullmatch, sorted(names)) if match]
 
 
 def encode_manifest(step: int, manifest: Manifest) -> bytes:

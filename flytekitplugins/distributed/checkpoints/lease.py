@@ -1,7 +1,7 @@
-"""A job's notice in the store, which tells the job after it whether a checkpoint or a result may still come.
+"""A job's lease in the store, which tells the job after it whether a checkpoint or a result may still come.
 
 A retry can start while its predecessor is still saving, and the store is all that the two share. A job that is saving
-or stopping rewrites its notice every few seconds. A reader therefore needs only its own clock: a notice that has
+or stopping rewrites its lease every few seconds. A reader therefore needs only its own clock: a lease that has
 stopped changing belongs to a job that is dead.
 """
 
@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class _Status:
-    """What a job's notice says, as host 0's task process writes it and a later attempt's reads it."""
+    """What a job's lease says, as host 0's task process writes it and a later attempt's reads it."""
 
     #: How long the job asks its successor to wait: 0, its grace period, or what is left of that.
     wait: float
@@ -29,18 +29,18 @@ class _Status:
     renewals: int
 
 
-class Notice:
-    """This job's own notice, in host 0's task process. Any thread may use it."""
+class Lease:
+    """This job's own lease, in host 0's task process. Any thread may use it."""
 
     def __init__(self, storage: Storage, origin: Origin, grace: float) -> None:
         self._storage, self._origin, self._grace = storage, origin, grace
         self._lock = threading.Lock()
-        #: Where the notice is, from its posting to its withdrawal.
+        #: Where the lease is, from its posting to its withdrawal.
         self.uri: str | None = None
         self.saving = False
         self._stop_by: float | None = None
         self._renewals = 0
-        #: Whether the stored notice may have a wait above 0, which one more write has to take back.
+        #: Whether the stored lease may have a wait above 0, which one more write has to take back.
         self._may_ask_to_wait = False
 
     @property
@@ -64,16 +64,16 @@ class Notice:
         """Call it every ``RENEWAL_SECONDS``. It writes nothing while the job is only training."""
         with self._lock, suppress(Exception):  # The next call tries again.
             if self.uri and (self.saving or self.stopping or self._may_ask_to_wait):
-                self._write(self._storage.hurried(), self.uri)
+                self._write(self._storage.with_timeout(0), self.uri)
 
     def withdraw(self) -> None:
         with self._lock:
             uri, self.uri, self.saving, self._stop_by = self.uri, None, False, None
             if uri:
                 try:
-                    self._storage.hurried().remove(uri)
+                    self._storage.with_timeout(0).remove(uri)
                 except Exception:  # The job may have the right to write and not the right to delete.
-                    self._write(self._storage.hurried(), uri)
+                    self._write(self._storage.with_timeout(0), uri)
 
     def _write(self, storage: Storage, uri: str) -> None:
         wait = self._grace if self.saving else 0
@@ -87,8 +87,8 @@ class Notice:
         self._may_ask_to_wait = bool(wait)
 
 
-def await_save(storage: Storage, uri: str, own_notice: str | None, until: Callable[[], bool] = lambda: False) -> None:
-    """Returns once the job whose notice is at ``uri`` has saved, has ended or died, or has used up its grace period.
+def await_save(storage: Storage, uri: str, own_lease: str | None, until: Callable[[], bool] = lambda: False) -> None:
+    """Returns once the job whose lease is at ``uri`` has saved, has ended or died, or has used up its grace period.
 
     ``until`` can end the wait sooner.
     """
@@ -96,13 +96,13 @@ def await_save(storage: Storage, uri: str, own_notice: str | None, until: Callab
     status = _read(storage, uri)
     if status is None or not status.wait:
         return
-    left = status.wait - (storage.age(uri, own_notice) if own_notice else 0)
+    left = status.wait - (storage.age(uri, own_lease) if own_lease else 0)
     if left > 0:
         logger.info(
             "An earlier attempt is still saving to %s. Waiting up to %.0f s for it.", uri.rpartition("/")[0], left
         )
     deadline, silence, first = clock.now() + left, 0.0, status
-    while clock.now() < deadline and silence < LIMITS.notice_silence:
+    while clock.now() < deadline and silence < LIMITS.lease_expiry:
         clock.sleep(_POLL_SECONDS)
         latest = _read(storage, uri)
         if latest is None or not latest.wait or until():
@@ -112,10 +112,10 @@ def await_save(storage: Storage, uri: str, own_notice: str | None, until: Callab
         if latest.stopping and latest != status:
             deadline = clock.now() + latest.wait
         status = latest
-    if status.stopping or status == first or silence >= LIMITS.notice_silence:
-        # The job is over. Without its notice no later job waits again, and its unfinished folder can be removed.
+    if status.stopping or status == first or silence >= LIMITS.lease_expiry:
+        # The job is over. Without its lease no later job waits again, and its unfinished folder can be removed.
         with suppress(Exception):
-            storage.hurried().remove(uri)
+            storage.with_timeout(0).remove(uri)
 
 
 def _read(storage: Storage, uri: str) -> _Status | None:

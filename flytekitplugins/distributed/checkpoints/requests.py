@@ -20,8 +20,8 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Question:
-    """What a rank asks for. It makes the question, and host 0's task process answers."""
+class Query:
+    """What a rank asks for. It makes the query, and host 0's task process answers."""
 
     kind: Literal["latest", "best", "step", "tag", "all"] = "latest"
     #: The step or the tag.
@@ -64,9 +64,9 @@ class Request(msgspec.Struct, Generic[T], tag=True):
 
 
 class FindCheckpoints(Request[list[Entry]]):
-    """Waits for the saves in flight, and finds the checkpoints that the question means."""
+    """Waits for the saves in flight, and finds the checkpoints that the query means."""
 
-    question: Question
+    query: Query
     #: Names the call that the user's code has made. All ranks give the same name, and so get the same answer.
     call: str
 

@@ -141,7 +141,7 @@ class Saves:
 
     @property
     def _is_stopping(self) -> bool:
-        return self._store.notice.stopping
+        return self._store.lease.stopping
 
     def _has_room(self) -> bool:
         return len(self._in_flight) < (_MOST_DURING_A_STOP if self._is_stopping else _MOST_IN_FLIGHT)

@@ -18,12 +18,12 @@ from .catalog import Catalog, Entry
 from .downloads import export
 from .format import Folder, Origin
 from .locations import Locations
-from .requests import Question
+from .requests import Query
 from .saves import Saves
 from .store import Store, StoreThreads
 
 
-class Answers:
+class QueryCache:
     """Decides each call of ``load_checkpoint()`` once, in host 0's task process, when the first rank makes it.
 
     Ranks name a call by counting, so they need not wait for each other, and some may never ask.
@@ -31,17 +31,17 @@ class Answers:
 
     def __init__(self, store: Store, keep: Keep) -> None:
         self._store, self._keep = store, keep
-        self._given: dict[Question, dict[str, list[Entry] | DistributedError]] = {}
+        self._given: dict[Query, dict[str, list[Entry] | DistributedError]] = {}
         #: Why the ranks were last told that there is no best checkpoint, if the metric's name seems to be the reason.
         self.doubt_about_best: str | None = None
 
-    def to(self, question: Question, call: str, failure: DistributedError | None = None) -> list[Entry]:
+    def resolve(self, query: Query, call: str, failure: DistributedError | None = None) -> list[Entry]:
         """``failure`` is that of an earlier save. It becomes the answer, unless the call has one."""
-        given = self._given.setdefault(question, {})
+        given = self._given.setdefault(query, {})
         if call not in given:
             earlier = [answer for answer in given.values() if not isinstance(answer, DistributedError)]
             try:
-                given[call] = failure or self._decide(question, earlier[-1] if earlier else None)
+                given[call] = failure or self._decide(query, earlier[-1] if earlier else None)
             except DistributedError as error:
                 given[call] = error
         if isinstance(answer := given[call], DistributedError):
@@ -59,12 +59,12 @@ class Answers:
                 if isinstance(answer, list) and any(each.folder == folder for each in answer):
                     del given[call]
 
-    def _decide(self, question: Question, earlier: list[Entry] | None) -> list[Entry]:
-        if question.kind == "latest":
+    def _decide(self, query: Query, earlier: list[Entry] | None) -> list[Entry]:
+        if query.kind == "latest":
             found = [latest] if (latest := self._store.load()) else []
         else:
-            found = question.choose(entries := self._store.load_all(), self._keep)
-            if question.kind == "best":
+            found = query.choose(entries := self._store.load_all(), self._keep)
+            if query.kind == "best":
                 self.doubt_about_best = retention.doubt_about_best(entries, self._keep)
         # A rank may ask once more than its peers, so a late save of an earlier attempt must not change the answer.
         # Another run's save does change it: a job may poll for the checkpoints that another one writes.
@@ -97,7 +97,7 @@ class CheckpointService:
             lambda clock: Store(locations, replace(storage, clock=clock), origin, keep, grace, history.warned)
         )
         self._store, self._storage, self._new_output = self._threads.store, storage, new_output
-        self._answers, self._saves = Answers(self._store, keep), Saves(self._threads, history)
+        self._queries, self._saves = QueryCache(self._store, keep), Saves(self._threads, history)
         #: The copy of each checkpoint that has been exported, by its URI.
         self._exports: dict[str, asyncio.Task[str]] = {}
         self._locations, self._keep, self._origin = locations, keep, origin
@@ -109,9 +109,9 @@ class CheckpointService:
     async def answer(self, request: r.ToService, hosts: Callable[[], Sequence[r.Host]]) -> object:
         """Answers a rank. ``hosts`` returns those of the running ranks. It is cancelled if the ranks fail meanwhile."""
         match request:
-            case r.FindCheckpoints(question, call):
+            case r.FindCheckpoints(query, call):
                 await self._saves.wait()
-                return await self._threads.run(partial(self._answers.to, question, call, self._saves.take_failure()))
+                return await self._threads.run(partial(self._queries.resolve, query, call, self._saves.take_failure()))
             case r.FileExists(uri):
                 return await self._threads.run(partial(self._store.sees, uri))
             case r.MarkDamaged(uri, file):
@@ -119,12 +119,12 @@ class CheckpointService:
             case r.Export(folder):
                 return await self._export(folder)
             case r.BeginSave(step, background):
-                self._threads.submit(self._answers.forget)
+                self._threads.submit(self._queries.forget)
                 return await self._saves.begin(step, hosts(), background=background)
             case r.SubmitSave(labels, held, background):
-                self._threads.submit(self._answers.forget)
+                self._threads.submit(self._queries.forget)
                 if self._keep.best in labels.metrics:
-                    self._answers.doubt_about_best = None
+                    self._queries.doubt_about_best = None
                 await self._saves.submit(labels, held, background=background)
             case r.AbandonSave():
                 self._saves.abandon()
@@ -134,15 +134,15 @@ class CheckpointService:
 
     def restarting(self) -> None:
         """The ranks have failed, and new ones are about to start."""
-        self._store.notice.go_on()
+        self._store.lease.go_on()
         self._saves.lose_ranks()
         self._saves.reconsider()
-        self._threads.submit(self._answers.forget)
+        self._threads.submit(self._queries.forget)
 
     def stopping(self) -> None:
         """A stop signal has come, and the grace period is running."""
-        self._store.notice.stop()
-        self._threads.renew_notice()
+        self._store.lease.stop()
+        self._threads.renew_lease()
         self._saves.reconsider()
 
     async def drain(self, cause: str) -> None:
@@ -156,7 +156,7 @@ class CheckpointService:
         """Waits for the uploads of a host that is leaving an elastic job."""
         await self._saves.wait_for_host(name)
 
-    async def outlook(self, limit: float) -> str:
+    async def resume_hint(self, limit: float) -> str:
         """Returns, within ``limit`` seconds, a sentence that says where another attempt would resume."""
         newest, other_inputs = self._store.newest, list[str]()
         try:
@@ -189,7 +189,7 @@ class CheckpointService:
         await self._saves.wait()
         if failure := self._saves.take_failure():
             raise failure
-        if (doubt := self._answers.doubt_about_best) and not self._store.notice.stopping:
+        if (doubt := self._queries.doubt_about_best) and not self._store.lease.stopping:
             raise DistributedError(
                 f'The task asked for the "best" checkpoint and got none. {doubt} Correct the name. The best by each '
                 "of those has been kept."
@@ -197,7 +197,7 @@ class CheckpointService:
 
     def _search(self, limit: float) -> tuple[Folder | None, list[str]]:
         """Returns the newest checkpoint, and the names of the inputs that keep this run from resuming from it."""
-        storage = self._storage.hurried(limit / 2)
+        storage = self._storage.with_timeout(limit / 2)
         roots = self._locations.find_roots(storage)
         found, _ = (catalog := Catalog(storage)).newest((*roots.own, *roots.recovered))
         if found is None:
@@ -206,7 +206,7 @@ class CheckpointService:
 
     async def _export(self, folder: Folder) -> str:
         def is_wanted() -> bool:
-            return not (self._store.notice.stopping or self._is_closed)  # A stopped attempt's result is discarded.
+            return not (self._store.lease.stopping or self._is_closed)  # A stopped attempt's result is discarded.
 
         if not is_wanted():
             return folder.files
@@ -221,5 +221,5 @@ class CheckpointService:
             raise
 
     async def _set_aside(self, folder: Folder, file: str) -> None:
-        self._threads.submit(partial(self._answers.withdraw, folder))
+        self._threads.submit(partial(self._queries.withdraw, folder))
         await self._threads.run(partial(self._store.mark_damaged, folder, file))

@@ -18,11 +18,11 @@ from ..errors import DistributedError
 from ..limits import LIMITS
 from ..log import logger
 from ..storage.files import Storage
-from ..storage.retries import Clock, explained, is_lasting
+from ..storage.retries import Clock, is_lasting, storage_errors
 from . import retention
 from .catalog import Catalog, Contents, Entry, State
 from .format import FORMAT, Folder, Manifest, Origin, Writer, encode_manifest, next_generation
-from .lease import RENEWAL_SECONDS, Notice, await_save
+from .lease import RENEWAL_SECONDS, Lease, await_save
 from .locations import Locations, Roots
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Store:
         #: For each checkpoint in which this job has found a wrong byte, the name of that file.
         self._damaged: dict[Folder, str] = {}
         self._catalog, self._keep = Catalog(storage, self._damaged), keep
-        self.notice = Notice(storage, origin, grace)
+        self.lease = Lease(storage, origin, grace)
         self._writer = Writer(locations.root, 0, secrets.token_hex(4))
         self._saves = 0
         #: The folders that this job has tried to commit and may yet remove, newest first.
@@ -65,7 +65,7 @@ class Store:
 
     def load(self) -> Entry | None:
         """This job's newest checkpoint if it has one, and otherwise the newest of any job."""
-        with explained(f"look for checkpoints in {self._locations.root}"):
+        with storage_errors(f"look for checkpoints in {self._locations.root}"):
             for folder in self._own:
                 if (entry := self._catalog.entry(folder)).counts:
                     return entry
@@ -84,7 +84,7 @@ class Store:
 
     def load_all(self) -> list[Entry]:
         """All finished checkpoints, newest first. As in :meth:`load`, this job's own come before any other's."""
-        with explained(f"look for checkpoints in {self._locations.root}"):
+        with storage_errors(f"look for checkpoints in {self._locations.root}"):
             self._await_earlier_jobs()
             seen = self._catalog.contents((*self._roots.own, *self._roots.recovered)).folders
             if not self._saves:
@@ -93,17 +93,17 @@ class Store:
             return self._catalog.finished(list(dict.fromkeys([*own, *seen])))
 
     def sees(self, uri: str) -> bool:
-        with explained(f"read {uri}"):
+        with storage_errors(f"read {uri}"):
             return self._storage.size(uri) is not None
 
     def is_of_this_run(self, folder: Folder) -> bool:
-        with explained(f"read the checkpoint at {folder.uri}"):
+        with storage_errors(f"read the checkpoint at {folder.uri}"):
             origin = self._origin_of(folder.writer, folder.origin)
         return origin is not None and origin.run == self._origin.run
 
     def refuse_other_inputs(self, folder: Folder) -> None:
         """Raises if the checkpoint comes from another experiment, whose result this run would pass off as its own."""
-        with explained(f"read the checkpoint at {folder.uri}"):
+        with storage_errors(f"read the checkpoint at {folder.uri}"):
             differing = self._differences(folder)
         if differing:
             self.newest = None if self.newest == folder else self.newest
@@ -127,7 +127,7 @@ class Store:
 
     def begin(self, step: int) -> Folder:
         """Makes the folder of a new checkpoint, which outranks this job's earlier ones whatever its step."""
-        with explained(f"begin a checkpoint in {self._locations.root}"):
+        with storage_errors(f"begin a checkpoint in {self._locations.root}"):
             self._join()
             if not self._saves and any(map(self._differences, self._inherited)):
                 # This job's checkpoints would outrank the other run's, so that it could no longer be resumed.
@@ -142,7 +142,7 @@ class Store:
                 self._abandoned.append(folder)
                 raise
             self._in_flight.append(folder)
-            self.notice.saving = True
+            self.lease.saving = True
             return folder
 
     def abandon(self, folder: Folder) -> None:
@@ -150,12 +150,12 @@ class Store:
         if folder in self._in_flight:
             self._in_flight.remove(folder)
             self._abandoned.append(folder)
-        self.notice.saving = bool(self._in_flight)
+        self.lease.saving = bool(self._in_flight)
 
     def commit(self, folder: Folder, manifest: Manifest, held: Collection[str] = ()) -> None:
         """Makes the checkpoint count, and then removes those that are no longer needed and not ``held``."""
         try:
-            with explained(f"store the checkpoint at {folder.uri}"):
+            with storage_errors(f"store the checkpoint at {folder.uri}"):
                 if absent := self._catalog.absent(folder, manifest.files):
                     raise DistributedError(
                         f"The checkpoint at {folder.uri} lost {name_some(absent)} while it was being stored, so it "
@@ -174,7 +174,7 @@ class Store:
 
     def close(self) -> None:
         """Ends the job's use of the store. Call it when the ranks have gone."""
-        self._tidy(lambda _: self.notice.withdraw())
+        self._tidy(lambda _: self.lease.withdraw())
         self._abandoned, self._in_flight = [*self._abandoned, *self._in_flight], []
         self._remove_abandoned()
 
@@ -185,12 +185,12 @@ class Store:
     def _await_earlier_jobs(self) -> None:
         self._join(may_be_read_only=True)
         while self._earlier:
-            await_save(self._storage, self._earlier[-1].notice, self.notice.uri)
+            await_save(self._storage, self._earlier[-1].lease, self.lease.uri)
             self._earlier.pop()
 
     def _join(self, *, may_be_read_only: bool = False) -> None:
-        """Takes a generation, which is this job's once its notice shows it to later jobs."""
-        if self.notice.uri:
+        """Takes a generation, which is this job's once its lease shows it to later jobs."""
+        if self.lease.uri:
             return
         contents = self._catalog.contents(self._roots.own)
         others = self._others(contents)
@@ -200,7 +200,7 @@ class Store:
         self._inherit(contents.folders)
         try:
             self._locations.write_pointer(self._storage)
-            self.notice.post(self._writer.notice)
+            self.lease.post(self._writer.lease)
         except Exception as error:
             if not (may_be_read_only and is_lasting(error)):
                 raise
@@ -214,9 +214,9 @@ class Store:
         self._found = set(self._inherited)
 
     def _others(self, contents: Contents) -> dict[Writer, Origin | None]:
-        """The jobs that have a notice or a folder among the contents."""
+        """The jobs that have a lease or a folder among the contents."""
         sources = {folder.writer: folder.origin for folder in reversed(contents.folders)}
-        found = {writer: self._origin_of(writer, writer.notice) for writer in contents.writers}
+        found = {writer: self._origin_of(writer, writer.lease) for writer in contents.writers}
         return found | {writer: found.get(writer) or self._origin_of(writer, uri) for writer, uri in sources.items()}
 
     def _origin_of(self, writer: Writer, uri: str) -> Origin | None:
@@ -242,7 +242,7 @@ class Store:
         # Every state is read before anything is removed, so that a read that fails removes nothing.
         entries = [self._with_rule(catalog.entry(folder)) for folder in (*self._own, *self._inherited)]
         unfinished = (each.folder for each in entries[len(self._own) :] if each.state is State.UNFINISHED)
-        in_flight = [folder for folder in unfinished if storage.read(folder.writer.notice) is not None]
+        in_flight = [folder for folder in unfinished if storage.read(folder.writer.lease) is not None]
         needless = [each for each in retention.expendable(entries, self._keep) if each.uri not in held]
         if needless and (doubt := retention.doubt_about_best(entries, self._keep)):
             self._warn(f"{doubt} Until one has it, the best by each of those is kept.")
@@ -288,7 +288,7 @@ class Store:
 
     def _tidy(self, removal: Callable[[Storage], None]) -> None:
         try:
-            removal(self._storage.hurried(LIMITS.removal_patience))
+            removal(self._storage.with_timeout(LIMITS.removal_timeout))
         except Exception as error:
             logger.warning("Old files in %s could not be removed: %s", self._locations.root, error)
 
@@ -298,7 +298,7 @@ class _Closed(BaseException):
 
 
 class StoreThreads:
-    """In host 0's task process, one thread makes the store's calls in order, and another renews the job's notice.
+    """In host 0's task process, one thread makes the store's calls in order, and another renews the job's lease.
 
     They are no executor, whose threads would hold up the process's exit for as long as the store does not answer.
     """
@@ -313,7 +313,7 @@ class StoreThreads:
 
     def submit(self, call: Callable[[], T]) -> "Future[T]":
         if not self._working:
-            self._renewing = Periodic(self.store.notice.renew, repeat(RENEWAL_SECONDS))
+            self._renewing = Periodic(self.store.lease.renew, repeat(RENEWAL_SECONDS))
             self._working = start_thread(self._work)
         future: Future[T] = Future()
         self._queue.put((call, future))
@@ -322,7 +322,7 @@ class StoreThreads:
     async def run(self, call: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self.submit(call))
 
-    def renew_notice(self) -> None:
+    def renew_lease(self) -> None:
         if self._renewing:
             self._renewing.wake()
 
@@ -343,7 +343,7 @@ class StoreThreads:
                     break
                 except Exception as error:
                     future.set_exception(error)
-                self.renew_notice()  # A save may have begun or ended.
+                self.renew_lease()  # A save may have begun or ended.
         self.store.close()
 
     def _sleep(self, seconds: float) -> None:

@@ -13,7 +13,7 @@ from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..storage.files import Storage
 from ..storage.listings import list_files, names_in
-from ..storage.retries import Clock, explained
+from ..storage.retries import Clock, storage_errors
 from . import requests as r
 from .downloads import LOADED, SAVING, confirm_visible
 from .format import Folder
@@ -28,7 +28,7 @@ class Upload:
         self._source = source
         self._before = self._stamps()
         try:
-            with explained(f"read the checkpoint's files in {source}"):
+            with storage_errors(f"read the checkpoint's files in {source}"):
                 self.files = list_files(source)
         except DistributedError:
             self.check_unchanged()  # A file that has vanished explains the failure.
@@ -44,7 +44,7 @@ class Upload:
             storage.upload(self._source / name, f"{folder.files}/{name}", on_progress)
 
         try:
-            with explained(f"store the checkpoint at {folder.uri}"):
+            with storage_errors(f"store the checkpoint at {folder.uri}"):
                 in_parallel(send_file, names)
         except DistributedError:
             self.check_unchanged()
@@ -58,7 +58,7 @@ class Upload:
             )
 
     def _stamps(self) -> dict[str, tuple[int, int] | None]:
-        with explained(f"read the checkpoint's files in {self._source}"):
+        with storage_errors(f"read the checkpoint's files in {self._source}"):
             return {name: _stamp(self._source / name) for name in names_in(self._source)}
 
 

@@ -8,10 +8,10 @@ import rich_click as click
 from ..checkpoints.catalog import Catalog
 from ..errors import DistributedError
 from ..storage.files import as_root
-from ..storage.retries import explained
+from ..storage.retries import storage_errors
 
 #: Somebody is waiting at a terminal.
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
@@ -40,8 +40,8 @@ def _read(root: str) -> list[dict[str, Any]]:
 
     from ..flyte1.context import storage_of
 
-    storage = storage_of(FlyteContextManager.current_context()).hurried(_PATIENCE_SECONDS)
-    with explained(f"list the checkpoints in {root}", checkpoints=False):
+    storage = storage_of(FlyteContextManager.current_context()).with_timeout(_TIMEOUT_SECONDS)
+    with storage_errors(f"list the checkpoints in {root}", checkpoints=False):
         catalog = Catalog(storage)
         return [
             {

@@ -83,12 +83,12 @@ def _job(argv: tuple[str, ...], options: Options, folder: Path) -> JobSpec:
     identity = f"rendezvous {options['rdzv_id']}" if options["rdzv_backend"] == "c10d" else ""
     is_host = _rendezvous_settings(options).get("is_host")
     is_host_0 = None if is_host is None else is_host.strip().lower() in ("1", "true", "t", "yes", "y")
-    patience = seconds(config.join_timeout)
+    timeout = seconds(config.join_timeout)
     ask_host_0 = partial(
         enrol,
         name=name,
         identity=identity,
-        patience=patience,
+        timeout=timeout,
         is_host_0=is_host_0,
         has_logins=FRAMEWORKS[config.framework].needs_mpirun,
     )

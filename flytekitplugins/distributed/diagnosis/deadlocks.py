@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..frameworks.collectives import Collective, CollectiveRecord, GroupRecord
 from .faults import Fault, Kind, name_ranks
-from .stacks import RETURNED, Whereabouts
+from .stacks import RETURNED, RankState
 
 _UNEVEN = (
     "Every rank must call the same collectives. Most often the ranks have different numbers of batches: give them "
@@ -45,7 +45,7 @@ class Wait:
         return f"collective {self.call.number} of {self.group.title}, {_describe(self.call)}"
 
 
-def find_waits(ranks: Mapping[int, Whereabouts], world_size: int) -> list[Wait]:
+def find_waits(ranks: Mapping[int, RankState], world_size: int) -> list[Wait]:
     """Each rank's oldest open collective in each group, with the lowest number first."""
     records = {rank: each.record for rank, each in ranks.items() if each.record}
     calls: defaultdict[tuple[int, str], dict[int, Collective]] = defaultdict(dict)
@@ -63,7 +63,7 @@ def find_waits(ranks: Mapping[int, Whereabouts], world_size: int) -> list[Wait]:
     return waits
 
 
-def prove(ranks: Mapping[int, Whereabouts], hosts: Sequence[str], *, has_failed: bool = False) -> Fault | None:
+def prove(ranks: Mapping[int, RankState], hosts: Sequence[str], *, has_failed: bool = False) -> Fault | None:
     """A deadlock that no amount of waiting would end. A rank that is only late to a collective is never one.
 
     Once the job ``has_failed``, all records are of one moment, and there is no healthy job to end by mistake.
@@ -92,7 +92,7 @@ def _has_entered(record: CollectiveRecord | None, name: str, number: int) -> boo
     return False if record and record.is_complete else None
 
 
-def _mismatch(wait: Wait, ranks: Mapping[int, Whereabouts], has_failed: bool) -> tuple[int, str, str] | None:
+def _mismatch(wait: Wait, ranks: Mapping[int, RankState], has_failed: bool) -> tuple[int, str, str] | None:
     """Members have entered different collectives at one number. The smallest party is blamed."""
     parties: defaultdict[str, dict[int, Collective]] = defaultdict(dict)
     for rank in wait.entered:
@@ -114,7 +114,7 @@ def _mismatch(wait: Wait, ranks: Mapping[int, Whereabouts], has_failed: bool) ->
     return min(odd), summary, _OUT_OF_STEP
 
 
-def _deserted(wait: Wait, ranks: Mapping[int, Whereabouts], has_failed: bool) -> tuple[int, str, str] | None:
+def _deserted(wait: Wait, ranks: Mapping[int, RankState], has_failed: bool) -> tuple[int, str, str] | None:
     """A member has gone to a barrier that it cannot leave without the ranks that wait for it in the collective."""
     gone = [rank for rank in wait.absent if ranks[rank].barrier and (has_failed or not _may_still_enter(ranks[rank]))]
     barrier = ranks[gone[0]].barrier if gone else None
@@ -132,7 +132,7 @@ def _deserted(wait: Wait, ranks: Mapping[int, Whereabouts], has_failed: bool) ->
     return gone[0], f"has {barrier.text}, but {name_ranks(waiting)} {verb} for it in {wait.describe()}", advice
 
 
-def _may_still_enter(rank: Whereabouts) -> bool:
+def _may_still_enter(rank: RankState) -> bool:
     return rank.record is not None and rank.record.has_users_thread
 
 

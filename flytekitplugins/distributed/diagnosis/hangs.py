@@ -6,12 +6,12 @@ from dataclasses import replace
 from . import deadlocks, stacks
 from .deadlocks import Wait
 from .faults import Fault, Kind
-from .stacks import RETURNED, Whereabouts
+from .stacks import RETURNED, RankState
 from .verdict import Verdict, decide
 
 
 def decide_with_stacks(
-    faults: Sequence[Fault], alarm: Fault | None, ranks: Mapping[int, Whereabouts], hosts: Sequence[str]
+    faults: Sequence[Fault], alarm: Fault | None, ranks: Mapping[int, RankState], hosts: Sequence[str]
 ) -> Verdict:
     """``alarm`` is a hang or a deadlock that the coordinator has found. ``ranks`` lacks those that gave no answer."""
     cause = min([*faults, *filter(None, [alarm])], key=lambda fault: fault.kind)
@@ -27,7 +27,7 @@ def decide_with_stacks(
     return decide(faults, shown, cause=blamed)
 
 
-def describe(ranks: Mapping[int, Whereabouts], shown: Sequence[int], world_size: int, first: int | None = None) -> str:
+def describe(ranks: Mapping[int, RankState], shown: Sequence[int], world_size: int, first: int | None = None) -> str:
     """The unfinished collectives, and the stacks of the ranks in ``shown``."""
     groups = sorted(stacks.group(ranks, shown), key=lambda group: first not in group[0])
     # A failed rank's last collective may have finished well, before whatever it failed in.
@@ -38,7 +38,7 @@ def describe(ranks: Mapping[int, Whereabouts], shown: Sequence[int], world_size:
 
 
 def _exception_behind(
-    deadlock: Fault, ranks: Mapping[int, Whereabouts], running: Sequence[int], hosts: Sequence[str]
+    deadlock: Fault, ranks: Mapping[int, RankState], running: Sequence[int], hosts: Sequence[str]
 ) -> Fault | None:
     """A rank that has raised may have gone into a collective of its `finally` block, which the others have not."""
     working = {rank: ranks[rank].handling for rank in running if rank in ranks and ranks[rank].barrier != RETURNED}
@@ -64,7 +64,7 @@ def _blame_one(
     suspects: set[int],
     cause: Fault,
     failed: Mapping[int, Fault],
-    ranks: Mapping[int, Whereabouts],
+    ranks: Mapping[int, RankState],
     running: Sequence[int],
     hosts: Sequence[str],
 ) -> Fault:

@@ -34,7 +34,7 @@ _MACHINERY = ("<string>", "<frozen ", "runpy.py", "contextlib.py", f"{os.sep}asy
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class RankState:
     """Where one rank is, as the coordinator has heard it."""
 
     stack: str = ""
@@ -84,16 +84,16 @@ def parse_faulthandler(dump: str) -> list[Frame]:
     return [(file, int(line), function) for file, line, function in reversed(found)]
 
 
-def group(ranks: Mapping[int, Whereabouts], shown: Iterable[int]) -> list[tuple[list[int], str]]:
+def group(ranks: Mapping[int, RankState], shown: Iterable[int]) -> list[tuple[list[int], str]]:
     """Ranks with equal stacks together, the odd one first. Ranks that gave no stack are the oddest."""
     groups: dict[str, list[int]] = {}
     for rank in shown:
-        groups.setdefault(ranks.get(rank, Whereabouts()).text, []).append(rank)
+        groups.setdefault(ranks.get(rank, RankState()).text, []).append(rank)
 
     def oddness(item: tuple[str, list[int]]) -> tuple[bool, int, bool, bool]:
         # Between groups of one size, ranks that wait for their peers are the victims.
         text, members = item
-        first = ranks.get(members[0], Whereabouts())
+        first = ranks.get(members[0], RankState())
         is_in_collective = re.search(r"[/\\]distributed[/\\]|all_?reduce|barrier|backward", first.stack, re.I)
         return bool(text), len(members), bool(is_in_collective and not first.barrier), bool(first.barrier)
 

@@ -27,15 +27,15 @@ class Verdict:
     #: What the blamed rank printed last.
     last_lines: Sequence[str] = ()
     #: Where another attempt would resume. It is also the last line of ``text``.
-    outlook: str = ""
+    resume_hint: str = ""
 
     @property
     def brief(self) -> str:
         """For a reader who gets the traceback with the exception."""
-        return "\n".join(filter(None, [self.cause.headline, self.cause.advice, self.outlook]))
+        return "\n".join(filter(None, [self.cause.headline, self.cause.advice, self.resume_hint]))
 
-    def with_outlook(self, outlook: str) -> "Verdict":
-        return replace(self, text=f"{self.text}\n{outlook}", outlook=outlook) if outlook else self
+    def with_resume_hint(self, resume_hint: str) -> "Verdict":
+        return replace(self, text=f"{self.text}\n{resume_hint}", resume_hint=resume_hint) if resume_hint else self
 
     @property
     def text_with_last_lines(self) -> str:

@@ -125,7 +125,7 @@ class TaskWork:
             params.decks.append(params.timeline_deck)
 
         def send() -> None:
-            worker.client.send_pages({deck.name: deck.html for deck in params.decks if deck.html})
+            worker.client.send_tabs({deck.name: deck.html for deck in params.decks if deck.html})
 
         # The task process is the one writer of deck.html.
         with private_api.redirecting_deck_publish(send):

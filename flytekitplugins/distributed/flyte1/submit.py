@@ -18,7 +18,7 @@ from flytekit.tools.fast_registration import FastPackageOptions, fast_package
 
 from ..config import Distributed, SageMaker
 from ..errors import DistributedError
-from ..targets.sagemaker.s3 import PATIENT, S3Objects
+from ..targets.sagemaker.s3 import LONG_TIMEOUTS, S3Objects
 
 
 def submit(task: PythonFunctionTask[Distributed], ctx: FlyteContext, inputs: LiteralMap) -> LiteralMap:
@@ -36,7 +36,7 @@ def submit(task: PythonFunctionTask[Distributed], ctx: FlyteContext, inputs: Lit
         )
     from ..targets.sagemaker.submitting import control, follow
 
-    storage = S3Objects(PATIENT)
+    storage = S3Objects(LONG_TIMEOUTS)
     folder = ctx.file_access.get_random_remote_directory().rstrip("/")
     # As under Flyte, the output prefix ends in the attempt's number.
     output_prefix = f"{folder}/0"

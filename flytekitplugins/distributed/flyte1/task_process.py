@@ -21,7 +21,7 @@ from ..monitor.history import History
 from ..storage.files import as_root
 from ..task.deck import TAB, publishing, render
 from ..task.input_hashes import short_hash
-from ..task.output_prefix import Prefix
+from ..task.output_prefix import OutputPrefix
 from ..task.sdk import RankSettings, TaskCall
 from ..task.task_loader import Loaded, Reference, refer_to
 from ..task.task_process import refuse_in_a_rank, run_call
@@ -33,10 +33,10 @@ from .rank import Task, TaskWork, pack, unpack
 _CHECKPOINTS = "distributed"
 
 
-class FlytekitPrefix(Prefix):
+class FlytekitPrefix(OutputPrefix):
     """The prefix of a task process under pyflyte-execute."""
 
-    page, first_number = DECK_FILE_NAME, 0
+    deck_file, first_number = DECK_FILE_NAME, 0
 
     @classmethod
     def of(cls, ctx: FlyteContext) -> "FlytekitPrefix":

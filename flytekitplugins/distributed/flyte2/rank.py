@@ -63,7 +63,7 @@ class Flyte2Work:
             flyte.init(storage=self.storage_settings, root_dir=Path.cwd())
         task, storage = self.reference.load(), storage_with(self.storage_settings)
         call, report = FunctionCall(self.settings, worker, storage), _RankReport(task.name)
-        report.send = worker.client.send_pages
+        report.send = worker.client.send_tabs
         worker.folder.mkdir(parents=True, exist_ok=True)
         context = TaskContext(
             **{**self.carried, "raw_data_path": _own_part_of(self.carried["raw_data_path"])},

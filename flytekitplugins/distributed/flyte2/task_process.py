@@ -29,7 +29,7 @@ from ..monitor.history import History
 from ..storage.files import Storage, as_root
 from ..task.deck import TAB, publishing, render
 from ..task.input_hashes import short_hash
-from ..task.output_prefix import Prefix
+from ..task.output_prefix import OutputPrefix
 from ..task.sdk import RankSettings, TaskCall
 from ..task.task_loader import Loaded, Reference, refer_to
 from ..task.task_process import refuse_in_a_rank, run_call
@@ -55,10 +55,10 @@ def is_recoverable(verdict: Verdict) -> bool:
     return cause.retryable or cause.kind not in (Kind.CLUSTER, Kind.INTERNAL)
 
 
-class Flyte2Prefix(Prefix):
+class Flyte2Prefix(OutputPrefix):
     """The prefix of a task process in a pod. Its number counts from 1, and FLYTE_ATTEMPT_NUMBER from 0."""
 
-    page, first_number = "report.html", 1
+    deck_file, first_number = "report.html", 1
 
     @classmethod
     def of(cls, context: TaskContext, storage: Storage) -> "Flyte2Prefix":

@@ -262,7 +262,7 @@ class History:
                 self._warnings.append(line)
         logger.warning("%s", text)
 
-    def made_pages(self, rank: int, html: Mapping[str, str]) -> None:
+    def made_tabs(self, rank: int, html: Mapping[str, str]) -> None:
         """A rank has made tabs for the deck, by title. If ranks use the same title, the lowest rank's tab is shown."""
         for title, page in html.items():
             if self._show_tab and rank <= self._tab_authors.get(title, rank):

@@ -170,13 +170,13 @@ class RecordKeeper:
     """Uploads this process's logs, and on host 0 the attempt's curves and times, from its creation to its close."""
 
     def __init__(self, job: "JobSpec", history: History) -> None:
-        logs, attempts, storage = job.stored_logs, job.attempts, job.storage.hurried(LIMITS.record_patience)
+        logs, attempts, storage = job.stored_logs, job.attempts, job.storage.with_timeout(LIMITS.record_timeout)
         #: Once this is true, :meth:`close` stops waiting for the uploads.
-        self.is_hurried = False
+        self.is_urgent = False
         history.logs = logs or str(job.folder / "logs")
         if logs and job.keeps_output and job.plan.leads:
             logger.info("The ranks' logs are stored in %s", logs)
-        self._patience = LIMITS.last_logs_after_failure
+        self._timeout = LIMITS.last_logs_after_failure
         self._attempt = None
         if attempts and job.plan.leads:
             record = AttemptRecord(history, storage, attempts[-1], attempts[:-1])
@@ -188,7 +188,7 @@ class RecordKeeper:
 
     def job_ended(self, *, has_failed: bool) -> None:
         """Begins the last uploads, and waits briefly for the curves alone, so that an error is not held back."""
-        self._patience = LIMITS.last_logs_after_failure if has_failed else LIMITS.last_logs
+        self._timeout = LIMITS.last_logs_after_failure if has_failed else LIMITS.last_logs
         for each in self._logs:
             each.end()
         if self._attempt:
@@ -196,6 +196,6 @@ class RecordKeeper:
 
     def close(self) -> None:
         """Waits for the last uploads."""
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
         for each in filter(None, [*self._logs, self._attempt]):
-            each.wait(deadline - time.monotonic(), lambda: self.is_hurried)
+            each.wait(deadline - time.monotonic(), lambda: self.is_urgent)

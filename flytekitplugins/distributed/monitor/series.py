@@ -27,7 +27,7 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Curve:
-    """One metric at one moment, as the page in host 0's task process draws it."""
+    """One metric at one moment, as the deck draws it."""
 
     #: In the order of their steps.
     points: tuple[Point, ...]

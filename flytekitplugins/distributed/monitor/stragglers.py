@@ -17,7 +17,7 @@ _LEAST_SECONDS_FOR_WAITS = 0.003
 
 @dataclass(frozen=True)
 class StepTimes:
-    """The ranks' speeds, as the page in host 0's task process compares them."""
+    """The ranks' speeds, as the deck compares them."""
 
     #: Seconds per step, for the ranks that have a figure, in rank order.
     seconds: Mapping[int, float]

@@ -102,8 +102,8 @@ class ControlThread(threading.Thread):
 
     async def _run_job(self) -> None:
         job, plan, server = self._job, self._job.plan, None
-        for notice in plan.notices:
-            logger.info("%s", notice)
+        for note in plan.notes:
+            logger.info("%s", note)
         has_status = plan.leads and not plan.in_place
         files = RankLogs({each.index: job.log_dir(each.host) for each in plan.members} if job.keeps_output else {})
         console = Console(job.config.log_ranks, partial(status_line, self._history) if has_status else str, files)
@@ -125,7 +125,7 @@ class ControlThread(threading.Thread):
             if not outcome.is_agreed:
                 self.agents[0].close()  # This host leaves at once, so that the coordinator does not wait for it.
             if verdict := outcome.verdict:
-                outcome = replace(outcome, verdict=verdict.with_outlook(await self._drain(outcome, server)))
+                outcome = replace(outcome, verdict=verdict.with_resume_hint(await self._drain(outcome, server)))
             self.outcome.set_result(outcome)
             self.agents[0].released.add_done_callback(lambda _: self.released.set())
             await self._closing.wait()
@@ -142,10 +142,12 @@ class ControlThread(threading.Thread):
             return await server.drain(failed.verdict.cause)
         if failed.is_agreed:
             await self.agents[0].drained.wait()
-            return self.agents[0].outlook
+            return self.agents[0].resume_hint
         if not self._service or failed.verdict.cause.kind is Kind.STOPPED:  # The job may go on without this host.
             return ""
-        return await self._service.outlook(LIMITS.hurried_outlook if self._job.plan.in_place else LIMITS.outlook)
+        return await self._service.resume_hint(
+            LIMITS.urgent_resume_hint if self._job.plan.in_place else LIMITS.resume_hint
+        )
 
     async def _run_agents(self, ports: tuple[int, ...]) -> Outcome:
         running = [asyncio.create_task(agent.run(ports)) for agent in self.agents]

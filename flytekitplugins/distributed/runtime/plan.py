@@ -78,7 +78,7 @@ class Plan:
     resized: bool = False
     #: How a local run has been made smaller, and the way to undo that.
     shrinking: str = ""
-    notices: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
     #: Signs that the job is smaller than its author may expect.
     warnings: tuple[str, ...] = ()
     #: Whether this is not host 0, and yet has been told that host 0 is at a loopback address.
@@ -161,7 +161,7 @@ def _simulation(config: Distributed, placement: Placement, env: Mapping[str, str
     elastic = hosts != most
     gpus = devices.find(config.framework, env)
     asked = hosts, ranks = hosts, _ranks_per_host(config, gpus, env, hosts)
-    notices = []
+    notes = []
     if shape := env.get(SHAPE_VARIABLE, "").strip():
         match = re.fullmatch(r"([1-9][0-9]{0,3})[xX]([1-9][0-9]{0,3})", shape)
         if not match:
@@ -171,14 +171,14 @@ def _simulation(config: Distributed, placement: Placement, env: Mapping[str, str
             return replace(plan_in_process(config, placement, env), shrinking=_describe_shrinking(asked, (1, 1)))
     elif hosts * ranks > _MOST_LOCAL_RANKS:
         hosts, ranks = min(hosts, 2), min(ranks, 2)
-        notices.append(_describe_shrinking(asked, (hosts, ranks)))
+        notes.append(_describe_shrinking(asked, (hosts, ranks)))
     if placement.warnings and hosts > 1:
         raise ClusterError(
             f"The job has {hosts} hosts, and every copy would simulate them all. {placement.warnings[0]}"
         )
     share = len(gpus) // hosts if len(gpus) >= hosts * ranks else 0
     if gpus and not share:
-        notices.append(
+        notes.append(
             f"{hosts * ranks} ranks are more than the {len(gpus)} GPU(s) here, so they run on the CPU with gloo; "
             f"set {SHAPE_VARIABLE}=1x{len(gpus)} to use the GPUs."
         )
@@ -194,7 +194,7 @@ def _simulation(config: Distributed, placement: Placement, env: Mapping[str, str
         membership=Membership(names, hosts if elastic else None),
         resized=(hosts, ranks) != asked,
         shrinking=_describe_shrinking(asked, (hosts, ranks)),
-        notices=tuple(notices),
+        notes=tuple(notes),
     )
 
 

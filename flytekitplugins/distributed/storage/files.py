@@ -36,11 +36,11 @@ class Storage:
     #: Gives the fsspec file system for a URI. The default has fsspec's own settings and credentials.
     filesystem: Callable[[str], Any] = _plain_filesystem
     clock: Clock = field(default_factory=Clock)
-    patience: float = field(default_factory=lambda: LIMITS.store_patience)
+    timeout: float = field(default_factory=lambda: LIMITS.store_timeout)
 
-    def hurried(self, patience: float = 0) -> "Storage":
+    def with_timeout(self, timeout: float) -> "Storage":
         """The same storage, for work that is not worth a long wait."""
-        return replace(self, patience=min(patience, self.patience))
+        return replace(self, timeout=min(timeout, self.timeout))
 
     def names(self, folder: str) -> set[str]:
         """The names in a folder. It is listed twice, since a listing can omit entries without reporting an error."""
@@ -93,7 +93,7 @@ class Storage:
         """
         if not _is_folder(uri):
             with suppress(Exception):
-                difference = self.hurried()._call(uri, lambda fs: fs.modified(newer) - fs.modified(uri))
+                difference = self.with_timeout(0)._call(uri, lambda fs: fs.modified(newer) - fs.modified(uri))
                 return max(0.0, float(difference.total_seconds()))
         return 0
 
@@ -162,7 +162,7 @@ class Storage:
             fs.invalidate_cache()  # A cached listing would miss what other hosts have written.
             return operation(fs)
 
-        return retrying(attempt, uri, self.clock, self.patience)
+        return retrying(attempt, uri, self.clock, self.timeout)
 
 
 def _is_folder(uri: str) -> bool:

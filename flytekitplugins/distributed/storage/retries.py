@@ -48,8 +48,8 @@ def is_lasting(error: BaseException) -> bool:
     )
 
 
-def retrying(call: Callable[[], T], uri: str, clock: Clock, patience: float) -> T:
-    """Calls until it succeeds, fails in a lasting way, or has been failing for ``patience`` seconds."""
+def retrying(call: Callable[[], T], uri: str, clock: Clock, timeout: float) -> T:
+    """Calls until it succeeds, fails in a lasting way, or has been failing for ``timeout`` seconds."""
     failures: list[BaseException] = []
     deadline = 0.0
 
@@ -57,14 +57,14 @@ def retrying(call: Callable[[], T], uri: str, clock: Clock, patience: float) -> 
         nonlocal deadline
         error = _failure(state)
         if not failures:
-            deadline = clock.now() + patience
+            deadline = clock.now() + timeout
         failures.append(error)
         if isinstance(error, FileNotFoundError):
             return sum(isinstance(each, FileNotFoundError) for each in failures) >= _TRIES_FOR_A_MISSING_FILE
         if is_lasting(error) or clock.now() >= deadline:
             return True
         if len(failures) == 1:
-            logger.warning("The store failed at %s (%s). Trying again for up to %g s.", uri, _name(error), patience)
+            logger.warning("The store failed at %s (%s). Trying again for up to %g s.", uri, _name(error), timeout)
         return False
 
     def pause(state: tenacity.RetryCallState) -> float:
@@ -76,7 +76,7 @@ def retrying(call: Callable[[], T], uri: str, clock: Clock, patience: float) -> 
 
 
 @contextmanager
-def explained(doing: str, *, checkpoints: bool = True) -> Iterator[None]:
+def storage_errors(doing: str, *, checkpoints: bool = True) -> Iterator[None]:
     """Turns a failure in the block into a ``DistributedError``, which is retryable unless the failure is lasting."""
     try:
         yield

@@ -18,7 +18,7 @@ from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..runtime.rank.worker import Worker
 from ..storage.listings import Listing, describe, names_in, parents_of, unite
-from ..storage.retries import explained
+from ..storage.retries import storage_errors
 from .outputs import named_parts, with_parts
 from .sdk import Values, is_directory, variants_of
 
@@ -173,7 +173,7 @@ class _Union:
     def store(self) -> dict[str, str]:
         """Returns the URI of each directory that has been united, by its place."""
         client = self._worker.client
-        with explained("store a directory of the task's outputs", checkpoints=False):
+        with storage_errors("store a directory of the task's outputs", checkpoints=False):
             sizes = _merged(
                 client.gather("listed its directories", {key: self._sizes(each) for key, each in self._own.items()})
             )

@@ -34,7 +34,7 @@ from google.protobuf.message import DecodeError
 
 from .. import signals
 from ..checkpoints.format import FORMAT, Origin
-from ..checkpoints.lease import RENEWAL_SECONDS, Notice, await_save
+from ..checkpoints.lease import RENEWAL_SECONDS, Lease, await_save
 from ..checkpoints.locations import Locations
 from ..concurrency import Periodic, start_thread
 from ..diagnosis.faults import Fault, Kind, of_join_timeout, of_lost_host
@@ -44,9 +44,9 @@ from ..job import JobResult
 from ..limits import LIMITS
 from ..log import logger
 from ..storage.files import Storage
-from ..storage.retries import explained, is_lasting
+from ..storage.retries import is_lasting, storage_errors
 
-_OUTPUTS, _ERROR, _NOTICE, _POINTER = "outputs.pb", "error.pb", "finishing.json", "checkpoints.json"
+_OUTPUTS, _ERROR, _LEASE, _POINTER = "outputs.pb", "error.pb", "finishing.json", "checkpoints.json"
 _SECRET = "secret.json"
 
 #: In a large job the hosts after this one share its turn, so that the error is stored soon even if the first are lost.
@@ -125,7 +125,7 @@ def next_step(situation: Arriving | Gathered | Leaving, stored: Stored) -> Step:
 
 
 @dataclass(frozen=True)
-class Prefix(ABC):
+class OutputPrefix(ABC):
     """One attempt's output prefix in the store, as a task process reads and writes it."""
 
     uri: str
@@ -135,7 +135,7 @@ class Prefix(ABC):
     node: str | None = None
 
     #: The file with the task's page, and the number in which the first attempt's prefix ends.
-    page: ClassVar[str]
+    deck_file: ClassVar[str]
     first_number: ClassVar[int]
 
     @abstractmethod
@@ -146,13 +146,13 @@ class Prefix(ABC):
     def _error_document(self, verdict: Verdict) -> bytes:
         """The SDK's own document would begin with a traceback of the plugin, and hold the text twice."""
 
-    def earlier(self) -> list["Prefix"]:
+    def earlier(self) -> list["OutputPrefix"]:
         """Those of the earlier attempts, newest first."""
         attempts = reversed(range(self.attempt)) if self.node else ()
         return [replace(self, uri=self._uri_of(attempt), attempt=attempt) for attempt in attempts]
 
-    def hurried(self, patience: float) -> "Prefix":
-        return replace(self, storage=self.storage.hurried(patience))
+    def with_timeout(self, timeout: float) -> "OutputPrefix":
+        return replace(self, storage=self.storage.with_timeout(timeout))
 
     def look(self) -> Stored:
         names = self.storage.names(self.uri)
@@ -170,27 +170,27 @@ class Prefix(ABC):
 
     def announce_result(self, grace: float) -> None:
         """Tells the next attempt, until this process exits, that a result is on its way. It does not block."""
-        notice = Notice(self.storage, Origin(run=""), grace)
-        notice.stop()
+        lease = Lease(self.storage, Origin(run=""), grace)
+        lease.stop()
 
         def keep_posted() -> None:
-            notice.renew() if notice.uri else notice.post(f"{self.uri}/{_NOTICE}")
+            lease.renew() if lease.uri else lease.post(f"{self.uri}/{_LEASE}")
 
-        # A failure is not reported, since without the notice the next attempt only does more work.
+        # A failure is not reported, since without the lease the next attempt only does more work.
         Periodic(keep_posted, chain([0], repeat(RENEWAL_SECONDS)))
 
     def await_result(self) -> bytes | None:
         """Like :meth:`whole_result`, but waits for a result that the attempt has announced."""
         if (result := self.whole_result()) is not None:
             return result
-        await_save(self.storage, f"{self.uri}/{_NOTICE}", None, until=lambda: self.whole_result() is not None)
+        await_save(self.storage, f"{self.uri}/{_LEASE}", None, until=lambda: self.whole_result() is not None)
         return self.whole_result()
 
-    def adopt(self, earlier: "Prefix", result: bytes) -> None:
-        if self.storage.size(deck := f"{earlier.uri}/{self.page}"):
+    def adopt(self, earlier: "OutputPrefix", result: bytes) -> None:
+        if self.storage.size(deck := f"{earlier.uri}/{self.deck_file}"):
             with tempfile.TemporaryDirectory() as folder:  # The store takes the content type from a file's name.
-                self.storage.download(deck, Path(folder, self.page))
-                self.storage.upload(Path(folder, self.page), f"{self.uri}/{self.page}")
+                self.storage.download(deck, Path(folder, self.deck_file))
+                self.storage.upload(Path(folder, self.deck_file), f"{self.uri}/{self.deck_file}")
         self.storage.write(f"{self.uri}/{_OUTPUTS}", result)
 
     def clear(self) -> None:
@@ -204,7 +204,7 @@ class Prefix(ABC):
     def secret(self, *, is_host_0: bool, join_timeout: float) -> str:
         """Returns a random value that only this attempt's hosts know. Host 0 makes it, and the others wait for that."""
         uri, deadline = f"{self.uri}/{_SECRET}", time.monotonic() + join_timeout
-        with explained(f"share the job's secret through {uri}", checkpoints=False):
+        with storage_errors(f"share the job's secret through {uri}", checkpoints=False):
             while (data := self.storage.read(uri)) is None:
                 if is_host_0:
                     self.storage.write(uri, FORMAT.encode(secret=secrets.token_hex(32)))
@@ -242,10 +242,12 @@ def _packed(result: JobResult) -> str | None:
     return packed
 
 
-class ForBackend:
+class PodEnding:
     """A registered task's process, in its pod. It carries out the steps that ``prefix_rules`` decides."""
 
-    def __init__(self, prefix: Prefix, index: int = 0, *, elastic: bool = False, has_operator: bool = False) -> None:
+    def __init__(
+        self, prefix: OutputPrefix, index: int = 0, *, elastic: bool = False, has_operator: bool = False
+    ) -> None:
         self._prefix, self._index, self._has_operator = prefix, index, has_operator
         self._can_be_spared = elastic and index > 0
         self._arrived_beside_error = False
@@ -256,7 +258,7 @@ class ForBackend:
     def arrive(self) -> None:
         """Exits if the task's work is already done."""
         signals.exit_on_sigterm()
-        with explained(f"look for a result in {self._prefix.uri}", checkpoints=False):
+        with storage_errors(f"look for a result in {self._prefix.uri}", checkpoints=False):
             found = ((each, result) for each in self._prefix.earlier() if (result := each.await_result()) is not None)
             earlier = next(found, None)
             stored = self._prefix.look()
@@ -269,7 +271,7 @@ class ForBackend:
 
     def may_start(self, everyone: bool) -> bool:
         """Called on host 0 when enough hosts have joined; ``everyone`` says whether all have."""
-        with explained(f"clear the output prefix {self._prefix.uri}", checkpoints=False):
+        with storage_errors(f"clear the output prefix {self._prefix.uri}", checkpoints=False):
             step = next_step(Gathered(everyone), self._prefix.look())
             with self._clearing:
                 if step is Step.CLEAR_AND_START and not self._is_leaving:
@@ -318,7 +320,7 @@ class ForBackend:
 
     def _leave(self, verdict: Verdict, steps_aside: bool, host_0_answers: Callable[[], bool]) -> int:
         turn = LIMITS.turn * min(self._index, _MOST_TURNS)
-        prefix = self._prefix.hurried(LIMITS.store_error if self._index else LIMITS.store_error_on_host_0)
+        prefix = self._prefix.with_timeout(LIMITS.store_error if self._index else LIMITS.store_error_on_host_0)
 
         def leave() -> int:
             try:
@@ -331,7 +333,7 @@ class ForBackend:
         return leaving.result() if wait([leaving], LIMITS.store_error + turn if self._index else None).done else 1
 
     def _leave_in_turn(
-        self, prefix: Prefix, verdict: Verdict, turn: float, steps_aside: bool, host_0_answers: Callable[[], bool]
+        self, prefix: OutputPrefix, verdict: Verdict, turn: float, steps_aside: bool, host_0_answers: Callable[[], bool]
     ) -> int:
         with self._clearing:
             self._is_leaving = True
@@ -355,7 +357,7 @@ class ForBackend:
         fails_on_error = os.environ.get("FLYTE_FAIL_ON_ERROR", "").lower() in ("true", "t", "1")
         return int((step is Step.STORE or stored.error) and fails_on_error)
 
-    def _look_before_leaving(self, prefix: Prefix) -> Stored:
+    def _look_before_leaving(self, prefix: OutputPrefix) -> Stored:
         try:
             return prefix.look()
         except Exception as error:

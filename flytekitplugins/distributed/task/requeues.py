@@ -16,7 +16,7 @@ from ..checkpoints.format import FORMAT, folders_among
 from ..clusters.batch_jobs import BatchJob
 from ..limits import LIMITS
 from ..storage.files import Storage, is_remote
-from ..storage.retries import explained
+from ..storage.retries import storage_errors
 from .input_hashes import short_hash
 
 _MARK, _FOLDER = "taken.json", "flyte-checkpoints"
@@ -36,7 +36,7 @@ class BatchPlace:
         """``call`` describes the task and its inputs. ``caller`` is the same for the SDK's own retries of the call."""
         base = raw_prefix.rstrip("/") if is_remote(raw_prefix) else job.folder
         name = f"{base}/{_FOLDER}/{quote(job.name, safe='')}-{short_hash(repr([call, job.copy]).encode())}"
-        with explained(f"keep checkpoints in {base}"):
+        with storage_errors(f"keep checkpoints in {base}"):
             for number in itertools.count(1):
                 uri = f"{name}-{number}/{_MARK}"
                 data = storage.read(uri)
@@ -51,7 +51,7 @@ class BatchPlace:
 
     def leave(self, *, has_succeeded: bool) -> None:
         """Removes the place, unless it has checkpoints that a requeued job would go on from."""
-        storage = self.storage.hurried(LIMITS.removal_patience)
+        storage = self.storage.with_timeout(LIMITS.removal_timeout)
         with suppress(Exception):
             if has_succeeded or not folders_among(self.root, storage.names(self.root)):
                 storage.remove_tree(self.root)

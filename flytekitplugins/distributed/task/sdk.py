@@ -18,7 +18,7 @@ from ..monitor.history import History
 from ..placement import Placement
 from ..runtime.rank.worker import Worker
 from ..storage.files import Storage
-from .output_prefix import Prefix
+from .output_prefix import OutputPrefix
 
 if TYPE_CHECKING:
     from .outputs import Part
@@ -56,7 +56,7 @@ class TaskCall(ABC):
     config: Distributed
     storage: Storage
     #: The attempt's output prefix, or ``None`` in a local run.
-    prefix: Prefix | None
+    prefix: OutputPrefix | None
     #: Where the task's files go in the store.
     raw_prefix: str
     #: A local folder that is this call's alone.

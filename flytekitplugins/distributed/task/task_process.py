@@ -31,9 +31,9 @@ from ..runtime.protocol.key import SECRET_VARIABLE
 from ..runtime.rank.stop_signal import inside_rank
 from ..runtime.spec import Deadline, JobSpec
 from ..storage.files import as_root, is_remote
-from ..storage.retries import explained
+from ..storage.retries import storage_errors
 from .input_hashes import hash_by_content, short_hash
-from .output_prefix import ForBackend, Prefix, _packed
+from .output_prefix import OutputPrefix, PodEnding, _packed
 from .requeues import BatchPlace
 from .sdk import RankSettings, TaskCall
 from .task_loader import edited_files, imports
@@ -56,13 +56,13 @@ def run_call(call: TaskCall) -> str | None:
     """
     if call.prefix is None:
         return _run(call, clusters.detect(), None)
-    (fewest, most), pod = node_range(call.config), ForBackend(call.prefix)
+    (fewest, most), pod = node_range(call.config), PodEnding(call.prefix)
     try:
         placement = clusters.detect()
         if placement.platform == "local":  # A pod's hostname is its name, which is what an error should give.
             placement = replace(placement, current_host=socket.gethostname(), hosts=(socket.gethostname(),))
         index = (placement.rank if placement.role == "rank" else placement.node_rank) or 0
-        pod = ForBackend(call.prefix, index, elastic=fewest != most, has_operator=placement.platform == "kubeflow")
+        pod = PodEnding(call.prefix, index, elastic=fewest != most, has_operator=placement.platform == "kubeflow")
         pod.arrive()
         if index <= 1:  # Host 1 too, because host 0 may never start.
             _prepare_for_recovery(call)
@@ -76,7 +76,7 @@ def run_call(call: TaskCall) -> str | None:
         pod.refuse(error)
 
 
-def _run(call: TaskCall, placement: Placement, pod: ForBackend | None) -> str | None:
+def _run(call: TaskCall, placement: Placement, pod: PodEnding | None) -> str | None:
     plan = _plan(call, placement)
     spec = _job_spec(call, plan, placement)
     if call.prefix and pod:
@@ -145,7 +145,7 @@ def _job_spec(call: TaskCall, plan: Plan, placement: Placement) -> JobSpec:
     )
 
 
-def _in_a_pod(spec: JobSpec, call: TaskCall, prefix: Prefix, pod: ForBackend) -> JobSpec:
+def _in_a_pod(spec: JobSpec, call: TaskCall, prefix: OutputPrefix, pod: PodEnding) -> JobSpec:
     """Adds what a registered task has beyond a local run."""
     config = call.config
     if spec.plan.has_logins and not os.environ.get(SECRET_VARIABLE):
@@ -217,7 +217,7 @@ def _prepare_for_recovery(call: TaskCall) -> None:
     """Records the earlier attempts' checkpoints, which Flyte's Recover has to find however this attempt ends."""
     locations = _locations(call)
     try:
-        with explained(f"record the earlier attempts in {locations.root}"):
+        with storage_errors(f"record the earlier attempts in {locations.root}"):
             locations.write_history(call.storage)
     except DistributedError as error:
         if error.retryable:

@@ -76,7 +76,7 @@ def a_lost_pod_is_named_although_it_comes_back_while_the_verdict_is_being_stored
 
 
 def test_each_mishap_is_named_and_the_next_run_resumes_from_the_last_save(cluster, time_limits):
-    time_limits(notice_silence=1)
+    time_limits(lease_expiry=1)
     first = cluster.job(ENDINGS, "never_ends")
     a_pod_that_is_drained_before_it_has_joined_is_replaced_at_no_cost(first)
     a_suspended_job_saves_and_resumes_in_the_same_attempt(first)

@@ -11,7 +11,7 @@ from flytekitplugins.distributed import DistributedError, Keep
 from flytekitplugins.distributed.checkpoints import requests
 from flytekitplugins.distributed.checkpoints.catalog import Entry, State
 from flytekitplugins.distributed.checkpoints.format import Folder, Labels
-from flytekitplugins.distributed.checkpoints.requests import Question
+from flytekitplugins.distributed.checkpoints.requests import Query
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
 from flytekitplugins.distributed.monitor.timeline import Progress
 from flytekitplugins.distributed.runtime.protocol import framing
@@ -114,5 +114,5 @@ def test_a_checkpoint_request_and_its_answer_keep_their_types():
     assert round_trip(submit) == submit
     entry = Entry(Folder.at("/a/\udcff/000001000001-step-3-0123abcd"), State.WHOLE, labels, 5, Keep(every=5))
     listing = {"\udcff": {"size": 1, "sha256": "0"}}
-    for request, answer in [(requests.FindCheckpoints(Question(), "call"), [entry]), (requests.ListFiles(1), listing)]:
+    for request, answer in [(requests.FindCheckpoints(Query(), "call"), [entry]), (requests.ListFiles(1), listing)]:
         assert request.read_answer(framing.decode(framing.encode(m.Reply(1, answer)), m.ToCoordinator).value) == answer

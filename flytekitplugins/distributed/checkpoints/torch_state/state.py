@@ -14,7 +14,7 @@ from ...diagnosis.faults import name_some
 from ...errors import DamagedCheckpoint, DistributedError
 from ...frameworks.torch.generators import random_state, set_random_state
 from ...storage.files import Storage
-from ...storage.retries import explained
+from ...storage.retries import storage_errors
 from ...storage.versioned_json import JsonFormat
 from ..downloads import LOADED, SAVING, PartialCopy
 from ..format import Folder
@@ -103,7 +103,7 @@ def save(state: Mapping[str, Any], folder: Path, worker: "Worker", last_good_ste
             )
             (folder / _INDEX).write_bytes(index)
     except OSError:
-        with explained(f"write the state to {folder}"):
+        with storage_errors(f"write the state to {folder}"):
             raise
     # If another rank could not write, this one gets its error at the save's next barrier.
     differing = set(written.differing if written else ())

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ...diagnosis.faults import Fault, Kind
 from ...diagnosis.hangs import decide_with_stacks
-from ...diagnosis.stacks import Whereabouts
+from ...diagnosis.stacks import RankState
 from ...diagnosis.verdict import Verdict, decide
 from ...limits import LIMITS
 
@@ -69,9 +69,7 @@ class Evidence:
     def is_due(self, now: float) -> bool:
         return now >= self._due
 
-    def verdict(
-        self, hosts: Sequence[str], get_stacks: Callable[[], Mapping[int, Whereabouts] | None]
-    ) -> Verdict | None:
+    def verdict(self, hosts: Sequence[str], get_stacks: Callable[[], Mapping[int, RankState] | None]) -> Verdict | None:
         """``None`` while the stacks are awaited. They are needed when no fault points to a rank or a host."""
         if self.stop or not hosts or any(fault.kind < Kind.DEADLOCK for fault in self.faults):
             verdict = decide([*self.faults, *filter(None, [self.stop])])

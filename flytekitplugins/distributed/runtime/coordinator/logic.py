@@ -241,7 +241,7 @@ class Coordinator:
         return self._advance()
 
     def _join(self, join: m.Join) -> None:
-        self._admission.add(join.peer, self._now + join.patience)
+        self._admission.add(join.peer, self._now + join.time_left)
         self._history.joining(len(self._peers), len(self._membership.names))
         for warning in join.warnings:
             self._history.warned(warning)

@@ -78,11 +78,11 @@ class Members:
 
     def tick(self, elapsed: float) -> list[Effect]:
         # An outer launcher kills all ranks soon after one has died, and the verdict has to come before that.
-        is_hurried = not self._liveness.has_heartbeats and self._coordinator.is_failing
+        is_urgent = not self._liveness.has_heartbeats and self._coordinator.is_failing
         self._offers = {index: left - elapsed for index, left in self._offers.items() if left > elapsed}
         effects = []
         for index, session in list(self._sessions.items()):
-            if why := session.tick(elapsed, is_hurried=is_hurried):
+            if why := session.tick(elapsed, is_urgent=is_urgent):
                 effects += self._lose(index, why)
         return effects + self._coordinator.tick(elapsed)
 

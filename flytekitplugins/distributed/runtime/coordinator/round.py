@@ -10,7 +10,7 @@ from ...config import Distributed, grace_seconds, seconds
 from ...diagnosis import hangs
 from ...diagnosis.deadlocks import SAME_CALLS
 from ...diagnosis.faults import Fault, Kind, name_ranks, of_join_timeout, of_stop
-from ...diagnosis.stacks import RETURNED, BarrierName, Whereabouts
+from ...diagnosis.stacks import RETURNED, BarrierName, RankState
 from ...limits import LIMITS
 from ...log import logger
 from ...monitor.history import History
@@ -147,7 +147,7 @@ class Round:
         self._stacks: StackCollection | None = None
         self._standstills = Standstills(self._barrier_of)
         #: What the ranks that have failed in a collective had recorded.
-        self._last_records: dict[int, Whereabouts] = {}
+        self._last_records: dict[int, RankState] = {}
 
     @property
     def is_failing(self) -> bool:
@@ -188,8 +188,8 @@ class Round:
                 self._history.spent(event.activity, event.seconds, event.step)
             case m.Warned():
                 self._history.warned(event.text)
-            case m.Pages():
-                self._history.made_pages(rank, event.html)
+            case m.DeckTabs():
+                self._history.made_tabs(rank, event.html)
             case m.AtBarrier():
                 self._arrive_at_barrier(rank, event)
             case m.LeftBarrier():
@@ -212,7 +212,7 @@ class Round:
                 elif event.fault.kind in (Kind.KILLED, Kind.RAISED) and peer not in self.signalled:
                     self._overrule_stop(peer.index)
                 if event.record:
-                    self._last_records[rank] = Whereabouts(record=event.record)
+                    self._last_records[rank] = RankState(record=event.record)
                 self.fail(replace(event.fault, rank=rank, host=peer.host))
 
     def fail(self, fault: Fault) -> None:
@@ -348,7 +348,7 @@ class Round:
     def _barrier_name(self, rank: int) -> BarrierName | None:
         return barrier.name if (barrier := self._barrier_of(rank)) else None
 
-    def _collect_stacks(self) -> dict[int, Whereabouts] | None:
+    def _collect_stacks(self) -> dict[int, RankState] | None:
         """Asks for the stacks at its first call, and returns them once all have come or their time is up."""
         if self._stacks is None:
             self._stacks = StackCollection(len(self._hosts), self._now)
@@ -359,7 +359,7 @@ class Round:
     def _add_stack(self, peer: m.Peer, rank: int, stack: m.Stack) -> None:
         if self._stacks is None:
             return
-        self._stacks.by_rank[rank] = Whereabouts(stack.text, stack.record, self._barrier_name(rank), stack.handling)
+        self._stacks.by_rank[rank] = RankState(stack.text, stack.record, self._barrier_name(rank), stack.handling)
         if stack.handling and self._evidence.faults and self._evidence.has_only_peer_errors:
             # The rank has closed its sockets in a `finally` block, which broke its peers, and is still in there.
             self.fail(replace(stack.handling, rank=rank, host=peer.host))

@@ -173,10 +173,10 @@ class CoordinatorServer:
             draining = self._tasks.start(self._service.drain(cause.headline))
             draining.add_done_callback(lambda _: self._changes.notify())
             await self._changes.until(lambda: draining.done() or time.monotonic() >= self._drain_ends)
-        limit = LIMITS.hurried_outlook if has_no_time else LIMITS.outlook
-        outlook = await self._service.outlook(limit) if self._service else ""
-        self._apply([Send(self._members.indices, m.Drained(outlook))])
-        return outlook
+        limit = LIMITS.urgent_resume_hint if has_no_time else LIMITS.resume_hint
+        resume_hint = await self._service.resume_hint(limit) if self._service else ""
+        self._apply([Send(self._members.indices, m.Drained(resume_hint))])
+        return resume_hint
 
     async def close(self, *, is_result_stored: bool = False) -> None:
         """Lets the members go. Until then they know that host 0 is still storing the result."""

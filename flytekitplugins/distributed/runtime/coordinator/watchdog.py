@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ...diagnosis import deadlocks
 from ...diagnosis.faults import Fault, Kind
-from ...diagnosis.stacks import Whereabouts
+from ...diagnosis.stacks import RankState
 from ...limits import LIMITS
 from ...monitor.timeline import Progress
 from ..protocol import messages as m
@@ -89,7 +89,7 @@ class StackCollection:
 
     def __init__(self, world_size: int, now: float) -> None:
         self._world_size, self._due = world_size, now + LIMITS.stacks
-        self.by_rank: dict[int, Whereabouts] = {}
+        self.by_rank: dict[int, RankState] = {}
 
     def is_over(self, now: float, failed_ranks: Set[int]) -> bool:
         if len(self.by_rank) + len(failed_ranks) < self._world_size:  # Spares a large job the union at every message.
@@ -105,7 +105,7 @@ class Standstills:
 
     def __init__(self, barrier_of: Callable[[int], m.AtBarrier | None]) -> None:
         self._barrier_of = barrier_of
-        self._ranks: dict[int, tuple[Whereabouts, m.AtBarrier | None]] = {}
+        self._ranks: dict[int, tuple[RankState, m.AtBarrier | None]] = {}
         self._check_at: float | None = None
 
     def __bool__(self) -> bool:
@@ -113,7 +113,7 @@ class Standstills:
 
     def add(self, rank: int, standstill: m.Standstill, now: float) -> None:
         barrier = self._barrier_of(rank) if standstill.is_at_barrier else None
-        self._ranks[rank] = Whereabouts(record=standstill.record), barrier
+        self._ranks[rank] = RankState(record=standstill.record), barrier
         if self._check_at is None:  # The other ranks of a deadlock report at about the same time.
             self._check_at = now + LIMITS.batch
 
@@ -126,7 +126,7 @@ class Standstills:
         self._check_at = None
         return deadlocks.prove(self._current(), hosts)
 
-    def _current(self) -> Mapping[int, Whereabouts]:
+    def _current(self) -> Mapping[int, RankState]:
         return {
             rank: replace(each, barrier=barrier.name) if barrier and barrier is self._barrier_of(rank) else each
             for rank, (each, barrier) in self._ranks.items()

@@ -65,7 +65,7 @@ class Agent:
         self.released: asyncio.Future[None] = asyncio.Future()
         #: Set when host 0's service needs nothing more of this host, or can no longer be heard.
         self.drained = asyncio.Event()
-        self.outlook = ""
+        self.resume_hint = ""
         self.is_result_stored = False
         self._directory, setup = RunDirectory.create(), make_setup(job, member)
         self._env = setup.env
@@ -129,13 +129,13 @@ class Agent:
     async def _join(self, ports: tuple[int, ...]) -> None:
         job, member, limit = self._job, self._member, seconds(self._job.config.join_timeout)
         deadline = time.monotonic() + limit
-        patience = min(limit, LIMITS.loopback_join) if job.plan.doubts_address else limit
+        timeout = min(limit, LIMITS.loopback_join) if job.plan.doubts_address else limit
         try:
-            invitation, dialled, own = await self._uplink.connect(ports, time.monotonic() + patience)
+            invitation, dialled, own = await self._uplink.connect(ports, time.monotonic() + timeout)
         except Closed as obstacle:
             at = "" if self._host_0 == job.plan.address else f" at {job.plan.address}"
             unreached = f"{self._host_0} could not be reached{at} ({obstacle})"
-            late = of_loopback_master(unreached) if patience < limit else of_join_timeout(unreached, limit)
+            late = of_loopback_master(unreached) if timeout < limit else of_join_timeout(unreached, limit)
             may_lack_secret = job.plan.has_logins and job.secret is secret_in_home and not late.advice
             self._give_up(replace(late, advice=ADVICE) if may_lack_secret else late)
             return
@@ -250,7 +250,7 @@ class Agent:
             case m.UploaderRequest():
                 self._tasks.start(self._answer(message))
             case m.Drained():
-                self.outlook = message.outlook
+                self.resume_hint = message.resume_hint
                 self.drained.set()
             case m.Released():
                 self.is_result_stored = message.is_result_stored

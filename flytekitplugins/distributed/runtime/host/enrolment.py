@@ -17,7 +17,7 @@ _claims: list[socket.socket] = []
 
 
 def enrol(
-    address: str, port: int, name: str, identity: str, patience: float, is_host_0: bool | None, has_logins: bool
+    address: str, port: int, name: str, identity: str, timeout: float, is_host_0: bool | None, has_logins: bool
 ) -> int:
     """Returns this host's number. ``name`` and ``identity`` are those of the job, and host 0 is at ``address``.
 
@@ -27,7 +27,7 @@ def enrol(
         return 0
 
     async def ask() -> int | None:
-        key, deadline = shared_key(name, identity, secret_in_home if has_logins else None), time.monotonic() + patience
+        key, deadline = shared_key(name, identity, secret_in_home if has_logins else None), time.monotonic() + timeout
         channel, welcome = await dial(address, [port], key, Enrol(), deadline)
         channel.abort()
         return welcome.index
@@ -37,7 +37,7 @@ def enrol(
     except Closed as obstacle:
         what = f"Host 0 could not be reached at {host_port(address, port)} ({obstacle})"
         raise ClusterError(
-            f"{of_join_timeout(what, patience).summary} {ADVICE if has_logins else ''}".rstrip()
+            f"{of_join_timeout(what, timeout).summary} {ADVICE if has_logins else ''}".rstrip()
         ) from None
     assert index
     return index

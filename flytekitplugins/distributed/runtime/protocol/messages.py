@@ -179,7 +179,7 @@ class Warned(Message):
     text: str
 
 
-class Pages(Message):
+class DeckTabs(Message):
     """HTML that the rank has made for the task's report, by title."""
 
     html: dict[str, str]
@@ -275,7 +275,7 @@ RankEvent = (
     | Busy
     | Spent
     | Warned
-    | Pages
+    | DeckTabs
     | AtBarrier
     | LeftBarrier
     | ServiceRequest
@@ -388,7 +388,7 @@ class Join(Message):
 
     peer: Peer
     #: The seconds that are left of this host's ``join_timeout``.
-    patience: float
+    time_left: float
     fault: Fault | None = None
     #: For host 0's log and the deck.
     warnings: tuple[str, ...] = ()
@@ -473,7 +473,7 @@ class Drained(Message):
     """Follows ``Dismissed``, or a ``Finished`` with a verdict: the job's service needs nothing more of the host."""
 
     #: Where another attempt would resume.
-    outlook: str
+    resume_hint: str
 
 
 class Released(Message):

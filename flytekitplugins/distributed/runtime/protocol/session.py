@@ -90,12 +90,12 @@ class Session:
         self._received += 1
         return True
 
-    def tick(self, elapsed: float, *, is_hurried: bool = False) -> str | None:
+    def tick(self, elapsed: float, *, is_urgent: bool = False) -> str | None:
         """Sends a heartbeat when one is due. Returns why the other end counts as lost, once it does."""
         liveness = self._liveness
         if self.connection is None:
             self._outage += elapsed
-            window = LIMITS.hurried_reconnect if is_hurried else liveness.reconnect_window
+            window = LIMITS.urgent_reconnect if is_urgent else liveness.reconnect_window
             return self._why_broken if self._outage > window else None
         self._since_heartbeat += elapsed
         is_needed = liveness.has_heartbeats or self._received > self._acknowledged

@@ -24,7 +24,7 @@ from ...limits import LIMITS
 from ...signals import is_caught
 from ..protocol import messages as m
 from ..protocol.framing import BlockingChannel, Closed
-from .progress import Motion, Reports
+from .progress import CollectivePoller, Reports
 from .stop_signal import has_users_handler
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class RankClient:
     """What a rank's work can ask of the job, in the rank's process. Its thread listens while the user's code runs."""
 
     def __init__(self, channel: BlockingChannel, recorder: Recorder) -> None:
-        self._channel, self._recorder, self._motion = channel, recorder, Motion(recorder)
+        self._channel, self._recorder, self._poller = channel, recorder, CollectivePoller(recorder)
         self._sending = threading.RLock()
         #: The answers for the thread that does the work. ``None`` means that the job has ended.
         self._answers: queue.SimpleQueue[m.Assignment | m.PassedBarrier | m.Exit | None] = queue.SimpleQueue()
@@ -107,8 +107,8 @@ class RankClient:
     def spent(self, activity: Literal["saving", "loading"], seconds: float, step: int | None) -> None:
         self._send(m.Spent(activity, seconds, step))
 
-    def send_pages(self, html: dict[str, str]) -> None:
-        self._send(m.Pages(html))
+    def send_tabs(self, html: dict[str, str]) -> None:
+        self._send(m.DeckTabs(html))
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -228,7 +228,7 @@ class RankClient:
             while True:
                 ready = wait([connection, self._signals], LIMITS.batch)
                 with self._sending:
-                    self._send(self._motion.news(self._waiting_with))
+                    self._send(self._poller.news(self._waiting_with))
                 if connection in ready:
                     self._obey(self._channel.receive(m.RankOrder))
         except Closed:

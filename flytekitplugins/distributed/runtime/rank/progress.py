@@ -87,7 +87,7 @@ class Reports:
         return {name: metrics[name] for name in (*self._names, WORK_METRIC) if name in metrics}
 
 
-class Motion:
+class CollectivePoller:
     """Polled by a rank's listener. It reads the whole record only during a standstill, because that takes a while."""
 
     def __init__(self, recorder: Recorder) -> None:

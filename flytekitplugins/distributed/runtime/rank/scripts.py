@@ -26,7 +26,7 @@ from typing import Any, Literal
 import psutil
 
 from ... import signals
-from ...checkpoints.client import Checkpoints
+from ...checkpoints.client import CheckpointClient
 from ...context import checkpoints_of, run_as, warn
 from ...errors import DistributedError
 from ...frameworks.torch import noticing_late_variables, serve_store
@@ -73,7 +73,7 @@ class ScriptWork:
             become_script(self.argv, is_module=self.kind == "module")
 
 
-def _await_saves(worker: Worker, checkpoints: Checkpoints) -> None:
+def _await_saves(worker: Worker, checkpoints: CheckpointClient) -> None:
     # After a stop signal a script's peers may be in a collective, and leave it only when this rank has gone.
     if not worker.client.was_signalled:
         checkpoints.finish()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...checkpoints.client import Checkpoints
+from ...checkpoints.client import CheckpointClient
 from ...context import DistributedTrainingContext, context_of
 from ...frameworks.devices import GpuShare
 from ...placement import Placement, RankPlace
@@ -39,7 +39,7 @@ class Worker:
             run_id=run.id,
             log_dir=self.log_dir,
             _client=self.client,
-            _checkpoints=run.locations and Checkpoints(storage, run.locations, run.keep, self),
+            _checkpoints=run.locations and CheckpointClient(storage, run.locations, run.keep, self),
             _gpus=self.gpus,
         )
 

@@ -11,8 +11,8 @@ from ...errors import DistributedError
 
 AWS_ERRORS = (BotoCoreError, ClientError)
 #: Flyte gives a connector's call 10 s, and stops polling a job for good after a few calls that take longer.
-PROMPT = Config(connect_timeout=2, read_timeout=4, retries={"mode": "standard", "total_max_attempts": 2})
-PATIENT = Config(connect_timeout=10, read_timeout=30, retries={"mode": "standard", "total_max_attempts": 6})
+SHORT_TIMEOUTS = Config(connect_timeout=2, read_timeout=4, retries={"mode": "standard", "total_max_attempts": 2})
+LONG_TIMEOUTS = Config(connect_timeout=10, read_timeout=30, retries={"mode": "standard", "total_max_attempts": 6})
 
 
 def error_code(error: Exception) -> str:

@@ -45,12 +45,12 @@ class GuardedProgram:
     def last_lines(self) -> str:
         return "\n".join(self._last_lines)
 
-    async def end(self, patience: float | None = 0, *, after: Awaitable[None] | None = None) -> None:
-        """Gives the program until ``after`` and ``patience`` seconds more to end, and then has the guard kill it."""
+    async def end(self, timeout: float | None = 0, *, after: Awaitable[None] | None = None) -> None:
+        """Gives the program until ``after`` and ``timeout`` seconds more to end, and then has the guard kill it."""
         self._is_ending = True
         if after:
             await after
-        await asyncio.wait([self._watching], timeout=patience)
+        await asyncio.wait([self._watching], timeout=timeout)
         assert self._process.stdin
         if not self._process.stdin.is_closing():
             self._process.stdin.write(b".")  # Without a byte, the guard concludes that the task process has died.

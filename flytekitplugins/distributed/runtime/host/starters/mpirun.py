@@ -86,8 +86,8 @@ class MpirunStarter(Starter):
     async def end_round(self, succeeded: bool, ranks_gone: Awaitable[None]) -> None:
         if self._mpirun:
             # With its ranks gone it ends by itself, and then it removes its shared memory.
-            patience = LIMITS.exit_handlers + LIMITS.mpirun_exit if succeeded else LIMITS.mpirun_abort
-            await self._mpirun.end(patience, after=ranks_gone)
+            timeout = LIMITS.exit_handlers + LIMITS.mpirun_exit if succeeded else LIMITS.mpirun_abort
+            await self._mpirun.end(timeout, after=ranks_gone)
 
     async def close(self) -> None:
         if self._sshd:

@@ -15,12 +15,12 @@ from ....clusters.variables import text
 from ....errors import DistributedError
 from ..error_document import TaskError, read_error
 from ..payload import Payload, from_arguments, release_uri
-from ..s3 import AWS_ERRORS, PATIENT, S3Objects
+from ..s3 import AWS_ERRORS, LONG_TIMEOUTS, S3Objects
 from .failure import base_dir, failure_path, write_failure
 from .toolkit_variables import toolkit_variables
 
 #: How long a host whose task process died waits for another host to store the cause, in seconds.
-_CAUSE_PATIENCE = 30
+_CAUSE_TIMEOUT = 30
 _POLL_SECONDS = 1
 #: SageMaker mounts the job's volume here. The rest of the image, such as /var/tmp, lies on a small system disk.
 _VOLUME = "/tmp"
@@ -76,7 +76,7 @@ def run_container() -> None:
 
 def _run(init: _Init, arguments: Sequence[str]) -> tuple[int, str]:
     os.environ.update(_with_defaults(os.environ, _region(os.environ)))  # Before the first client is made.
-    storage = S3Objects(PATIENT)
+    storage = S3Objects(LONG_TIMEOUTS)
     payload = _fetch(storage, from_arguments(arguments))
     env = {**os.environ, **payload.environment}
     place = clusters.sagemaker_job.from_file(env)
@@ -98,7 +98,7 @@ def _run(init: _Init, arguments: Sequence[str]) -> tuple[int, str]:
 
     if len(place.hosts) > 1:
         # The first container to fail makes SageMaker tear down the others, which may yet have to say what happened.
-        init.wait_until(new_error, _CAUSE_PATIENCE)
+        init.wait_until(new_error, _CAUSE_TIMEOUT)
     error = new_error()
     ending = f"exited with code {code}" if code > 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
     cause = error.message if error else f"The task's process on {place.current_host} {ending} and stored no error."

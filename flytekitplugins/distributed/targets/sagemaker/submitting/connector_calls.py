@@ -39,7 +39,7 @@ def create(task: TaskTemplate, output_prefix: str, metadata: TaskExecutionMetada
 def poll(state: JobState) -> tuple[Phase, str]:
     """Raises if the status cannot be read just now."""
     deadline = time.monotonic() + LIMITS.connector_call
-    return control.poll_patiently(state, partial(_by, deadline))
+    return control.poll_with_retries(state, partial(_by, deadline))
 
 
 def delete(state: JobState) -> None:

@@ -14,7 +14,7 @@ from ....errors import DistributedError
 from ....limits import LIMITS
 from ..error_document import read_error
 from ..payload import job_folder, payload_uri
-from ..s3 import AWS_ERRORS, PROMPT, S3Objects, error_code
+from ..s3 import AWS_ERRORS, SHORT_TIMEOUTS, S3Objects, error_code
 from . import jobs
 from .connector_state import JobState
 from .job_status import Phase, judge
@@ -25,7 +25,7 @@ ERRORS = (*AWS_ERRORS, DistributedError)
 #: Flyte keeps the state in the workflow's Kubernetes object.
 _LONGEST_REFUSAL = 1500
 
-storage = S3Objects(PROMPT)
+storage = S3Objects(SHORT_TIMEOUTS)
 #: By job name, when its status became unreadable. A connector that is restarted begins to count again.
 _unreadable_since: dict[str, float] = {}
 
@@ -81,7 +81,9 @@ def refuse(state: JobState, error: Exception) -> JobState:
     return replace(state, refusal=refusal, retryable=retryable)
 
 
-def poll_patiently(state: JobState, run: Callable[[Callable[[], Any]], Any] = lambda call: call()) -> tuple[Phase, str]:
+def poll_with_retries(
+    state: JobState, run: Callable[[Callable[[], Any]], Any] = lambda call: call()
+) -> tuple[Phase, str]:
     """Like :func:`poll`, but a status that stays unreadable ends the attempt. Calls to AWS go through ``run``."""
     try:
         status: tuple[Phase, str] = run(partial(poll, state))

@@ -59,7 +59,7 @@ def _follow(state: JobState) -> tuple[Phase, str]:
 
     while True:
         try:
-            phase, message = control.poll_patiently(state)
+            phase, message = control.poll_with_retries(state)
         except AWS_ERRORS as error:
             phase, message = "RUNNING", f"The job's status is not available; trying again. {error}"
         if phase not in ENDED:

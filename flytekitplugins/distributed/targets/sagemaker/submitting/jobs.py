@@ -8,7 +8,7 @@ from botocore.config import Config
 from botocore.exceptions import ClientError, ConnectionError, HTTPClientError
 
 from ....errors import DistributedError
-from ..s3 import PROMPT, error_code
+from ..s3 import SHORT_TIMEOUTS, error_code
 from .job_status import JobDescription
 
 try:
@@ -25,7 +25,7 @@ class _Session(boto3.Session):  # type: ignore[misc]
     """The submitting process's session. It cuts the SDK's ten tries, which would outlast a connector's call."""
 
     def client(self, *args: Any, config: Config | None = None, **kwargs: Any) -> Any:
-        return super().client(*args, config=config.merge(PROMPT) if config else PROMPT, **kwargs)
+        return super().client(*args, config=config.merge(SHORT_TIMEOUTS) if config else SHORT_TIMEOUTS, **kwargs)
 
 
 @functools.cache

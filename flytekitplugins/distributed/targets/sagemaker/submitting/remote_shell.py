@@ -58,12 +58,12 @@ def shell_targets(job_name: str, *, region: str | None = None, timeout: Duration
 
 def release(job_name: str, region: str) -> None:
     """End the job's wait for a shell, also if it has not begun."""
-    from ..s3 import PATIENT, S3Objects
+    from ..s3 import LONG_TIMEOUTS, S3Objects
 
     job = _shell_job(job_name, region)
     if list(job.entry_point) != [ENTRY_POINT]:
         raise DistributedError(f"SageMaker job {job_name} is no Distributed task, so it has no wait to release.")
-    S3Objects(PATIENT).write(release_uri(job.arguments), b"")
+    S3Objects(LONG_TIMEOUTS).write(release_uri(job.arguments), b"")
 
 
 def _shell_job(name: str, region: str) -> "JobDescription":
