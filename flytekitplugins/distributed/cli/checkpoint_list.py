@@ -1,4 +1,4 @@
-"""``flyte-distributed checkpoints``: what a location holds. It only reads."""
+"""``flyte-distributed checkpoints``: lists the checkpoints in a folder or under a URI, and changes nothing."""
 
 import json
 from typing import Any
@@ -10,7 +10,7 @@ from ..errors import DistributedError
 from ..storage.files import as_root
 from ..storage.retries import storage_errors
 
-#: Somebody is waiting at a terminal.
+#: The timeout for storage calls is short, since a user is waiting at a terminal.
 _TIMEOUT_SECONDS = 10
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
@@ -35,7 +35,7 @@ def checkpoints(uri: str, as_json: bool) -> None:
 
 
 def _read(root: str) -> list[dict[str, Any]]:
-    # flytekit's file systems have the endpoint and the credentials of its configuration. It is slow to import.
+    # flytekit's file systems are used for their configured endpoint and credentials. The import is late, as it is slow.
     from flytekit import FlyteContextManager
 
     from ..flyte1.context import storage_of

@@ -1,4 +1,4 @@
-"""What ``flyte-distributed doctor`` checks. Each check gives findings, and a failure says what to fix."""
+"""The checks of ``flyte-distributed doctor``. Each check returns findings, and a failed one says what to fix."""
 
 import socket
 import time
@@ -21,7 +21,7 @@ _CONNECT_SECONDS = 5
 
 @dataclass(frozen=True)
 class Finding:
-    """One line of the report of ``doctor``. The command's process and its ranks make them."""
+    """One line of the report that ``flyte-distributed doctor`` prints."""
 
     status: Literal["ok", "warn", "skip", "FAIL"]
     check: str
@@ -29,10 +29,11 @@ class Finding:
 
 
 def names(placement: Placement) -> Iterator[Finding]:
+    """Checks that the names of the master and the other hosts resolve on this host."""
     master = placement.master_addr
     wanted = [] if placement.nnodes == 1 else list(dict.fromkeys(filter(None, (master, *placement.hosts))))
     found = _resolve(wanted)
-    # A task dials the master by name and the other hosts by address.
+    # Only the master's name must resolve, since a task connects to the other hosts by address.
     if master in wanted and master not in found and placement.rank != 0:
         yield Finding("FAIL", "names", f"{master} does not resolve here. Fix DNS, or set MASTER_ADDR to its address.")
     elif unknown := [name for name in wanted if name not in found]:
@@ -47,7 +48,7 @@ def names(placement: Placement) -> Iterator[Finding]:
 
 
 def _resolve(wanted: list[str]) -> dict[str, str]:
-    # A look-up has no time limit of its own. This pool's threads, unlike an executor's, are not waited for at exit.
+    # DNS look-ups run on threads, since they take no timeout. Unlike an executor's, a ThreadPool's do not block exit.
     with ThreadPool(16) as pool:
         pending = {name: pool.apply_async(socket.getaddrinfo, (name, None)) for name in wanted}
         deadline = time.monotonic() + _LOOKUP_SECONDS
@@ -57,7 +58,7 @@ def _resolve(wanted: list[str]) -> dict[str, str]:
 
 
 def interfaces(placement: Placement, env: Mapping[str, str], present: list[str]) -> Iterator[Finding]:
-    """``present`` has the names of this host's interfaces."""
+    """Checks the network interfaces that gloo and NCCL are set to use. ``present`` lists this host's interfaces."""
     choices = f"This host has {', '.join(present)}."
     added = network.defaults(placement, env)
     if (named := placement.network_interface_name) and named not in present:
@@ -79,22 +80,22 @@ def interfaces(placement: Placement, env: Mapping[str, str], present: list[str])
 
 
 def _selected(variable: str, value: str, present: list[str]) -> list[str]:
-    if variable == "GLOO_SOCKET_IFNAME":  # Whole names, all of which must exist.
+    if variable == "GLOO_SOCKET_IFNAME":  # gloo takes exact interface names, all of which must exist.
         return value.split(",") if set(value.split(",")) <= set(present) else []
-    # NCCL takes prefixes; "=" makes them whole names and "^" excludes them.
+    # NCCL takes prefixes of interface names. A leading "=" asks for exact names, and a leading "^" excludes them.
     patterns, exact = tuple(value.lstrip("^=").split(",")), "=" in value[:2]
     return [name for name in present if (name in patterns if exact else name.startswith(patterns)) != (value[0] == "^")]
 
 
 @dataclass(frozen=True)
 class Examination:
-    """The checks that need all ranks. Rank 0 returns the findings."""
+    """Runs the doctor's checks that need all ranks: the ports and an all-reduce. Rank 0 returns the findings."""
 
     has_torch: bool
     timeout: float
 
     def __call__(self, worker: Worker) -> list[dict[str, str]] | None:
-        worker.client.report(None, {})  # Starts the hang clock.
+        worker.client.report(None, {})  # The first progress report starts the hang timeout.
         findings = [_ports(worker)]
         if findings[0].status == "FAIL":
             findings.append(Finding("skip", "all-reduce", "it needs the ports"))
@@ -119,10 +120,10 @@ class Examination:
 
 
 def _ports(worker: Worker) -> Finding:
-    """Each rank dials the next on a port that the system picked, as gloo and NCCL will."""
+    """Checks that each rank can connect to the next rank on an ephemeral port, as gloo and NCCL will need to."""
     place, client = worker.place, worker.client
     rank, master = place.rank, place.master_addr
-    # On host 0 the master's name may stand for a loopback address, so the others are given the name itself.
+    # Ranks on host 0 advertise the master's name, since on that host it may resolve to a loopback address.
     address = _own_address(place) if place.node_rank else master
     with bind([0], loopback=is_loopback(master), purpose="the check of the ports") as listener:
         listener.listen()
@@ -144,7 +145,7 @@ def _ports(worker: Worker) -> Finding:
 
 
 def _own_address(place: RankPlace) -> str:
-    """The address from which this host reaches the master. Connecting a datagram socket sends nothing."""
+    """Returns the local address from which this host reaches the master, using a UDP socket that sends nothing."""
     targets = socket.getaddrinfo(place.master_addr, place.master_port, type=socket.SOCK_DGRAM)
     family, kind, _, _, target = min(targets, key=lambda entry: entry[0] != socket.AF_INET)
     with socket.socket(family, kind) as probe:

@@ -1,4 +1,4 @@
-"""``flyte-distributed doctor``: a small job through the same launcher as a task's, and a report on how far it got."""
+"""``flyte-distributed doctor``: runs a small job through the same launcher as a task, and reports what failed."""
 
 import os
 import socket
@@ -22,12 +22,12 @@ from ..runtime.spec import JobSpec
 from . import checks
 from .checks import Finding
 
-#: Beyond the job's own limits, for starting and ending its ranks.
+#: The time that the doctor allows for starting and ending ranks, on top of its checks' own timeouts.
 _SLACK_SECONDS = 60
 
 
 class _Report:
-    """Prints the findings as they come, in the command's process, and keeps its exit code."""
+    """Prints the doctor's findings as they arrive, and tracks the command's exit code."""
 
     def __init__(self) -> None:
         self.host = socket.gethostname()
@@ -35,7 +35,7 @@ class _Report:
 
     def add(self, findings: Iterable[Finding]) -> int:
         for finding in findings:
-            # Each line names its host, since a launcher mixes the output of all.
+            # Each line names its host, since a launcher interleaves the output of all hosts.
             click.echo(f"{self.host}: {finding.status:<4} {finding.check:<10} {finding.text}")
             self.exit_code |= finding.status == "FAIL"
         return self.exit_code
@@ -56,7 +56,7 @@ def doctor(timeout: int) -> None:
     fails.
     """
     report = _Report()
-    # MPI's start-up and the system's resolver take no time limit.
+    # A watchdog limits the whole command, since MPI's initialisation and DNS look-ups take no timeout.
     watchdog = threading.Timer(limit := 3 * timeout + _SLACK_SECONDS, _give_up, [report, limit])
     watchdog.daemon = True
     watchdog.start()
@@ -82,7 +82,7 @@ def _examine(placement: Placement, timeout: int, report: _Report) -> None:
     report.add(checks.interfaces(placement, os.environ, [name for _, name in socket.if_nameindex()]))
 
     def conclude(findings: Iterable[Finding]) -> int:
-        # Names come last: on Kubernetes and SageMaker they resolve only once their hosts are up.
+        # Host names are checked last, since on Kubernetes and SageMaker they resolve only once the hosts are up.
         report.add(findings)
         return report.add(checks.names(placement))
 
@@ -104,7 +104,7 @@ def _examine(placement: Placement, timeout: int, report: _Report) -> None:
 
 def _job(placement: Placement, timeout: int, folder: Path) -> JobSpec:
     has_torch = find_spec("torch") is not None
-    # With no cluster, two simulated hosts show that a local run works.
+    # Outside a cluster, the doctor simulates two hosts to check that a local run works.
     nnodes = 2 if placement.role == "local" else placement.nnodes or 1
     config = Distributed(nnodes=nnodes, join_timeout=timeout, hang_timeout=timeout + 10)
     planned = make_plan(config, replace(placement, warnings=()), os.environ, simulate=True)

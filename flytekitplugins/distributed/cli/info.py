@@ -1,4 +1,4 @@
-"""``flyte-distributed info``: what this process can tell of its cluster."""
+"""``flyte-distributed info``: prints what this process can detect about its cluster."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def info(as_json: bool) -> None:
         facts = _facts(placement)
     except ClusterError as error:
         raise click.ClickException(str(error)) from error
-    # One write, so that the copies under a launcher do not mix their lines.
+    # The report is one write, so that several processes under a launcher do not interleave their lines.
     click.echo(json.dumps(facts) if as_json else _table(placement, facts))
 
 

@@ -1,4 +1,4 @@
-"""``flyte-distributed render``: what registering a task would send, without sending it."""
+"""``flyte-distributed render``: prints what registering a task would send, without sending it."""
 
 import json
 import sys
@@ -25,7 +25,7 @@ def render(file: Path, task: str, image: str | None) -> None:
     defaults file is applied, and the payload that the containers fetch from S3. Flyte fills in each {{.placeholder}}.
     """
     try:
-        # What the task's module prints must not get into the JSON.
+        # Anything that the task's module prints goes to stderr, to keep it out of the JSON.
         with redirect_stdout(sys.stderr):
             document = _render(_load(file, task), image)
     except (DistributedError, ValueError) as error:
@@ -60,7 +60,7 @@ def _render(task: Any, image: str | None) -> dict[str, Any]:
 
     images = ImageConfig.auto(img_name=image) if image else ImageConfig.auto_default_image()
     if isinstance(spec := task.container_image, ImageSpec):
-        # flytekit builds and pushes an ImageSpec unless it finds it here.
+        # flytekit would build and push the task's ImageSpec unless the image config already lists it.
         images = ImageConfig.create_from(images.default_image, [Image.look_up_image_info(spec.id, spec.image_name())])
     settings = SerializationSettings(images, project="PROJECT", domain="DOMAIN", version="VERSION")
     template = get_serializable(OrderedDict(), settings, task).template  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""``flyte-distributed run``: a script on real ranks, with the plugin's diagnosis and without Flyte."""
+"""``flyte-distributed run``: runs a script on every rank like torchrun, with the plugin's diagnosis but no Flyte."""
 
 import os
 import re
@@ -79,7 +79,7 @@ def _job(argv: tuple[str, ...], options: Options, folder: Path) -> JobSpec:
     warn_of_those_without_effect(options)
     source = get_current_context().get_parameter_source
     typed = [each for each in options if source(each) is ParameterSource.COMMANDLINE]
-    # Hosts that are still to be numbered have to know the job's key before they have a plan.
+    # The job's identity comes from --rdzv-id, since c10d hosts must authenticate to host 0 before they get an index.
     identity = f"rendezvous {options['rdzv_id']}" if options["rdzv_backend"] == "c10d" else ""
     is_host = _rendezvous_settings(options).get("is_host")
     is_host_0 = None if is_host is None else is_host.strip().lower() in ("1", "true", "t", "yes", "y")
@@ -107,7 +107,7 @@ def _job(argv: tuple[str, ...], options: Options, folder: Path) -> JobSpec:
         stop_signals=(signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
         logs=Path(options["log_dir"]).absolute() if options["log_dir"] else None,
         keeps_output=bool(options["log_dir"]),
-        # The framework is not among them, since a script may set its variables before it imports it.
+        # The framework is not preloaded, since a script may set environment variables before it imports the framework.
         preload=(ScriptWork.__module__,),
     )
 
@@ -167,10 +167,10 @@ def _plan(config: Distributed, placement: Placement, options: Options) -> Plan:
     if config.grace_period is None and placement.platform == "sagemaker":
         config = replace(config, grace_period=SageMaker._default_grace)
     env = dict(os.environ)
-    # With this shape in the variable the user asks for one rank in this very process, to debug it.
+    # A shape of "1x1" in the environment asks for a single rank in this very process, for debugging.
     is_debugged = env.get(SHAPE_VARIABLE, "").strip() == "1x1"
     if config.nproc_per_node != "auto" and not is_debugged:
-        # What is asked for on a command line is not a task's shape for a cluster, so it does not shrink.
+        # A size given on the command line is pinned, so that it is not shrunk to fit this machine as a task's is.
         env[SHAPE_VARIABLE] = f"{node_range(config)[0]}x{config.nproc_per_node}"
     return make_plan(config, placement, env, simulate=is_debugged or env.get(SHAPE_VARIABLE) != "1x1")
 
@@ -196,7 +196,7 @@ def _origin(config: Distributed, argv: Sequence[str]) -> Origin:
 
 
 def _inputs_of(argv: Sequence[str]) -> dict[str, str]:
-    """Returns a hash of each of a script's options, such as ``--rate 1`` or ``rate=1``, and of the rest."""
+    """Returns a hash of each of a script's options, such as ``--rate 1`` or ``rate=1``, and of its other arguments."""
     values: dict[str, list[str]] = {"positional": []}
     following = values["positional"]
     for argument in argv[1:]:

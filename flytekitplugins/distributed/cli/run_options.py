@@ -1,4 +1,4 @@
-"""The options of ``flyte-distributed run``: all of torchrun's, in all the ways it takes them, and a few of our own."""
+"""Defines the options of ``flyte-distributed run``: all of torchrun's, in all their spellings, and a few more."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -36,7 +36,7 @@ _TORCHRUN: dict[str, dict[str, Any]] = {
     "monitor-interval": {"hidden": True},
     "start-method": {"hidden": True},
 }
-#: torchrun's options that change nothing here, with the reason that the user is given.
+#: The torchrun options that are accepted but have no effect, each with the explanation that the user is shown.
 _WITHOUT_EFFECT = {
     "redirects": "The ranks' output is shown, and --log-dir also writes it to files.",
     "tee": "The ranks' output is shown, and --log-dir also writes it to files.",
@@ -63,7 +63,7 @@ _SHORT = {"module": ["-m"], "redirects": ["-r"], "tee": ["-t"]}
 
 
 def with_options(command: F) -> F:
-    """As in torchrun, each of its options can also be given in a variable such as ``PET_NPROC_PER_NODE``."""
+    """Adds all options to the command. torchrun's can also be set by variables such as ``PET_NPROC_PER_NODE``."""
     torchruns = {**_TORCHRUN, **{name: {"hidden": True} for name in _WITHOUT_EFFECT}}
     for name, settings in reversed({**torchruns, **_OWN}.items()):
         variable = f"PET_{name.replace('-', '_').upper()}" if name in torchruns else None
@@ -72,7 +72,7 @@ def with_options(command: F) -> F:
 
 
 def spell_out(token: str) -> str:
-    """torchrun takes underscores for hyphens, and any beginning of a name that fits only one of its options."""
+    """Returns an option's full name. Like torchrun, it accepts underscores for hyphens and any unambiguous prefix."""
     name, torchruns = token.replace("_", "-"), [*_TORCHRUN, *_WITHOUT_EFFECT]
     fitting = [each for each in torchruns if each.startswith(name)] if len(name) > 1 else []
     return fitting[0] if len(fitting) == 1 else name

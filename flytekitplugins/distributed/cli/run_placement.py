@@ -1,4 +1,4 @@
-"""Which host of which job a ``flyte-distributed run`` is, from its options or else from its surroundings."""
+"""Finds the placement of a ``flyte-distributed run`` process, from its options or else by detecting the cluster."""
 
 import os
 import re
@@ -17,12 +17,15 @@ _BY_HAND = ("node_rank", "master_addr", "rdzv_endpoint")
 def find_placement(
     config: Distributed, options: Mapping[str, Any], typed: Collection[str], enrol: Callable[[str, int], int]
 ) -> Placement:
-    """``typed`` names the options on the command line. ``enrol`` gets a number from host 0 at an address and port."""
+    """Returns this process's placement, from the rendezvous options if they were typed and otherwise by detection.
+
+    ``typed`` names the options given on the command line. ``enrol(address, port)`` asks host 0 for this host's index.
+    """
     if options["standalone"]:
         return clusters.local()
     nnodes = node_range(config) if options["nnodes"] else None
     given = [name for name in _BY_HAND if options[name] not in (None, "")]
-    # A platform that sets torchrun's variables is known by them, and tells more than they do.
+    # Options that came from PET_* variables yield to detection, since the platform that set them gives more detail.
     if not set(given) & set(typed) and ((found := clusters.detect()).role != "local" or not given):
         found = replace(found, master_port=options["master_port"] or found.master_port)
         found = clusters.choose_role(found, *nnodes) if nnodes else found

@@ -1,4 +1,4 @@
-"""``flyte-distributed shell``: a shell on the hosts of a SageMaker job."""
+"""``flyte-distributed shell``: opens a shell on a host of a SageMaker job."""
 
 import os
 import shlex
@@ -59,5 +59,5 @@ def _open(targets: list[str], host: int, region: str) -> None:
         raise DistributedError(
             f"A session needs the AWS CLI and its Session Manager plugin. Install them and run: {shlex.join(command)}"
         )
-    # The session takes this process's place, and with it the terminal and Ctrl-C.
+    # The AWS CLI replaces this process, so that its session gets the terminal and Ctrl-C.
     os.execvp(command[0], command)

@@ -1,4 +1,4 @@
-"""Where am I: one file per platform, each a function from the environment to a ``Placement``."""
+"""Detects the cluster that this process runs in. Each platform's module maps the environment to a ``Placement``."""
 
 from .broadcast import complete
 from .detection import choose_role, detect

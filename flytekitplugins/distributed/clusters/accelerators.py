@@ -1,4 +1,4 @@
-"""Count this host's accelerators without starting CUDA or the Neuron runtime, which would not survive a fork."""
+"""Counts this host's accelerators without initialising CUDA or the Neuron runtime, which would not survive a fork."""
 
 import json
 import os
@@ -11,9 +11,9 @@ from ..errors import ClusterError
 from .variables import Env, excerpt, number, text
 
 _CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
-#: Where GKE and WSL put nvidia-smi, which an image's PATH may not have.
+#: The folders in which GKE and WSL put nvidia-smi. An image's PATH may lack them.
 _TOOL_FOLDERS = ("/usr/local/nvidia/bin", "/usr/lib/wsl/lib")
-#: The files of NVIDIA's, AMD's and WSL's drivers.
+#: The device files of the NVIDIA, AMD and WSL GPU drivers.
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
@@ -21,12 +21,12 @@ _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 class Gpus:
     """The GPUs that a process sees."""
 
-    #: The values for ``variable`` that select each one.
+    #: Each GPU's entry in the visibility variable, such as CUDA_VISIBLE_DEVICES.
     entries: tuple[str, ...] = ()
-    #: What tells each one from the host's others. Slurm can show every task a GPU of its own as number 0.
+    #: An id for each GPU that is unique on the host. Indexes are not, since Slurm can show each task its GPU as 0.
     ids: tuple[str, ...] = ()
     variable: str = _CUDA
-    #: Where they were found, for a message.
+    #: Where the list of GPUs came from, for use in error messages.
     source: str = "This host"
 
     @classmethod
@@ -40,12 +40,12 @@ class Gpus:
         return replace(self, entries=self.entries[first : first + count], ids=self.ids[first : first + count])
 
     def as_variables(self) -> dict[str, str]:
-        """What a process needs in order to see these and no others."""
+        """Returns the environment variable that restricts a process to these GPUs."""
         return {self.variable: ",".join(self.entries)}
 
 
 def find_gpus(env: Env) -> Gpus | None:
-    """The GPUs that CUDA or ROCm will see, or ``None`` if no tool and no variable tells."""
+    """Returns the GPUs that CUDA or ROCm will see, or ``None`` if neither nvidia-smi nor a variable lists them."""
     listing = _output(env, "nvidia-smi", "--list-gpus")
     if listing is not None:
         lines = re.findall(r"^GPU .*", listing, re.MULTILINE)
@@ -54,7 +54,7 @@ def find_gpus(env: Env) -> Gpus | None:
         return Gpus(entries, tuple(uuids.get(entry, entry) for entry in entries), source="nvidia-smi's list")
     if name := next((each for each in (_HIP, _CUDA, _ROCR) if each in env), None):
         entries = _selected(env[name], None)
-        # ROCm applies its own variable first, and the other two count within what that leaves.
+        # ROCm applies ROCR_VISIBLE_DEVICES first, and the HIP and CUDA variables index into the GPUs that remain.
         scope = f"task {env.get('SLURM_PROCID')}" if are_bound_to_the_task(env) else env.get(_ROCR, "")
         return Gpus(entries, tuple(f"{scope}/{entry}" for entry in entries), name, f"{name}={env[name]}")
     count = number(env, "SM_NUM_GPUS")
@@ -66,14 +66,14 @@ def has_gpu_driver() -> bool:
 
 
 def are_bound_to_the_task(env: Env) -> bool:
-    """Whether Slurm shows this task only the GPUs that are its own. From 23.11 on it says so in the TRES variables."""
+    """Returns whether Slurm shows this task only its own GPUs. From Slurm 23.11 on, the TRES variables say so."""
     is_in_tres = any("gpu" in env.get(name, "") for name in ("SLURM_TRES_PER_TASK", "SLURM_TRES_BIND"))
     binding = text(env, "SLURM_GPU_BIND", "SLURM_TRES_BIND") or ""
     return not binding.endswith("none") and bool(is_in_tres or text(env, "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"))
 
 
 def _selected(value: str, present: int | None) -> tuple[str, ...]:
-    """Reads a list of visible devices as CUDA does. An empty one selects none."""
+    """Parses a value of CUDA_VISIBLE_DEVICES as CUDA does. An empty value selects no GPU."""
     visible: list[str] = []
     for entry in map(str.strip, value.split(",")):
         if re.fullmatch(r"[0-9]{1,9}", entry):
@@ -111,7 +111,7 @@ def neuron_cores(env: Env) -> int:
 
 
 def _output(env: Env, program: str, *arguments: str) -> str | None:
-    """What a vendor's tool prints: ``None`` if it is not installed, and nothing if it finds no driver or device."""
+    """Returns the output of a tool such as nvidia-smi: ``None`` if it is not installed, and "" if it fails."""
     path = shutil.which(program, path=os.pathsep.join([env.get("PATH", os.defpath), *_TOOL_FOLDERS]))
     if not path:
         return None

@@ -1,4 +1,4 @@
-"""What PBS and LSF share: the scheduler lists a job's slots, and a launcher numbers the copies that it starts there."""
+"""Places a process in a PBS or LSF job, from the scheduler's list of slots and the launcher's process index."""
 
 import re
 import socket
@@ -16,7 +16,7 @@ _HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchedCopy:
-    """What a launcher tells one copy of the command. Indexes count from 0, and what it does not tell is ``None``."""
+    """The indexes (from 0) and counts that a PBS or LSF launcher gives a process. Unknown values are ``None``."""
 
     index: int
     count: int | None = None
@@ -28,7 +28,7 @@ class LaunchedCopy:
 
 
 def read_node_file(env: Env, variable: str) -> list[str]:
-    """The host of each slot, from the file that ``variable`` names. A host has a line for each of its slots."""
+    """Returns the host of each slot, from the node file that ``variable`` names, which has one line per slot."""
     path = env[variable].strip()
     try:
         content = Path(path).read_text(encoding="utf-8-sig", errors="replace")
@@ -52,7 +52,11 @@ def check_host_names(names: Sequence[str], source: str) -> None:
 
 
 def place(platform: str, env: Env, copy: LaunchedCopy, slots: Sequence[str]) -> Placement:
-    """One copy per host has the role "host", and any other number of copies are ranks. ``slots`` are in rank order."""
+    """Returns the placement of a process that a PBS or LSF launcher started.
+
+    ``slots`` lists hosts in rank order. With one process per host, each has the role "host". With any other number,
+    each process is a rank.
+    """
     hosts = list(dict.fromkeys(slots))
     stated = copy.count or number(env, "WORLD_SIZE")
     count = stated or (copy.local_count * len(hosts) if copy.local_count else len(slots))
@@ -93,7 +97,10 @@ def place(platform: str, env: Env, copy: LaunchedCopy, slots: Sequence[str]) -> 
 
 
 def _own_index(hosts: Sequence[str], launchers_index: int | None) -> int | None:
-    """Where this machine is among ``hosts``. Its name decides, since a launcher numbers only the hosts that it uses."""
+    """Returns this machine's index in ``hosts``, by hostname if possible and otherwise the launcher's index.
+
+    The hostname comes first, since a launcher numbers only the hosts that it uses.
+    """
     name = socket.gethostname().partition(".")[0].lower()
     matches = [index for index, host in enumerate(hosts) if host.partition(".")[0].lower() == name]
     return matches[0] if len(matches) == 1 else launchers_index

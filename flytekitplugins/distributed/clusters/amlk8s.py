@@ -1,4 +1,4 @@
-"""AMLK8S (ITP): MPI ranks whose master is named in a shell file."""
+"""Detects AMLK8S (ITP), where MPI starts the ranks and a shell file holds the master's address."""
 
 import re
 from dataclasses import replace
@@ -11,7 +11,7 @@ from .variables import Env, number, quoted, text
 
 INIT_ENV = Path("/dlts-runtime/env/init.env")
 _MARKERS = ("AMLK8S_NUM_WORKER", "AZ_CMK8S_JOB_WORK_DIR")
-# For example: export DLTS_SD_worker0_IP=192.0.2.4
+# Matches a line such as: export DLTS_SD_worker0_IP=192.0.2.4
 _EXPORT = re.compile(r"""^[ \t]*(?:export[ \t]+)?DLTS_SD_worker0_IP=["']?([\w.:-]+)""", re.MULTILINE)
 
 

@@ -1,4 +1,4 @@
-"""AWS Batch multi-node parallel jobs."""
+"""Detects an AWS Batch multi-node parallel job."""
 
 from ..errors import ClusterError
 from ..placement import Placement
@@ -6,7 +6,8 @@ from . import shapes
 from .variables import Env, position, quoted, text
 
 _INDEX, _MAIN, _COUNT = "AWS_BATCH_JOB_NODE_INDEX", "AWS_BATCH_JOB_MAIN_NODE_INDEX", "AWS_BATCH_JOB_NUM_NODES"
-_ADDRESS = "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"  # Unset on the main node itself.
+# AWS Batch leaves this variable unset on the main node itself.
+_ADDRESS = "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"
 
 
 def detect(env: Env) -> Placement | None:
@@ -15,7 +16,7 @@ def detect(env: Env) -> Placement | None:
         return None
     index, nnodes = node
     main, _ = position(env, _MAIN, _COUNT) or (0, nnodes)
-    # Batch takes the job's result from the main node, so that one becomes host 0 whatever its index.
+    # AWS Batch takes the job's result from the main node, so the main node becomes host 0 whatever its index.
     node_rank = 0 if index == main else index + (index < main)
     found = shapes.with_master(
         shapes.host(
@@ -23,7 +24,8 @@ def detect(env: Env) -> Placement | None:
         ),
         env,
         text(env, _ADDRESS),
-        job_id=(text(env, "AWS_BATCH_JOB_ID") or "").partition("#")[0],  # A node's id is "job#index".
+        # A node's AWS_BATCH_JOB_ID has the form "job#index".
+        job_id=(text(env, "AWS_BATCH_JOB_ID") or "").partition("#")[0],
     )
     if node_rank and not found.master_addr:
         raise ClusterError(

@@ -1,4 +1,4 @@
-"""Azure ML, and the Azure Batch pools under it."""
+"""Detects an Azure ML job, or an Azure Batch pool such as Azure ML runs on."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ def detect(env: Env) -> Placement | None:
     if not text(env, *_MARKERS):
         return None
     evidence = quoted(env, *_MARKERS, "AZ_BATCHAI_TASK_INDEX")
-    # The port in AZ_BATCH_MASTER_NODE belongs to the Batch service.
+    # The port in AZ_BATCH_MASTER_NODE is ignored, since it belongs to the Azure Batch service.
     master = next((endpoint(env[name], name)[0] for name in _MASTERS if text(env, name)), None)
     job_id = text(env, "AZUREML_RUN_ID")
     if ranks := mpi_launchers.detect(env) or torchrun.detect_plain(env):
@@ -38,6 +38,6 @@ def detect(env: Env) -> Placement | None:
         )
         return shapes.with_master(found, env, master or hosts[0], job_id=job_id)
     if master and not text(env, "RANK"):
-        # Batch runs a task's command on the primary node alone, so no peer has been started.
+        # Azure Batch runs a task's command on the primary node alone, so no peer has been started.
         return replace(shapes.local(*evidence), platform="azureml", master_addr=master)
     return None

@@ -1,4 +1,4 @@
-"""The batch job in which this process runs. A scheduler may requeue it, and then runs its script from the top."""
+"""Identifies the Slurm, PBS or LSF batch job that this process runs in, in a way that survives a requeue."""
 
 import os
 import socket
@@ -12,19 +12,19 @@ _VARIABLES = {
     "pbs": ("PBS_JOBID", "PBS_O_WORKDIR"),
     "lsf": ("LSB_JOBID", "LS_SUBCWD"),
 }
-#: These tell apart copies of a command that share a job's id and are jobs of their own.
+#: Variables that distinguish independent copies of a command, such as array elements, that share one job id.
 _COPY_NUMBERS = ("SLURM_PROCID", "PALS_RANKID", "PBS_VNODENUM", "LSB_JOBINDEX", "LSF_PM_TASKID")
 
 
 @dataclass(frozen=True)
 class BatchJob:
-    """What stays the same when a job is requeued, and what does not."""
+    """A scheduler's batch job. Only ``start`` changes when the job is requeued."""
 
     name: str
     copy: str
-    #: A folder that outlasts the job, and that its other nodes most likely share.
+    #: A folder that outlasts the batch job, and that the job's other nodes most likely share.
     folder: str
-    #: Different after each requeue.
+    #: An id of this start of the batch job, which changes with each requeue.
     start: str
 
 
@@ -32,7 +32,8 @@ def batch_job(env: Env) -> BatchJob | None:
     for scheduler, (id_name, folder_name) in _VARIABLES.items():
         if job_id := text(env, id_name):
             folder = text(env, folder_name) or os.getcwd()
-            # Only Slurm counts requeues. Elsewhere a job's script gets a new session each time.
+            # Only Slurm counts requeues. Under PBS and LSF, each start is identified by its hostname and Unix session
+            # id.
             start = (
                 env.get("SLURM_RESTART_COUNT", "0")
                 if scheduler == "slurm"

@@ -1,4 +1,4 @@
-"""Learn from rank 0, over MPI, what the environment does not tell. This is the only use of mpi4py."""
+"""Broadcasts rank 0's address and port over MPI, when the environment does not give them."""
 
 import json
 import os
@@ -17,19 +17,22 @@ from .variables import text
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-#: A job also uses the ports just after the master's.
+#: How many consecutive free ports a job needs, starting at the master port.
 _PORTS_NEEDED = 16
 _CONNECT_SECONDS = 5
 _MESSAGE_BYTES = 4096
 
 
 def complete(placement: Placement) -> Placement:
-    """Make sure of the master's address. Every rank must call this, since it may be a collective."""
+    """Returns the placement with the master's address and port filled in, over MPI if necessary.
+
+    Every rank must call this, since it may be a collective.
+    """
     if not placement.needs_broadcast:
         return placement
     try:
         from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:  # mpi4py raises the second when it finds no MPI library.
+    except (ImportError, RuntimeError) as error:  # mpi4py raises RuntimeError when it finds no MPI library.
         if placement.platform == "sagemaker":
             return replace(placement, needs_broadcast=False)
         raise ClusterError(
@@ -58,7 +61,7 @@ def complete(placement: Placement) -> Placement:
 
 
 def _agree_on_master(world: "Intracomm", placement: Placement, *, one_host: bool) -> tuple[str, int]:
-    """Rank 0 offers its addresses, and the first that every host can connect to is the master's."""
+    """Returns the master's address and port: the first of rank 0's addresses that every host can connect to."""
     with ExitStack() as stack:
         offer = None
         if world.rank == 0:
@@ -101,7 +104,7 @@ def _connects(address: str, port: int) -> bool:
     return True
 
 
-# JSON in fixed-size buffers, because mpi4py's lower-case methods would unpickle what the network sends.
+# Values cross MPI as JSON in fixed-size buffers, since mpi4py's bcast() and allgather() would unpickle network data.
 def _broadcast(world: "Intracomm", value: object) -> Any:
     buffer = bytearray(json.dumps(value).encode().ljust(_MESSAGE_BYTES))
     world.Bcast(buffer, root=0)
@@ -109,7 +112,7 @@ def _broadcast(world: "Intracomm", value: object) -> Any:
 
 
 def _gather(world: "Intracomm", value: str | bool) -> list[Any]:
-    size = 320  # Room for the longest host name.
+    size = 320  # This many bytes hold the longest possible host name.
     received = bytearray(size * world.size)
     world.Allgather(json.dumps(value).encode().ljust(size), received)
     return [json.loads(received[start : start + size]) for start in range(0, len(received), size)]

@@ -1,4 +1,7 @@
-"""The order in which platforms are tried. The innermost launcher gives the ranks and the platform gives the hosts."""
+"""Detects the cluster by trying each platform in order.
+
+The innermost launcher determines the ranks, and the platform around it determines the hosts.
+"""
 
 import os
 from collections.abc import Callable
@@ -32,7 +35,7 @@ OVERRIDE = "FLYTE_DISTRIBUTED_PLATFORM"
 
 
 def detect(env: Env | None = None) -> Placement:
-    """Find out where this process runs, from variables and files alone."""
+    """Returns this process's placement in its cluster, from environment variables and files alone."""
     env = os.environ if env is None else env
     if name := text(env, OVERRIDE):
         named = _only(name.lower(), env)
@@ -43,7 +46,7 @@ def detect(env: Env | None = None) -> Placement:
         found = platform(env)
         if found and found.role != "local":
             return found
-        # A platform that has started no peers may still hold a launcher that has.
+        # The search goes on, since a platform that started no peers may contain a launcher that did.
         if found and (found.warnings or not alone):
             alone = found
     if not alone and text(env, "SLURM_JOB_ID"):
@@ -53,9 +56,9 @@ def detect(env: Env | None = None) -> Placement:
 
 
 def choose_role(placement: Placement, fewest_hosts: int, most_hosts: int) -> Placement:
-    """Settle the role of a Slurm task that is alone on its node and also has torch's ``RANK`` and ``LOCAL_RANK``.
+    """Decides whether a Slurm task that is alone on its node and has ``RANK`` and ``LOCAL_RANK`` is a host or a rank.
 
-    It is a host, unless the task asks for another number of hosts. Then it is the rank that those variables describe.
+    The process is a host if the Slurm step has as many nodes as the Flyte task asks for. Otherwise it is a rank.
     """
     if placement.may_be_rank and not fewest_hosts <= (placement.nnodes or 1) <= most_hosts:
         return replace(placement, role="rank")
@@ -76,7 +79,10 @@ def _only(name: str, env: Env) -> Placement:
 
 
 def _site(env: Env) -> Placement | None:
-    """The platform around a launcher. The ranks are known without it, so it is not waited for and may be unreadable."""
+    """Returns the placement from the platform around a launcher (SageMaker, Slurm or Vertex AI), if there is one.
+
+    The launcher already gives the ranks, so a missing or unreadable platform config is ignored and not waited for.
+    """
     with suppress(ClusterError):
         return sagemaker_job.detect(env, wait=False) or slurm.detect(env) or vertex.detect(env)
     return None
@@ -85,7 +91,7 @@ def _site(env: Env) -> Placement | None:
 def _with_hosts(ranks: Placement, site: Placement | None) -> Placement:
     if not site:
         return ranks
-    # The launcher numbers the hosts in its own way, and the platform's list holds only where the two agree.
+    # The launcher numbers the hosts in its own way, so the platform's host list is used only if the two agree.
     agree = (site.nnodes, site.node_rank) == (ranks.nnodes, ranks.node_rank)
     return replace(
         ranks,
@@ -99,7 +105,7 @@ def _with_hosts(ranks: Placement, site: Placement | None) -> Placement:
 
 
 def _same_process(ranks: Placement, site: Placement | None) -> bool:
-    """Whether the variables only repeat what srun says, as those of its PMI plugin or of enroot's hook do."""
+    """Returns whether a launcher's rank variables only repeat srun's, as those of Slurm's PMI or enroot's hook do."""
     if not site or site.platform != "slurm":
         return False
     return (site.rank, site.world_size) == (ranks.rank, ranks.world_size)
@@ -124,7 +130,7 @@ def _plain(env: Env) -> Placement | None:
     if not (ranks := torchrun.detect_plain(env)):
         return None
     site = _site(env)
-    # Whoever asks for "env" by name wants a rank for each task, also where there is one task per node.
+    # With FLYTE_DISTRIBUTED_PLATFORM=env, each Slurm task is a rank, even where there is only one task per node.
     if site and _same_process(ranks, site) and (site.role == "rank" or not text(env, OVERRIDE)):
         return replace(site, may_be_rank=site.role == "host")
     return _with_hosts(ranks, site)
@@ -133,7 +139,8 @@ def _plain(env: Env) -> Placement | None:
 ORDER: dict[str, Callable[[Env], Placement | None]] = {
     "torchrun": _torchrun,
     "testing": sagemaker_job.detect_testing,
-    # These three start their ranks with MPI, and the first two may also have Azure ML's variables.
+    # Philly, AMLK8S and Azure ML start ranks with MPI, so they precede "mpi". The first two may also have Azure ML's
+    # variables.
     "philly": philly.detect,
     "amlk8s": amlk8s.detect,
     "azureml": azureml.detect,
@@ -141,13 +148,13 @@ ORDER: dict[str, Callable[[Env], Placement | None]] = {
     "env": _plain,
     "slurm": slurm.detect,
     "sagemaker": sagemaker_job.detect,
-    # Vertex AI also sets TF_CONFIG and the variables of a PyTorchJob.
+    # Vertex AI precedes Kubeflow and TF_CONFIG, since it sets their variables too.
     "vertex": vertex.detect,
     "kubeflow": kubeflow.detect,
     "jobset": jobset.detect,
     "tf_config": tf_config.detect,
     "aws_batch": aws_batch.detect,
-    # Scripts for these three often set torch's variables themselves, and then those decide.
+    # PBS, LSF and SkyPilot come last: their job scripts often set torch's variables, which then take precedence.
     "pbs": pbs.detect,
     "lsf": lsf.detect,
     "skypilot": skypilot.detect,

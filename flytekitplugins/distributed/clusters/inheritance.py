@@ -1,11 +1,12 @@
-"""Keep an outer launcher's numbering away from the ranks that are started under it."""
+"""Removes an outer launcher's rank variables from the environment of the ranks that the plugin starts under it."""
 
 import re
 
 from .detection import OVERRIDE
 from .variables import Env
 
-# Identity only. Configuration (OMPI_MCA_btl, PMIX_MCA_*, I_MPI_*, MV2_USE_CUDA, SLURM_JOB_ID) is the user's and stays.
+# Matches only variables that identify a process. Settings such as OMPI_MCA_btl, PMIX_MCA_*, I_MPI_*, MV2_USE_CUDA and
+# SLURM_JOB_ID are passed on to the ranks.
 _LAUNCHER = re.compile(
     "|".join(
         (
@@ -24,5 +25,5 @@ _LAUNCHER = re.compile(
 
 
 def without_launcher(env: Env) -> dict[str, str]:
-    """A copy of ``env`` without the variables that say which process of which job this is."""
+    """Returns a copy of ``env`` without the variables by which a launcher identifies a process and its job."""
     return {name: value for name, value in env.items() if not _LAUNCHER.fullmatch(name)}

@@ -1,4 +1,4 @@
-"""A JobSet as Flyte 2 makes it, with one indexed Job whose pods are named ``JOBSET-workers-0-INDEX``."""
+"""Detects a Flyte 2 JobSet, which has one indexed Job whose pods are named ``JOBSET-workers-0-INDEX``."""
 
 from ..errors import ClusterError
 from ..placement import Placement
@@ -17,7 +17,7 @@ def detect(env: Env) -> Placement | None:
     if not index < count <= MAX_HOSTS:
         raise ClusterError(f"The pod's index does not fit the number of pods ({', '.join(evidence)}).")
     hosts = [f"{job}-workers-0-{each}" for each in range(count)]
-    # The pods' service has the JobSet's name. The resolver's search list supplies the cluster's domain.
+    # The pods' headless service is named after the JobSet. The DNS search list supplies the cluster's domain.
     master = ".".join(filter(None, [hosts[0], job, text(env, "POD_NAMESPACE")]))
     found = shapes.host("jobset", node_rank=index, nnodes=count, hosts=hosts, evidence=evidence)
     return shapes.with_master(found, env, master, job_id=job)

@@ -1,4 +1,4 @@
-"""A Kubeflow PyTorchJob, and any platform that gives each host ``RANK``, ``WORLD_SIZE`` and ``MASTER_ADDR``.
+"""Detects a Kubeflow PyTorchJob, or any platform that sets ``RANK``, ``WORLD_SIZE`` and ``MASTER_ADDR`` per host.
 
 Elastic form:        PET_NNODES=2:2 PET_RDZV_ENDPOINT=J-worker-0:23456, on the pods J-worker-0 and J-worker-1
 Master/worker form:  RANK=1 WORLD_SIZE=2 MASTER_ADDR=J-master-0 MASTER_PORT=23456, on J-master-0 and J-worker-0
@@ -28,7 +28,7 @@ def detect(env: Env) -> Placement | None:
 
 
 def fit(placement: Placement, nnodes: int, nproc_per_node: int) -> Placement:
-    """Read a ``WORLD_SIZE`` that equals the task's number of ranks as that, and not as a number of hosts."""
+    """Corrects the placement's number of hosts if ``WORLD_SIZE`` turns out to count the task's ranks instead."""
     counts_ranks = placement.nnodes_may_count_ranks and placement.nnodes == nnodes * nproc_per_node
     if counts_ranks and (placement.node_rank or 0) < nnodes:
         return replace(placement, nnodes=nnodes, world_size=nnodes, hosts=placement.hosts[:nnodes])
@@ -36,7 +36,7 @@ def fit(placement: Placement, nnodes: int, nproc_per_node: int) -> Placement:
 
 
 def pod_names(placement: Placement, count: int) -> tuple[str, ...]:
-    """The names of ``count`` workers, for a job whose size is a range. Empty if the pods are not the operator's."""
+    """Returns the names of an elastic PyTorchJob's first ``count`` worker pods, or nothing on other platforms."""
     job, marker, domain = (placement.master_addr or "").rpartition("-worker-0")
     is_operators = placement.platform == "kubeflow" and marker and job == placement.job_id
     return tuple(f"{job}-worker-{index}{domain}" for index in range(count)) if is_operators else ()
@@ -63,7 +63,7 @@ def _elastic(env: Env) -> Placement:
     found = shapes.host("kubeflow", node_rank=node_rank, nnodes=nnodes, hosts=hosts, evidence=evidence)
     if named and node_rank is not None:
         found = replace(found, current_host=f"{job}-worker-{node_rank}{domain}")
-    # The operator sets no MASTER_* in this form, so any that is set comes from the image and names no pod of ours.
+    # The operator sets no MASTER_* in an elastic job. Any such variable comes from the image, and is ignored.
     job_id = job if named else text(env, "PET_RDZV_ID")
     return shapes.with_master(found, {}, master, given_port or _OPERATOR_PORT, job_id=job_id)
 
@@ -91,7 +91,7 @@ def _master_and_workers(env: Env, master: str) -> Placement:
 
 
 def _fixed_count(env: Env) -> int | None:
-    """``PET_NNODES`` as a number of pods, or ``None`` where it is a range."""
+    """Returns ``PET_NNODES`` as a number of pods, or ``None`` if it is a range."""
     value = env["PET_NNODES"].strip()
     match = re.fullmatch(r"([0-9]{1,9})(?::([0-9]{1,9}))?", value)
     if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):

@@ -1,4 +1,4 @@
-"""IBM Spectrum LSF: copies started by ``jsrun`` or by ``blaunch``.
+"""Detects processes that ``jsrun`` or ``blaunch`` has started in an IBM Spectrum LSF job.
 
 The allocation:  LSB_MCPU_HOSTS="batch2 1 h22n07 42 h22n08 42", which is each host and its number of slots
 jsrun:           JSM_NAMESPACE_RANK=7 JSM_NAMESPACE_SIZE=12 JSM_NAMESPACE_LOCAL_RANK=1 JSM_NAMESPACE_LOCAL_SIZE=6
@@ -47,7 +47,7 @@ def detect(env: Env) -> Placement | None:
 
 
 def _slots(env: Env) -> list[str]:
-    """The host of each slot. The variable comes first, because it reaches hosts that cannot read the files."""
+    """Returns the host of each LSF slot. LSB_MCPU_HOSTS is preferred, since not all hosts can read the host files."""
     if not (value := text(env, _LIST)):
         return next((read_node_file(env, name) for name in _FILES if text(env, name)), [])
     words = value.split()
@@ -62,7 +62,7 @@ def _slots(env: Env) -> list[str]:
 
 
 def _without_launch_node(slots: list[str]) -> list[str]:
-    """Where jsrun is installed, the batch script gets one slot on a launch node, which runs no copy."""
+    """Returns the slots without the launch node, where LSF runs the batch script but jsrun starts no process."""
     first, *others = slots
     stands_out = len(set(others)) < len(others) or first.startswith(("batch", "login", "launch"))
     return others if others and first not in others and stands_out else slots

@@ -1,4 +1,4 @@
-"""Ranks started by Open MPI, MPICH, Intel MPI or MVAPICH."""
+"""Detects ranks started by Open MPI, MPICH, Intel MPI or MVAPICH."""
 
 from dataclasses import replace
 
@@ -6,7 +6,8 @@ from ..placement import Placement
 from . import shapes
 from .variables import Env, position, quoted, text
 
-# Rank, size, local rank, local size. OMPI_COMM_WORLD_NODE_RANK is left out: it is not the node's index.
+# Each MPI's variables for rank, size, local rank and local size. OMPI_COMM_WORLD_NODE_RANK is not used, since it is not
+# the node's index.
 _FAMILIES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),

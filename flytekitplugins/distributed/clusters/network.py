@@ -1,4 +1,4 @@
-"""This host's interfaces and ports, and the variables that point collective libraries at the right one."""
+"""Finds this host's network interfaces and free ports, and sets the network defaults of NCCL, gloo and EFA."""
 
 import ipaddress
 import socket
@@ -10,7 +10,7 @@ from .variables import Env, text
 
 INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 _RDMA_TYPES = {"ml.p4d.24xlarge", "ml.p4de.24xlarge", "ml.trn1.32xlarge", "ml.p6e-gb200.36xlarge"}
-# The types for which AWS's own drivers set the provider. On newer ones libfabric chooses EFA by itself.
+# The instance types on which AWS's own launchers set FI_PROVIDER=efa. On newer types, libfabric chooses EFA itself.
 _EFA_TYPES = _RDMA_TYPES | {
     "ml.g4dn.8xlarge",
     "ml.g4dn.12xlarge",
@@ -21,7 +21,7 @@ _EFA_TYPES = _RDMA_TYPES | {
 
 
 def defaults(placement: Placement, env: Env) -> dict[str, str]:
-    """Variables to add for the ranks. One that ``env`` has is never among them, unless it is an empty interface."""
+    """Returns the network variables to add to the ranks' environment, leaving out those that the user has set."""
     wanted: dict[str, str] = {}
     # gloo raises on an interface that does not exist, and SageMaker's local mode names one.
     if (interface := placement.network_interface_name) and interface in (name for _, name in socket.if_nameindex()):
@@ -36,12 +36,16 @@ def defaults(placement: Placement, env: Env) -> dict[str, str]:
 
 
 def is_set(env: Env, name: str) -> bool:
-    """A job's template leaves an interface empty when it has no value for it, and gloo or NCCL would then guess."""
+    """Returns whether the user has set a variable.
+
+    An empty NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME counts as unset, since job templates leave them empty when they
+    have no value.
+    """
     return bool(text(env, name)) if name in INTERFACE_VARIABLES else name in env
 
 
 def addresses() -> dict[str, str]:
-    """Each IP address of this host and its interface, IPv4 first."""
+    """Maps each IP address of this host to its interface, with the IPv4 addresses first."""
     import psutil
 
     interfaces = psutil.net_if_addrs()
@@ -55,19 +59,19 @@ def addresses() -> dict[str, str]:
 
 
 def interface_of(address: str) -> str | None:
-    """The local interface that holds an IP address."""
+    """Returns the name of the local interface that has an IP address, or ``None``."""
     try:
         parsed = ipaddress.ip_address(address.partition("%")[0])
     except ValueError:
         return None
     parsed = getattr(parsed, "ipv4_mapped", None) or parsed
     held = addresses()
-    # Loopback answers for all of 127.0.0.0/8 but lists one address.
+    # The loopback interface serves all of 127.0.0.0/8, but lists only 127.0.0.1.
     return held.get(str(parsed)) or (held.get("127.0.0.1") if parsed.is_loopback else None)
 
 
 def outward_addresses(preferred_interface: str | None = None) -> list[str]:
-    """The addresses at which another host may reach this one."""
+    """Returns the addresses at which other hosts may reach this host, those of the preferred interface first."""
     held = addresses()
     usable = [a for a in held if not ((parsed := ipaddress.ip_address(a)).is_loopback or parsed.is_link_local)]
     return sorted(usable, key=lambda address: held[address] != preferred_interface)

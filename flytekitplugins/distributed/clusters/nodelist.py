@@ -1,4 +1,4 @@
-"""Slurm's compressed lists. ``scontrol``, which expands them, is often missing inside a container."""
+"""Expands Slurm's compressed node lists and task counts, since ``scontrol`` is often missing in a container."""
 
 import itertools
 import math
@@ -15,9 +15,9 @@ _REPEAT = re.compile(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?")
 
 
 def expand_hosts(nodelist: str, source: str) -> list[str]:
-    """``n[08-10],gpu`` is n08, n09, n10, gpu. Order and zero padding are kept."""
+    """Expands a Slurm node list such as ``n[08-10],gpu`` to n08, n09, n10, gpu, keeping order and zero padding."""
     malformed = ClusterError(f"{source} is not a Slurm node list such as node[01-04],gpu7: {excerpt(nodelist)}.")
-    # Brackets are checked first, since matching names around an unclosed one takes quadratic time.
+    # The node list's brackets are checked first, since parsing takes quadratic time if one is unclosed.
     if not re.fullmatch(r"(?:\[\])*", re.sub(r"[^\[\]]", "", nodelist)):
         raise malformed
     names = []
@@ -41,7 +41,7 @@ def expand_hosts(nodelist: str, source: str) -> list[str]:
     hosts = []
     for literals, brackets in names:
         choices = [[f"{n:0{width}}" for numbers, width in spans for n in numbers] for spans in brackets]
-        # In Slurm the last bracket counts fastest, then the first, the second and so on.
+        # In a Slurm name with several bracketed ranges, the last varies fastest, then the first, the second and so on.
         for picked in itertools.product(*reversed(choices[:-1]), *choices[-1:]):
             chosen = (*reversed(picked[:-1]), *picked[-1:], "")
             hosts.append("".join(literal + digits for literal, digits in zip(literals, chosen, strict=True)))
@@ -49,7 +49,7 @@ def expand_hosts(nodelist: str, source: str) -> list[str]:
 
 
 def expand_counts(counts: str, source: str) -> list[int]:
-    """``2(x3),1`` is 2, 2, 2, 1."""
+    """Expands Slurm's task counts per node, such as ``2(x3),1``, to 2, 2, 2, 1."""
     runs = []
     for run in counts.split(","):
         match = _REPEAT.fullmatch(run.strip())

@@ -1,4 +1,4 @@
-"""PBS Pro, OpenPBS and Torque: copies started by the ``mpiexec`` of HPE Cray's PALS, or by ``pbsdsh``.
+"""Detects processes that HPE Cray's ``mpiexec`` (PALS) or ``pbsdsh`` started under PBS Pro, OpenPBS or Torque.
 
 PALS:            PALS_RANKID=0 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=4 PALS_NODEID=0, and no total
 pbsdsh:          PBS_JOBID=1672.mgt1 PBS_NODENUM=1 PBS_TASKNUM=147 PBS_VNODENUM=12; only Torque sets the last
@@ -38,7 +38,10 @@ def detect(env: Env) -> Placement | None:
 
 
 def _under_pbsdsh(env: Env) -> bool:
-    """The batch script is task 1 on node 0. The task's number is compared as text, since it may be hexadecimal."""
+    """Returns whether pbsdsh started this process, as opposed to the batch script, which is task 1 on node 0.
+
+    PBS_TASKNUM is compared as text, since it may be hexadecimal.
+    """
     node, task = text(env, "PBS_NODENUM"), text(env, "PBS_TASKNUM") or "1"
     return node is not None and (node != "0" or task.lstrip("0") != "1")
 
@@ -46,7 +49,7 @@ def _under_pbsdsh(env: Env) -> bool:
 def _pals(env: Env, evidence: tuple[str, ...]) -> LaunchedCopy:
     return LaunchedCopy(
         index=number(env, "PALS_RANKID") or 0,
-        # Only some installations of PALS give the total, which they do through PMI.
+        # Only some installations of Cray's PALS give the number of processes, and they do so in PMI_SIZE.
         count=number(env, "PMI_SIZE") if text(env, "PMI_RANK") == text(env, "PALS_RANKID") else None,
         node_index=number(env, "PALS_NODEID"),
         local_index=number(env, "PALS_LOCAL_RANKID"),

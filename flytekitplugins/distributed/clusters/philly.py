@@ -1,4 +1,4 @@
-"""Philly: MPI ranks whose master is rank 0's container, on the first of that container's ports."""
+"""Detects Philly, where MPI starts the ranks and the master is the first port of rank 0's container."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""SageMaker's description of a job's hosts.
+"""Parses resourceconfig.json, in which SageMaker lists a job's hosts. For example:
 
 {"current_host": "algo-2", "hosts": ["algo-1", "algo-2"], "network_interface_name": "eth0"}
 """
@@ -18,15 +18,15 @@ MAX_BYTES = 1_000_000
 
 
 class IncompleteError(ClusterError):
-    """The file does not parse, as is the case while it is being written."""
+    """Raised when resourceconfig.json is not valid JSON, as happens while SageMaker is still writing it."""
 
 
 @dataclass(frozen=True)
 class ResourceConfig:
-    """What SageMaker's resourceconfig.json says, in any process that detects the platform."""
+    """The content of SageMaker's resourceconfig.json."""
 
     current_host: str
-    #: The hosts of this host's instance group, in the order that every host computes.
+    #: The hosts of this host's instance group, sorted so that every host gets the same order.
     hosts: tuple[str, ...]
     interface: str | None
     instance_type: str | None
@@ -116,5 +116,5 @@ def _own_group(value: Mapping[str, Any], current: str, source: str) -> Mapping[s
 
 
 def _numeric_order(name: str) -> tuple[list[str | int], str]:
-    """algo-2 comes before algo-10."""
+    """Returns a sort key that orders host names numerically, so that algo-2 comes before algo-10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name

@@ -1,4 +1,4 @@
-"""SageMaker training and processing jobs, from resourceconfig.json or from the training toolkit's variables."""
+"""Detects a SageMaker training or processing job, from resourceconfig.json or the training toolkit's variables."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from ..placement import Placement
 from . import resourceconfig, shapes
 from .variables import Env, excerpt, json_object, quoted, text
 
-#: Set by ``testing.setup_envars_for_testing()``.
+#: The variable that ``testing.setup_envars_for_testing()`` sets to mark a fake SageMaker environment.
 TESTING = "FLYTE_DISTRIBUTED_TESTING"
 _SIGNS = ("TRAINING_JOB_NAME", "SM_HOSTS", "SM_CURRENT_HOST")
 _DUMPS = ("SM_RESOURCE_CONFIG", "SM_TRAINING_ENV")
@@ -38,19 +38,19 @@ def detect_testing(env: Env) -> Placement | None:
 
 
 def from_variables(env: Env, *, tries: int = 10, delay: float = 1) -> Placement:
-    """Read ``SM_CURRENT_HOST`` and ``SM_HOSTS``, waiting for them; a ``KeyError`` names the ones that never came."""
+    """Returns the placement from ``SM_CURRENT_HOST`` and ``SM_HOSTS``. Raises ``KeyError`` if retries find none."""
     return _retried(_read_variables, env, tries=tries, delay=delay)
 
 
 def from_file(env: Env, *, tries: int = 10, delay: float = 1) -> Placement:
-    """Read resourceconfig.json, waiting while it is missing or half written."""
+    """Returns the placement from resourceconfig.json, retrying while the file is missing or half written."""
     return _retried(_read_file, env, tries=tries, delay=delay)
 
 
 def _retried(read: Callable[[Env], Placement], env: Env, *, tries: int, delay: float) -> Placement:
     from retry.api import retry_call
 
-    # The retry package takes 0 as "return None" and a negative number as "for ever".
+    # The retry package would return None for tries=0, and retry for ever for a negative number.
     if not isinstance(tries, int) or tries < 1 or delay < 0:
         raise ValueError(f"tries must be a whole number from 1 and delay at least 0, got {tries!r} and {delay!r}.")
     late = (KeyError, FileNotFoundError, resourceconfig.IncompleteError)
@@ -58,13 +58,13 @@ def _retried(read: Callable[[Env], Placement], env: Env, *, tries: int, delay: f
 
 
 def _paths(env: Env) -> tuple[Path, Path]:
-    """A training job's file, and a processing job's."""
+    """Returns the paths of resourceconfig.json in a training job and in a processing job."""
     base = Path(text(env, "SAGEMAKER_BASE_DIR") or "/opt/ml")
     return base / "input/config/resourceconfig.json", base / "config/resourceconfig.json"
 
 
 def _read_any(env: Env) -> Placement:
-    # The file comes first: MPI launchers copy the first host's variables to every host.
+    # resourceconfig.json is preferred to the variables, since MPI launchers copy the first host's to every host.
     try:
         return _read_file(env)
     except FileNotFoundError as no_file:
@@ -107,11 +107,11 @@ def _read_variables(env: Env) -> Placement:
 
 
 def _dump(env: Env) -> tuple[str, dict[str, object]] | None:
-    """The toolkit's copy of the resource config, and the variable that holds it."""
+    """Returns the name and the content of the variable in which SageMaker's toolkit repeats the resource config."""
     if value := json_object(env, "SM_RESOURCE_CONFIG"):
         return "SM_RESOURCE_CONFIG", value
     if value := json_object(env, "SM_TRAINING_ENV"):
-        # Here the top-level instance_groups is only a list of names.
+        # In SM_TRAINING_ENV, the top-level instance_groups is only a list of names, so it is not used.
         nested = value.get("resource_config")
         return "SM_TRAINING_ENV", nested if isinstance(nested, dict) else {**value, "instance_groups": None}
     return None
@@ -128,14 +128,15 @@ def _placement(config: resourceconfig.ResourceConfig, env: Env, evidence: tuple[
 
 
 def under_mpi(ranks: Placement, site: Placement, env: Env) -> Placement:
-    """Give MPI ranks the hosts of the SageMaker job that they run in."""
+    """Returns an MPI rank's placement, extended with the hosts of the SageMaker job that it runs in."""
     hosts = site.hosts
     if any(map(os.path.exists, _paths(env))) or ranks.nnodes == 1:
         current = site.current_host
     elif ranks.current_host in hosts:
         current = ranks.current_host
     else:
-        # SM_CURRENT_HOST may be the launcher's; AWS's drivers fill the hosts in order.
+        # SM_CURRENT_HOST may have been copied from mpirun's host. AWS's launchers fill the hosts with ranks in order,
+        # so the host follows from the rank.
         current = hosts[(ranks.rank or 0) * len(hosts) // (ranks.world_size or 1)]
     if ranks.nnodes == 1:
         hosts = (current,)
@@ -148,5 +149,5 @@ def under_mpi(ranks: Placement, site: Placement, env: Env) -> Placement:
         network_interface_name=site.network_interface_name,
         instance_type=site.instance_type,
     )
-    # mpirun need not put rank 0 on the first host, so the broadcast still has the last word.
+    # mpirun need not put rank 0 on the first host, so the MPI broadcast may still replace this master address.
     return shapes.with_master(found, env, current if ranks.rank == 0 else hosts[0], job_id=site.job_id)

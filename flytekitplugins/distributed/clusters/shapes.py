@@ -1,4 +1,4 @@
-"""The three shapes of a ``Placement``, with the rules that every platform shares."""
+"""Builds a ``Placement`` for each of the three roles (local, host and rank), by rules that all platforms share."""
 
 import socket
 import zlib
@@ -8,12 +8,12 @@ from dataclasses import replace
 from ..placement import DEFAULT_PORT, LOOPBACK, Placement
 from .variables import Env, port, quoted, text
 
-#: Below Kubernetes' node ports and the ephemeral ports, which outgoing connections take at random.
+#: The range from which a job's master port is picked. It lies below Kubernetes' node ports and the ephemeral ports.
 JOB_PORTS = range(15000, 29000)
 
 
 def local(*evidence: str) -> Placement:
-    """One rank on this machine."""
+    """Returns the placement of a process that runs alone, outside any cluster."""
     return Placement(
         platform="local",
         role="local",
@@ -38,7 +38,7 @@ def host(
     hosts: Sequence[str] = (),
     evidence: tuple[str, ...],
 ) -> Placement:
-    """One process per host."""
+    """Returns the placement of a process that is the only one on its host, and starts that host's ranks."""
     return Placement(
         platform=platform,
         role="host",
@@ -62,7 +62,10 @@ def rank(
     current_host: str | None = None,
     evidence: tuple[str, ...],
 ) -> Placement:
-    """A process that is already a rank. ``world`` and ``on_host`` are (index, count)."""
+    """Returns the placement of a process that a launcher started as a rank.
+
+    ``world`` is (rank, world size), and ``on_host`` is (local rank, local world size) if known.
+    """
     name = current_host or socket.gethostname()
     if world[1] == 1:
         on_host = world
@@ -90,7 +93,7 @@ def with_master(
     *,
     job_id: str | None = None,
 ) -> Placement:
-    """Set the rendezvous. ``MASTER_ADDR`` and ``MASTER_PORT`` win over what the platform says."""
+    """Returns the placement with its master address and port. ``MASTER_ADDR`` and ``MASTER_PORT`` take precedence."""
     job_id = job_id or placement.job_id
     given_port = port(env, "MASTER_PORT") or given_port
     derived = JOB_PORTS[zlib.crc32(job_id.encode(errors="replace")) % len(JOB_PORTS)] if job_id else DEFAULT_PORT
@@ -105,5 +108,5 @@ def with_master(
 
 
 def on_platform(ranks: Placement, platform: str, *evidence: str) -> Placement:
-    """Name the platform on which a launcher started these ranks."""
+    """Returns a rank's placement, labelled with the platform on which its launcher ran."""
     return replace(ranks, platform=platform, evidence=ranks.evidence + evidence)

@@ -1,4 +1,4 @@
-r"""SkyPilot, which runs a task's ``run`` commands once on each node.
+r"""Detects SkyPilot, which runs a task's ``run`` commands once on each node.
 
 SKYPILOT_NODE_RANK=1 SKYPILOT_NODE_IPS="192.0.2.4\n192.0.2.5" SKYPILOT_TASK_ID=sky-2023-07-06-21-18-31-563597_myclus_1
 """
@@ -15,7 +15,7 @@ def detect(env: Env) -> Placement | None:
     listed = text(env, _ADDRESSES)
     if not (listed and text(env, _RANK)):
         return None
-    # A shell turns the line breaks into spaces when the variable is passed on without quotes.
+    # A shell turns the line breaks of SKYPILOT_NODE_IPS into spaces when the variable is passed on without quotes.
     hosts = [endpoint(address, _ADDRESSES)[0] for address in listed.split()]
     evidence = quoted(env, _RANK, _ADDRESSES, _COUNT)
     node_rank = number(env, _RANK) or 0

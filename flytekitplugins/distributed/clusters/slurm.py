@@ -1,4 +1,7 @@
-"""A step started by ``srun``. A batch script or an interactive shell has many of the same variables, but no peers."""
+"""Detects a Slurm step started by ``srun``.
+
+A batch script or an interactive shell has many of the same variables, but is no step with peers.
+"""
 
 import re
 from contextlib import suppress
@@ -11,10 +14,10 @@ from . import shapes
 from .nodelist import expand_counts, expand_hosts
 from .variables import Env, number, position, quoted, text
 
-#: Slurm numbers the batch, extern and interactive steps above this.
+#: The highest id of an ordinary Slurm step. The batch, extern and interactive steps have higher ids.
 _LAST_ORDINARY_STEP = 4294967280
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"}
-#: What enroot's hook sets in a container whose image has PYTORCH_VERSION, and the variable that it copies.
+#: The variables that enroot's hook sets in an image with PYTORCH_VERSION, each with the Slurm variable it copies.
 _HOOK_COPIES = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_NTASKS"}
 
 
@@ -44,7 +47,7 @@ def detect(env: Env) -> Placement | None:
         *("SLURM_LOCALID", "SLURMD_NODENAME", "SLURM_HOSTFILE"),
     )
     if world[1] == len(hosts):
-        # The task's number is the host's, even where the order of the others cannot be told.
+        # With one task per node, the Slurm task's number is the host's index, even if the node order is unknown.
         known = hosts if ordered and name in (None, hosts[world[0]]) else []
         found = shapes.host("slurm", node_rank=world[0], nnodes=len(hosts), hosts=known, evidence=evidence)
         found = replace(found, current_host=name or found.current_host)
@@ -64,7 +67,7 @@ def detect(env: Env) -> Placement | None:
 
 
 def without_hook_in_shell(env: Env) -> Env:
-    """Drop the rank that enroot's PyTorch hook gives to ``srun --pty bash``, since that shell has no peers."""
+    """Returns ``env`` without the rank that enroot's PyTorch hook gives ``srun --pty bash``, which has no peers."""
     copied = all(text(env, name) and text(env, name) == text(env, source) for name, source in _HOOK_COPIES.items())
     if copied and text(env, "PYTORCH_VERSION") and not text(env, "TORCHELASTIC_RUN_ID") and _in_pty_shell(env):
         return {name: value for name, value in env.items() if name not in _HOOK_COPIES}
@@ -83,7 +86,7 @@ def _tasks_per_node(env: Env, nnodes: int) -> list[int]:
 
 
 def _world(env: Env, counts: list[int]) -> tuple[int, int] | None:
-    # SLURM_NTASKS comes last because it may be the allocation's.
+    # SLURM_NTASKS is the last resort, because it may count the tasks of the whole allocation and not of this step.
     if counts and not text(env, "SLURM_STEP_NUM_TASKS"):
         env = {**env, "SLURM_STEP_NUM_TASKS": str(sum(counts))}
     return position(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS") or position(env, "SLURM_PROCID", "SLURM_NTASKS")
@@ -97,7 +100,10 @@ def _node_name(env: Env, hosts: list[str]) -> str | None:
 
 
 def _in_rank_order(env: Env, hosts: list[str]) -> list[str] | None:
-    """The nodes by their first task, if that can be told. The node list is sorted, whatever a host file asks for."""
+    """Returns the Slurm step's nodes in the order of their first tasks, or ``None`` if that order is unknown.
+
+    Slurm sorts its node list, whatever order a host file asks for.
+    """
     path = text(env, "SLURM_HOSTFILE")
     distribution = text(env, "SLURM_DISTRIBUTION") or ("arbitrary" if path else "block")
     if len(hosts) == 1 or not distribution.startswith("arbitrary"):
@@ -105,7 +111,7 @@ def _in_rank_order(env: Env, hosts: list[str]) -> list[str] | None:
     requested = text(env, "SLURM_ARBITRARY_NODELIST")
     if path and not requested:
         with suppress(OSError):
-            # A line may end in a comment, and "name*4" stands for four tasks.
+            # A line of a Slurm host file may end in a comment, and "name*4" stands for four tasks.
             requested = re.sub(
                 r"#.*|\*[0-9]+", "", Path(path).read_text(encoding="utf-8-sig", errors="replace")
             ).strip()
@@ -115,9 +121,9 @@ def _in_rank_order(env: Env, hosts: list[str]) -> list[str] | None:
 
 
 def _in_pty_shell(env: Env) -> bool:
-    """Whether this was typed into ``srun --pty bash``, whose other tasks have exited.
+    """Returns whether this command was typed into ``srun --pty bash``, whose other tasks have exited.
 
-    The variable alone does not tell, because a real step started from such a shell inherits it.
+    SLURM_PTY_PORT alone is not enough, because a real step started from such a shell inherits it.
     """
     if not text(env, "SLURM_PTY_PORT") or number(env, "SLURM_PROCID"):
         return False

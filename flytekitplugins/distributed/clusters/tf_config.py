@@ -1,4 +1,4 @@
-"""``TF_CONFIG``, as a TFJob sets it: each entry is a process that has already been started.
+"""Detects a TFJob from ``TF_CONFIG``, in which each entry is a process that has already been started.
 
 {"cluster": {"chief": ["a:2222"], "worker": ["b:2222"]}, "task": {"type": "worker", "index": 0}}
 """
@@ -14,17 +14,17 @@ from .variables import Env, endpoint, excerpt, json_object, quoted
 
 @dataclass(frozen=True)
 class Spec:
-    """What ``TF_CONFIG`` says, in any process that detects the platform."""
+    """The cluster and this process's task, as ``TF_CONFIG`` describes them."""
 
-    #: (host, port) of each process that trains, in rank order.
+    #: The host and port of each process that trains, in rank order.
     members: list[tuple[str, int | None]]
-    #: This process among them; ``None`` for a parameter server or an evaluator.
+    #: This process's rank, or ``None`` for a parameter server or an evaluator.
     index: int | None
     task_type: str
 
 
 def read_spec(env: Env, name: str, training_types: Sequence[str]) -> Spec | None:
-    """Read a variable in the format of ``TF_CONFIG``, or ``None`` if it describes no cluster."""
+    """Parses a variable in the format of ``TF_CONFIG``. Returns ``None`` if it describes no cluster."""
     value = json_object(env, name)
     cluster, task = value.get("cluster"), value.get("task")
     if not cluster and "sparseCluster" not in value:
@@ -48,7 +48,10 @@ def read_spec(env: Env, name: str, training_types: Sequence[str]) -> Spec | None
 
 
 def _in_order(group: object) -> list[object] | None:
-    """A group's addresses. TensorFlow takes a list, or an object whose keys are the indexes: {"0": "a:2222"}."""
+    """Returns the addresses of one task type in ``TF_CONFIG`` in index order, or ``None`` if they are malformed.
+
+    TensorFlow accepts a list, or an object keyed by index, such as ``{"0": "a:2222"}``.
+    """
     if not group:
         return []
     if isinstance(group, dict):

@@ -1,4 +1,4 @@
-"""torchrun, and launchers that set only torch's ``env://`` variables."""
+"""Detects torchrun, and launchers that set only torch's ``env://`` variables."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ def detect(env: Env) -> Placement | None:
         )
     return replace(
         found,
-        # "none" is torchrun's default, shared by every job.
+        # The run id "none" is torchrun's default, so it does not identify a job.
         job_id=None if run_id == "none" else run_id,
         restart_count=number(env, "TORCHELASTIC_RESTART_COUNT") or 0,
         evidence=quoted(env, "TORCHELASTIC_RUN_ID") + found.evidence,
@@ -28,7 +28,10 @@ def detect(env: Env) -> Placement | None:
 
 
 def detect_plain(env: Env) -> Placement | None:
-    """DeepSpeed's launcher, Azure ML's PyTorch jobs, a shell loop. Without ``LOCAL_RANK``, ``RANK`` counts hosts."""
+    """Detects a rank from torch's ``env://`` variables, as DeepSpeed's launcher, Azure ML or a shell loop set them.
+
+    ``LOCAL_RANK`` is required, since without it ``RANK`` is taken to number hosts.
+    """
     return _read(env, "env") if text(env, "LOCAL_RANK") and text(env, "MASTER_ADDR") else None
 
 

@@ -1,4 +1,4 @@
-"""Read one variable. An empty one counts as unset, and a bad one is named with its value."""
+"""Reads and validates environment variables. An empty variable counts as unset, and errors quote the bad value."""
 
 import json
 import re
@@ -11,12 +11,12 @@ Env = Mapping[str, str]
 
 
 def text(env: Env, *names: str) -> str | None:
-    """The value of the first of ``names`` that is set."""
+    """Returns the stripped value of the first variable in ``names`` that is set, or ``None``."""
     return next((value for name in names if (value := env.get(name, "").strip())), None)
 
 
 def number(env: Env, *names: str) -> int | None:
-    """The first of ``names`` that is set, as a whole number."""
+    """Returns the first variable in ``names`` that is set, as a whole number, or ``None``."""
     for name in names:
         if value := text(env, name):
             if not re.fullmatch(r"[0-9]{1,18}", value):
@@ -26,7 +26,7 @@ def number(env: Env, *names: str) -> int | None:
 
 
 def position(env: Env, index_name: str, count_name: str) -> tuple[int, int] | None:
-    """An index and the count that it lies below, when both are set."""
+    """Returns (index, count) from two variables such as RANK and WORLD_SIZE, or ``None`` unless both are set."""
     if not (text(env, index_name) and text(env, count_name)):
         return None
     index, count = number(env, index_name) or 0, number(env, count_name) or 0
@@ -39,7 +39,7 @@ def position(env: Env, index_name: str, count_name: str) -> tuple[int, int] | No
 
 
 def json_object(env: Env, name: str) -> dict[str, Any]:
-    """A variable that holds a JSON object; empty when it is unset."""
+    """Returns the JSON object in a variable, or an empty dict if the variable is unset."""
     raw = text(env, name) or "{}"
     try:
         value = json.loads(raw)
@@ -60,7 +60,7 @@ def port(env: Env, *names: str) -> int | None:
 
 
 def endpoint(value: object, source: str) -> tuple[str, int | None]:
-    """Split ``host``, ``host:port`` or ``[IPv6]:port``."""
+    """Splits ``host``, ``host:port`` or ``[IPv6]:port`` into the host and the port, which may be ``None``."""
     pattern = r"(?:\[([^\s\[\]]+)\]|([^\s:\[\]]+))(?::([0-9]{1,5}))?"
     match = re.fullmatch(pattern, value.strip()) if isinstance(value, str) else None
     if not match or (match[3] and not 0 < int(match[3]) < 65536):
@@ -69,7 +69,7 @@ def endpoint(value: object, source: str) -> tuple[str, int | None]:
 
 
 def quoted(env: Env, *names: str) -> tuple[str, ...]:
-    """Evidence lines for those of ``names`` that are set."""
+    """Returns ``NAME=value`` for each of the variables that is set, to show the user what detection went by."""
     return tuple(f"{name}={_shorten(' '.join(value.split()))}" for name in names if (value := text(env, name)))
 
 

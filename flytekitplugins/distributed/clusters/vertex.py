@@ -1,4 +1,4 @@
-"""Vertex AI custom jobs.
+"""Detects a Vertex AI custom job from ``CLUSTER_SPEC``.
 
 CLUSTER_SPEC={"cluster": {"workerpool0": ["a:2222"], "workerpool1": ["b:2222"]}, "task": {"type": "workerpool1", ...}}
 """

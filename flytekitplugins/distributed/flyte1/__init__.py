@@ -1,1 +1,1 @@
-"""The Flyte task: its state on the way into a rank, and results and errors on the way back."""
+"""The adapter for flytekit (Flyte 1). It passes a task's context and inputs to the ranks, and returns the result."""

@@ -45,7 +45,7 @@ def storage_of(ctx: FlyteContext) -> Storage:
 
 
 def reseed_paths() -> None:
-    """A fork copies the generator of flytekit's random paths, so forked ranks or callers would share their files."""
+    """Reseeds flytekit's generator of random paths, since forked processes would otherwise pick the same paths."""
     flytekit_random.seed()
 
 
@@ -59,10 +59,10 @@ def with_params(params: ExecutionParameters, ctx: FlyteContext) -> Iterator[Flyt
 
 @contextmanager
 def with_context(context: DistributedTrainingContext) -> Iterator[FlyteContext]:
-    """Make ``context`` what ``current_context().distributed_training_context`` gives."""
+    """Makes ``current_context().distributed_training_context`` return ``context`` within the block."""
     ctx = FlyteContextManager.current_context()
     builder = params_of(ctx).builder()
-    # The builder shares its dictionary with the parameters that later tasks will get.
+    # The attributes are copied, since the builder shares its dictionary with the parameters of later tasks.
     builder.attrs = {**builder.attrs, DISTRIBUTED_TRAINING_CONTEXT_KEY: context}
     with with_params(builder.build(), ctx) as entered:
         yield entered
@@ -70,7 +70,7 @@ def with_context(context: DistributedTrainingContext) -> Iterator[FlyteContext]:
 
 @dataclass(frozen=True)
 class FlyteState:
-    """What a rank needs of its task process's Flyte context. It is pickled there and entered in the rank."""
+    """The picklable part of flytekit's context, which the task process sends to each rank to rebuild it there."""
 
     mode: ExecutionState.Mode | None
     execution_id: Any
@@ -92,7 +92,7 @@ class FlyteState:
             execution_id=params.execution_id,
             task_id=params.task_id,
             execution_date=params.execution_date,
-            # Absolute, since a rank may change its directory.
+            # The prefix is made absolute, since a rank may change its working directory.
             raw_output_prefix=prefix if "://" in prefix else os.path.join(os.getcwd(), prefix),
             output_metadata_prefix=params.output_metadata_prefix,
             enable_deck=params.enable_deck,
@@ -104,7 +104,7 @@ class FlyteState:
 
     @contextmanager
     def entered(self, host_folder: Path) -> Iterator[tuple[FlyteContext, SharedInputs]]:
-        """Yields the rank's context, and the file access with which to convert its inputs."""
+        """Enters a flytekit context for this rank. Yields it, and the file access for downloading the inputs."""
         reseed_paths()
         working_directory = host_folder / "work"
         working_directory.mkdir(parents=True, exist_ok=True)
@@ -146,9 +146,27 @@ class FlyteState:
 
 
 def with_distributed_context(function: F) -> F:
-    """Under any ``@task``: provide the context, as in a ``Distributed`` task, and launch nothing.
+    """Gives an ordinary Flyte task the distributed context, without launching any ranks.
 
-    For tasks that ``Elastic``, ``MPIJob``, ``TfJob`` or a scheduler already starts.
+    Use it for tasks whose processes ``Elastic``, ``MPIJob``, ``TfJob`` or a scheduler already starts. The context
+    describes the detected cluster, and is available from ``get_context()`` and as
+    ``current_context().distributed_training_context``. If the process is a rank, any of ``RANK``, ``WORLD_SIZE``,
+    ``LOCAL_RANK``, ``MASTER_ADDR`` and ``MASTER_PORT`` that is unset and can be detected is set during the call.
+
+    Args:
+        function: The task's function, which may be ``async``. Put this decorator below ``@task``.
+
+    Raises:
+        TypeError: The decorator is above ``@task``.
+        ClusterError: When the task is called, the cluster's variables are invalid or contradict each other.
+
+    Example::
+
+        @task
+        @with_distributed_context
+        def where() -> str:
+            ctx = get_context()
+            return f"rank {ctx.rank} of {ctx.world_size} on {ctx.platform}"
     """
     if isinstance(function, Task):
         raise TypeError(f"@with_distributed_context is above @task on {function.name}. Put it below, next to the def.")
@@ -169,7 +187,7 @@ def with_distributed_context(function: F) -> F:
 @contextmanager
 def _detected() -> Iterator[None]:
     if params_of(FlyteContextManager.current_context()).has_attr(DISTRIBUTED_TRAINING_CONTEXT_KEY):
-        yield  # In a rank of a Distributed task, whose context can do more.
+        yield  # A rank of a Distributed task keeps its own context, which has more features.
         return
     placement, exported = clusters.detect(), {}
     if placement.role == "rank" and placement.rank is not None:

@@ -1,10 +1,8 @@
-"""A rank's input and output files.
+"""Shares downloaded inputs among a host's ranks, and keeps a rank's output files valid after it exits.
 
-The ranks of a host download each input once and share it.
-
-A local run does not upload a returned file, and only notes its path. A plain task's path stays valid, because its
-caller is the same process. A rank may change its working directory, and removes its temporary files as it exits, so its
-outputs get absolute paths and are kept beyond its exit.
+A local run does not upload a returned file, but only records its path. A rank may change its working directory, and
+removes its temporary files as it exits. Its output paths are therefore made absolute, and temporary files are
+hard-linked so that they can be restored.
 """
 
 import asyncio
@@ -27,7 +25,7 @@ _SPARES = "spares"
 
 
 def fetch_once(target: Path, download: Callable[[Path], object]) -> Path:
-    """Have one process call ``download`` while the others wait. ``target`` appears whole or not at all."""
+    """Creates ``target`` atomically with ``download``, which one process calls while the others wait."""
     if target.exists():
         return target
     with locked(target):
@@ -42,9 +40,9 @@ def fetch_once(target: Path, download: Callable[[Path], object]) -> Path:
 
 
 class SharedInputs(FileAccessProvider):
-    """A rank's file access. It downloads each remote input once per host, and hard-links it to its local path.
+    """A flytekit file access that downloads each remote input once per host, and hard-links it to its local path.
 
-    A download is an input's if it goes under ``inputs``. Any other is left alone, since the remote file may change.
+    Only downloads into the ``inputs`` folder are shared. Others are not cached, since the remote file may change.
     """
 
     def __init__(self, *, inputs: Path, cache: Path, **settings: Any) -> None:
@@ -56,7 +54,7 @@ class SharedInputs(FileAccessProvider):
         seen: Counter[str] = Counter()
 
         def place(uri: str) -> Path:
-            seen[uri] += 1  # Two inputs with one URI still have a path each, as in a plain task.
+            seen[uri] += 1  # Two inputs with the same URI get separate local paths, as in a plain task.
             return self._inputs / hashlib.sha256(f"{seen[uri]}:{uri}".encode()).hexdigest()[:32]
 
         return private_api.placing_inputs(place)
@@ -94,11 +92,11 @@ class SharedInputs(FileAccessProvider):
 
 
 def link(source: str, target: str) -> None:
-    """A hard link where the file system has them, and otherwise a copy."""
+    """Hard-links ``source`` to ``target``, or copies it if the file system cannot link."""
     try:
         os.link(source, target)
     except FileExistsError:
-        pass  # Another rank or a DataLoader worker was first.
+        pass  # Another rank or a DataLoader worker has already linked the file.
     except OSError:
         if not os.path.exists(target):
             shutil.copyfile(source, target)
@@ -107,7 +105,10 @@ def link(source: str, target: str) -> None:
 def outliving_the_rank(
     host_folder: Path, first_directory: str, access: FileAccessProvider
 ) -> AbstractContextManager[None]:
-    """For converting outputs in a rank. It makes paths absolute where needed, and hard-links the temporary ones."""
+    """Returns a context manager in which converted output files stay valid after the rank exits.
+
+    It makes relative paths absolute if the rank has changed directory, and keeps hard links to temporary files.
+    """
     lasting = (host_folder.parent, Path(access.raw_output_prefix))
 
     def secure(uri: str) -> str:
@@ -123,9 +124,9 @@ def outliving_the_rank(
 
 
 def restore_vanished(host_folder: Path) -> None:
-    """For the task process, once the ranks have exited. It puts back the outputs that went with them."""
+    """Restores, from their hard links, the temporary output files that the ranks deleted when they exited."""
     spares = [each for each in (host_folder / _SPARES).glob("*") if (each / "path").is_symlink()]
-    # A directory comes before a file inside it.
+    # Sorting by path restores a directory before any file inside it.
     for path, spare in sorted(((each / "path").readlink(), each) for each in spares):
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)

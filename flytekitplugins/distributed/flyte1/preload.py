@@ -1,4 +1,4 @@
-"""What the fork server imports last: all that a rank would otherwise load between its start and the user's code."""
+"""Preloads flytekit and its type transformers in the fork server, so that each forked rank need not import them."""
 
 from flytekit.core.type_engine import TypeEngine
 

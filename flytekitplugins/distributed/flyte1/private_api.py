@@ -1,4 +1,4 @@
-"""Every use of a name that flytekit keeps private, and every patch of it. A test fails when one of them changes."""
+"""Holds every use and patch of flytekit's private names. A test fails when flytekit changes one of those names."""
 
 import copy
 import functools
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 def to_literals(task: PythonFunctionTask[Any], value: Any, ctx: FlyteContext) -> tuple[LiteralMap, dict[str, Any]]:
-    """A function's return value as literals, with artifact cards and partitions, and as values by output name."""
+    """Converts a task's return value to literals, with artifact metadata. Also returns the values by output name."""
     converted: tuple[LiteralMap, dict[str, Any]] = run_sync(task._output_to_literal_map, value, ctx)
     return converted
 
@@ -55,7 +55,8 @@ def placing_inputs(folder_for: Callable[[str], Path]) -> Iterator[None]:
             path /= os.path.basename(downloader.local_path) if os.path.basename(value.remote_source) else "file"
             value._local_path = str(path)
         downloader.local_path = str(path)
-        if value.path != value.remote_source:  # It is the URI for an input that is declared as os.PathLike.
+        # For an input declared as os.PathLike, the path is the URI and must stay so.
+        if value.path != value.remote_source:
             value.path = str(path)
 
     with _after_file_conversions("async_to_python_value", place):
@@ -75,7 +76,10 @@ def rewriting_output_uris(rewrite: Callable[[str], str]) -> Iterator[None]:
 
 @contextmanager
 def _after_file_conversions(method: str, then: Callable[[Any], None]) -> Iterator[None]:
-    """Patches the two transformers, which are the only place that sees files inside dataclasses and models too."""
+    """Within the block, calls ``then`` with the result of each conversion of a ``FlyteFile`` or ``FlyteDirectory``.
+
+    The two type transformers are patched, because only they also see files nested in dataclasses and pydantic models.
+    """
 
     def followed(convert: Any) -> Any:
         async def convert_and_then(*args: Any, **kwargs: Any) -> Any:
@@ -94,9 +98,9 @@ def _after_file_conversions(method: str, then: Callable[[Any], None]) -> Iterato
 
 @functools.cache
 def adjust_overriding_templates(kind: type[T], adjust: Callable[[T, PodTemplate], PodTemplate]) -> None:
-    """Has ``with_overrides(pod_template=...)`` pass the template through ``adjust``, for tasks of that kind alone.
+    """Makes ``with_overrides(pod_template=...)`` pass the template through ``adjust`` for tasks of class ``kind``.
 
-    flytekit keeps the override on the workflow's node and never shows it to the task, so this patches the node's class.
+    flytekit keeps the override on the workflow's node and never passes it to the task, so this patches ``Node``.
     """
     with_overrides = Node.with_overrides
 
@@ -111,7 +115,7 @@ def adjust_overriding_templates(kind: type[T], adjust: Callable[[T, PodTemplate]
 
 @functools.cache
 def inspect_map_tasks(kind: type[T], inspect: Callable[[T, Any], None]) -> None:
-    """Calls ``inspect(task, mapper)`` whenever ``map_task`` wraps a task of that kind. flytekit has no hook for it."""
+    """Patches ``map_task`` to call ``inspect(task, mapper)`` whenever it wraps a task of class ``kind``."""
 
     def followed(construct: Any) -> Any:
         @functools.wraps(construct)
@@ -129,12 +133,13 @@ def inspect_map_tasks(kind: type[T], inspect: Callable[[T, Any], None]) -> None:
 
 @functools.cache
 def guard_local_cache() -> None:
-    """From now on, a local call reads and fills the cache only if the distributed tasks in it run as declared."""
+    """Patches flytekit so that a local call skips the cache unless its distributed tasks run as declared."""
     local_execute = Task.local_execute
 
     @functools.wraps(local_execute)
     def noted(task: Task, ctx: FlyteContext, /, **kwargs: Any) -> Any:
-        with local_cache.calling(getattr(getattr(task, "_run_task", task), "task_config", None)):  # map_task wraps one.
+        # A map task keeps the task that it wraps in _run_task.
+        with local_cache.calling(getattr(getattr(task, "_run_task", task), "task_config", None)):
             return local_execute(task, ctx, **kwargs)
 
     def guarded(use: Callable[..., Any]) -> Any:
@@ -157,26 +162,26 @@ def redirecting_deck_publish(publish: Callable[[], None]) -> Iterator[None]:
 
 
 def wrap_local_execute(mapper: Any, wrapper: Callable[..., Any]) -> None:
-    """Has a local call of this map task go through ``wrapper(local_execute, ctx, **inputs)``."""
+    """Routes local calls of the map task through ``wrapper(local_execute, ctx, **inputs)``."""
     mapper.local_execute = functools.partial(wrapper, mapper.local_execute)
 
 
 def check_config_overrides(result: Any, check: Callable[[object], None]) -> None:
-    """Has ``result.with_overrides(task_config=...)`` call ``check``. On a local result flytekit ignores that call."""
+    """Makes ``with_overrides(task_config=...)`` on a local result call ``check``. flytekit would ignore the call."""
 
     def with_overrides(*args: object, task_config: object = None, **kwargs: object) -> Any:
         if task_config is not None:
             check(task_config)
         return result
 
-    # Several outputs are a tuple, which passes the call on to its first.
+    # With several outputs the result is a tuple, which forwards with_overrides() to its first element.
     first = result[0] if isinstance(result, tuple) else result
     if isinstance(first, Promise | VoidPromise):
         vars(first)["with_overrides"] = with_overrides
 
 
 def copy_of(task: PythonFunctionTask[Any], name: str, config: object) -> Any:
-    """A task of another name and config. Its container still loads the original, by its function's name."""
+    """Returns a copy of the task with another name and config. The copy's container still loads the original task."""
     variant = copy.copy(task)
     vars(variant).update(_name=name, _task_config=config, _metadata=copy.copy(task.metadata))
     FlyteEntities.entities.append(variant)
@@ -184,12 +189,15 @@ def copy_of(task: PythonFunctionTask[Any], name: str, config: object) -> Any:
 
 
 def extend_name(mapper: Any, suffix: str) -> None:
-    """A map task is named after its function alone, so that those of two variants would replace each other."""
+    """Appends ``suffix`` to a map task's name.
+
+    flytekit names a map task after its function alone, so map tasks of two ``with_config()`` variants would collide.
+    """
     mapper._name += suffix
 
 
 def checkpoint_paths(params: ExecutionParameters) -> tuple[str, str | None] | None:
-    """Where this attempt's checkpoints go, and where the previous attempt's went."""
+    """Returns flytekit's checkpoint paths for this attempt and for the previous one, if it has any."""
     checkpoint = params._checkpoint
     if not isinstance(checkpoint, SyncCheckpoint):
         return None
@@ -201,7 +209,7 @@ def execution_metadata(file_access: FileAccessProvider) -> dict[str, str] | None
 
 
 def output_prefix(params: ExecutionParameters) -> str:
-    """Where pyflyte-execute writes this task's outputs or error."""
+    """Returns the prefix under which ``pyflyte-execute`` writes this task's outputs or error."""
     prefix = params.output_metadata_prefix.rstrip("/")
     if "flytekit.core.legacy_map_task.MapTaskResolver" not in sys.argv:
         return prefix

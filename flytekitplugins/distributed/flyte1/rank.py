@@ -1,4 +1,4 @@
-"""What a rank does for a Flyte task: convert the inputs, call the function, and convert the value that is used."""
+"""Runs a flytekit task in a rank: converts the inputs, calls the function, and converts the chosen return value."""
 
 import base64
 import os
@@ -45,9 +45,9 @@ def unpack(text: str) -> LiteralMap:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskWork:
-    """One call of a task, which the task process makes and each rank runs.
+    """The picklable callable that each rank runs for one call of a flytekit task.
 
-    It returns ``{"outputs": packed literals}`` on one rank, with ``None`` for outputs that it asked to ignore.
+    On the output rank it returns ``{"outputs": PACKED_LITERALS}``, or ``{"outputs": None}`` after ``IgnoreOutputs``.
     """
 
     reference: Reference
@@ -78,11 +78,14 @@ class TaskWork:
                 return {"outputs": pack(literals)}
 
     def _with_common_storage(self, task: Task, worker: Worker) -> "TaskWork":
-        """Every copy takes rank 0's storage, which without an option is a temporary folder of its own."""
+        """Returns this work with rank 0's raw data prefix, so that all copies of a local run share one location.
+
+        By default, each copy of ``pyflyte run`` would use a temporary folder of its own.
+        """
         prefix = self.state.raw_output_prefix
         if worker.place.rank == 0 and not FileAccessProvider.is_remote(prefix):
             os.makedirs(prefix, exist_ok=True)
-            prefix = tempfile.mkdtemp(dir=prefix)  # A host that sees this new name shares the file system.
+            prefix = tempfile.mkdtemp(dir=prefix)  # A host that can see this new folder shares rank 0's file system.
         prefix = worker.client.broadcast("started", prefix)
         reached = FileAccessProvider.is_remote(prefix) or os.path.isdir(prefix)
         files = [name for name, kind in kinds_of(task).items() if kind.is_file_backed]
@@ -101,7 +104,7 @@ class TaskWork:
 
     @contextmanager
     def _for_outputs(self, ctx: FlyteContext, worker: Worker, first_directory: str) -> Iterator[FlyteContext]:
-        # A local run leaves files where they are, and there the other hosts cannot read them.
+        # A local run does not upload output files, so with several hosts remote mode is used to force the upload.
         mode = (
             ExecutionState.Mode.TASK_EXECUTION
             if self.settings.has_copies and len(worker.place.hosts) > 1
@@ -127,7 +130,7 @@ class TaskWork:
         def send() -> None:
             worker.client.send_tabs({deck.name: deck.html for deck in params.decks if deck.html})
 
-        # The task process is the one writer of deck.html.
+        # Ranks send their decks to the task process, which is the only writer of deck.html.
         with private_api.redirecting_deck_publish(send):
             try:
                 yield
@@ -137,7 +140,7 @@ class TaskWork:
 
 @contextmanager
 def _failing_retryably(mode: ExecutionState.Mode | None) -> Iterator[None]:
-    """A registered task whose inputs or outputs could not be transferred is worth another attempt."""
+    """Makes a transient failure to transfer a registered task's inputs or outputs a retryable error."""
     try:
         yield
     except (FlyteDownloadDataException, FlyteUploadDataException, OSError) as error:

@@ -1,4 +1,4 @@
-"""``FLYTE_DISTRIBUTED_SUBMIT=1``: a local run that hands its distributed task to SageMaker and follows the job."""
+"""Submits a local run's distributed task to SageMaker and follows the job, for ``FLYTE_DISTRIBUTED_SUBMIT=1``."""
 
 import tempfile
 from collections import OrderedDict
@@ -60,7 +60,7 @@ def submit(task: PythonFunctionTask[Distributed], ctx: FlyteContext, inputs: Lit
 
 
 def _template(task: PythonFunctionTask[Distributed], ctx: FlyteContext, folder: str) -> TaskTemplate:
-    """The task as it would be registered. ``pyflyte run`` has uploaded its code; a call from Python has not."""
+    """Returns the task's template as registration would make it, uploading the code unless ``pyflyte run`` has."""
     settings = ctx.serialization_settings or SerializationSettings(ImageConfig.auto_default_image())
     if not settings.should_fast_serialize():
         _, module, _, file = extract_task_module(task)
@@ -84,7 +84,7 @@ def _template(task: PythonFunctionTask[Distributed], ctx: FlyteContext, folder: 
 
 
 def _uploaded(task: PythonFunctionTask[Distributed], ctx: FlyteContext, inputs: LiteralMap) -> LiteralMap:
-    """A local run's literals point at local files. Converting them as a remote task would uploads those."""
+    """Uploads the local files among a task's inputs, and returns literals that point at the uploaded copies."""
     types = task.python_interface.inputs
     values = _unpinned(TypeEngine.literal_map_to_kwargs(ctx, inputs, types))
     remote = ctx.new_execution_state().with_params(mode=ExecutionState.Mode.TASK_EXECUTION)
@@ -93,14 +93,17 @@ def _uploaded(task: PythonFunctionTask[Distributed], ctx: FlyteContext, inputs: 
 
 
 def _unpinned(value: Any) -> Any:
-    """flytekit marks a directory that it has read from a local literal as never to be uploaded."""
+    """Returns the value with its directories made uploadable again.
+
+    flytekit marks a directory that it has read from a local literal as never to be uploaded.
+    """
     if isinstance(value, FlyteDirectory):
         return type(value)(value.path) if value.remote_directory is False else value
     if type(value) in (list, tuple):
         return type(value)(map(_unpinned, value))
     if type(value) is dict:
         return {key: _unpinned(item) for key, item in value.items()}
-    # A dataclass or a pydantic model. It is a fresh copy, so it can be changed in place.
+    # A dataclass or a pydantic model is a fresh copy here, so its fields can be changed in place.
     names = [field.name for field in fields(value)] if is_dataclass(value) else getattr(type(value), "model_fields", ())
     for name in names:
         if (item := _unpinned(given := getattr(value, name))) is not given:

@@ -1,4 +1,4 @@
-"""The task class that ``@task(task_config=Distributed(...))`` makes: how it is registered, and how it is called."""
+"""Defines the flytekit task that ``@task(task_config=Distributed(...))`` creates, and how it registers and runs."""
 
 import dataclasses
 import hashlib
@@ -53,22 +53,23 @@ def changed(config: Distributed, fields: Mapping[str, Any]) -> Distributed:
 
 
 def suffix_of(config: Distributed) -> str:
-    """Ends a variant's name. It is the same in every process, and different for any other config."""
+    """Returns the suffix for the name of a ``with_config()`` task: its size and a stable hash of its config."""
     digest = hashlib.sha256(dump_config("", config).encode()).hexdigest()[:8]
     return f"_{config.nnodes}x{config.nproc_per_node}_{digest}".replace(":", "to")
 
 
 def _each_once(variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A pod takes a variable's last value, but Kubernetes refuses a PyTorchJob that sets one twice.
+    """Removes duplicates from a container's environment variables, keeping the last value of each.
 
-    A reference such as ``$(PATH)`` to a value that is dropped here is replaced with that value.
+    Kubernetes refuses a PyTorchJob that sets a variable twice. A reference such as ``$(PATH)`` to a dropped value is
+    replaced with that value.
     """
     last = {variable["name"]: variable for variable in variables}
     kept: list[dict[str, Any]] = []
     dropped: dict[str, str] = {}
     for variable in variables:
         name, expanded = variable["name"], dict(variable)
-        if "value" in variable:  # $$ is an escaped dollar sign.
+        if "value" in variable:  # Kubernetes reads $$ as an escaped dollar sign, so the pattern skips it.
             expanded["value"] = re.sub(
                 r"\$\$|\$\((.*?)\)", lambda found: dropped.get(found[1], found[0]), variable["value"]
             )
@@ -81,7 +82,7 @@ def _each_once(variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 class RegisteredTask(PythonFunctionTask[Distributed]):
-    """Serialises a distributed task, in the process that registers it. Running it is the subclass's job."""
+    """Serialises a distributed task for registration with Flyte. The subclass ``DistributedTask`` runs it."""
 
     def __init__(self, task_config: Distributed, task_function: Callable[..., Any], **kwargs: Any) -> None:
         if kwargs.get("execution_mode") == self.ExecutionBehavior.DYNAMIC:
@@ -91,11 +92,12 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
             )
         super().__init__(task_config=task_config, task_function=task_function, **kwargs)
         self._check_input_fields(task_config)
-        #: The task that the decorator made, which is another one only for those that ``with_config()`` makes.
+        #: The task that ``@task`` created. It differs from ``self`` only in a copy made by ``with_config()``.
         self.original: RegisteredTask = self
         self._variants: dict[str, Any] = {}
-        # Flyte puts the task's labels on the job, which Kueue reads, and the template's on the pods, which
-        # autoscalers and meshes read. On one host those are one object, so here each gets both.
+        # Flyte puts the task's labels on the job, where Kueue reads them, and the pod template's labels on the pods,
+        # where autoscalers and service meshes read them. On one host the job is the pod and has both sets, so the sets
+        # are merged for several hosts too.
         self._declared_labels, self._declared_annotations = self.metadata.labels or {}, self.metadata.annotations or {}
         if given := self._given_pod_template:
             self.metadata.labels = {**(given.labels or {}), **self._declared_labels}
@@ -105,7 +107,25 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         private_api.guard_local_cache()
 
     def with_config(self: T, **fields: Any) -> T:
-        """A task with the same function, a name of its own, and these fields of ``Distributed`` changed."""
+        """Returns a task with the same function, and the given fields of its ``Distributed`` config changed.
+
+        Use this instead of ``with_overrides(task_config=...)``, which is refused because Flyte keeps one config per
+        task. The new task has its own name, such as ``train_4xauto_3f9c01ab``, and so its own cache. In a ``@workflow``
+        the values must be constants; in a ``@dynamic`` workflow they may come from its inputs.
+
+        Args:
+            **fields: New values for fields of ``Distributed``, such as ``nnodes=4``.
+
+        Raises:
+            TypeError: ``Distributed`` has no such field, or a value is a workflow's input or a task's output.
+            ValueError: The changed config is invalid.
+
+        Example::
+
+            @dynamic
+            def train_on(hosts: int) -> float:
+                return train.with_config(nnodes=hosts)(epochs=3)
+        """
         config = changed(self.task_config, fields)
         name = self.original.name + suffix_of(config)
         if name not in self._variants:
@@ -116,12 +136,12 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
 
     @property
     def task_config(self) -> Distributed:
-        """The registered config in this task's own container, and the decorator's everywhere else."""
+        """The task's config: the registered one inside the task's own container, and the decorator's elsewhere."""
         declared = super().task_config
         assert declared is not None
         if not (text := os.environ.get(CONFIG_VARIABLE)):
             return declared
-        # The container imports the module by the name that `environment` recorded.
+        # The names match, since the container imports the task's module by the name that `environment` recorded.
         return load_config(f"{self.task_function.__module__}.{self.task_function.__name__}", text) or declared
 
     @property
@@ -146,7 +166,10 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         self._given_pod_template = template
 
     def overriding_template(self, given: PodTemplate) -> PodTemplate:
-        """What ``with_overrides(pod_template=given)`` registers. It replaces the task's template as a whole."""
+        """Returns the pod template to register for ``with_overrides(pod_template=given)``.
+
+        The override replaces the task's whole template, so it needs the plugin's settings too.
+        """
         template = self._completed(given) or given
         containers = [each for each in template.pod_spec.containers if each.name == template.primary_container_name]  # type: ignore[union-attr]
         twice = self.environment.keys() & {variable.name for each in containers for variable in each.env or ()}
@@ -161,7 +184,7 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         template = target_of(self.task_config).pod_template(self.task_config, given)
         if template is None:
             return None
-        # The task's labels win over the template's, as Flyte has it on one host.
+        # The task's labels override the pod template's, as they do in Flyte's single-pod tasks.
         labels = {**(self.metadata.labels or {}), **(template.labels or {}), **self._declared_labels}
         annotations = {**(self.metadata.annotations or {}), **(template.annotations or {})} | self._declared_annotations
         return replace(template, labels=labels, annotations=annotations)
@@ -184,7 +207,10 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         return construct_extended_resources(accelerator=self.accelerator, shared_memory=shared_memory)
 
     def adopt_mapper(self, mapper: Any) -> None:
-        """Refuses a ``map_task`` of this task that would go wrong, and has its local runs refuse overrides too."""
+        """Prepares a ``map_task`` that wraps this task, or raises ``ValueError`` if mapping the task cannot work.
+
+        The map task gets a distinct name, and its local runs refuse ``with_overrides(task_config=...)``.
+        """
         private_api.wrap_local_execute(mapper, self._execute_locally)
         private_api.extend_name(mapper, self.name.removeprefix(self.original.name))
         config = self.task_config
@@ -200,7 +226,8 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
             )
 
     def __setattr__(self, name: str, value: object) -> None:
-        # with_overrides(task_config=...) replaces the config on this object, which all of the task's nodes share.
+        # with_overrides(task_config=...) is caught here: it replaces the config on the task object, which all of the
+        # task's workflow nodes share.
         if isinstance(vars(self).get(name), Distributed):
             self._check_override(value)
         super().__setattr__(name, value)
@@ -209,9 +236,10 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         return self._execute_locally(super().local_execute, ctx, **kwargs)
 
     def _execute_locally(self, execute: Callable[..., Any], ctx: FlyteContext, /, **kwargs: Any) -> Any:
-        reseed_paths()  # The inputs are converted before dispatch_execute().
+        # The paths are reseeded this early because flytekit converts the inputs before dispatch_execute().
+        reseed_paths()
         result = execute(ctx, **kwargs)
-        # A local @dynamic is never compiled, so an override there would be dropped without a word.
+        # A local @dynamic workflow is never compiled, so flytekit would silently ignore a config override in it.
         private_api.check_config_overrides(result, self._check_override)
         return result
 
@@ -232,9 +260,9 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
 
 
 class DistributedTask(RegisteredTask, AsyncPythonFunctionTask[Distributed]):  # type: ignore[metaclass]
-    """A task with a ``Distributed`` config, in every process that imports the task's module.
+    """A flytekit task with a ``Distributed`` config. Calling it runs the task's function on every rank.
 
-    flytekit admits ``async def`` only for a subclass of its async task, so this is one. It is awaited only then.
+    It subclasses flytekit's async task, since only those may wrap an ``async def``. A plain function is not awaited.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -248,9 +276,9 @@ class DistributedTask(RegisteredTask, AsyncPythonFunctionTask[Distributed]):  # 
         return PythonFunctionTask.__call__(self, *args, **kwargs)
 
     def dispatch_execute(self, ctx: FlyteContext, input_literal_map: LiteralMap) -> Any:
-        """The literals go to the ranks as they are: this process downloads and loads no input."""
+        """Runs the task, passing the input literals to the ranks unconverted, so this process downloads no input."""
         if getattr(self.execute, "__func__", None) is not type(self).execute:
-            # flytekit's task_mock() and patch() have replaced execute(), which the plain path calls.
+            # flytekit's task_mock() or patch() has replaced execute(), so flytekit's own dispatch must call the mock.
             return super().dispatch_execute(ctx, input_literal_map)
         params = params_of(ctx).with_enable_deck(self.enable_deck).build()
         with with_params(params, ctx) as entered:
@@ -262,7 +290,7 @@ class DistributedTask(RegisteredTask, AsyncPythonFunctionTask[Distributed]):  # 
                 raise FlyteUserRuntimeException(ignored) from ignored
 
     def execute(self, **kwargs: Any) -> Any:
-        """For ``map_task``, which passes and expects Python values."""
+        """Runs the task with Python values as inputs and outputs, which is how ``map_task`` calls it."""
         ctx, types = FlyteContextManager.current_context(), self.python_interface
         inputs = translate_inputs_to_literals(ctx, kwargs, self.interface.inputs, types.inputs)
         literals = execute(self, self.task_config, ctx, LiteralMap(inputs)).literals

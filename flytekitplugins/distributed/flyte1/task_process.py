@@ -1,4 +1,4 @@
-"""flytekit's side of one call in the task process: from the input literals to the output literals."""
+"""Runs one call of a distributed task under flytekit, from the input literals to the output literals."""
 
 import os
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ _CHECKPOINTS = "distributed"
 
 
 class FlytekitPrefix(OutputPrefix):
-    """The prefix of a task process under pyflyte-execute."""
+    """The output prefix of an attempt that ``pyflyte-execute`` runs."""
 
     deck_file, first_number = DECK_FILE_NAME, 0
 
@@ -43,7 +43,7 @@ class FlytekitPrefix(OutputPrefix):
         params, number = params_of(ctx), os.environ.get("FLYTE_ATTEMPT_NUMBER", "")
         uri = private_api.output_prefix(params)
         node, _, last = uri.rpartition("/")
-        # The legacy map task appends an element's index, which may happen to equal the attempt's number.
+        # The legacy map task appends an index to the output prefix, which may look like an attempt number.
         is_numbered = last == number and uri == params.output_metadata_prefix.rstrip("/")
         return cls(uri, storage_of(ctx), int(number) if number.isdecimal() else 0, node if is_numbered else None)
 
@@ -67,7 +67,7 @@ class FlytekitPrefix(OutputPrefix):
 
 
 class _HistoryDeck(Deck):
-    """The "Distributed" tab, in host 0's task process. It is drawn afresh each time it is read."""
+    """The deck's "Distributed" tab, which is rendered from the job's history each time it is read."""
 
     def __init__(self, history: History, task_name: str) -> None:
         super().__init__(TAB, auto_add_to_deck=False)
@@ -79,7 +79,7 @@ class _HistoryDeck(Deck):
 
 
 class _Publisher:
-    """Writes the deck from host 0's task process. Each ``Deck.publish()`` would leave a folder and a Timeline row."""
+    """Writes and uploads the task's deck. ``Deck.publish()`` would add a folder and a Timeline row on each call."""
 
     def __init__(self, ctx: FlyteContext, params: ExecutionParameters) -> None:
         self._ctx = ctx
@@ -90,12 +90,13 @@ class _Publisher:
     def publish(self) -> None:
         page = self._ctx.get_deck()
         partial = self.path.with_suffix(".partial")
-        # In a notebook flytekit wraps the text in an object for display.
+        # In a notebook, flytekit returns the deck's HTML wrapped in a display object.
         partial.write_text(page if isinstance(page, str) else page.data, encoding="utf-8", errors="replace")
         partial.replace(self.path)
         if self.prefix:
             store = self._ctx.file_access.get_filesystem_for_path(self.prefix)
-            # S3 and GCS spell it differently; without it a browser downloads the page instead of showing it.
+            # Without a content type, browsers download the deck instead of showing it. S3 and GCS name the option
+            # differently, so both names are passed.
             store.put(
                 str(self.path), f"{self.prefix}/{DECK_FILE_NAME}", ContentType="text/html", content_type="text/html"
             )
@@ -103,9 +104,10 @@ class _Publisher:
 
 @contextmanager
 def live_deck(history: History, task_name: str) -> Iterator[None]:
-    """Add the "Distributed" tab to the current task's deck, and publish the deck until the block ends."""
+    """Adds the "Distributed" tab to the current task's deck, and keeps publishing the deck until the block ends."""
     params = current_context()
-    # First, since the first tab is the one that opens. Local runs share the list, so an earlier task's tab must go.
+    # The "Distributed" tab goes first, so that it opens by default. Local runs share the list of decks, so an earlier
+    # task's tab is removed.
     params.decks[:] = [_HistoryDeck(history, task_name), *(d for d in params.decks if not isinstance(d, _HistoryDeck))]
     publisher = _Publisher(FlyteContext.current_context(), params)
     if not publisher.prefix:
@@ -145,7 +147,7 @@ def execute(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralM
 
 @dataclass(kw_only=True)
 class _FlytekitCall(TaskCall):
-    """The parts of a call that go through flytekit's context."""
+    """Implements ``TaskCall`` for flytekit."""
 
     preload = f"{__package__}.preload"
 
@@ -193,7 +195,7 @@ class _FlytekitCall(TaskCall):
             return verdict.annotate(own)
         error = verdict.to_exception()
         if verdict.cause.exception and str(error) != verdict.text:
-            # The rebuilt exception shows its traceback itself, but not the exceptions that led to it.
+            # A rank's re-raised exception shows its own traceback but not its chained causes, so those are logged.
             logger.error("%s", verdict.text if verdict.cause.exception["chained"] else verdict.brief)
         return error
 
@@ -202,7 +204,8 @@ class _FlytekitCall(TaskCall):
 
 
 def _reference_to(task: Task) -> Reference:
-    original = getattr(task, "original", task)  # A rank needs only the function, and is told the rest.
+    # Ranks load the original of a with_config() task, since they need only its function.
+    original = getattr(task, "original", task)
     home = task.task_function.__module__
     return refer_to(original, home, PythonFunctionTask, lambda found: found is original, task.instantiated_in)
 

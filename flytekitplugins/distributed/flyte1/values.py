@@ -1,4 +1,4 @@
-"""flytekit's files, directories, data frames and literals, for choosing and joining the ranks' values."""
+"""Handles flytekit's files, directories, data frames and literals when the ranks' return values are merged."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ def kinds_of(task: PythonFunctionTask[Any]) -> dict[str, OutputKind]:
 
 
 class FlytekitValues(Values):
-    """Converts with ``ctx``, in a rank."""
+    """Converts and inspects a rank's output values with flytekit's type engine."""
 
     def __init__(self, task: PythonFunctionTask[Any], ctx: FlyteContext) -> None:
         super().__init__(task.name, kinds_of(task), storage_of(ctx))
@@ -50,7 +50,8 @@ class FlytekitValues(Values):
             "destination": own.uri if is_wrapped and frame is not None else None,
         }
         forms = client.gather(f"described {part.name}", form, root=part.root)
-        # A URI that several ranks name is the place of the whole. Written there, each part would replace the last.
+        # A URI that several ranks name is reserved for the concatenated frame. If each rank wrote its own frame there,
+        # they would overwrite each other.
         named = Counter(each["destination"] for each in forms if each["destination"])
         shared = client.broadcast(f"placed {part.name}", [uri for uri in named if named[uri] > 1], root=part.root)
         if form["destination"] in shared:

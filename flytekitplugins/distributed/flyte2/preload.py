@@ -1,4 +1,4 @@
-"""What the fork server imports last for a task of Flyte 2. Each rank starts the SDK's thread again."""
+"""Preloads Flyte 2's SDK in the fork server, and stops the SDK's thread so that forking is safe."""
 
 from . import (
     private_api,

@@ -1,4 +1,4 @@
-"""Every use of a name that Flyte 2's SDK keeps private, and every patch of it. setup.py bounds its version for them."""
+"""Holds every use and patch of Flyte 2's private names. Because of them, setup.py bounds the SDK's version."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ def entering(context: TaskContext) -> Iterator[None]:
 
 @contextmanager
 def noting_uploads() -> Iterator[dict[str, str]]:
-    """Yields the local path of all that is uploaded in the block, by its URI. A ``Dir`` forgets where it came from."""
+    """Yields a dict that maps the URI of each upload in the block to its local path, which a ``Dir`` does not keep."""
     uploads: dict[str, str] = {}
     put = flyte.storage.put
 
@@ -47,7 +47,7 @@ def noting_uploads() -> Iterator[dict[str, str]]:
 
 @functools.cache
 def guard_local_cache() -> None:
-    """From now on, a local call reads and fills the cache only if the distributed tasks in it run as declared."""
+    """Patches Flyte 2 so that a local call skips the cache unless its distributed tasks run as declared."""
     from flyte._internal.controllers._local_controller import LocalController
     from flyte._persistence._task_cache import LocalTaskCache
 
@@ -69,12 +69,15 @@ def guard_local_cache() -> None:
 
 
 def storage_settings() -> Any:
-    """What was given to ``flyte.init(storage=...)``, if anything."""
+    """Returns the settings that were passed to ``flyte.init(storage=...)``, or ``None``."""
     return getattr(_get_init_config(), "storage", None)
 
 
 async def inputs_of(context: TaskContext, interface: NativeInterface, values: dict[str, Any]) -> common_pb2.Inputs:
-    """In a pod the stored inputs are read again, since converting a data frame or a pickle back would upload it."""
+    """Returns the task's inputs as literals.
+
+    A pod rereads the stored inputs, since converting a data frame or a pickle back to a literal would upload it again.
+    """
     if context.input_path:
         loaded = await io.load_inputs(context.input_path, path_rewrite_config=context.raw_data_path.path_rewrite)
         return loaded.proto_inputs
@@ -95,7 +98,7 @@ async def to_outputs(interface: NativeInterface, data: bytes) -> Any:
 
 
 def stop_background_loop() -> None:
-    """Importing the SDK starts a thread, and a process that has one cannot be forked safely."""
+    """Stops the thread that Flyte 2's SDK starts at import, since a process with threads cannot be forked safely."""
     background = syncify._bg_loop
     background.stop()
     background.thread.join()

@@ -1,4 +1,4 @@
-"""What a rank does for a Flyte 2 task: enter its context, convert the inputs, call it, and convert its value."""
+"""Runs a Flyte 2 task in a rank: enters its context, converts the inputs, calls it, and converts the result."""
 
 import base64
 import secrets
@@ -21,7 +21,7 @@ from . import private_api
 from .storage import storage_with
 from .values import Flyte2Values, result_of
 
-#: The fields of a ``TaskContext`` that each rank has for itself.
+#: The fields of ``TaskContext`` that each rank creates for itself, instead of copying them from the task process.
 _NOT_CARRIED = ("report", "data", "output_path")
 
 
@@ -31,12 +31,15 @@ def carried_from(context: TaskContext) -> dict[str, Any]:
 
 
 def _own_part_of(raw: RawDataPath) -> RawDataPath:
-    """The SDK draws the names of uploads from ``random``, so ranks that set the same seed would get the same ones."""
+    """Returns a unique raw data path for this rank's uploads.
+
+    Flyte 2 names uploads with ``random``, so ranks that set the same seed would overwrite each other's files.
+    """
     return replace(raw, path=f"{raw.path.rstrip('/')}/{secrets.token_hex(8)}")
 
 
 class _RankReport(private_api.Report):
-    """Flushing it sends its tabs to host 0's task process, which is the one writer of the task's report."""
+    """A rank's Flyte report. Flushing it sends its tabs to host 0, which alone writes the task's report."""
 
     send: Callable[[dict[str, str]], None]
 
@@ -47,12 +50,12 @@ class _RankReport(private_api.Report):
 
 @dataclass(frozen=True, kw_only=True)
 class Flyte2Work:
-    """One call of a task, which the task process makes and each rank runs."""
+    """The picklable callable that each rank runs for one call of a Flyte 2 task."""
 
     reference: Reference
     settings: RankSettings
     inputs: bytes
-    #: Most of the fields of the task process's ``TaskContext``.
+    #: The fields of the task process's ``TaskContext`` from which each rank builds its own.
     carried: dict[str, Any]
     storage_settings: Any
     has_report: bool
@@ -69,7 +72,8 @@ class Flyte2Work:
             **{**self.carried, "raw_data_path": _own_part_of(self.carried["raw_data_path"])},
             report=report,
             data={DISTRIBUTED_TRAINING_CONTEXT_KEY: call.context},
-            output_path=tempfile.mkdtemp(prefix="rank-", dir=worker.folder),  # A flush also writes an empty page there.
+            # Flushing the rank's report writes an empty page to output_path, so it is a scratch folder.
+            output_path=tempfile.mkdtemp(prefix="rank-", dir=worker.folder),
         )
         with running_as(call.context), private_api.entering(context), private_api.noting_uploads() as uploads:
             try:

@@ -1,4 +1,7 @@
-"""How a pod finds its task. Its module has the task as it was declared, so an overriding config travels with it."""
+"""Loads a Flyte 2 task in its pod, with the config passed in the resolver's arguments.
+
+The task's module has only the declared config, so one from ``override(plugin_config=...)`` would be lost.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +16,10 @@ from .private_api import DefaultTaskResolver
 
 
 class ConfigResolver(DefaultTaskResolver):
-    """Registered tasks name this class, so it has to keep its place. The config has a format version of its own."""
+    """Adds the task's ``Distributed`` config to the arguments with which a pod loads the task.
+
+    Registered tasks refer to this class by its import path, so do not move or rename it.
+    """
 
     @property
     def import_path(self) -> str:
@@ -21,9 +27,9 @@ class ConfigResolver(DefaultTaskResolver):
 
     def loader_args(self, task: Any, root_dir: Path) -> list[str]:  # type: ignore[override]
         arguments = super().loader_args(task, root_dir)
-        if not isinstance(task.plugin_config, Distributed):  # It has been overridden with another plugin's.
+        if not isinstance(task.plugin_config, Distributed):  # The task was overridden with another plugin's config.
             return arguments
-        # Quoted, since Flyte replaces what stands between double braces.
+        # The config is URL-quoted, since Flyte substitutes anything between double braces in a container's arguments.
         return [*arguments, "gpus", str(int(_has_gpus(task))), "config", quote(dump_config("", task.plugin_config))]
 
     def load_task(self, loader_args: list[str]) -> Any:
@@ -31,7 +37,8 @@ class ConfigResolver(DefaultTaskResolver):
         if loader_args[-2] != "config":
             return task
         resources = task.resources
-        if (has_gpus := loader_args[-3] == "1") != _has_gpus(task):  # The pod only has to know whether it has asked.
+        # The pod needs to know only whether the task requested GPUs, not how many.
+        if (has_gpus := loader_args[-3] == "1") != _has_gpus(task):
             resources = replace(resources or flyte.Resources(), gpu=1 if has_gpus else None)
         return task.override(plugin_config=load_config("", unquote(loader_args[-1])), resources=resources)
 

@@ -1,4 +1,4 @@
-"""The file systems through which a Flyte 2 task reaches its store."""
+"""Builds the fsspec file systems through which a Flyte 2 task reaches its blob store."""
 
 from functools import partial
 from typing import Any
@@ -10,12 +10,15 @@ from ..storage.files import Storage
 
 
 def storage_with(settings: Any) -> Storage:
-    """``settings`` are those of ``flyte.init(storage=...)``. Without them the SDK's variables count."""
+    """Returns a ``Storage`` for the settings of ``flyte.init(storage=...)``, or for Flyte's variables if ``None``."""
     return Storage(partial(_filesystem, settings))
 
 
 def _filesystem(settings: Any, uri: str) -> Any:
-    """The SDK registers file systems of its own with fsspec. The checkpoint store is built on fsspec's usual ones."""
+    """Returns the standard fsspec file system for a URI, such as s3fs.
+
+    Flyte 2 registers its own file systems with fsspec, but the checkpoint store relies on the standard ones.
+    """
     match fsspec.utils.get_protocol(uri):
         case "file":
             return fsspec.filesystem("file", auto_mkdir=True)

@@ -1,4 +1,4 @@
-"""The task class that ``TaskEnvironment(plugin_config=Distributed(...))`` makes, and how Flyte 2's backend sees it."""
+"""Defines the Flyte 2 task that ``TaskEnvironment(plugin_config=Distributed(...))`` creates."""
 
 import copy
 import enum
@@ -29,7 +29,7 @@ _PODS_DEFAULT_GRACE = 30
 
 @dataclass(kw_only=True)
 class DistributedTemplate(AsyncFunctionTaskTemplate[..., Any, Any]):
-    """A task with a ``Distributed`` config, in every process that imports its module. An override is a new one."""
+    """A Flyte 2 task with a ``Distributed`` config. Calling it runs the task's function on every rank."""
 
     plugin_config: Any = None
 
@@ -48,14 +48,14 @@ class DistributedTemplate(AsyncFunctionTaskTemplate[..., Any, Any]):
         self._leave_time_to_save(math.ceil(grace_seconds(config)) + TIME_TO_REPORT)
         record_imports()
         private_api.guard_local_cache()
-        # A local run calls execute() on another thread, which cannot set a handler.
+        # The SIGTERM handler is set here, since a local run calls execute() off the main thread, where it cannot be.
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             signals.exit_on_sigterm()
 
     def custom_config(self, sctx: SerializationContext) -> dict[str, Any]:
         if (hosts := node_range(config := self.plugin_config)[1]) == 1:
             return {}
-        # The backend needs a number of ranks. The pods go by the task's config.
+        # Flyte's backend needs a number, so "auto" is sent as 1. The pods ignore it and use the task's config.
         custom = {"replicas": hosts, "nprocPerNode": 1 if config.nproc_per_node == "auto" else config.nproc_per_node}
         if ttl := config.target.ttl_after_finished:
             custom["ttlSecondsAfterFinished"] = max(math.ceil(seconds(ttl)), SHORTEST_TTL)
@@ -65,13 +65,17 @@ class DistributedTemplate(AsyncFunctionTaskTemplate[..., Any, Any]):
         return await execute(self, self.plugin_config, self.interface.convert_to_kwargs(*args, **kwargs))
 
     def _leave_time_to_save(self, needed: int) -> None:
-        """A template that is given by its name is the cluster's, and cannot be changed here."""
+        """Raises the pod's termination grace period to ``needed`` seconds, so that the ranks can save a checkpoint.
+
+        A pod template that is given by name lives in the cluster, and is left unchanged.
+        """
         if isinstance(self.pod_template, str):
             return
         template = self.pod_template or flyte.PodTemplate()
         if needed <= (getattr(template.pod_spec, "termination_grace_period_seconds", None) or _PODS_DEFAULT_GRACE):
             return
-        from kubernetes.client import V1Container, V1PodSpec  # It is slow to import.
+        # Imported late, because the Kubernetes client is slow to import.
+        from kubernetes.client import V1Container, V1PodSpec
 
         spec = copy.deepcopy(template.pod_spec) or V1PodSpec(
             containers=[V1Container(name=template.primary_container_name)]

@@ -1,4 +1,4 @@
-"""One call of a distributed task under Flyte 2, in its task process: from input values to the output value."""
+"""Runs one call of a distributed task under Flyte 2, from the input values to the output value."""
 
 import asyncio
 import base64
@@ -42,13 +42,16 @@ _CHECKPOINTS = "distributed-checkpoints"
 
 
 def code_of(verdict: Verdict) -> str:
-    """As for any task, the name of the exception's class."""
+    """Returns the Flyte 2 error code for a failed job, which is the class name of the exception."""
     exception = verdict.cause.exception
     return str(exception["classes"][0][1].rpartition(".")[2]) if exception else type(verdict.to_exception()).__name__
 
 
 def is_recoverable(verdict: Verdict) -> bool:
-    """Flyte 2 retries every failure of a task's own but a ``NonRecoverableError``, which is the reverse of flytekit."""
+    """Returns whether Flyte 2 should retry the failed job.
+
+    Unlike flytekit, Flyte 2 retries every exception of the user's code except ``NonRecoverableError``.
+    """
     cause = verdict.cause
     if any(name == "NonRecoverableError" for _, name in (cause.exception or {}).get("classes", ())):
         return False
@@ -56,7 +59,7 @@ def is_recoverable(verdict: Verdict) -> bool:
 
 
 class Flyte2Prefix(OutputPrefix):
-    """The prefix of a task process in a pod. Its number counts from 1, and FLYTE_ATTEMPT_NUMBER from 0."""
+    """A Flyte 2 attempt's output prefix. Its last part counts attempts from 1, and FLYTE_ATTEMPT_NUMBER from 0."""
 
     deck_file, first_number = "report.html", 1
 
@@ -107,7 +110,7 @@ async def execute(task: Template, config: Distributed, values: dict[str, Any]) -
         local_identity=context.output_path,
         cancellation=(cancellation := Future[None]()),
     )
-    # In a pod this is the main thread, which alone hears of signals, and its loop has nothing else to do.
+    # In a pod the job blocks the main thread, since only that thread gets signals and its event loop is otherwise idle.
     packed = run_call(call) if is_in_pod else await _run_on_a_thread(call, cancellation)
     assert packed is not None
     return await private_api.to_outputs(task.interface, base64.b64decode(packed))
@@ -126,7 +129,7 @@ async def _run_on_a_thread(call: TaskCall, cancellation: "Future[None]") -> str 
 
 @dataclass(kw_only=True)
 class _Flyte2Call(TaskCall):
-    """The parts of a call that go through Flyte 2's context."""
+    """Implements ``TaskCall`` for Flyte 2."""
 
     preload = f"{__package__}.preload"
 
@@ -148,7 +151,8 @@ class _Flyte2Call(TaskCall):
     def default_locations(self) -> Locations:
         if prefix := self.prefix:
             return prefix.locations(f"{as_root(self.raw_prefix)}/{_CHECKPOINTS}", None)
-        # The raw prefix is that of the whole local run, and the output path that of this call and its retries.
+        # Checkpoints go under the output path, which only this call and its retries use. The raw data prefix is shared
+        # by the whole local run.
         return Locations(f"{as_root(self.context.output_path)}/{_CHECKPOINTS}")
 
     def new_output_folder(self) -> str:
@@ -166,20 +170,23 @@ class _Flyte2Call(TaskCall):
             self.show_tab(TAB, render(history, self.task.name))
             flyte.report.flush()
 
-        self.show_tab(TAB, "")  # It comes before the ranks' tabs.
+        self.show_tab(TAB, "")  # The empty tab is created first, so that it comes before the ranks' tabs.
         return publishing(history, publish, "report", self.context.output_path)
 
     def backend_advice(self) -> str:
         return "Flyte's `clustered-task` plugin must be enabled, with the JobSet controller installed"
 
     def error_for(self, verdict: Verdict, own: BaseException | None) -> Exception:
-        """Flyte 2 gives a caller only a code and a text, so the text has the rank's traceback."""
-        # A process that has been told to end must not go on to the task's retries.
+        """Returns a failed local run's exception, with the rank's traceback in the text.
+
+        Flyte 2 passes only an error code and a text on to the caller.
+        """
+        # After a stop signal the error is not recoverable, so that the process exits instead of retrying the task.
         if signals.is_pending() or not is_recoverable(verdict):
             return NonRecoverableError(verdict.text, code_of(verdict))
         return RuntimeUserError(code_of(verdict), verdict.text)
 
 
 def _reference_to(task: Template) -> Reference:
-    # override() makes a copy of the task that the module has, with the same function.
+    # The task is matched by its function, since override() makes a copy of the task that the module defines.
     return refer_to(task, task.func.__module__, AsyncFunctionTaskTemplate, lambda found: found.func is task.func)

@@ -1,4 +1,4 @@
-"""Flyte 2's files, directories, data frames and literals, for choosing and joining the ranks' values."""
+"""Handles Flyte 2's files, directories, data frames and literals when the ranks' return values are merged."""
 
 import os
 from collections.abc import Awaitable, Mapping
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def result_of(call: Awaitable[T]) -> T:
-    """Awaits on the SDK's own loop, so that it does not matter whether this thread has one."""
+    """Runs an awaitable on Flyte 2's background loop and returns its result, whether or not this thread has a loop."""
 
     async def wait() -> T:
         return await call
@@ -28,7 +28,7 @@ def result_of(call: Awaitable[T]) -> T:
 
 
 class Flyte2Values(Values):
-    """Converts with the rank's ``context`` in force."""
+    """Converts and inspects a rank's output values with Flyte 2's type engine. The rank's context must be active."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Flyte2Values(Values):
         storage: Storage,
         uploads: Mapping[str, str],
     ) -> None:
-        """``uploads`` has the local path of each folder that this rank has uploaded, by its URI."""
+        """``uploads`` maps the URI of each folder that this rank has uploaded to its local path."""
         self._types, self._context, self._uploads = interface.outputs, context, uploads
         self._literal_types = {name: TypeEngine.to_literal_type(each) for name, each in self._types.items()}
         super().__init__(task_name, {name: OutputKind.of(each) for name, each in self._literal_types.items()}, storage)
@@ -64,7 +64,8 @@ class Flyte2Values(Values):
     def content_of(self, value: Any) -> Any:
         if not isinstance(value, File | Dir):
             return NotImplemented
-        if isinstance(value, File) and self.source_of(value.path)[1]:  # Each rank has uploaded its own copy.
+        # Each rank uploads its own copy of a file to a different URI, so the contents are compared.
+        if isinstance(value, File) and self.source_of(value.path)[1]:
             return content_at(value.download_sync())
         return content_at(value.path)
 
@@ -75,7 +76,7 @@ class Flyte2Values(Values):
         path = str(value.path if isinstance(value, Dir) else value).rstrip("/")
         if "://" not in path:
             return Path(path) if os.path.isdir(path) else None, None
-        if path in self._uploads:  # In a pod, Dir.from_local() uploads at once.
+        if path in self._uploads:  # In a pod, Dir.from_local() uploads the folder immediately.
             return Path(self._uploads[path]), path
         return None, path if path.startswith(self._context.raw_data_path.path) else None
 

@@ -1,4 +1,7 @@
-"""Where a registered task runs. A target is one module or package with a ``TARGET``, and one line in ``_MODULES``."""
+"""Adapts a registered task to where it runs: Kubernetes or SageMaker.
+
+To add a target, write a module that defines ``TARGET``, and list it in ``_MODULES``.
+"""
 
 from abc import ABC, abstractmethod
 from importlib import import_module
@@ -9,7 +12,7 @@ if TYPE_CHECKING:
 
     from ..config import Distributed
 
-#: By the name of the class in ``Distributed.target``.
+#: The module that implements each target, by the class name of ``Distributed.target``.
 _MODULES = {
     "Kubernetes": ".kubernetes",
     "SageMaker": ".sagemaker",
@@ -17,30 +20,30 @@ _MODULES = {
 
 
 class Target(ABC):
-    """The parts of a task's template that depend on where it runs."""
+    """Supplies the parts of a task's Flyte template that depend on where the task runs."""
 
     task_type_version: ClassVar[int]
-    #: Why ``map_task`` cannot work here, and what to do instead.
+    #: If ``map_task`` cannot work on this target, the error text that says why and what to do instead.
     map_refusal: ClassVar[str | None] = None
 
     @abstractmethod
     def task_type(self, config: "Distributed") -> str:
-        """Selects the backend plugin or connector."""
+        """Returns the Flyte task type, which selects the backend plugin or connector."""
 
     @abstractmethod
     def custom(self, config: "Distributed") -> dict[str, Any]:
-        """What that plugin or connector reads."""
+        """Returns the ``custom`` field of the task's template, which the backend plugin or connector reads."""
 
     @abstractmethod
     def check(self, config: "Distributed", task: "PythonFunctionTask[Distributed]") -> None:
-        """Raise ``ValueError`` for options of the task that cannot work here. Local runs are not checked."""
+        """Raises ``ValueError`` at registration if the task has options that cannot work on this target."""
 
     def pod_template(self, config: "Distributed", given: "PodTemplate | None") -> "PodTemplate | None":
-        """The template to register. ``given`` is the task's own or one that overrides it, and stays as it is."""
+        """Returns the pod template to register, based on the user's template ``given``, which is not modified."""
         return given
 
     def shared_memory(self, task: "PythonFunctionTask[Distributed]") -> Literal[True] | str | None:
-        """The ``shared_memory`` option to register."""
+        """Returns the value to register for the task's ``shared_memory`` option."""
         return task.shared_memory
 
 

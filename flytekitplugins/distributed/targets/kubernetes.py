@@ -1,4 +1,4 @@
-"""The Flyte cluster itself: a plain pod for one host, a Kubeflow PyTorchJob for several."""
+"""Registers a task to run on Flyte's own cluster: as a plain pod for one host, or as a PyTorchJob for several."""
 
 import copy
 import math
@@ -19,33 +19,32 @@ _SHARED_MEMORY = "/dev/shm"
 
 
 class KubernetesTarget(Target):
-    """Shapes a task's template for Kubernetes, in the process that registers it."""
-
     task_type_version = 1
 
     def task_type(self, config: Distributed) -> str:
         return "python-task" if _is_one_pod(config) else "pytorch"
 
     def custom(self, config: Distributed) -> dict[str, Any]:
-        """An elastic PyTorchJob for every framework and size.
+        """Returns the spec of an elastic PyTorchJob for any multi-host task, whatever its framework.
 
-        Its pods are alike and know their names. The master/worker form fails when the master is minutes late.
+        The elastic form's pods are identical and know their names. The master/worker form fails if the master starts
+        minutes late.
         """
         if _is_one_pod(config):
             return {}
         fewest, most = node_range(config)
         policy, ttl = _policy(config), _policy(config).ttl_after_finished
-        # With the default of never restarting, the operator fails the job the moment a pod is terminating. The ranks
-        # then have no time to save before the retry, and Flyte never reads the verdict.
+        # With the default restart policy, the operator fails the job the moment a pod is terminating. The ranks would
+        # then have no time to save a checkpoint, and Flyte would never read the task's error.
         workers = {"replicas": most, "restart_policy": common_pb2.RESTART_POLICY_ON_FAILURE}
         job = pytorch_pb2.DistributedPyTorchTrainingTask(
-            # Older backends read the fields themselves, and newer ones read `common`.
+            # Older Flyte backends read the replica settings at the top level, and newer ones read them from `common`.
             worker_replicas={**workers, "common": workers},
             elastic_config={
                 "rdzv_backend": "c10d",
                 "min_replicas": fewest,
                 "max_replicas": most,
-                # The operator needs a number. The pods go by the task's config.
+                # The operator needs a number, so "auto" is sent as 1. The pods ignore it and use the task's config.
                 "nproc_per_node": 1 if config.nproc_per_node == "auto" else config.nproc_per_node,
                 "max_restarts": config.max_restarts,
             },
@@ -53,8 +52,8 @@ class KubernetesTarget(Target):
                 "clean_pod_policy": f"CLEANPOD_POLICY_{policy.clean_pod_policy.upper()}",
                 "ttl_seconds_after_finished": ttl and max(math.ceil(seconds(ttl)), SHORTEST_TTL),
                 "active_deadline_seconds": _last_resort_deadline(config),
-                # The operator fails the job at this many restarts of containers in all. Every host can die once
-                # before the verdict is read, and an elastic job goes on after each loss that max_restarts allows.
+                # The operator fails the job after this many container restarts in total. The limit lets every host die
+                # once before Flyte reads the error, and an elastic job lose a host max_restarts times.
                 "backoff_limit": min(most + 1 + (config.max_restarts if fewest != most else 0), LONGEST),
             },
         )
@@ -75,13 +74,16 @@ class KubernetesTarget(Target):
             )
 
     def pod_template(self, config: Distributed, given: PodTemplate | None) -> PodTemplate:
-        """Every task gets one. Flyte applies defaults differently to a task without, so no setting may decide that."""
+        """Returns the pod template to register, with a grace period that is long enough to save a checkpoint.
+
+        Every task gets a template: Flyte applies defaults differently without one, which must not depend on a setting.
+        """
         grace = grace_seconds(config)
         needed = math.ceil(grace) + TIME_TO_REPORT
-        # A single pod has no run policy, but a deadline of its own.
+        # A single pod has no PyTorchJob run policy, so the deadline goes in the pod's spec.
         deadline = _last_resort_deadline(config) if _is_one_pod(config) else None
 
-        # Slow to import, and ranks never need it.
+        # The Kubernetes client is imported late, since it is slow to import and ranks never need it.
         from kubernetes.client import V1Container
 
         template = given or PodTemplate()
@@ -96,16 +98,18 @@ class KubernetesTarget(Target):
             )
         if deadline is not None:
             spec.active_deadline_seconds = min(deadline, spec.active_deadline_seconds or deadline)
-        # Propeller tells only the first container its pod's name, which is how a host knows its rank.
+        # The primary container goes first: Flyte gives only the first container the pod's name, from which a host
+        # learns its index.
         name = template.primary_container_name
         primary = [container for container in spec.containers if container.name == name] or [V1Container(name=name)]
-        # What Flyte sets for a task without a template, so that a pod that crashes shows its last lines.
+        # Flyte sets this termination message policy only for tasks without a template. It makes a crashed pod show its
+        # last log lines.
         primary[0].termination_message_policy = primary[0].termination_message_policy or "FallbackToLogsOnError"
         spec.containers = primary + [container for container in spec.containers if container.name != name]
         return replace(template, pod_spec=spec)
 
     def shared_memory(self, task: PythonFunctionTask[Distributed]) -> Literal[True] | str | None:
-        """On unless the user has chosen: a container's 64 MB are too few for NCCL and for data loaders."""
+        """Turns shared memory on unless the user has set it, since the default 64 MB starve NCCL and data loaders."""
         if task.shared_memory is None and not _mounts_shared_memory(task.pod_template):
             return True
         return task.shared_memory
@@ -121,9 +125,10 @@ def _policy(config: Distributed) -> Kubernetes:
 
 
 def _last_resort_deadline(config: Distributed) -> int | None:
-    """The plugin keeps ``active_deadline`` itself. Kubernetes gets a later one, for a process that is stuck.
+    """Returns the deadline in seconds that Kubernetes enforces, as a backstop for a process that is stuck.
 
-    Its clock starts while the pods are still pending, and if it came first it would cut the last save off.
+    The plugin enforces ``active_deadline`` itself. Kubernetes gets a later deadline, since its clock starts while the
+    pods are still pending, and it must not cut off the last checkpoint.
     """
     if (deadline := _policy(config).active_deadline) is None:
         return None

@@ -1,1 +1,1 @@
-"""What the two Flyte SDKs share of a task's call. ``sdk.py`` has all that each of them supplies."""
+"""Runs a distributed task's call, for flytekit and Flyte 2 alike. ``sdk.py`` lists what each SDK must supply."""

@@ -27,13 +27,16 @@ if TYPE_CHECKING:
 TAB = "Distributed"
 REFRESH_SECONDS = 5.0
 
-#: Up to this many ranks each get a row and their lines unfolded; with more, only those that stand out do.
+#: With up to this many ranks, the deck shows every rank's row and log. With more, it shows only the notable ranks.
 _FEW = 8
 
 
 @contextmanager
 def publishing(history: History, publish: Callable[[], object], noun: str, place: object) -> Iterator[None]:
-    """Calls ``publish`` on a thread whenever the history has changed, and once more at the end of the block."""
+    """Calls ``publish`` on a thread whenever the job's history has changed, and once more at the end of the block.
+
+    ``noun`` ("deck" or "report") and ``place`` are for the warning that is logged if publishing fails.
+    """
     published: int | None = None
 
     def publish_if_changed() -> None:
@@ -49,18 +52,19 @@ def publishing(history: History, publish: Callable[[], object], noun: str, place
     try:
         yield
     finally:
-        history.version += 1  # The time has gone on, even if nothing has happened.
+        history.version += 1  # Forces a last publish, since the elapsed time has changed even if nothing else has.
         wait([periodic.stop()], LIMITS.deck)
 
 
 def render(history: History, task_name: str) -> str:
+    """Returns the HTML of the deck's "Distributed" tab."""
     deck = _Deck(job := history.snapshot())
     return _template().render(task_name=task_name, job=job, deck=deck, times=deck.times, split=split_time(job.attempts))
 
 
 @functools.cache
 def _template() -> "jinja2.Template":
-    import jinja2  # Only a task with a deck pays for this import.
+    import jinja2  # Imported late, so that tasks without a deck do not load Jinja.
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -76,11 +80,11 @@ def _template() -> "jinja2.Template":
 
 
 class _Deck:
-    """What the template needs beyond the snapshot itself."""
+    """Computes the values that the deck's template needs from a snapshot of the job's history."""
 
     def __init__(self, job: Snapshot) -> None:
         self._job, self.times = job, step_times(job)
-        #: The last failure, unless a restart has got past it.
+        #: The job's last failure, or ``None`` if the job has recovered from it by a restart.
         self.failure = job.failures[-1] if job.failures and job.state in ("failing", "failed") else None
         self.blamed = [self.failure.rank] if self.failure and self.failure.rank is not None else []
 
@@ -99,7 +103,7 @@ class _Deck:
         }
 
     def ranks_with_lines(self) -> tuple[list[int], list[int]]:
-        """Returns the ranks that have printed something: those whose lines are unfolded, and the others."""
+        """Splits the ranks that have printed output into those whose log the deck expands and those it collapses."""
         ranks = sorted(rank for rank, record in self._job.ranks.items() if record.lines)
         notable = [*self.blamed, *(ranks if len(ranks) <= _FEW else [*self.times.stragglers[:3], ranks[0]])]
         return [rank for rank in dict.fromkeys(notable) if rank in ranks], [
@@ -113,5 +117,6 @@ class _Deck:
         return groups
 
     def host_of(self, rank: int) -> str:
-        # A rank can print before all are up, and an elastic job can shrink.
+        # The rank may be missing from the list: a rank can print before all have started, and an elastic job can
+        # shrink.
         return self._job.hosts[rank] if rank < len(self._job.hosts) else "an unknown host"

@@ -1,8 +1,8 @@
-"""Gives each directory in a task's value the files of all hosts. Every rank comes here once all have returned.
+"""Merges the files of all hosts into each directory that a task returns.
 
-Each host has its own disk, so a folder into which every rank has written its shard is complete on none of them. A
-directory of the output gets its files from the folders that the ranks have returned in its place, and from the folder
-of the same name on each other host.
+Each host has its own disk, so a folder into which every rank has written its shard is complete on no host. An output
+directory therefore also gets the files of the folders that other ranks return at the same position in their value, and
+of the folder with the same name on each other host. All ranks take part, after all have returned.
 """
 
 import os
@@ -22,39 +22,43 @@ from ..storage.retries import storage_errors
 from .outputs import named_parts, with_parts
 from .sdk import Values, is_directory, variants_of
 
-#: Stands for the host's own folder, which has another path on each host.
+#: A placeholder for the host's working folder in a path, since that folder has a different path on each host.
 _HOST_FOLDER = "{host}/"
 
 
 class _Source(NamedTuple):
-    """A folder from which a directory of the output may get files."""
+    """A folder whose files may be merged into one of the task's output directories."""
 
-    #: The rank that reads it, and that rank's host.
+    #: The rank that reads the folder, and the index of that rank's host.
     rank: int
     node: int
-    #: Where the rank's value has it, such as ``o0/'model'``.
+    #: The directory's position in the rank's return value, such as ``o0/'model'``.
     place: str
-    #: The local folder, written so that each host can find its own. It is empty if there is none.
+    #: The local folder's path in a form that is valid on every host, or "" if there is no local folder.
     name: str
-    #: Where the rank has uploaded it already, if it has.
+    #: The folder's URI, if the rank has already uploaded it.
     uri: str = ""
-    #: Where the user wants it to go, if anywhere.
+    #: The ``remote_directory`` that the user chose for the directory, if any.
     destination: str = ""
-    #: The local folder as the rank wrote it, which it may have sent to the other hosts, as Lightning does.
+    #: The local path exactly as the rank returned it. Other hosts may have saved there too, since Lightning broadcasts
+    #: rank 0's path.
     path: str = ""
-    #: If it is the output rank's and holds a torch.distributed.checkpoint, the files that it must have.
+    #: The shard files that the output rank's folder must contain, if it holds a torch.distributed.checkpoint.
     shards: Sequence[str] = ()
 
 
 def unite_directories(values: dict[str, Any], root: int | None, sdk: Values, worker: Worker) -> dict[str, Any]:
-    """Returns this rank's outputs with whole directories. ``root`` is the output rank, or ``None`` for all of them."""
+    """Returns this rank's outputs, with each directory replaced by the merged directory of all hosts.
+
+    Every rank must call this. ``root`` is the output rank, or ``None`` for ``output_rank="all"``.
+    """
     names = [name for name, kind in sdk.kinds.items() if kind.may_hold_directories]
     if not names or worker.place.world_size == 1:
         return values
     client, rank = worker.client, worker.place.rank
 
     def convert_each(convert: Callable[[str, Any], Any]) -> dict[str, Any]:
-        # The ranks' lists will be joined, so that the first element of one is not the first of another.
+        # The ranks' lists will be concatenated, so equal indexes in two ranks' lists are different directories.
         places = {name: f"{name}/{rank}" if root is None and sdk.kinds[name].is_list else name for name in names}
         found = {
             name: _convert(values.get(name), sdk.kinds[name].declared, places[name], convert, sdk) for name in names
@@ -79,13 +83,16 @@ def unite_directories(values: dict[str, Any], root: int | None, sdk: Values, wor
         for group in client.broadcast("matched the directories", _match(gathered, root))
     ]
     uris = _Union(groups, root, sdk, worker).store() if groups else {}
-    # A directory that was no source, such as another task's, stays as it is, so that it is not taken for the union.
+    # Only the directories that were merged are replaced. Another task's directory, for example, stays as it is.
     united = {each.place: sdk.directory_at(uris[each.place]) for each in own if each.place in uris}
     return convert_each(united.get)
 
 
 def _convert(value: Any, declared: Any, place: str, convert: Callable[[str, Any], Any], sdk: Values) -> Any:
-    """Returns the value with ``convert(place, directory)`` for each directory in it. A path is one if declared so."""
+    """Returns the value with each directory in it replaced by ``convert(place, directory)``.
+
+    A plain path counts as a directory only if its declared type is a directory.
+    """
     kinds = [] if declared is None else variants_of(declared)
     if sdk.is_directory(value) or (isinstance(value, str | Path) and kinds and all(map(is_directory, kinds))):
         return convert(place, value)
@@ -113,7 +120,10 @@ def _name_of(folder: Path | None, worker: Worker) -> str:
 
 
 def _is_a_placeholder(folder: Path | None, worker: Worker) -> bool:
-    """A rank whose value does not count may return any folder that is at hand, such as "." or "/tmp"."""
+    """Returns whether the folder contains the working, temporary or home directory, as "." and "/tmp" do.
+
+    A rank whose value is discarded may return such a folder as a dummy, and its files must not be merged.
+    """
     at_hand = (Path.cwd(), worker.folder / "work", Path(tempfile.gettempdir()), Path.home())
     return bool(folder and any(each.resolve().is_relative_to(folder.resolve()) for each in at_hand))
 
@@ -125,14 +135,17 @@ def _shards_named_in(folder: Path) -> list[str]:
 
 
 def _match(gathered: Sequence[Any], root: int | None) -> list[list[_Source]]:
-    """Returns the sources of each directory that may not be whole, with the one whose files count first."""
+    """Groups the ranks' folders by the output directory that they belong to.
+
+    Only directories that may be incomplete are returned. In each group, the first folder's files take precedence.
+    """
     returned = [_Source(*each) for _, sources in gathered for each in sources]
     first_ranks = {node: rank for rank, (node, _) in reversed(list(enumerate(gathered)))}
     leaders = {each.place: each for each in reversed(returned) if root in (None, each.rank)}
     groups = {place: [leader] for place, leader in leaders.items()}
     by_name = {each.name: place for place, each in leaders.items() if each.name}
     for each in returned:
-        # Another rank's list may have the same folders in another order.
+        # Folders are also matched by name, since another rank's list may have the same folders in another order.
         is_in_place = root is None or (each.place in leaders and leaders[each.place].name == each.name)
         groups.get(each.place if is_in_place else by_name.get(each.name, each.place), []).append(each)
 
@@ -145,7 +158,7 @@ def _match(gathered: Sequence[Any], root: int | None) -> list[list[_Source]]:
             for name in (leader.name, leader.name if node == leader.node else leader.path)
             if leader.name and (root is not None or (node, leader.name) not in has_returned)
         ]
-        # A host's ranks mostly return one folder, which only the first of them need read.
+        # The ranks of a host mostly return the same folder, so only the first of those ranks reads it.
         distinct: dict[object, _Source] = {}
         seen = set()
         for each in (leader, *others):
@@ -158,11 +171,11 @@ def _match(gathered: Sequence[Any], root: int | None) -> list[list[_Source]]:
 
 
 class _Union:
-    """One rank's part in storing the directories that have several sources. Rank 0 decides."""
+    """Uploads this rank's share of the output directories that span several folders. Rank 0 plans the uploads."""
 
     def __init__(self, groups: Sequence[Sequence[_Source]], root: int | None, sdk: Values, worker: Worker) -> None:
         self._groups, self._root, self._sdk, self._worker = groups, root, sdk, worker
-        #: By the number of the group and the position in it, the local folders and URIs that this rank reads.
+        #: The local folders and URIs that this rank reads. Each key is a group's number and the folder's index in it.
         self._own = {
             f"{number} {index}": source.uri or self._local_path(source.name)
             for number, group in enumerate(groups)
@@ -171,14 +184,14 @@ class _Union:
         }
 
     def store(self) -> dict[str, str]:
-        """Returns the URI of each directory that has been united, by its place."""
+        """Merges and uploads the directories, and returns the URI of each by its position in the task's outputs."""
         client = self._worker.client
         with storage_errors("store a directory of the task's outputs", checkpoints=False):
             sizes = _merged(
                 client.gather("listed its directories", {key: self._sizes(each) for key, each in self._own.items()})
             )
             listings = [self._candidates(number, sizes) for number in range(len(self._groups))] if sizes else []
-            # Only the files whose names clash have to be read, to tell copies from different files.
+            # Only files whose names clash are hashed, to tell identical copies from different files.
             clashes = client.broadcast("compared the names of its files", list(map(_clashing_names, listings)))
             hashed = {key: self._describe(each, clashes[int(key.split()[0])]) for key, each in self._own.items()}
             described = _merged(client.gather("compared its files", hashed))
@@ -197,13 +210,13 @@ class _Union:
 
     def _sizes(self, folder: str) -> dict[str, int]:
         if "://" in folder:
-            # It is listed twice, since a listing can omit files without reporting an error.
+            # The remote folder is listed twice, since a listing can omit files without reporting an error.
             return self._sdk.storage.sizes(folder) | self._sdk.storage.sizes(folder)
         files = {name: Path(folder, name) for name in (names_in(Path(folder)) if os.path.isdir(folder) else ())}
         return {name: file.stat().st_size for name, file in files.items() if file.is_file()}
 
     def _candidates(self, number: int, sizes: Mapping[str, Mapping[str, int]]) -> dict[int, Listing]:
-        """Returns each source's files. If there is an output rank, its files hide all others of the same name."""
+        """Returns the files of each folder to be merged, except those whose names the output rank's folder has."""
         hidden = set() if self._root is None else set(sizes[f"{number} 0"])
         return {
             index: {
@@ -226,7 +239,10 @@ class _Union:
         return dict(zip(names, in_parallel(describe_file, names), strict=True))
 
     def _plan(self, number: int, listings: dict[int, Listing], described: Mapping[str, Listing]) -> Any:
-        """Returns the directory's URI and each (source, its file, the stored name), or ``None`` if it is whole."""
+        """Plans the merge of one directory, or returns ``None`` if the output rank's folder is already complete.
+
+        The plan is the directory's URI and a list of (source index, file name, stored name).
+        """
         group = self._groups[number]
         if absent := set(group[0].shards).difference(*listings.values()):
             raise DistributedError(

@@ -1,4 +1,4 @@
-"""Hashes of a call's inputs, by which a later run tells whether a checkpoint is of the same experiment."""
+"""Hashes a task's inputs, so that a later run can tell whether a checkpoint belongs to the same experiment."""
 
 import hashlib
 import os
@@ -13,11 +13,11 @@ from typing import Any
 import msgspec
 from google.protobuf.json_format import MessageToDict
 
-#: A data set may be a local folder, and the task should not wait long for it to be read.
+#: How many files and bytes of an input are hashed in full. A local data set may be huge, and must not delay the task.
 _MOST_FILES, _MOST_BYTES = 10_000, 2**30
-#: Beyond those limits, one file in so many is still opened, and so much of it is read.
+#: Once an input is too large to hash in full, every ``_SAMPLED``-th file is opened and ``_LEAST_BYTES`` of it are read.
 _SAMPLED, _LEAST_BYTES = 100, 2**16
-#: In a dataclass or a dict, the SDKs write a file, a directory or a data frame as a dict with some of these keys.
+#: Inside a dataclass or a dict, Flyte serialises a file, a directory or a data frame as a dict with some of these keys.
 _KEYS_OF_A_FILE = {"path", "uri", "name", "format", "file_format", "metadata", "hash", "hash_method"}
 
 
@@ -26,12 +26,13 @@ def short_hash(data: bytes) -> str:
 
 
 def hash_by_content(literal: Any, *, raw_prefix: str, dated: bool) -> str | None:
-    """Hashes a ``Literal`` message with its local files' content in place of their paths, and its dicts in order.
+    """Hashes a Flyte ``Literal`` by the content of its local files instead of their paths, with dict keys sorted.
 
-    A path says little: the file may have been edited, and a data frame gets a new one in every run.
+    A path is a poor identity: the file may have been edited, and a data frame gets a new path in every run. Returns
+    ``None`` if the literal has its own hash, or holds no local file, dict or dataclass.
 
-    What the SDK has written for this run, under ``raw_prefix``, is read whole. Large data in any other place is
-    sampled, and with ``dated`` a file that is not read whole also counts by its modification time.
+    Files under ``raw_prefix``, which the SDK has written for this run, are read in full. Large data elsewhere is
+    sampled, and with ``dated`` the hash also covers the modification time of each file that is not read in full.
     """
     by_content = partial(_by_content, raw_prefix=raw_prefix, dated=dated)
     copy, nested = type(literal).FromString(literal.SerializeToString()), []
@@ -65,7 +66,7 @@ def _messages(value: Any) -> Iterator[Any]:
         parts = [each for field, each in value.ListFields() if field.message_type]
     elif isinstance(value, Mapping):
         parts = [value[key] for key in sorted(value)]
-    elif not isinstance(value, str):  # A repeated field, and not a value in a map of strings.
+    elif not isinstance(value, str):  # Anything left but a string is a repeated protobuf field.
         parts = value
     for part in parts:
         yield from _messages(part)
@@ -103,14 +104,17 @@ def _date(file: str) -> bytes:
 
 
 def _torchs_records(file: str) -> list[tuple[str, int, int]]:
-    """A tensor input is saved under a random name, which torch writes into the archive beside a random id."""
+    """Returns the name, size and CRC of each record in a torch archive, without the parts that change on every save.
+
+    Flyte saves a tensor input under a random name, which torch writes into the archive along with a random id.
+    """
     with zipfile.ZipFile(file) as archive:
         records = [(each.filename.partition("/")[2], each.file_size, each.CRC) for each in archive.infolist()]
     return [each for each in records if each[0] != ".data/serialization_id"]
 
 
 def _files_in(folder: str, seen: set[str]) -> Iterator[str]:
-    """Follows links, and enters no folder twice."""
+    """Yields the paths of all files under the folder in sorted order. Follows symlinks, but enters no folder twice."""
     if os.access(folder, os.R_OK | os.X_OK) and (real := os.path.realpath(folder)) not in seen:
         seen.add(real)
         for entry in sorted(os.scandir(folder), key=lambda each: each.name):

@@ -1,4 +1,7 @@
-"""Whether a local run may use its SDK's cache, whose key has neither the task's code nor the shape of the run."""
+"""Decides whether a local run may use Flyte's local cache.
+
+The cache key covers neither the task's code nor the number of hosts and ranks, so an edited or resized run skips it.
+"""
 
 import os
 from collections.abc import Iterator
@@ -10,13 +13,16 @@ from ..config import Distributed
 from ..runtime.plan import SHAPE_VARIABLE, make_plan
 from .task_loader import edited_files
 
-#: For each local call that is in progress, the outermost first, the configs of the distributed tasks that it has run.
+#: A stack with an entry for each local task call in progress: the configs of the distributed tasks that call has run.
 _calls: ContextVar[tuple[list[Distributed], ...]] = ContextVar("calls", default=())
 
 
 @contextmanager
 def calling(config: object) -> Iterator[None]:
-    """Surrounds a local call of any task. A caller's result, such as a dynamic workflow's, depends on its tasks'."""
+    """Records a local task call for the duration of the block, so that ``may_use_cache()`` can judge it.
+
+    The config is also recorded for every enclosing call, since a dynamic workflow's result depends on its tasks.
+    """
     token = _calls.set(calls := (*_calls.get(), []))
     for configs in calls:
         if isinstance(config, Distributed) and config not in configs:
@@ -28,13 +34,16 @@ def calling(config: object) -> Iterator[None]:
 
 
 def may_use_cache() -> bool:
-    """Whether the innermost call gives the result of its tasks as they were declared. Ask again after it has run."""
+    """Returns whether the current local call may use the cache: only if its distributed tasks run as declared.
+
+    Call this again before storing a result, since a dynamic workflow's tasks are known only after it has run.
+    """
     return all(_is_as_declared(config) for configs in _calls.get()[-1:] for config in configs)
 
 
 def _is_as_declared(config: Distributed) -> bool:
     placement = clusters.detect()
-    # If a launcher has started several copies, one that found the result in its cache would leave the others waiting.
+    # Under a launcher the cache is off: a process that found a cached result would leave its peers waiting.
     if placement.role != "local" or os.environ.get(SHAPE_VARIABLE, "").strip() or edited_files():
         return False
     return (

@@ -1,16 +1,16 @@
-"""How a registered task's pods tell Flyte the attempt's result, through the files in its output prefix.
+"""Reports a registered task's result or error to Flyte, through the files in the attempt's output prefix.
 
-The first pod to exit with 0 ends a PyTorchJob, and Flyte then believes whatever is in the prefix: an error file if
-there is one, and otherwise success. Any other exit code only gets the container or the pod started again. A JobSet
-waits for all pods to exit with 0, and any other code fails it with no file being read. So:
+The first pod to exit with 0 ends a PyTorchJob, and Flyte then reads the prefix: an error file means failure, and
+anything else success. Any other exit code only restarts the container or the pod. A JobSet waits for all pods to exit
+with 0, and any other code fails it without a file being read. The pods therefore follow these rules:
 
-1. A host exits with 0 only once a result or an error is stored, or the task has raised IgnoreOutputs. One whose job may
-   go on without it stores nothing.
-2. The first error of a run stands. Host 0 stores the verdict, and another host does so only if its turn comes and none
-   is there.
-3. Only host 0 removes anything, and only when every host has joined. No pod can have ended the job then, so what is
-   there is left from before a suspension or a spot restart. Until then a job does not start beside an error.
-4. A host that finds no error, and a whole result of this or an earlier attempt, ends with that result.
+1. A host exits with 0 only once a result or an error is stored, or the task has raised IgnoreOutputs. A host stores
+   nothing if the job may go on without it.
+2. The first error of a run is never overwritten. Host 0 stores the error. Another host does so only if there is still
+   no error after a delay that grows with the host's index (its "turn").
+3. Only host 0 removes files, and only when every host has joined. No pod can have ended the job then, so the files are
+   left over from before a suspension or a spot restart. Until then, the ranks do not start while an error is stored.
+4. A host that finds no error, and a complete result of this or an earlier attempt, ends with that result.
 """
 
 import atexit
@@ -49,13 +49,14 @@ from ..storage.retries import is_lasting, storage_errors
 _OUTPUTS, _ERROR, _LEASE, _POINTER = "outputs.pb", "error.pb", "finishing.json", "checkpoints.json"
 _SECRET = "secret.json"
 
-#: In a large job the hosts after this one share its turn, so that the error is stored soon even if the first are lost.
+#: Caps the host index that staggers the hosts' attempts to store an error, so that a large job stores it soon even if
+#: its first hosts are lost.
 _MOST_TURNS = 5
 
 
 @dataclass(frozen=True)
 class Stored:
-    """What a task process has found in the output prefix."""
+    """Whether the attempt's output prefix holds a complete result, and whether it holds an error."""
 
     result: bool = False
     error: bool = False
@@ -63,30 +64,31 @@ class Stored:
 
 @dataclass(frozen=True)
 class Arriving:
-    """The task process has just started. Its pod may be new, re-created or restarted; it cannot tell which."""
+    """The state of a host whose process has just started, and cannot tell whether its pod is new or restarted."""
 
     earlier_result: bool
 
 
 @dataclass(frozen=True)
 class Gathered:
-    """On host 0: enough hosts have joined to start the ranks."""
+    """The state of host 0 once enough hosts have joined to start the ranks."""
 
     everyone: bool
 
 
 @dataclass(frozen=True)
 class Leaving:
-    """The task process has a verdict, or has lost host 0."""
+    """The state of a host that is about to exit because the job has failed or host 0 is lost."""
 
     job_may_go_on: bool
     has_turn: bool
-    #: The stored error is known to be from before a spot restart, and this host's verdict says more than a stop.
+    #: Whether this host's error should replace the stored one: the stored error predates a spot restart, and the new
+    #: failure is more than a stop signal.
     supersedes_error: bool = False
 
 
 class Step(Enum):
-    """What a task process does next about the output prefix."""
+    """A host's next action, given what it has found in the attempt's output prefix."""
 
     JOIN = auto()
     #: Copy the earlier attempt's result, and exit with 0.
@@ -94,15 +96,16 @@ class Step(Enum):
     START = auto()
     CLEAR_AND_START = auto()
     WAIT = auto()
-    #: Store the verdict, and exit with 0.
+    #: Store the job's error for Flyte, and exit with 0.
     STORE = auto()
-    #: Exit with 0, which ends the job.
+    #: Exit with 0, which makes Flyte end the job and read the output prefix.
     END_JOB = auto()
-    #: Exit with another code, which leaves the job to the other hosts or to this one's replacement.
+    #: Exit with a non-zero code, which leaves the job to the other hosts or to this host's replacement.
     STEP_ASIDE = auto()
 
 
 def next_step(situation: Arriving | Gathered | Leaving, stored: Stored) -> Step:
+    """Returns what a host does next, given its state and what the attempt's output prefix holds."""
     has_ending = stored.result or stored.error
     match situation:
         case Arriving() if stored.error:
@@ -126,28 +129,34 @@ def next_step(situation: Arriving | Gathered | Leaving, stored: Stored) -> Step:
 
 @dataclass(frozen=True)
 class OutputPrefix(ABC):
-    """One attempt's output prefix in the store, as a task process reads and writes it."""
+    """Reads and writes the folder in the blob store where Flyte looks for one attempt's outputs or error."""
 
     uri: str
     storage: Storage
     attempt: int = 0
-    #: What the attempts' prefixes have in common, if each ends in its attempt's number.
+    #: The parent folder of all attempts' output prefixes, or ``None`` if they are not named by attempt number.
     node: str | None = None
 
-    #: The file with the task's page, and the number in which the first attempt's prefix ends.
+    #: The deck's file name, and the number at the end of the first attempt's output prefix. Each SDK sets both.
     deck_file: ClassVar[str]
     first_number: ClassVar[int]
 
     @abstractmethod
     def _stored_beside(self, outputs: bytes) -> list[str]:
-        """The URIs of the large values that the outputs refer to. Raises ``DecodeError`` if they are damaged."""
+        """Returns the URIs of the large values that ``outputs.pb`` has offloaded to other files.
+
+        Raises ``DecodeError`` if the outputs are damaged.
+        """
 
     @abstractmethod
     def _error_document(self, verdict: Verdict) -> bytes:
-        """The SDK's own document would begin with a traceback of the plugin, and hold the text twice."""
+        """Returns the content of ``error.pb`` for a failed job.
+
+        The SDK's own error document would begin with a traceback of the plugin, and hold the message twice.
+        """
 
     def earlier(self) -> list["OutputPrefix"]:
-        """Those of the earlier attempts, newest first."""
+        """Returns the output prefixes of the earlier attempts, newest first."""
         attempts = reversed(range(self.attempt)) if self.node else ()
         return [replace(self, uri=self._uri_of(attempt), attempt=attempt) for attempt in attempts]
 
@@ -159,7 +168,7 @@ class OutputPrefix(ABC):
         return Stored(_OUTPUTS in names and self.whole_result() is not None, any(map(_is_error, names)))
 
     def whole_result(self) -> bytes | None:
-        """The bytes of the outputs, unless they or a large value that is stored beside them are missing."""
+        """Returns the content of ``outputs.pb``, or ``None`` if it is missing, damaged or lacks an offloaded value."""
         if (data := self.storage.read(f"{self.uri}/{_OUTPUTS}")) is None:
             return None
         try:
@@ -169,26 +178,30 @@ class OutputPrefix(ABC):
         return data if all(self.storage.size(uri) for uri in beside) else None
 
     def announce_result(self, grace: float) -> None:
-        """Tells the next attempt, until this process exits, that a result is on its way. It does not block."""
+        """Holds a lease until this process exits, so that the next attempt waits for the outputs being uploaded.
+
+        The lease is written and renewed on a background thread.
+        """
         lease = Lease(self.storage, Origin(run=""), grace)
         lease.stop()
 
         def keep_posted() -> None:
             lease.renew() if lease.uri else lease.post(f"{self.uri}/{_LEASE}")
 
-        # A failure is not reported, since without the lease the next attempt only does more work.
+        # Errors in writing the lease are ignored, since without it the next attempt only repeats some work.
         Periodic(keep_posted, chain([0], repeat(RENEWAL_SECONDS)))
 
     def await_result(self) -> bytes | None:
-        """Like :meth:`whole_result`, but waits for a result that the attempt has announced."""
+        """Returns the attempt's complete ``outputs.pb`` or ``None``, waiting while the attempt holds its lease."""
         if (result := self.whole_result()) is not None:
             return result
         await_save(self.storage, f"{self.uri}/{_LEASE}", None, until=lambda: self.whole_result() is not None)
         return self.whole_result()
 
     def adopt(self, earlier: "OutputPrefix", result: bytes) -> None:
+        """Copies an earlier attempt's outputs and deck into this attempt's output prefix."""
         if self.storage.size(deck := f"{earlier.uri}/{self.deck_file}"):
-            with tempfile.TemporaryDirectory() as folder:  # The store takes the content type from a file's name.
+            with tempfile.TemporaryDirectory() as folder:  # The upload's content type comes from the file name.
                 self.storage.download(deck, Path(folder, self.deck_file))
                 self.storage.upload(Path(folder, self.deck_file), f"{self.uri}/{self.deck_file}")
         self.storage.write(f"{self.uri}/{_OUTPUTS}", result)
@@ -202,7 +215,7 @@ class OutputPrefix(ABC):
         self.storage.write(f"{self.uri}/{_ERROR}", self._error_document(verdict))
 
     def secret(self, *, is_host_0: bool, join_timeout: float) -> str:
-        """Returns a random value that only this attempt's hosts know. Host 0 makes it, and the others wait for that."""
+        """Returns a random secret shared by this attempt's hosts. Host 0 stores it, and the others wait to read it."""
         uri, deadline = f"{self.uri}/{_SECRET}", time.monotonic() + join_timeout
         with storage_errors(f"share the job's secret through {uri}", checkpoints=False):
             while (data := self.storage.read(uri)) is None:
@@ -215,8 +228,12 @@ class OutputPrefix(ABC):
             return str(FORMAT.decode(uri, data, secret=str)["secret"])
 
     def locations(self, root: str, previous: str | None) -> Locations:
-        """For checkpoints in ``root``. ``previous`` is the last attempt's root, or that of a recovered execution."""
-        # Raw prefixes are sharded by a hash, but output prefixes are numbered, so that is where the pointers go.
+        """Returns where this attempt saves checkpoints (``root``), and where it looks for those of other attempts.
+
+        ``previous`` is the checkpoint root of the last attempt, or of the execution that is being recovered.
+        """
+        # Pointers to each attempt's checkpoints go in its output prefix, which other attempts can find by number. Raw
+        # data prefixes cannot be found that way, since they contain a hash.
         return Locations(
             root,
             previous=previous if self.attempt else None,
@@ -231,19 +248,19 @@ class OutputPrefix(ABC):
 
 
 def _is_error(name: str) -> bool:
-    """With Flyte's error aggregation, flytekit adds a random suffix to the name."""
+    """Returns whether a file is a Flyte error document. With error aggregation, its name has a random suffix."""
     return name.startswith("error") and name.endswith(".pb")
 
 
 def _packed(result: JobResult) -> str | None:
-    """The task's outputs as its SDK has packed them, or ``None`` if the task has asked for them to be ignored."""
+    """Returns the task's serialised outputs, or ``None`` if the task raised ``IgnoreOutputs``."""
     (returned,) = result.results.values()
     packed: str | None = returned["outputs"]
     return packed
 
 
 class PodEnding:
-    """A registered task's process, in its pod. It carries out the steps that ``prefix_rules`` decides."""
+    """Starts and ends a registered task's pod, storing the error and choosing the exit code as ``next_step()`` says."""
 
     def __init__(
         self, prefix: OutputPrefix, index: int = 0, *, elastic: bool = False, has_operator: bool = False
@@ -251,12 +268,12 @@ class PodEnding:
         self._prefix, self._index, self._has_operator = prefix, index, has_operator
         self._can_be_spared = elastic and index > 0
         self._arrived_beside_error = False
-        #: Keeps a slow :meth:`may_start` from clearing the verdict that this host stores meanwhile.
+        #: Keeps a slow :meth:`may_start` from deleting an error that this host stores in the meantime.
         self._clearing = threading.Lock()
         self._is_leaving = False
 
     def arrive(self) -> None:
-        """Exits if the task's work is already done."""
+        """Exits with 0 if this attempt or an earlier one has already stored the task's result."""
         signals.exit_on_sigterm()
         with storage_errors(f"look for a result in {self._prefix.uri}", checkpoints=False):
             found = ((each, result) for each in self._prefix.earlier() if (result := each.await_result()) is not None)
@@ -270,7 +287,7 @@ class PodEnding:
             sys.exit(0)
 
     def may_start(self, everyone: bool) -> bool:
-        """Called on host 0 when enough hosts have joined; ``everyone`` says whether all have."""
+        """Returns whether host 0 may start the ranks. If ``everyone`` has joined, stale files are removed first."""
         with storage_errors(f"clear the output prefix {self._prefix.uri}", checkpoints=False):
             step = next_step(Gathered(everyone), self._prefix.look())
             with self._clearing:
@@ -279,7 +296,7 @@ class PodEnding:
         return step is not Step.WAIT
 
     def finish(self, result: JobResult) -> str | None:
-        """Returns the packed outputs on host 0 after a success. In every other case the process exits."""
+        """Returns the serialised outputs on host 0 after a success. On other hosts, or after a failure, it exits."""
         if self._index == 0 and result.verdict is None:
             # The SDK uploads the outputs after the task has returned. After IgnoreOutputs there is no outputs.pb,
             # so the other hosts must not wait for one.
@@ -291,27 +308,28 @@ class PodEnding:
         sys.exit(code)
 
     def refuse(self, error: DistributedError) -> NoReturn:
-        """Ends this process with an error that came before the job could be launched."""
+        """Reports an error that occurred before the job could be launched, and exits the process."""
         logger.error("%s", error)
         verdict = decide([Fault(kind=Kind.CLUSTER, summary=str(error), retryable=error.retryable)])
         sys.exit(self._leave(verdict, self._can_be_spared and error.retryable, lambda: False))
 
     def _conclude(self, result: JobResult) -> int:
-        """Returns this process's exit code, once it may exit."""
+        """Waits until the job's result or error is stored, storing the error if needed, and returns the exit code."""
         verdict = result.verdict
         if verdict:
-            # On a thread, because a log that nobody reads must not keep the error from being stored.
+            # The error is logged on a thread, so that a blocked log pipe cannot keep it from being stored.
             wait([start_thread(partial(logger.error, "%s", verdict.text_with_last_lines))], LIMITS.log_stall)
         try:
             if verdict and (self._index == 0 or not result.is_agreed):
-                # If the coordinator did not decide on the stop, it concerns this host alone: the signal came before
+                # A stop that the coordinator did not decide on concerns this host alone: the signal came before
                 # the host had joined, or the host has left an elastic job.
                 steps_aside = not result.is_agreed and verdict.cause.kind is Kind.STOPPED
                 return self._leave(verdict, steps_aside, result.host_0_answers)
             is_result_stored = result.await_release()
         finally:
             result.close()
-        signals.take_pending()  # From here on a signal is the operator's clean-up, so host 0 has exited.
+        # Pending stop signals are dropped. A later one is the operator's clean-up after host 0 has exited.
+        signals.take_pending()
         lost = decide([of_lost_host("host 0", None, "it ended before it had stored the result")])
         code = 0 if is_result_stored and verdict is None else self._leave(verdict or lost, False, result.host_0_answers)
         if code == 0 and self._has_operator:
@@ -329,7 +347,7 @@ class PodEnding:
                 logger.error("The error could not be stored in %s: %s", prefix.uri, error)
                 return 1
 
-        leaving = start_thread(leave)  # The store's client can take minutes to give up.
+        leaving = start_thread(leave)  # On a thread, since the blob store's client can take minutes to time out.
         return leaving.result() if wait([leaving], LIMITS.store_error + turn if self._index else None).done else 1
 
     def _leave_in_turn(
@@ -337,7 +355,8 @@ class PodEnding:
     ) -> int:
         with self._clearing:
             self._is_leaving = True
-        # Without an operator, a host's error ends all hosts at once. One that was there at the start is an older run's.
+        # Without a Kubernetes operator, one host's error ends all hosts at once. An error that was already stored when
+        # host 0 started must therefore be from an earlier run.
         is_stale = self._arrived_beside_error and self._index == 0 and not self._has_operator
         supersedes = is_stale and verdict.cause.kind is not Kind.STOPPED
         turn_at = time.monotonic() + turn
@@ -353,7 +372,7 @@ class PodEnding:
             return verdict.cause.exit_code
         if step is Step.STORE:
             prefix.store(verdict)
-        # SageMaker goes by the exit code, and sets this variable.
+        # SageMaker judges a job by its exit code, so FLYTE_FAIL_ON_ERROR is set there to make a failure exit with 1.
         fails_on_error = os.environ.get("FLYTE_FAIL_ON_ERROR", "").lower() in ("true", "t", "1")
         return int((step is Step.STORE or stored.error) and fails_on_error)
 
@@ -361,6 +380,7 @@ class PodEnding:
         try:
             return prefix.look()
         except Exception as error:
-            if self._index == 0 and is_lasting(error):  # It may have the right to write and not the right to list.
+            # The task's role may be allowed to write to the bucket but not to list it.
+            if self._index == 0 and is_lasting(error):
                 return Stored()
             raise

@@ -19,7 +19,10 @@ from .sdk import Values
 
 
 def named_parts(value: Any) -> Mapping[Any, Any] | None:
-    """Returns a dict itself, or the fields of a dataclass or a model. An SDK's own class, such as a file, has none."""
+    """Returns a dict's items or a dataclass's or pydantic model's fields by name, or ``None`` for other values.
+
+    Flyte's own classes, such as ``FlyteFile``, count as other values.
+    """
     if isinstance(value, dict):
         return value
     if isinstance(value, type) or any(
@@ -31,7 +34,7 @@ def named_parts(value: Any) -> Mapping[Any, Any] | None:
 
 
 def with_parts(value: Any, changes: Mapping[Any, Any]) -> Any:
-    """Returns a copy of the value with other elements, items or fields, or the value itself if there is no change."""
+    """Returns a copy of a list, tuple, dict or dataclass with ``changes`` applied, or the value itself if none."""
     if not changes:
         return value
     if isinstance(value, list | tuple):
@@ -44,10 +47,10 @@ def with_parts(value: Any, changes: Mapping[Any, Any]) -> Any:
 
 
 def fingerprint(value: Any, content_of: Callable[[Any], Any], paths_are_files: bool = False) -> str:
-    """Equal for equal values on any host, whatever the order of a dict or the device of a tensor.
+    """Returns a hash that is equal for equal values on any host, whatever a dict's order or a tensor's device.
 
-    ``content_of`` is that of :class:`Values`. ``paths_are_files`` says that the declared type makes a plain path stand
-    for the file or directory there.
+    ``content_of`` is :meth:`Values.content_of`. With ``paths_are_files``, a plain path is hashed by the content of the
+    file or directory that it names.
     """
 
     def canonical(value: Any, paths_are_files: bool) -> Any:
@@ -79,7 +82,10 @@ def content_at(path: str | os.PathLike[str]) -> Any:
 
 
 def join_arrow(tables: list[Any], *, may_be_pandas: bool) -> Any:
-    """With ``may_be_pandas``, parts that pandas has written are joined by pandas, since Arrow knows no index."""
+    """Concatenates the ranks' Arrow tables.
+
+    With ``may_be_pandas``, tables that pandas wrote are concatenated by pandas, since Arrow would ignore the index.
+    """
     import pyarrow
 
     if may_be_pandas and find_spec("pandas") and all(table.schema.pandas_metadata for table in tables):
@@ -91,22 +97,25 @@ def join_pandas(frames: list[Any]) -> Any:
     import pandas
 
     frames = _with_rows(frames)
-    # An index that counts from 0 in every part only numbers the rows. Any other says which row is which.
+    # Rows are renumbered only if every frame has the default index 0, 1, 2 and so on. Other indexes identify rows.
     numbered = all(each.index.name is None and each.index.equals(pandas.RangeIndex(len(each))) for each in frames)
     return pandas.concat(frames, ignore_index=numbered)
 
 
 def _with_rows(frames: list[Any]) -> list[Any]:
-    """The column types of an empty frame are often guesses, and would change those of the whole."""
+    """Drops the empty data frames, whose guessed column types would change those of the concatenated frame.
+
+    If all frames are empty, the one with the most columns is kept.
+    """
     return [frame for frame in frames if len(frame)] or [max(frames, key=lambda frame: frame.shape[1])]
 
 
 @dataclass(frozen=True)
 class Part:
-    """This rank's value for one output. Every rank calls the same method, and ``root`` gets the whole."""
+    """This rank's share of one task output. All ranks call the same join method, and rank ``root`` gets the result."""
 
     name: str
-    #: ``None`` if this rank has no part.
+    #: What this rank returned for the output, or ``None`` if it contributes nothing.
     value: Any
     root: int
     worker: Worker
@@ -118,7 +127,7 @@ class Part:
         return [item for part in parts for item in self.sdk.decode(self.name, part)]
 
     def join_by_key(self) -> Any:
-        """Joins dicts by key and dataclasses by field. Anywhere else, all values that the ranks have must agree."""
+        """Merges the ranks' dicts by key and dataclasses by field. Raises if ranks differ in any other value."""
         client = self.worker.client
         by_rank = client.gather(
             f"compared {self.name}", dict(self._describe(portable(self.value), self.name)), root=self.root
@@ -139,20 +148,22 @@ class Part:
         return reduce(_joined, (self.sdk.decode(self.name, each) for each in parts), None)
 
     def gather_literals(self, value: Any) -> list[bytes]:
-        """``root`` gets those of the ranks whose value is not ``None``, in their order."""
+        """Gathers the ranks' serialised values on rank ``root``, in rank order, leaving out those that are ``None``."""
         own = None if value is None else base64.b64encode(self.sdk.encode(self.name, portable(value))).decode()
         parts = self.worker.client.gather(f"converted {self.name}", own, root=self.root)
         return [base64.b64decode(part) for part in parts if part is not None]
 
     def _describe(self, value: Any, place: str) -> Iterator[tuple[str, str]]:
-        """Yields each place in the value, with a text that is equal for values that can be joined."""
+        """Yields each nested position in the value, with a fingerprint that must match for two ranks to be merged."""
         if (parts := named_parts(value)) is not None:
             yield place, "dict" if isinstance(value, dict) else type(value).__qualname__
-            if (extra := getattr(value, "model_extra", None)) is not None:  # Only declared fields are joined.
+            # Only a pydantic model's declared fields are merged, so its extra fields must be equal on all ranks.
+            if (extra := getattr(value, "model_extra", None)) is not None:
                 yield f"the extra fields of {place}", fingerprint(extra, self.sdk.content_of)
             for key, part in parts.items():
                 if part is None and isinstance(value, dict):
-                    yield f"{place}[{key!r}] is None", ""  # The key has to reach the whole, with or without a value.
+                    # The merged dict must have the key even if its value is None.
+                    yield f"{place}[{key!r}] is None", ""
                 yield from self._describe(part, f"{place}[{key!r}]")
         elif value is not None:
             yield place, fingerprint(value, self.sdk.content_of, self.sdk.kinds[self.name].holds_files)
@@ -161,7 +172,8 @@ class Part:
 def _joined(first: Any, second: Any) -> Any:
     if (own := named_parts(first)) is None or (other := named_parts(second)) is None:
         return second if first is None else first
-    if isinstance(first, dict):  # It is a decoded copy, and copying it again for each rank would take quadratic time.
+    # The dict is updated in place: it is our own copy, and copying it for each rank would take quadratic time.
+    if isinstance(first, dict):
         first.update({key: _joined(own.get(key), part) for key, part in other.items()})
         return first
     return with_parts(first, {key: _joined(own[key], part) for key, part in other.items()})

@@ -1,4 +1,4 @@
-"""What a rank does around the task's function: it calls it, waits for the others, and chooses the task's value."""
+"""Calls the task's function in a rank, waits for the other ranks, and chooses the value that the task returns."""
 
 import asyncio
 import inspect
@@ -18,7 +18,7 @@ from .sdk import RankSettings, Values
 #: Stands for the return value of a rank that has raised ``IgnoreOutputs``.
 IGNORED = object()
 
-#: Stands for the task's value on the ranks that do not have it.
+#: Stands for the task's return value on every rank but the one that delivers it to Flyte.
 ELSEWHERE = object()
 
 
@@ -33,11 +33,14 @@ class Outputs:
         self._value = value
 
     def of_one_rank(self, root: int) -> Any:
-        """Returns the task's value on rank ``root``."""
+        """Returns the task's value for a single output rank, with its directories merged across hosts.
+
+        All ranks call this, but only the result on rank ``root`` is used.
+        """
         return self._as_returned(unite_directories(self._values, root, self._sdk, self._worker))
 
     def of_all_ranks(self) -> tuple[int, Any]:
-        """Returns a rank, and on that rank the task's value, with the parts of all ranks."""
+        """Merges the values of all ranks. Returns the rank that holds the result and, on that rank, the result."""
         root = self._lowest_rank_with_a_value()
         values, merged = unite_directories(self._values, None, self._sdk, self._worker), {}
         for name, kind in self._types.items():
@@ -47,12 +50,13 @@ class Outputs:
         return root, self._as_returned(merged)
 
     def _as_returned(self, values: dict[str, Any]) -> Any:
-        if not self._values:  # The SDK says what is wrong with it, if anything is.
+        # A value that does not match the declared outputs is passed on unchanged, for Flyte's SDK to report.
+        if not self._values:
             return self._value
         return tuple(values.values()) if self._is_tuple else next(iter(values.values()))
 
     def _lowest_rank_with_a_value(self) -> int:
-        """``None`` is a value only where it is the one output's, and that output is optional."""
+        """Returns the lowest rank that returned a value. ``None`` counts only for a task's sole, optional output."""
         client, kinds = self._worker.client, list(self._types.values())
         is_optional = len(kinds) == 1 and kinds[0].is_optional
         has_value = self._value is not IGNORED and (self._value is not None or is_optional)
@@ -68,7 +72,7 @@ class Outputs:
 
 
 class FunctionCall:
-    """One rank's call of the function. Its two methods are called in order, with ``context`` in force."""
+    """One rank's call of the task's function. Call ``run()`` and then ``choose()``, with ``context`` active."""
 
     def __init__(self, settings: RankSettings, worker: Worker, storage: Storage) -> None:
         self._worker, self._joins_all = worker, settings.output_rank == "all"
@@ -79,18 +83,21 @@ class FunctionCall:
     def run(
         self, function: Callable[..., Any], inputs: Mapping[str, Any], ignoring: tuple[type[Exception], ...] = ()
     ) -> Any:
-        """Returns once all ranks have, and their saves are stored. An exception of ``ignoring`` gives ``IGNORED``."""
+        """Calls the task's function, and returns its value once all ranks have returned and checkpoints are stored.
+
+        Returns ``IGNORED`` if the function raises one of the exceptions in ``ignoring``.
+        """
         client = self._worker.client
         try:
             value = _awaited(function(**inputs))
         except ignoring:
             value = IGNORED
         except SystemExit:
-            # An elastic job lets the stopped host go as soon as its ranks have ended.
+            # Checkpoint uploads must finish first, since an elastic job drops a stopped host once its ranks exit.
             if client.stopping:
                 self._checkpoints.await_saves()
             raise
-        # A rank's value may be a folder that the host's other ranks are still writing.
+        # This waits for all ranks, since the value may be a folder that the host's other ranks are still writing.
         self._checkpoints.finish()
         return value
 
@@ -120,6 +127,6 @@ def _awaited(value: Any) -> Any:
         asyncio.get_running_loop()
     except RuntimeError:
         pass
-    else:  # This is the caller's own process, under its loop.
+    else:  # An event loop is already running on this thread, so the coroutine needs a thread of its own.
         return start_thread(lambda: asyncio.run(value)).result()
     return asyncio.run(value)

@@ -1,7 +1,8 @@
-"""Where a call in a batch job keeps its checkpoints if it has no ``checkpoint_dir``, so that they outlive a requeue.
+"""Chooses a checkpoint folder that survives a requeue, for a task in a batch job that has no ``checkpoint_dir``.
 
-The place follows from the job, the task and its inputs. A call marks it as taken. After a requeue the same call finds
-the mark of an earlier start, and goes on there. A second call within one start is another run, and takes the next one.
+The folder's name is derived from the job, the task and its inputs. A call claims the folder with a marker file. After a
+requeue, the same call finds the old marker and resumes there. A second identical call without a requeue in between is a
+separate run, and claims the next numbered folder.
 """
 
 import itertools
@@ -24,7 +25,7 @@ _MARK, _FOLDER = "taken.json", "flyte-checkpoints"
 
 @dataclass(frozen=True)
 class BatchPlace:
-    """The place that a call has taken, and the run that the call continues there."""
+    """The checkpoint folder that a task call has claimed in a batch job, with the run and attempt that use it."""
 
     root: str
     run: str
@@ -33,7 +34,11 @@ class BatchPlace:
 
     @classmethod
     def take(cls, job: BatchJob, call: object, caller: str | None, raw_prefix: str, storage: Storage) -> "BatchPlace":
-        """``call`` describes the task and its inputs. ``caller`` is the same for the SDK's own retries of the call."""
+        """Claims a checkpoint folder for the call, reusing the one from before a requeue or a retry.
+
+        ``call`` describes the task and its inputs. ``caller`` is an id that stays the same when the SDK retries the
+        call.
+        """
         base = raw_prefix.rstrip("/") if is_remote(raw_prefix) else job.folder
         name = f"{base}/{_FOLDER}/{quote(job.name, safe='')}-{short_hash(repr([call, job.copy]).encode())}"
         with storage_errors(f"keep checkpoints in {base}"):
@@ -50,9 +55,9 @@ class BatchPlace:
         return cls(f"{name}-{number}", run, attempt, storage)
 
     def leave(self, *, has_succeeded: bool) -> None:
-        """Removes the place, unless it has checkpoints that a requeued job would go on from."""
+        """Removes the checkpoint folder, unless the task failed and a requeued job could resume from it."""
         storage = self.storage.with_timeout(LIMITS.removal_timeout)
         with suppress(Exception):
             if has_succeeded or not folders_among(self.root, storage.names(self.root)):
                 storage.remove_tree(self.root)
-                os.rmdir(os.path.dirname(self.root))  # This fails while other calls have places there.
+                os.rmdir(os.path.dirname(self.root))  # The parent folder stays while other calls still use it.

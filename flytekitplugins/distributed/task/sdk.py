@@ -1,6 +1,6 @@
-"""What a Flyte SDK supplies so that the shared code can run its tasks.
+"""The interfaces that flytekit's and Flyte 2's adapters implement, so that shared code can run their tasks.
 
-``TaskCall`` is its side of a call in the task process, and ``Values`` converts the outputs in a rank.
+``TaskCall`` describes one call in the task process, and ``Values`` converts the outputs in a rank.
 """
 
 from abc import ABC, abstractmethod
@@ -24,22 +24,22 @@ if TYPE_CHECKING:
     from .outputs import Part
 
 _PICKLE = "PythonPickle"
-#: The simple types of ``None``, and of dataclasses, models and most dicts.
+#: The values of Flyte's ``SimpleType`` for ``None``, and for dataclasses, pydantic models and most dicts.
 _NONE, _STRUCT = 0, 9
 
 
 @dataclass(frozen=True, kw_only=True)
 class RankSettings:
-    """What the ranks of one call are told, whatever the SDK. The task process makes it."""
+    """The settings that every rank of a task call receives, under either Flyte SDK."""
 
     output_rank: int | str
-    #: Whether the task process is itself the rank, and so has the task loaded.
+    #: Whether the rank runs inside the task process itself, where the task is already loaded.
     in_place: bool
-    #: Whether this is a local run in another shape than the task's, which may lack ``output_rank``.
+    #: Whether this local run has other numbers of hosts or ranks than declared, so ``output_rank`` may not exist.
     resized: bool
-    #: Whether each task process is a local run of its own, with its own idea of where files go.
+    #: Whether a launcher started several copies of a local run, each with its own default folder for output files.
     has_copies: bool
-    #: What the context says in place of the truth, under setup_envars_for_testing().
+    #: The fake placement that the context reports under ``setup_envars_for_testing()``, otherwise ``None``.
     pretended: Placement | None
 
 
@@ -47,33 +47,33 @@ class RankSettings:
 class TaskCall(ABC):
     """One call of a distributed task. Each SDK has a subclass, which it fills in and passes to ``run_call()``."""
 
-    #: The module that the fork server imports last.
+    #: The SDK-specific module that the fork server imports last, before it forks the ranks.
     preload: ClassVar[str]
 
     name: str
-    #: The name of the function's module.
+    #: The name of the module that defines the task's function.
     module: str
     config: Distributed
     storage: Storage
     #: The attempt's output prefix, or ``None`` in a local run.
     prefix: OutputPrefix | None
-    #: Where the task's files go in the store.
+    #: Flyte's raw data prefix, under which the task's files are uploaded.
     raw_prefix: str
-    #: A local folder that is this call's alone.
+    #: A local scratch folder that no other task call uses.
     folder: Path
     has_deck: bool
     asks_for_gpus: bool
-    #: Each input's ``Literal`` message, and a hash of it in which a file counts by its URI.
+    #: Each input's ``Literal`` message, and its hash. The hash covers a file's URI and not its content.
     inputs: dict[str, Any]
     input_hashes: dict[str, str]
-    #: For a local run that its SDK may retry, a text that is the same in each try.
+    #: An id that stays the same when the SDK retries a local call, or ``None`` if the SDK does not retry.
     local_identity: str | None = None
-    #: Is set if the caller no longer wants the result.
+    #: A future that is completed when the caller cancels the task.
     cancellation: "Future[None] | None" = None
 
     @abstractmethod
     def work(self, settings: RankSettings) -> Callable[[Worker], dict[str, str | None] | None]:
-        """Returns what each rank runs. On one of them, that returns ``{"outputs": PACKED_LITERALS}``."""
+        """Returns the callable that each rank runs. On the output rank it returns ``{"outputs": PACKED_LITERALS}``."""
 
     @abstractmethod
     def default_locations(self) -> Locations:
@@ -81,11 +81,11 @@ class TaskCall(ABC):
 
     @abstractmethod
     def new_output_folder(self) -> str:
-        """Returns an unused folder among the task's outputs."""
+        """Returns the URI of a new, unused folder under the task's raw data prefix."""
 
     @abstractmethod
     def input_text(self, name: str) -> str:
-        """Returns what replaces ``{inputs.NAME}`` in ``checkpoint_dir``."""
+        """Returns an input's value as the text that replaces ``{inputs.NAME}`` in ``checkpoint_dir``."""
 
     @abstractmethod
     def show_tab(self, title: str, html: str) -> None:
@@ -97,28 +97,35 @@ class TaskCall(ABC):
 
     @abstractmethod
     def backend_advice(self) -> str:
-        """Returns what the backend lacks if it has started a task of several hosts as one plain pod."""
+        """Returns advice on what to enable in Flyte when it has started a multi-host task as one plain pod."""
 
     @abstractmethod
     def error_for(self, verdict: Verdict, own: BaseException | None) -> Exception:
-        """Returns what a failed local run raises. ``own`` is this process's exception, if it was the blamed rank."""
+        """Returns the exception that a failed local run raises.
+
+        ``own`` is the exception that this process raised, if it was itself the rank that caused the failure.
+        """
 
     def after_success(self, host_folder: Path) -> None:  # noqa: B027
-        """Is called for each of this process's hosts, once its ranks have exited."""
+        """A hook that runs after a successful job, once for each host that this process ran or simulated."""
 
 
 @dataclass(frozen=True)
 class OutputKind:
-    """An output's declared type. The first two look past ``Optional``, and the last three at any depth."""
+    """Classifies a task output by its declared Flyte type.
 
-    #: The ``LiteralType`` message, whose fields are the same in both versions of Flyte.
+    ``is_list`` and ``is_frame`` look through ``Optional``. The fields about files and directories cover nested types
+    too.
+    """
+
+    #: The output's ``LiteralType`` message, whose fields are the same in both versions of Flyte.
     declared: Any
     is_list: bool
     is_frame: bool
     is_optional: bool
     holds_files: bool
     may_hold_directories: bool
-    #: Whether any part of a value is kept in a file, which a pickle and a data frame also are.
+    #: Whether any part of the output is stored in a file, as pickles and data frames also are.
     is_file_backed: bool
 
     @classmethod
@@ -139,47 +146,50 @@ class OutputKind:
 
 
 class Values(ABC):
-    """One task's outputs, in a rank. ``name`` is that of an output."""
+    """Converts and inspects a task's output values for one Flyte SDK. In each method, ``name`` names an output."""
 
     def __init__(self, task_name: str, kinds: dict[str, OutputKind], storage: Storage) -> None:
         self.task_name, self.kinds, self.storage = task_name, kinds, storage
 
     def is_tuple(self, returned: Any) -> bool:
-        """Whether the function's value has an element for each output, rather than being the only one."""
+        """Returns whether the function's return value is a tuple of outputs, rather than the single output itself."""
         return len(self.kinds) > 1
 
     @abstractmethod
     def encode(self, name: str, value: Any) -> bytes:
-        """A serialised literal. Making it may upload files."""
+        """Converts an output's value to a serialised Flyte literal, which may upload its files."""
 
     @abstractmethod
     def decode(self, name: str, literal: bytes) -> Any: ...
 
     @abstractmethod
     def join_frames(self, part: "Part") -> Any:
-        """Called on every rank. Returns the whole on ``part.root``."""
+        """Concatenates the ranks' data frames. Every rank calls this, and rank ``part.root`` gets the result."""
 
     @abstractmethod
     def content_of(self, value: Any) -> Any:
-        """What a file, a directory or a frame of the SDK's is compared by. ``NotImplemented`` for any other value."""
+        """Returns the content by which a Flyte file, directory or data frame is compared between ranks.
+
+        Returns ``NotImplemented`` for any other value.
+        """
 
     @abstractmethod
     def is_directory(self, value: Any) -> bool: ...
 
     @abstractmethod
     def source_of(self, value: Any) -> tuple[Path | None, str | None]:
-        """For a directory that this task has made: its local folder, and its URI if it is in the store already."""
+        """Returns the local folder and the uploaded URI of a directory that this task made. Either may be ``None``."""
 
     @abstractmethod
     def place_for_directory(self, chosen: str | None) -> str:
-        """The URI or absolute path of a united directory, for which a rank may have chosen one."""
+        """Returns the URI or absolute path for a merged output directory. ``chosen`` is the user's choice, if any."""
 
     @abstractmethod
     def directory_at(self, uri: str) -> Any: ...
 
 
 def variants_of(declared: Any) -> list[Any]:
-    """The types other than ``None`` that a value of the declared type may have."""
+    """Returns the members of a Flyte union type other than ``None``, or the type itself if it is no union."""
     variants = declared.union_type.variants or [declared]
     return [each for each in variants if not (each.HasField("simple") and each.simple == _NONE)]
 

@@ -1,7 +1,7 @@
-"""How a rank gets the task.
+"""Loads the task in a rank, by importing its module or else by unpickling it.
 
-A rank imports the task's module wherever that can work, since pickling copies the module's globals. It therefore runs
-the code that is on disk, and this module also finds the files that were edited after the task process imported them.
+Importing is preferred, since pickling copies the module's globals. A rank therefore runs the code that is on disk, so
+this module also finds the source files that were edited after the task process imported them.
 """
 
 import ast
@@ -39,7 +39,7 @@ _NOT_THE_USERS = (
 
 @dataclass(frozen=True)
 class Loaded:
-    """A task that needs no finding, because the task process is itself the rank."""
+    """A reference to a task that is already loaded, because the rank runs inside the task process."""
 
     task: Any
 
@@ -49,13 +49,13 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Imported:
-    """A task that a rank finds by importing its module. The task process makes the reference."""
+    """A reference to a task that a rank loads by importing the task's module."""
 
     module: str
     file: str
     package: str | None
     attribute: str
-    #: The SDK's class for tasks.
+    #: The SDK's task class, of which the imported attribute must be an instance.
     kind: type
 
     def load(self) -> Any:
@@ -68,7 +68,7 @@ class Imported:
     def _import(self) -> ModuleType:
         if self.module != "__main__" and _is_found_by_name(self.module, self.file):
             return importlib.import_module(self.module)
-        # A script runs under another name, so that its `if __name__ == "__main__":` block does not.
+        # A script is imported as __mp_main__, so that its `if __name__ == "__main__":` block does not run.
         name = "__mp_main__" if self.module == "__main__" else self.module
         loader = importlib.machinery.SourceFileLoader(name, self.file)
         spec = importlib.util.spec_from_file_location(name, self.file, loader=loader)
@@ -76,14 +76,15 @@ class Imported:
         module = sys.modules[name] = sys.modules[self.module] = importlib.util.module_from_spec(spec)
         module.__package__ = self.package
         if self.module == "__main__":
-            module.__spec__ = None  # So that workers which the rank spawns find the script by its path.
+            # Without a spec, multiprocessing workers that the rank spawns find the script by its path.
+            module.__spec__ = None
         loader.exec_module(module)
         return module
 
 
 @dataclass(frozen=True)
 class Pickled:
-    """A task that no import can reach, so that the task process sends it to the ranks by value."""
+    """A pickled task, for ranks that cannot import it, as when it is defined in a notebook or inside a function."""
 
     data: bytes
     module: str
@@ -96,7 +97,7 @@ class Pickled:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles a task's function in the task process, with the name of its source file."""
+    """A cloudpickle pickler that keeps the source file name of each function."""
 
     def reducer_override(self, value: object) -> Any:
         # cloudpickle drops the name of the code's file, and with it the source lines of a traceback.
@@ -107,7 +108,10 @@ Reference = Loaded | Imported | Pickled
 
 
 def refer_to(task: Any, home: str, kind: type, is_it: Callable[[Any], bool], *elsewhere: str) -> Imported | Pickled:
-    """Looks in the function's module, ``home``, and then in others for a task of that kind that ``is_it``."""
+    """Returns a reference by which ranks can load the task: an import if possible, otherwise a pickle.
+
+    The modules ``home``, ``elsewhere`` and ``__main__`` are searched in order for a ``kind`` that satisfies ``is_it``.
+    """
     for name in (home, *elsewhere, "__main__"):
         module = sys.modules.get(name)
         if module and (file := _file_of(module)):
@@ -128,8 +132,8 @@ def refer_to(task: Any, home: str, kind: type, is_it: Callable[[Any], bool], *el
 
 
 def imports(module: str, package: str) -> bool:
-    """Whether a loaded module's globals show that it imports the package, by itself or through other modules."""
-    # Flyte and this plugin import a framework only where they find it loaded.
+    """Returns whether a loaded module imports the package, directly or indirectly, judging by its globals."""
+    # Flyte's and this plugin's modules are skipped, since they import a framework only if it is already loaded.
     skipped = {*sys.stdlib_module_names, "flyte", "flytekit", "flytekitplugins"}
     pending, seen = [module], {module}
     while pending:
@@ -150,7 +154,7 @@ def _file_of(module: ModuleType | None) -> str | None:
 
 
 def _unwrapped(value: Any, kind: type) -> Any:
-    # By type(), since isinstance() would make a lazy module load.
+    # The checks use type(), since isinstance() would make a lazy module load.
     for _ in range(100):
         if type(value) is not FunctionType:
             break
@@ -159,7 +163,10 @@ def _unwrapped(value: Any, kind: type) -> Any:
 
 
 def _safe_to_import_from_script(script: ModuleType, file: str) -> set[str]:
-    """The names that it binds outside its main block; none if importing it would call the task again."""
+    """Returns the names that a script defines outside its ``__main__`` block, which a rank can import.
+
+    Returns no names if importing the script would call the task again.
+    """
     statements = ast.parse(Path(file).read_bytes()).body
     guards = [each for each in statements if isinstance(each, ast.If) and "__main__" in ast.unparse(each.test)]
     for frame, line in traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0]):
@@ -176,7 +183,7 @@ def _safe_to_import_from_script(script: ModuleType, file: str) -> set[str]:
 
 
 def _make_importable(module: str, file: str) -> None:
-    # `pyflyte run` takes the folder off sys.path once it has imported the file.
+    # `pyflyte run` removes the task's folder from sys.path after importing the file, so the rank must add it back.
     path = Path(file).parent if Path(file).stem == "__init__" else Path(file).with_suffix("")
     parts = tuple(module.split("."))
     if path.parts[-len(parts) :] == parts and (root := str(path.parents[len(parts) - 1])) not in sys.path:
@@ -194,7 +201,7 @@ def _is_found_by_name(module: str, file: str) -> bool:
 class _Imported:
     """A source file as it was when the task process imported it."""
 
-    #: ``importlib.reload()`` gives a module a new spec.
+    #: The module's spec, kept to detect ``importlib.reload()``, which replaces it.
     spec: object
     file: str
     digest: bytes | None
@@ -204,9 +211,12 @@ _imported: dict[str, _Imported] = {}
 
 
 def record_imports() -> None:
-    """Called when a task is declared, which is just after the imports at the top of its file."""
+    """Records a hash of each imported source file of the user, so that later edits can be detected.
+
+    This is called when a task is declared, which is just after the imports at the top of its file.
+    """
     for name, module in sys.modules.copy().items():
-        # Not isinstance() or getattr(), which would make a lazy module load.
+        # isinstance() and getattr() are avoided, since they would make a lazy module load.
         attributes = vars(module) if type(module) is ModuleType else {}
         file, spec = attributes.get("__file__"), attributes.get("__spec__")
         is_users = isinstance(file, str) and file.endswith(".py") and not file.startswith(_NOT_THE_USERS)
@@ -215,6 +225,7 @@ def record_imports() -> None:
 
 
 def edited_files() -> list[str]:
+    """Returns the user's source files that have changed on disk since this process imported them."""
     record_imports()
     loaded = [each for name, each in _imported.copy().items() if name in sys.modules]
     return sorted({each.file for each in loaded if _digest(each.file) not in (each.digest, None)})

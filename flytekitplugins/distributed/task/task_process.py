@@ -1,4 +1,4 @@
-"""Runs one call of a distributed task in its task process, whichever SDK has made the call."""
+"""Runs one call of a distributed task on this host, for flytekit and Flyte 2 alike."""
 
 import os
 import secrets
@@ -49,22 +49,22 @@ def refuse_in_a_rank(name: str, plain_call: str) -> None:
 
 
 def run_call(call: TaskCall) -> str | None:
-    """Returns the packed outputs, or ``None`` if the task has asked for them to be ignored.
+    """Runs a distributed task, and returns its serialised outputs, or ``None`` if it raised ``IgnoreOutputs``.
 
-    A local run raises the cause of a failure. A pod stores it for Flyte instead, and exits, as does every pod but host
-    0's after a success.
+    After a failure, a local run raises the cause, while a pod stores the error for Flyte and exits. After a success,
+    every pod but host 0's exits here too.
     """
     if call.prefix is None:
         return _run(call, clusters.detect(), None)
     (fewest, most), pod = node_range(call.config), PodEnding(call.prefix)
     try:
         placement = clusters.detect()
-        if placement.platform == "local":  # A pod's hostname is its name, which is what an error should give.
+        if placement.platform == "local":  # Errors should name the pod, and its hostname is that name.
             placement = replace(placement, current_host=socket.gethostname(), hosts=(socket.gethostname(),))
         index = (placement.rank if placement.role == "rank" else placement.node_rank) or 0
         pod = PodEnding(call.prefix, index, elastic=fewest != most, has_operator=placement.platform == "kubeflow")
         pod.arrive()
-        if index <= 1:  # Host 1 too, because host 0 may never start.
+        if index <= 1:  # Host 1 prepares for recovery as well, because host 0 may never start.
             _prepare_for_recovery(call)
         if placement.role == "local" and most > 1:
             raise ClusterError(
@@ -81,7 +81,7 @@ def _run(call: TaskCall, placement: Placement, pod: PodEnding | None) -> str | N
     spec = _job_spec(call, plan, placement)
     if call.prefix and pod:
         spec = _in_a_pod(spec, call, call.prefix, pod)
-        signals.defer_sigterm()  # The process now has to live until it has stored the result or the error.
+        signals.defer_sigterm()  # From here on, the process must live until it has stored the result or the error.
     if batch := _batch_place(call, spec):
         origin = replace(spec.origin, run=batch.run, attempt=batch.attempt)
         spec = replace(spec, origin=origin, locations=Locations(batch.root, outlives_a_requeue=True))
@@ -99,7 +99,7 @@ def _run(call: TaskCall, placement: Placement, pod: PodEnding | None) -> str | N
             finally:
                 if batch:
                     batch.leave(has_succeeded=history.snapshot().state == "succeeded")
-            if history.snapshot().restart:  # Restarted ranks import the files again.
+            if history.snapshot().restart:  # Restarted ranks import the source files again, with any edits.
                 _warn_of_edits(history)
             if plan.leads:
                 tell_time_split(history.snapshot().attempts)
@@ -146,10 +146,10 @@ def _job_spec(call: TaskCall, plan: Plan, placement: Placement) -> JobSpec:
 
 
 def _in_a_pod(spec: JobSpec, call: TaskCall, prefix: OutputPrefix, pod: PodEnding) -> JobSpec:
-    """Adds what a registered task has beyond a local run."""
+    """Extends the job's spec with what only a registered task has, such as earlier attempts and a deadline."""
     config = call.config
     if spec.plan.has_logins and not os.environ.get(SECRET_VARIABLE):
-        # The wait for host 0 comes before the job, while a stop signal still ends this process at once.
+        # The hosts wait for host 0's secret before the job starts, while SIGTERM can still end the process at once.
         secret = prefix.secret(is_host_0=spec.plan.leads, join_timeout=seconds(config.join_timeout))
         spec = replace(spec, secret=lambda: secret)
     return replace(
@@ -164,9 +164,11 @@ def _in_a_pod(spec: JobSpec, call: TaskCall, prefix: OutputPrefix, pod: PodEndin
 
 
 def _preload(call: TaskCall) -> tuple[str, ...]:
-    # The framework comes first: torch touches every module as it loads, which would wake an SDK's lazy ones.
+    # The framework is preloaded before Flyte's SDK: importing torch inspects every loaded module, which would make the
+    # SDK's lazy modules load.
     modules = FRAMEWORKS[call.config.framework].preload()
-    # Other code may set a variable that the framework reads as it loads, and only then import it.
+    # The framework is preloaded only if the task's module imports it. Code that imports it later may first set
+    # environment variables that it reads at import.
     is_needed = modules and imports(call.module, modules[0])
     return (*(modules if is_needed else ()), call.preload)
 
@@ -184,9 +186,10 @@ def _origin(call: TaskCall, plan: Plan) -> Origin:
     prefix, has_own_place = call.prefix, call.config.checkpoint_dir is not None
     identity = (prefix.node or prefix.uri) if prefix else call.local_identity or secrets.token_hex(16)
     may_change = changeable_inputs(call.config, call.inputs)
-    # Reading the inputs' files takes time, and only a place that outlasts the call needs it.
+    # Hashing the input files is slow, so it is done only if the checkpoint folder outlives this call.
     may_be_compared = plan.leads and (has_own_place or batch_job(os.environ))
-    # A batch job finds its checkpoints by these hashes, and may copy its data anew after a requeue.
+    # In a batch job the hashes leave out modification times, since the job finds its checkpoints by these hashes and
+    # may copy its data again after a requeue.
     contents = {
         name: hash_by_content(each, raw_prefix=call.raw_prefix, dated=has_own_place)
         for name, each in call.inputs.items()
@@ -209,12 +212,13 @@ def _batch_place(call: TaskCall, spec: JobSpec) -> BatchPlace | None:
     try:
         return BatchPlace.take(batch, described, call.local_identity, call.raw_prefix, call.storage)
     except DistributedError as error:
-        logger.warning("%s If the job is requeued, it starts afresh.", error)  # It may not use checkpoints at all.
+        # Only a warning, since the task may not use checkpoints at all.
+        logger.warning("%s If the job is requeued, it starts afresh.", error)
         return None
 
 
 def _prepare_for_recovery(call: TaskCall) -> None:
-    """Records the earlier attempts' checkpoints, which Flyte's Recover has to find however this attempt ends."""
+    """Records where earlier attempts saved checkpoints, so that Flyte's Recover finds them even if this one fails."""
     locations = _locations(call)
     try:
         with storage_errors(f"record the earlier attempts in {locations.root}"):
@@ -222,12 +226,12 @@ def _prepare_for_recovery(call: TaskCall) -> None:
     except DistributedError as error:
         if error.retryable:
             raise
-        logger.warning("%s", error)  # The task may not use checkpoints at all.
+        logger.warning("%s", error)  # Only a warning, since the task may not use checkpoints at all.
 
 
 def _age() -> float:
-    """For how many seconds this process has been running."""
-    # psutil dates a process from the boot, whose date Linux rounds down to a whole second. The uptime is exact.
+    """Returns for how many seconds this process has been running."""
+    # psutil derives a process's start from the boot time, which Linux rounds down to a second. The uptime is exact.
     boot = psutil.boot_time()
     uptime = time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else time.time() - boot
     return float(uptime - (psutil.Process().create_time() - boot))
@@ -240,7 +244,10 @@ def _asks_for_gpus(call: TaskCall, placement: Placement) -> bool:
 
 
 def _deadline(config: Distributed) -> Deadline | None:
-    """The operator checks ``active_deadline`` only when something else changes, and leaves no time to save."""
+    """Returns the time at which the plugin itself stops the job for its ``active_deadline``, if it has one.
+
+    The Kubeflow operator checks the deadline only when something else changes, and leaves no time to save a checkpoint.
+    """
     if not isinstance(config.target, Kubernetes) or config.target.active_deadline is None:
         return None
     limit = seconds(config.target.active_deadline)
@@ -256,7 +263,7 @@ def _warn_of_edits(history: History) -> None:
 
 
 def return_or_raise(call: TaskCall, result: JobResult, rank: int | None) -> str | None:
-    """Ends a local run. ``rank`` is this process's own, if it was itself a rank."""
+    """Returns a local run's serialised outputs, or raises its failure. ``rank`` is this process's rank, if any."""
     if (verdict := result.verdict) and result.is_stuck:
         logger.error("%s", verdict.text)
         return None

@@ -1,4 +1,4 @@
-"""A task as a SageMaker training job. Every ``import flytekit`` passes through here, so this stays light."""
+"""Runs a task as a SageMaker training job. Every ``import flytekit`` loads this module, so keep its imports light."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +13,7 @@ TASK_TYPE = "distributed-sagemaker"
 
 
 class SageMakerTarget(Target):
-    """Shapes a task's template for the SageMaker connector, in the process that registers it."""
-
-    # Flyte's static mapping from task types to connectors covers only version 0.
+    # The task type's version must be 0, the only one that Flyte's static mapping to connectors covers.
     task_type_version = 0
     map_refusal = (
         "map_task does not keep a connector's state, so it would lose track of its SageMaker jobs. "

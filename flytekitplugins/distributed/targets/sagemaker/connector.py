@@ -1,4 +1,4 @@
-"""The Flyte connector. Every ``import flytekit`` loads this module, so all that needs AWS is imported on first use."""
+"""The Flyte connector for SageMaker. Every ``import flytekit`` loads this module, so AWS is imported on first use."""
 
 import sys
 from contextlib import suppress
@@ -25,9 +25,9 @@ class SageMakerConnector(AsyncConnectorBase):
     name = "Distributed SageMaker Connector"
 
     def __init__(self) -> None:
-        # flytekit uses only the state's encode() and decode().
+        # JobState need not be a ResourceMeta, since flytekit calls only its encode() and decode().
         super().__init__(task_type_name=TASK_TYPE, metadata_type=JobState)  # type: ignore[arg-type]
-        #: The last phase of each unfinished job, to repeat when a poll fails.
+        #: The last known phase of each unfinished job, which is reported again when a poll fails.
         self._phases: dict[str, Phase] = {}
 
     def create(  # type: ignore[override]
@@ -53,7 +53,7 @@ class SageMakerConnector(AsyncConnectorBase):
         try:
             phase, message = connector_calls.poll(resource_meta)
         except Exception as error:
-            # Flyte counts failed polls over a task's whole life, and abandons the job at the sixth.
+            # A failed poll must not raise: Flyte counts them over a task's life, and abandons the job at the sixth.
             phase, message = last or "RUNNING", f"The status of SageMaker job {name} is not available. {error}"
             logger.warning(message)
         # Flyte refuses an event that takes a running task back to an earlier phase.
@@ -80,7 +80,8 @@ class SageMakerConnector(AsyncConnectorBase):
 
 ConnectorRegistry.register(SageMakerConnector())
 
-# Importing the SDK would take half of the 10 s that Flyte gives the first call. If it is missing, that call says so.
+# A connector server imports the SageMaker SDK at start-up, since the import would take half of the 10 s that Flyte
+# allows the first call. If the SDK is missing, that call reports it.
 if sys.argv and Path(sys.argv[0]).name == "pyflyte" and "serve" in sys.argv:
     with suppress(Exception):
         import_module(".submitting.connector_calls", __package__)

@@ -1,4 +1,4 @@
-"""The task's own verdict: the error.pb that ``pyflyte-execute`` leaves in the output prefix."""
+"""Reads the error.pb that a failed task leaves in its output prefix."""
 
 import textwrap
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from .s3 import S3Objects
 
 @dataclass(frozen=True)
 class TaskError:
-    """A task's error document, as the connector or a container's first process reads it."""
+    """The error that a failed task has stored for Flyte."""
 
-    #: Starts with the cause.
+    #: The error's text, which starts with the cause and not with the traceback.
     message: str
     retryable: bool
-    #: When it was raised, in seconds since the epoch.
+    #: When the error was raised, in seconds since the epoch.
     time: float
 
 
@@ -34,7 +34,7 @@ def read_error(storage: S3Objects, output_prefix: str) -> TaskError | None:
 
 
 def cause_first(message: str) -> str:
-    """flytekit's own documents end with the exception, where SageMaker's 1024 characters would cut it off."""
+    """Moves the exception ahead of the traceback in a flytekit error, since SageMaker shows only 1024 characters."""
     trace, found, cause = message.partition("\nMessage:\n\n")
     if not (found and trace.startswith("Trace:\n")):
         return message

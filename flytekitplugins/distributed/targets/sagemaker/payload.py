@@ -1,4 +1,4 @@
-"""What a job's container fetches from storage, because it may not fit in the request."""
+"""Passes the task's command to a SageMaker job's containers through S3, since it may not fit in the request."""
 
 import json
 from collections.abc import Sequence
@@ -18,10 +18,10 @@ _LONGEST_ARGUMENT = 256
 
 @dataclass(frozen=True)
 class Payload:
-    """The task's command. The submitting process stores it, and each container's first process reads it."""
+    """The task's command and settings, which are stored in S3 at submission and read by each container."""
 
     command: list[str]
-    #: The variables that SageMaker's limits keep out of the request.
+    #: The environment variables that exceed SageMaker's limits, and so cannot be in the request.
     environment: dict[str, str]
     output_prefix: str
     shell_wait: float
@@ -51,5 +51,5 @@ def from_arguments(arguments: Sequence[str]) -> str:
 
 
 def release_uri(arguments: Sequence[str]) -> str:
-    """The object, beside the payload, whose presence ends the wait for a shell."""
+    """Returns the URI of the S3 marker whose presence ends a job's wait for a remote shell."""
     return f"{from_arguments(arguments).rpartition('/')[0]}/released"

@@ -1,4 +1,4 @@
-"""Small objects in S3. Plain botocore starts no thread and needs no flytekit, which suits a container's PID 1."""
+"""Reads and writes small S3 objects with plain botocore, so that a container's PID 1 needs no thread or flytekit."""
 
 import functools
 from typing import Any
@@ -10,7 +10,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from ...errors import DistributedError
 
 AWS_ERRORS = (BotoCoreError, ClientError)
-#: Flyte gives a connector's call 10 s, and stops polling a job for good after a few calls that take longer.
+#: The AWS timeouts for the connector. Flyte allows each call 10 s, and abandons a job after a few slower calls.
 SHORT_TIMEOUTS = Config(connect_timeout=2, read_timeout=4, retries={"mode": "standard", "total_max_attempts": 2})
 LONG_TIMEOUTS = Config(connect_timeout=10, read_timeout=30, retries={"mode": "standard", "total_max_attempts": 6})
 
@@ -20,8 +20,6 @@ def error_code(error: Exception) -> str:
 
 
 class S3Objects:
-    """Reads and writes whole objects, in the submitting process or in a container's first process."""
-
     def __init__(self, limits: Config) -> None:
         self._limits = limits
 

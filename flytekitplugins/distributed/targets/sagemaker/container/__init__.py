@@ -1,8 +1,8 @@
-"""What runs in a training job's containers."""
+"""The code that runs inside the containers of a SageMaker training job."""
 
 
 def main() -> None:
-    """The command ``flyte-distributed-sagemaker``. The import is late so that other commands do not load botocore."""
+    """Runs ``flyte-distributed-sagemaker``, the containers' entry point, without loading botocore on import."""
     from .first_process import run_container
 
     run_container()

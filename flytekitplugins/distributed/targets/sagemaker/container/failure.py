@@ -1,4 +1,4 @@
-"""The file whose beginning SageMaker shows as a job's ``FailureReason``."""
+"""Writes the failure file, whose beginning SageMaker shows as a job's ``FailureReason``."""
 
 import sys
 from collections.abc import Mapping
@@ -14,12 +14,12 @@ def failure_path(env: Mapping[str, str]) -> Path:
 
 
 def write_failure(text: str, env: Mapping[str, str]) -> None:
-    """Store ``text``, unless the user's code has given a reason. Only the first 1024 characters are shown."""
+    """Writes SageMaker's failure file, unless the user's code already has. SageMaker shows 1024 characters of it."""
     path = failure_path(env)
     try:
         if not (path.exists() and path.stat().st_size):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
-        # A full disk may be the very failure that is being reported, and must not replace it.
+        # A write error is only printed: a full disk may be the very failure being reported, and must not hide it.
         print(f"Could not write {path}: {error}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The first process of a job's container: it prepares the host, runs the task's command and reports its failure."""
+"""Runs as PID 1 of a SageMaker container: prepares the host, runs the task's command and reports any failure."""
 
 import os
 import re
@@ -27,7 +27,7 @@ _VOLUME = "/tmp"
 
 
 class _Init:
-    """Forwards signals and reaps orphans in the container's first process, which has those duties as PID 1."""
+    """Runs a child process, forwarding signals to it and reaping orphans, as a container's PID 1 must."""
 
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
@@ -42,7 +42,7 @@ class _Init:
                 os.kill(self._child, number)
 
     def run(self, command: Sequence[str], env: Mapping[str, str]) -> int:
-        """The command's exit code, or minus the signal that ended it."""
+        """Runs the command, and returns its exit code, or the negated number of the signal that ended it."""
         child = subprocess.Popen(command, env=env)
         self._child = child.pid
         if self.signal:
@@ -62,7 +62,7 @@ class _Init:
 def run_container() -> None:
     init = _Init()
     try:
-        # A job that starts again may find its earlier run's disk.
+        # A restarted SageMaker job may reuse its disk, so the earlier run's failure and release files are removed.
         for path in (failure_path(os.environ), _release_file(os.environ)):
             path.unlink(missing_ok=True)
         code, cause = _run(init, sys.argv[1:])
@@ -75,7 +75,8 @@ def run_container() -> None:
 
 
 def _run(init: _Init, arguments: Sequence[str]) -> tuple[int, str]:
-    os.environ.update(_with_defaults(os.environ, _region(os.environ)))  # Before the first client is made.
+    # The region must be set before the first AWS client is created.
+    os.environ.update(_with_defaults(os.environ, _region(os.environ)))
     storage = S3Objects(LONG_TIMEOUTS)
     payload = _fetch(storage, from_arguments(arguments))
     env = {**os.environ, **payload.environment}
@@ -97,7 +98,8 @@ def _run(init: _Init, arguments: Sequence[str]) -> tuple[int, str]:
         return None if error == earlier_error else error
 
     if len(place.hosts) > 1:
-        # The first container to fail makes SageMaker tear down the others, which may yet have to say what happened.
+        # A failed host waits for the error to be stored, since its exit makes SageMaker tear down the other containers,
+        # one of which may still have to store the cause.
         init.wait_until(new_error, _CAUSE_TIMEOUT)
     error = new_error()
     ending = f"exited with code {code}" if code > 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
@@ -106,19 +108,19 @@ def _run(init: _Init, arguments: Sequence[str]) -> tuple[int, str]:
 
 
 def _with_defaults(env: Mapping[str, str], defaults: Mapping[str, str]) -> dict[str, str]:
-    """The user's own value wins, unless it is empty."""
+    """Returns ``env`` with the defaults added for variables that are unset or empty."""
     return {**env, **{name: value for name, value in defaults.items() if not text(env, name)}}
 
 
 def _region(env: Mapping[str, str]) -> dict[str, str]:
-    """SageMaker names the job's region in AWS_REGION and in the job's ARN, and botocore reads neither."""
+    """Returns AWS_DEFAULT_REGION for botocore, which reads neither SageMaker's AWS_REGION nor the job's ARN."""
     in_arn = re.match(r"arn:[^:]+:sagemaker:([^:]+):", text(env, "TRAINING_JOB_ARN") or "")
     region = text(env, "AWS_DEFAULT_REGION", "AWS_REGION") or (in_arn and in_arn[1])
     return {"AWS_DEFAULT_REGION": region} if region else {}
 
 
 def _warn_of_unwritable_volume(env: Mapping[str, str]) -> None:
-    """Python's tempfile, which flytekit uses, passes in silence over a folder that it cannot write."""
+    """Warns if the job's volume is not writable, since ``tempfile`` would silently fall back to the system disk."""
     folders = [*filter(None, (text(env, name) for name in ("TMPDIR", "TEMP", "TMP"))), _VOLUME]
     if not any(os.access(folder, os.W_OK | os.X_OK) for folder in folders):
         _say(
@@ -149,7 +151,10 @@ def _stored_error(storage: S3Objects, payload: Payload) -> TaskError | None:
 
 
 def _wait_for_shell(init: _Init, storage: S3Objects, marker: str, seconds: float, env: Mapping[str, str]) -> None:
-    """Every host waits, offered for a shell or not, so the wait is over before any host's join_timeout starts."""
+    """Delays the task until the user releases it or ``seconds`` have passed, so that a shell can be opened first.
+
+    All hosts wait, even those that offer no shell, so that no host's ``join_timeout`` runs in the meantime.
+    """
     file, job = _release_file(env), text(env, "TRAINING_JOB_NAME") or "JOB"
 
     def released() -> bool:
@@ -163,7 +168,7 @@ def _wait_for_shell(init: _Init, storage: S3Objects, marker: str, seconds: float
     )
     init.wait_until(released, seconds)
     if not init.signal:
-        # The other hosts go on with this one, and a job that starts again does not wait a second time.
+        # The marker in S3 releases the other hosts too, and keeps a restarted job from waiting a second time.
         with suppress(*AWS_ERRORS):
             storage.write(marker, b"")
         _say("The wait for a shell is over.")

@@ -1,10 +1,10 @@
-"""SageMaker's hyperparameters, whose values some SDK releases quote as JSON and others do not."""
+"""Decodes SageMaker's hyperparameters, whose values some SDK releases quote as JSON and others do not."""
 
 import json
 
 
 def decode(raw_json: str) -> dict[str, object]:
-    """Read hyperparameters.json or ``SM_HPS``: ``{"k": "v"}`` and ``{"k": "\\"v\\""}`` both give the string v."""
+    """Parses hyperparameters.json or ``SM_HPS``: ``{"k": "v"}`` and ``{"k": "\\"v\\""}`` both give the string v."""
     try:
         values = json.loads(raw_json)
     except (ValueError, RecursionError) as error:
@@ -19,7 +19,7 @@ def _value(text: str) -> object:
         value = json.loads(text)
     except (ValueError, RecursionError):
         return text
-    # A version "1.10" is not the number 1.1: a scalar is decoded only if it would be written the same way again.
+    # A scalar is decoded only if it encodes back to the same text, so that the version "1.10" does not become 1.1.
     if isinstance(value, str | list | dict) or json.dumps(value) == text:
         return value
     return text

@@ -1,4 +1,4 @@
-"""The ``SM_*`` variables that AWS's toolkits set for a script, and that nobody sets under another entry point."""
+"""Computes the ``SM_*`` variables that AWS's training toolkits would set, since our entry point replaces them."""
 
 import json
 import logging
@@ -11,7 +11,7 @@ from ....placement import Placement
 from . import hyperparameters
 from .failure import base_dir, failure_path
 
-#: AWS's own choice. It is free for the script: the launcher uses another.
+#: The value of SM_MASTER_PORT in AWS's toolkits. The plugin uses another port, so a script may use this one.
 _MASTER_PORT = 7777
 
 
@@ -25,7 +25,7 @@ def toolkit_variables(place: Placement, env: Mapping[str, str]) -> dict[str, str
     input_data = json.loads(config("inputdataconfig.json"))
     channels = {name: str(base / "input" / "data" / name) for name in input_data}
     parameters = hyperparameters.decode(config("hyperparameters.json"))
-    # Each of these is a variable of its own and a key of SM_TRAINING_ENV.
+    # Each fact becomes both an SM_* variable and a key of SM_TRAINING_ENV.
     facts = {
         "current_host": place.current_host,
         "current_instance_type": place.instance_type,

@@ -1,1 +1,1 @@
-"""What runs where a job is submitted: at registration, in Flyte's connector, or on a laptop."""
+"""The code that submits and follows SageMaker jobs: at registration, in Flyte's connector, or on a laptop."""

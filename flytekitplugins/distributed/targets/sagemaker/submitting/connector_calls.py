@@ -1,6 +1,6 @@
-"""The connector's three calls, each of which returns before Flyte stops waiting, however slow AWS is.
+"""Implements the connector's create, poll and delete, so that each returns within Flyte's timeout.
 
-Flyte keeps nothing of an answer that comes late. After a late create it would not know the job, and could not stop it.
+Flyte discards a late answer. After a late create it would not know about the job, and could not stop it.
 """
 
 import time
@@ -32,12 +32,13 @@ def create(task: TaskTemplate, output_prefix: str, metadata: TaskExecutionMetada
         return control.refuse(state, error)
     try:
         return _by(deadline, partial(control.create, submission))
-    except DistributedError as late:  # The job may yet come to be, so the polls look for it and create it if need be.
+    # AWS may still create the job after the timeout, so later polls look for it, and create it if it is missing.
+    except DistributedError as late:
         return replace(control.refuse(state, late), retry_until=time.time() + LIMITS.create_job)
 
 
 def poll(state: JobState) -> tuple[Phase, str]:
-    """Raises if the status cannot be read just now."""
+    """Returns the job's Flyte phase and message. Raises if the status cannot be read at the moment."""
     deadline = time.monotonic() + LIMITS.connector_call
     return control.poll_with_retries(state, partial(_by, deadline))
 
@@ -47,7 +48,10 @@ def delete(state: JobState) -> None:
 
 
 def _by(deadline: float, call: Callable[[], T]) -> T:
-    """A call that misses the deadline goes on in the background, since a request to AWS cannot be taken back."""
+    """Returns the result of ``call``, or raises a retryable error at the deadline.
+
+    A late call continues in the background, since a request to AWS cannot be cancelled.
+    """
     result = start_thread(call)
     if wait([result], deadline - time.monotonic()).not_done:
         raise DistributedError(f"AWS did not answer within {LIMITS.connector_call:g} s.", retryable=True)

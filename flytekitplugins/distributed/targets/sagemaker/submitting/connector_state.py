@@ -1,4 +1,4 @@
-"""What Flyte keeps for a connector between its calls. A restarted connector knows nothing else."""
+"""The state that Flyte stores between the connector's calls, which is all that a restarted connector knows."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -14,16 +14,17 @@ _FORMAT = JsonFormat(
 
 @dataclass(frozen=True, kw_only=True)
 class JobState:
-    """One attempt's job, as the connector hands it to Flyte and gets it back."""
+    """Identifies one attempt's SageMaker job. The connector returns it to Flyte, and gets it back with each call."""
 
     output_prefix: str
-    #: Both are empty if no request could be built.
+    #: The SageMaker job's name and region. Both are empty if no request could be built.
     name: str = ""
     region: str = ""
-    #: Why there is no job. Raising from create would retry every error, and leave a job that did start running.
+    #: The error that kept the job from being created. It is stored and not raised, since Flyte would retry every error
+    #: of create, and leave a job that did start running.
     refusal: str | None = None
     retryable: bool = False
-    #: After a passing error, polls try to create the job until this time, in seconds since the epoch.
+    #: After a transient error, polls keep trying to create the job until this time, in seconds since the epoch.
     retry_until: float | None = None
 
     def encode(self) -> bytes:

@@ -1,4 +1,4 @@
-"""Starting, following and stopping an attempt's job, for the connector and for a submission from a laptop."""
+"""Starts, polls and stops an attempt's SageMaker job, for the connector and for a submission from a laptop."""
 
 import json
 import time
@@ -20,13 +20,13 @@ from .connector_state import JobState
 from .job_status import Phase, judge
 from .request import Submission, build
 
-#: What a call to AWS can raise, directly or through this package.
+#: The exceptions that a call to AWS can raise, directly or through this package.
 ERRORS = (*AWS_ERRORS, DistributedError)
-#: Flyte keeps the state in the workflow's Kubernetes object.
+#: The most characters kept of a job creation error, since Flyte stores it in the workflow's Kubernetes object.
 _LONGEST_REFUSAL = 1500
 
 storage = S3Objects(SHORT_TIMEOUTS)
-#: By job name, when its status became unreadable. A connector that is restarted begins to count again.
+#: When each job's status first became unreadable, by job name. Restarting the connector resets these times.
 _unreadable_since: dict[str, float] = {}
 
 
@@ -47,14 +47,14 @@ def state_of(submission: Submission) -> JobState:
 
 
 def store(submission: Submission) -> None:
-    """Writes what the job's containers and later polls will read."""
+    """Uploads the payload for the job's containers, and the request with which a later poll can create the job."""
     state = state_of(submission)
     storage.write(payload_uri(state.output_prefix), submission.payload.encode())
     storage.write(_request_uri(state), json.dumps(submission.request).encode())
 
 
 def create(submission: Submission) -> JobState:
-    """Creates the job of a submission that is stored. An error is kept in the state, for ``poll`` to report."""
+    """Creates the SageMaker job after ``store()``. An error is returned in the state, for ``poll()`` to report."""
     state = state_of(submission)
     try:
         _create_unless_stopped(state, submission.request)
@@ -68,7 +68,7 @@ def _create_unless_stopped(state: JobState, request: Any) -> None:
     try:
         jobs.create(request, state.region)
     finally:
-        # A slow create can be overtaken by stop(), which then finds no job. It leaves the request empty as a sign.
+        # If stop() ran during a slow create, it found no job and emptied the stored request. The job is stopped here.
         with suppress(*AWS_ERRORS):
             if storage.read(_request_uri(state)) == b"":
                 jobs.stop(state.name, state.region)
@@ -84,7 +84,7 @@ def refuse(state: JobState, error: Exception) -> JobState:
 def poll_with_retries(
     state: JobState, run: Callable[[Callable[[], Any]], Any] = lambda call: call()
 ) -> tuple[Phase, str]:
-    """Like :func:`poll`, but a status that stays unreadable ends the attempt. Calls to AWS go through ``run``."""
+    """Polls the job, and fails the attempt if the status stays unreadable. Calls to AWS go through ``run``."""
     try:
         status: tuple[Phase, str] = run(partial(poll, state))
     except Exception as error:
@@ -95,7 +95,7 @@ def poll_with_retries(
             ending = "It has been stopped."
         except Exception:
             ending = f"It may still be running: stop it in SageMaker's console, in {state.region}."
-        # This is not retried, because the next attempt would start a second job that could not be followed either.
+        # The failure is not retryable, since a retry would start a second job whose status is unreadable too.
         minutes = LIMITS.job_status / 60
         status = (
             "FAILED",
@@ -106,7 +106,7 @@ def poll_with_retries(
 
 
 def poll(state: JobState) -> tuple[Phase, str]:
-    """Raises one of ``AWS_ERRORS`` if the status cannot be read just now, which says nothing about the job."""
+    """Returns the job's Flyte phase and message. Raises one of ``AWS_ERRORS`` if the status cannot be read."""
     if state.refusal and state.retry_until is None:
         return _refused(state)
     if (job := jobs.describe(state.name, state.region)) is None:
@@ -120,7 +120,7 @@ def poll(state: JobState) -> tuple[Phase, str]:
     except AWS_ERRORS as error:
         if error_code(error) not in ("AccessDenied", "NoSuchBucket"):
             raise
-        # Waiting would not help, and the containers' exit codes tell success from failure.
+        # A denied or missing bucket will not recover, so the job is judged by its containers' exit codes alone.
         phase, message = judge(job, None)
         return phase, f"{message}\nThe task's error document could not be read. {error}"
 
@@ -130,7 +130,8 @@ def stop(state: JobState) -> None:
         return
     try:
         if state.retry_until is not None:
-            storage.write(_request_uri(state), b"")  # A poll that is still to come must not create the job.
+            # Emptying the stored request keeps a later poll from creating the job.
+            storage.write(_request_uri(state), b"")
     finally:
         jobs.stop(state.name, state.region)
 

@@ -1,4 +1,4 @@
-"""Running a job from a terminal: its status and log while it lasts, and no job left behind."""
+"""Runs a SageMaker job from a terminal, printing its status and log, and stops the job if interrupted."""
 
 import sys
 import time
@@ -20,7 +20,8 @@ def run_job(submission: Submission) -> None:
         state = _start(submission)
         phase, message = _follow(state)
     except BaseException:
-        # Ctrl-C arrives as flytekit's SystemExit. Whatever ends the wait, nobody would collect the job's result.
+        # The job is stopped on any exception, since nobody would collect its result. flytekit turns Ctrl-C into
+        # SystemExit.
         _stop(state)
         raise
     if phase != "SUCCEEDED":
@@ -64,7 +65,7 @@ def _follow(state: JobState) -> tuple[Phase, str]:
             phase, message = "RUNNING", f"The job's status is not available; trying again. {error}"
         if phase not in ENDED:
             say_once("status", message)
-        # Also after the end, because CloudWatch lags behind the job.
+        # The log is read once more after the job has ended, because CloudWatch lags behind the job.
         time.sleep(_POLL_SECONDS)
         show_log()
         if phase in ENDED:

@@ -1,4 +1,4 @@
-"""What a training job's status means to Flyte."""
+"""Translates a SageMaker training job's status into a Flyte phase and message."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from ..error_document import TaskError
 
 LOG_GROUP = "/aws/sagemaker/TrainingJobs"
 
-#: Names of flyteidl's TaskExecution.Phase.
+#: The names of the values of flyteidl's ``TaskExecution.Phase`` that a SageMaker job can be in.
 Phase = Literal["QUEUED", "WAITING_FOR_RESOURCES", "INITIALIZING", "RUNNING", "SUCCEEDED", "FAILED", "RETRYABLE_FAILED"]
 ENDED = ("SUCCEEDED", "FAILED", "RETRYABLE_FAILED")
 
@@ -19,14 +19,14 @@ _STARTING = {"Starting", "LaunchingMLInstances", "PreparingTrainingStack", "Down
 
 @dataclass(frozen=True, kw_only=True)
 class JobDescription:
-    """The parts of DescribeTrainingJob that are used."""
+    """The fields of SageMaker's DescribeTrainingJob response that the plugin uses."""
 
     name: str
     status: str
     secondary_status: str
     status_message: str = ""
     failure_reason: str = ""
-    #: Each secondary status so far, with its start in seconds since the epoch.
+    #: Each secondary status that the job has had, with its start time in seconds since the epoch.
     history: Sequence[tuple[str, float]] = ()
     instance_count: int = 1
     entry_point: Sequence[str] = ()
@@ -36,7 +36,7 @@ class JobDescription:
 
     @property
     def restarted_at(self) -> float:
-        """When the job last started after it had trained, or 0."""
+        """When the job last restarted after it had begun training, in seconds since the epoch, or 0 if never."""
         later = dropwhile(lambda transition: transition[0] != "Training", self.history)
         return max((time for status, time in later if status in _STARTING), default=0)
 
@@ -46,9 +46,9 @@ class JobDescription:
 
 
 def judge(job: JobDescription, error: TaskError | None) -> tuple[Phase, str]:
-    """The phase and its message. ``error`` is the task's error document, which matters once the job has ended."""
+    """Returns the Flyte phase and message for a SageMaker job. ``error`` is the error the task stored, if any."""
     subject = f"SageMaker job {job.name}"
-    # A job that lost its spot instances starts again over the files of its earlier run.
+    # An error from before a spot restart is ignored, since the restarted job keeps its earlier run's files.
     if error is not None and error.time < job.restarted_at:
         error = None
     match job.status, job.secondary_status:
@@ -57,12 +57,13 @@ def judge(job: JobDescription, error: TaskError | None) -> tuple[Phase, str]:
         case "Failed", _ if job.failure_reason.startswith(("CapacityError", "InternalServerError")):
             return "RETRYABLE_FAILED", f"{subject} failed: {job.failure_reason}"
         case "Completed" | "Failed", _ if error is not None:
-            # SageMaker's reason repeats the cause, unless the task wrote the failure file or the instance failed.
+            # SageMaker's failure reason is shown only if it differs from the task's error, as when the instance failed
+            # or the task wrote the failure file.
             news = job.failure_reason and error.message.partition("\n")[0][:200] not in job.failure_reason
             ending = f"{subject} failed: {job.failure_reason}" if news else f"It ran as {subject}."
             return "RETRYABLE_FAILED" if error.retryable else "FAILED", f"{error.message.rstrip()}\n\n{ending}"
         case "Failed", _:
-            # A container that died without a verdict is retried, as a pod would be. A ClientError would only recur.
+            # A container that died without storing an error is retried, as a pod would be. A ClientError would recur.
             phase: Phase = "RETRYABLE_FAILED" if job.failure_reason.startswith("AlgorithmError") else "FAILED"
             return phase, f"{subject} failed: {job.failure_reason or 'SageMaker gave no reason.'}"
         case "Stopped", "MaxRuntimeExceeded":
@@ -70,7 +71,7 @@ def judge(job: JobDescription, error: TaskError | None) -> tuple[Phase, str]:
         case "Stopped", "MaxWaitTimeExceeded":
             return "RETRYABLE_FAILED", f"{subject} did not get enough spot capacity to finish within max_wait."
         case "Stopped", _:
-            # Not ABORTED, whose message Flyte drops.
+            # A job stopped from outside is reported as FAILED, since Flyte drops the message of an ABORTED phase.
             return "FAILED", f"{subject} was stopped from outside Flyte. {job.failure_reason}".rstrip()
         case "Deleting", _:
             return "FAILED", f"{subject} is being deleted."

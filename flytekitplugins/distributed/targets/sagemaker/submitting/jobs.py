@@ -1,4 +1,4 @@
-"""Training jobs through the SageMaker SDK, whose import takes seconds: only the submitting side loads this."""
+"""Creates, describes and stops training jobs through the SageMaker SDK, which takes seconds to import."""
 
 import functools
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ except ImportError as error:
 
 
 class _Session(boto3.Session):  # type: ignore[misc]
-    """The submitting process's session. It cuts the SDK's ten tries, which would outlast a connector's call."""
+    """A boto3 session with short timeouts, since the SageMaker SDK's ten retries would outlast a connector's call."""
 
     def client(self, *args: Any, config: Config | None = None, **kwargs: Any) -> Any:
         return super().client(*args, config=config.merge(SHORT_TIMEOUTS) if config else SHORT_TIMEOUTS, **kwargs)
@@ -42,10 +42,10 @@ def resolve_region(region: str | None) -> str:
 
 
 def defaults() -> Mapping[str, Any]:
-    """The TrainingJob section of the SDK's defaults files."""
+    """Returns the TrainingJob section of the SageMaker SDK's defaults files."""
     try:
         section: Mapping[str, Any] = load_sagemaker_config().get("SageMaker", {}).get("TrainingJob", {})
-    except Exception as error:  # From YAML, jsonschema, the disk or S3.
+    except Exception as error:  # The error may come from YAML, jsonschema, the disk or S3.
         raise DistributedError(
             f"The SageMaker SDK's defaults file cannot be used: {getattr(error, 'message', error)}",
             retryable=is_transient(error),
@@ -54,7 +54,7 @@ def defaults() -> Mapping[str, Any]:
 
 
 def is_transient(error: Exception) -> bool:
-    """Whether the same call may work in a moment. If so, it may also have taken effect."""
+    """Returns whether a failed AWS call may succeed if retried. Such a call may also have taken effect already."""
     if isinstance(error, ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         return bool(status >= 500 or status == 429 or error_code(error).startswith(("Throttl", "RequestTimeout")))
@@ -62,8 +62,8 @@ def is_transient(error: Exception) -> bool:
 
 
 def create(request: Mapping[str, Any], region: str) -> None:
-    """Create the job, unless an earlier call has."""
-    # TrainingJob.create() would drop a tag's empty value, and fail when its closing describe is throttled.
+    """Creates the training job, unless an earlier call with the same request already has."""
+    # The raw client is used: TrainingJob.create() drops empty tag values, and fails if its final describe is throttled.
     client = TrainingJob.get_sagemaker_client(session=session(), region_name=region)
     try:
         client.create_training_job(**request)
@@ -82,7 +82,7 @@ def create(request: Mapping[str, Any], region: str) -> None:
 def describe(name: str, region: str) -> JobDescription | None:
     if (job := _get(name, region)) is None:
         return None
-    # The SDK's marker for a field that AWS left out is false.
+    # `or` supplies the defaults, since the SageMaker SDK marks a field that AWS left out with a falsy object.
     transitions = job.secondary_status_transitions or []
     container = job.algorithm_specification
     return JobDescription(
@@ -101,14 +101,14 @@ def describe(name: str, region: str) -> JobDescription | None:
 
 
 def stop(name: str, region: str) -> bool:
-    """Whether there was a running job to stop."""
+    """Stops the training job, and returns whether it was still running."""
     job = _get(name, region)
     if job is None or job.training_job_status != "InProgress":
         return False
     try:
         job.stop()
     except ClientError as error:
-        # It may have ended since it was described.
+        # The job may have ended between the describe call and the stop call.
         if _is_unknown_job(error) or "job is in status" in str(error):
             return False
         raise
@@ -125,7 +125,7 @@ def _get(name: str, region: str) -> Any:
 
 
 def _is_unknown_job(error: ClientError) -> bool:
-    # The API's model says ResourceNotFound; the service itself answers with a ValidationException.
+    # For an unknown job, SageMaker's API model documents ResourceNotFound, but the service sends ValidationException.
     return error_code(error) == "ResourceNotFound" or (
         error_code(error) == "ValidationException"
         and any(text in str(error) for text in ("Requested resource not found", "Could not find"))

@@ -1,4 +1,4 @@
-"""Following a job's log in CloudWatch."""
+"""Follows a SageMaker job's log in CloudWatch."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from .job_status import LOG_GROUP
 
 
 class LogTail:
-    """Reads a job's log on a laptop. The SDK's reader is tied to one region, and mixes up jobs with similar names."""
+    """Reads a job's CloudWatch log. The SageMaker SDK's reader is tied to one region, and mixes up similar names."""
 
     def __init__(self, job_name: str, region: str) -> None:
         self._client = jobs.session().client("logs", region_name=region)
@@ -18,7 +18,7 @@ class LogTail:
         self._tokens: dict[str, str] = {}
 
     def new_lines(self) -> Iterator[tuple[str, str]]:
-        """(host, line) for all that has arrived since the last call. A job that starts again adds streams."""
+        """Yields (host, line) for each log line since the last call, also from streams that a restart has added."""
         for stream in self._streams():
             host = stream.removeprefix(self._prefix).rpartition("-")[0]
             while True:
@@ -29,7 +29,7 @@ class LogTail:
                     startFromHead=True,
                     **({"nextToken": token} if token else {}),
                 )
-                # A page may be empty before the end; only a repeated token marks it.
+                # CloudWatch may return an empty page mid-stream. Only a repeated token marks the end.
                 if page["nextForwardToken"] == token:
                     break
                 self._tokens[stream] = page["nextForwardToken"]
@@ -42,7 +42,7 @@ class LogTail:
         try:
             names = [stream["logStreamName"] for page in pages for stream in page["logStreams"]]
         except ClientError as error:
-            # The account's first job creates the group.
+            # The log group does not exist until the account's first training job creates it.
             if error_code(error) == "ResourceNotFoundException":
                 return []
             raise

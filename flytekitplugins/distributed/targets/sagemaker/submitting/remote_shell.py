@@ -1,4 +1,4 @@
-"""Shells on a job's hosts, through SageMaker's remote debugging. AWS's modules load on first use."""
+"""Finds the shell targets on a SageMaker job's hosts, for remote debugging. AWS's modules load on first use."""
 
 import time
 from typing import TYPE_CHECKING
@@ -16,11 +16,11 @@ _POLL_SECONDS = 5
 
 
 def shell_targets(job_name: str, *, region: str | None = None, timeout: Duration = 600) -> list[str]:
-    """The ids to give ``aws ssm start-session --target``, once the job's hosts are up.
+    """Waits until a SageMaker job's hosts are up, and returns their ids for ``aws ssm start-session --target``.
 
     Args:
-        job_name: A job of a task with ``SageMaker(shell=True)``.
-        region: By default that of the AWS configuration.
+        job_name: The training job of a task with ``SageMaker(shell=True)``. The task's links and log show its name.
+        region: The job's AWS region. By default that of the AWS configuration.
         timeout: How long to wait for the hosts, in seconds or as a ``timedelta``.
 
     Returns:
@@ -28,6 +28,11 @@ def shell_targets(job_name: str, *, region: str | None = None, timeout: Duration
 
     Raises:
         DistributedError: The job is unknown, has no shell or has ended, or the timeout has passed.
+
+    Example::
+
+        >>> shell_targets("my-job", region="us-west-2")
+        ['sagemaker-training-job:my-job_algo-1']
     """
     from ..s3 import AWS_ERRORS
     from . import jobs
@@ -57,7 +62,7 @@ def shell_targets(job_name: str, *, region: str | None = None, timeout: Duration
 
 
 def release(job_name: str, region: str) -> None:
-    """End the job's wait for a shell, also if it has not begun."""
+    """Ends the job's wait for a remote shell, so that training starts. Works before the wait has begun, too."""
     from ..s3 import LONG_TIMEOUTS, S3Objects
 
     job = _shell_job(job_name, region)

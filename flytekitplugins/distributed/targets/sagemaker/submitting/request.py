@@ -1,4 +1,4 @@
-"""One attempt of a registered task as a CreateTrainingJob request. Nothing here calls AWS."""
+"""Builds the CreateTrainingJob request for one attempt of a registered task, without calling AWS."""
 
 import hashlib
 import re
@@ -19,7 +19,7 @@ _LONGEST_VARIABLE = 512
 
 @dataclass(frozen=True)
 class Submission:
-    """All that the submitting process needs to create one job."""
+    """Everything needed to create one SageMaker job: the request, the containers' payload and the region."""
 
     request: dict[str, Any]
     payload: Payload
@@ -33,7 +33,10 @@ class Submission:
 def build(
     task: TaskTemplate, output_prefix: str, metadata: TaskExecutionMetadata | None, defaults: Mapping[str, Any]
 ) -> Submission:
-    """``defaults`` is the TrainingJob section of the SDK's defaults file, which has the shape of a request."""
+    """Returns the submission for one attempt of a task.
+
+    ``defaults`` is the TrainingJob section of the SageMaker SDK's defaults file, which has the shape of a request.
+    """
     template = load_template(task.custom)
     request = _merge(defaults, template.request)
     if request.get("EnableNetworkIsolation"):
@@ -53,7 +56,7 @@ def build(
         **task.container.env,
         **((metadata and metadata.environment_variables) or {}),
     }
-    # The ids come first, so that they are among the variables that the console shows.
+    # Flyte's execution ids come first, so that they fit within the request's limit and SageMaker's console shows them.
     request["Environment"], overflow = _split({**own, **given, **own})
     request["TrainingJobName"] = _name(template.job_name_prefix, task, output_prefix, metadata)
     request["AlgorithmSpecification"].update(
@@ -75,7 +78,10 @@ def _merge(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
 
 
 def _name(prefix: str, task: TaskTemplate, output_prefix: str, metadata: TaskExecutionMetadata | None) -> str:
-    """The name is SageMaker's only key for idempotence, and the output prefix the only id that is an attempt's own."""
+    """Returns a job name that is the same for every submission of one attempt, and differs between attempts.
+
+    SageMaker deduplicates jobs only by name, so the name includes a hash of the attempt's output prefix.
+    """
     words, attempt = [prefix, task.id.name.rpartition(".")[2]], 0
     if metadata is not None:
         words.insert(1, metadata.task_execution_id.node_execution_id.execution_id.name)
@@ -86,7 +92,7 @@ def _name(prefix: str, task: TaskTemplate, output_prefix: str, metadata: TaskExe
 
 
 def _execution_variables(task: TaskTemplate, metadata: TaskExecutionMetadata | None) -> dict[str, str]:
-    """What Flyte's backend puts into a pod, and leaves to a connector."""
+    """Returns the execution's id variables, which Flyte sets in a pod but a connector has to set itself."""
     if metadata is None:
         task_id, attempt = task.id, 0
         project, domain, name = task.id.project, task.id.domain, "local"
@@ -108,11 +114,11 @@ def _execution_variables(task: TaskTemplate, metadata: TaskExecutionMetadata | N
 
 
 def _split(variables: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """The variables that SageMaker takes, and the rest."""
+    """Splits environment variables into those that fit SageMaker's limits on a request, and the rest."""
     fitting: dict[str, str] = {}
     overflow: dict[str, str] = {}
     for name, value in variables.items():
-        # AWS does not say how it counts characters; bytes are the strictest way.
+        # A value's length is measured in bytes, the strictest reading, since AWS does not say how it counts characters.
         fits = (
             len(fitting) < _MOST_VARIABLES
             and re.fullmatch("[a-zA-Z_][a-zA-Z0-9_]*", name)

@@ -1,4 +1,4 @@
-"""What registration stores for the connector: the part of the request that the config decides."""
+"""Converts a task's config into the partial SageMaker request that registration stores for the connector."""
 
 import math
 import re
@@ -16,15 +16,15 @@ _FORMAT = JsonFormat(
     key="version",
     advice="Install the release of flytekitplugins-distributed that registered it in the connector's image.",
 )
-#: In the job's environment, where anyone who describes the job finds it.
+#: The variable that holds ``shell_hosts`` in the job's environment, where ``shell_targets()`` can look it up.
 SHELL_HOSTS_VARIABLE = "FLYTE_DISTRIBUTED_SHELL_HOSTS"
 
 
 @dataclass(frozen=True)
 class Template:
-    """The custom part of a task's template. Registration writes it, and the connector reads it."""
+    """The ``custom`` field of a SageMaker task's Flyte template. Registration writes it, and the connector reads it."""
 
-    #: Fields of CreateTrainingJob.
+    #: The fields of the CreateTrainingJob request that the task's config determines.
     request: dict[str, Any]
     region: str | None
     job_name_prefix: str
@@ -48,7 +48,7 @@ def load_template(custom: Mapping[str, Any]) -> Template:
 
 
 def has_local_disks(instance_type: str) -> bool:
-    """An instance with disks of its own gets no volume, and SageMaker refuses an encryption key for one."""
+    """Returns whether an instance type has local disks, in which case SageMaker refuses a volume encryption key."""
     return bool(re.match(r"ml\.([a-z]+[0-9]+[a-z]*d|[gp][5-9]|trn)", instance_type))
 
 
@@ -103,7 +103,7 @@ def _channel(name: str, spec: str | Mapping[str, str]) -> dict[str, Any]:
 
 
 def _present(**fields: object) -> dict[str, Any]:
-    """AWS refuses empty lists, and a field that is left out can come from the SDK's defaults."""
+    """Returns the fields that are not empty. AWS refuses empty lists, and omitted fields can take SDK defaults."""
     return {name: value for name, value in fields.items() if value}
 
 
@@ -112,7 +112,7 @@ def _whole_seconds(duration: Duration) -> int:
 
 
 def _whole(value: Any) -> Any:
-    """A copy with its integers back: protobuf's Struct has only floats, and the request needs integers."""
+    """Returns a copy with whole floats turned back into integers, since protobuf's Struct stores only floats."""
     if isinstance(value, Mapping):
         return {key: _whole(item) for key, item in value.items()}
     if isinstance(value, list):
