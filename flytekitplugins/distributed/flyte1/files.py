@@ -24,21 +24,6 @@ from . import private_api
 _SPARES = "spares"
 
 
-def fetch_once(target: Path, download: Callable[[Path], object]) -> Path:
-    """Creates ``target`` atomically with ``download``, which one process calls while the others wait."""
-    if target.exists():
-        return target
-    with locked(target):
-        if not target.exists():
-            partial = Path(f"{target}.partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            download(partial / "data")
-            (partial / "data").rename(target)
-            partial.rmdir()
-    return target
-
-
 class SharedInputs(FileAccessProvider):
     """A flytekit file access that downloads each remote input once per host, and hard-links it to its local path.
 
@@ -71,7 +56,7 @@ class SharedInputs(FileAccessProvider):
             fetch(remote_path, str(path), is_multipart, **kwargs)
 
         name = hashlib.sha256(f"{is_multipart}:{remote_path}".encode()).hexdigest()
-        shared = fetch_once(self._cache / name, download)
+        shared = _fetch_once(self._cache / name, download)
         with locked(shared):
             if shared.is_dir():
                 shutil.copytree(shared, local_path, copy_function=link, dirs_exist_ok=True)
@@ -89,6 +74,21 @@ class SharedInputs(FileAccessProvider):
 
     def _is_input(self, remote_path: str, local_path: str) -> bool:
         return self.is_remote(remote_path) and Path(local_path).is_relative_to(self._inputs)
+
+
+def _fetch_once(target: Path, download: Callable[[Path], object]) -> Path:
+    """Creates ``target`` atomically with ``download``, which one process calls while the others wait."""
+    if target.exists():
+        return target
+    with locked(target):
+        if not target.exists():
+            partial = Path(f"{target}.partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            download(partial / "data")
+            (partial / "data").rename(target)
+            partial.rmdir()
+    return target
 
 
 def link(source: str, target: str) -> None:

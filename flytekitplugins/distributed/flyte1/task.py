@@ -40,47 +40,6 @@ T = TypeVar("T", bound="RegisteredTask")
 __all__ = ["Distributed", "DistributedTask"]
 
 
-def changed(config: Distributed, fields: Mapping[str, Any]) -> Distributed:
-    known = [each.name for each in dataclasses.fields(config)]
-    if unknown := [name for name in fields if name not in known]:
-        raise TypeError(f"with_config() got {unknown[0]!r}, which Distributed lacks. It has {', '.join(known)}.")
-    if promised := [name for name, value in fields.items() if isinstance(value, Promise)]:
-        raise TypeError(
-            f"with_config() got a workflow's input or a task's output for {promised[0]}, which has no value yet when a "
-            "@workflow is built. Make the call in a @dynamic workflow, where it has one."
-        )
-    return dataclasses.replace(config, **fields)
-
-
-def suffix_of(config: Distributed) -> str:
-    """Returns the suffix for the name of a ``with_config()`` task: its size and a stable hash of its config."""
-    digest = hashlib.sha256(dump_config("", config).encode()).hexdigest()[:8]
-    return f"_{config.nnodes}x{config.nproc_per_node}_{digest}".replace(":", "to")
-
-
-def _each_once(variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Removes duplicates from a container's environment variables, keeping the last value of each.
-
-    Kubernetes refuses a PyTorchJob that sets a variable twice. A reference such as ``$(PATH)`` to a dropped value is
-    replaced with that value.
-    """
-    last = {variable["name"]: variable for variable in variables}
-    kept: list[dict[str, Any]] = []
-    dropped: dict[str, str] = {}
-    for variable in variables:
-        name, expanded = variable["name"], dict(variable)
-        if "value" in variable:  # Kubernetes reads $$ as an escaped dollar sign, so the pattern skips it.
-            expanded["value"] = re.sub(
-                r"\$\$|\$\((.*?)\)", lambda found: dropped.get(found[1], found[0]), variable["value"]
-            )
-        if last[name] is variable:
-            kept.append(expanded)
-            dropped.pop(name, None)
-        else:
-            dropped[name] = expanded.get("value", "")
-    return kept
-
-
 class RegisteredTask(PythonFunctionTask[Distributed]):
     """Serialises a distributed task for registration with Flyte. The subclass ``DistributedTask`` runs it."""
 
@@ -126,8 +85,8 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
             def train_on(hosts: int) -> float:
                 return train.with_config(nnodes=hosts)(epochs=3)
         """
-        config = changed(self.task_config, fields)
-        name = self.original.name + suffix_of(config)
+        config = _changed(self.task_config, fields)
+        name = self.original.name + _suffix_of(config)
         if name not in self._variants:
             self._check_input_fields(config)
             self._variants[name] = private_api.copy_of(self.original, name, config)
@@ -296,6 +255,47 @@ class DistributedTask(RegisteredTask, AsyncPythonFunctionTask[Distributed]):  # 
         literals = execute(self, self.task_config, ctx, LiteralMap(inputs)).literals
         values = tuple(TypeEngine.to_python_value(ctx, literals[name], kind) for name, kind in types.outputs.items())
         return values if len(values) > 1 or types.output_tuple_name else next(iter(values), None)
+
+
+def _changed(config: Distributed, fields: Mapping[str, Any]) -> Distributed:
+    known = [each.name for each in dataclasses.fields(config)]
+    if unknown := [name for name in fields if name not in known]:
+        raise TypeError(f"with_config() got {unknown[0]!r}, which Distributed lacks. It has {', '.join(known)}.")
+    if promised := [name for name, value in fields.items() if isinstance(value, Promise)]:
+        raise TypeError(
+            f"with_config() got a workflow's input or a task's output for {promised[0]}, which has no value yet when a "
+            "@workflow is built. Make the call in a @dynamic workflow, where it has one."
+        )
+    return dataclasses.replace(config, **fields)
+
+
+def _suffix_of(config: Distributed) -> str:
+    """Returns the suffix for the name of a ``with_config()`` task: its size and a stable hash of its config."""
+    digest = hashlib.sha256(dump_config("", config).encode()).hexdigest()[:8]
+    return f"_{config.nnodes}x{config.nproc_per_node}_{digest}".replace(":", "to")
+
+
+def _each_once(variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Removes duplicates from a container's environment variables, keeping the last value of each.
+
+    Kubernetes refuses a PyTorchJob that sets a variable twice. A reference such as ``$(PATH)`` to a dropped value is
+    replaced with that value.
+    """
+    last = {variable["name"]: variable for variable in variables}
+    kept: list[dict[str, Any]] = []
+    dropped: dict[str, str] = {}
+    for variable in variables:
+        name, expanded = variable["name"], dict(variable)
+        if "value" in variable:  # Kubernetes reads $$ as an escaped dollar sign, so the pattern skips it.
+            expanded["value"] = re.sub(
+                r"\$\$|\$\((.*?)\)", lambda found: dropped.get(found[1], found[0]), variable["value"]
+            )
+        if last[name] is variable:
+            kept.append(expanded)
+            dropped.pop(name, None)
+        else:
+            dropped[name] = expanded.get("value", "")
+    return kept
 
 
 TaskPlugins.register_pythontask_plugin(Distributed, DistributedTask)

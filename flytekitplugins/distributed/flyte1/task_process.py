@@ -33,89 +33,6 @@ from .rank import Task, TaskWork, pack, unpack
 _CHECKPOINTS = "distributed"
 
 
-class FlytekitPrefix(OutputPrefix):
-    """The output prefix of an attempt that ``pyflyte-execute`` runs."""
-
-    deck_file, first_number = DECK_FILE_NAME, 0
-
-    @classmethod
-    def of(cls, ctx: FlyteContext) -> "FlytekitPrefix":
-        params, number = params_of(ctx), os.environ.get("FLYTE_ATTEMPT_NUMBER", "")
-        uri = private_api.output_prefix(params)
-        node, _, last = uri.rpartition("/")
-        # The legacy map task appends an index to the output prefix, which may look like an attempt number.
-        is_numbered = last == number and uri == params.output_metadata_prefix.rstrip("/")
-        return cls(uri, storage_of(ctx), int(number) if number.isdecimal() else 0, node if is_numbered else None)
-
-    def _stored_beside(self, outputs: bytes) -> list[str]:
-        literals = literals_pb2.LiteralMap.FromString(outputs).literals.values()
-        return [each.offloaded_metadata.uri for each in literals if each.HasField("offloaded_metadata")]
-
-    def _error_document(self, verdict: Verdict) -> bytes:
-        cause, kinds = verdict.cause, errors_pb2.ContainerError
-        default_code = "USER:Recoverable" if cause.retryable else "USER:RuntimeError"
-        error = errors_pb2.ContainerError(
-            code=(cause.exception or {}).get("code") or default_code,
-            message=verdict.text_with_last_lines,
-            kind=kinds.RECOVERABLE if cause.retryable else kinds.NON_RECOVERABLE,
-            origin=execution_pb2.ExecutionError.USER,
-            worker=cause.host or "",
-        )
-        error.timestamp.GetCurrentTime()
-        document: bytes = errors_pb2.ErrorDocument(error=error).SerializeToString()
-        return document
-
-
-class _HistoryDeck(Deck):
-    """The deck's "Distributed" tab, which is rendered from the job's history each time it is read."""
-
-    def __init__(self, history: History, task_name: str) -> None:
-        super().__init__(TAB, auto_add_to_deck=False)
-        self._history, self._task_name = history, task_name
-
-    @property
-    def html(self) -> str:
-        return render(self._history, self._task_name)
-
-
-class _Publisher:
-    """Writes and uploads the task's deck. ``Deck.publish()`` would add a folder and a Timeline row on each call."""
-
-    def __init__(self, ctx: FlyteContext, params: ExecutionParameters) -> None:
-        self._ctx = ctx
-        self.path = Path(ctx.file_access.get_random_local_directory(), DECK_FILE_NAME)
-        registered = ctx.execution_state is not None and ctx.execution_state.mode == ExecutionState.Mode.TASK_EXECUTION
-        self.prefix = params.output_metadata_prefix if registered else None
-
-    def publish(self) -> None:
-        page = self._ctx.get_deck()
-        partial = self.path.with_suffix(".partial")
-        # In a notebook, flytekit returns the deck's HTML wrapped in a display object.
-        partial.write_text(page if isinstance(page, str) else page.data, encoding="utf-8", errors="replace")
-        partial.replace(self.path)
-        if self.prefix:
-            store = self._ctx.file_access.get_filesystem_for_path(self.prefix)
-            # Without a content type, browsers download the deck instead of showing it. S3 and GCS name the option
-            # differently, so both names are passed.
-            store.put(
-                str(self.path), f"{self.prefix}/{DECK_FILE_NAME}", ContentType="text/html", content_type="text/html"
-            )
-
-
-@contextmanager
-def live_deck(history: History, task_name: str) -> Iterator[None]:
-    """Adds the "Distributed" tab to the current task's deck, and keeps publishing the deck until the block ends."""
-    params = current_context()
-    # The "Distributed" tab goes first, so that it opens by default. Local runs share the list of decks, so an earlier
-    # task's tab is removed.
-    params.decks[:] = [_HistoryDeck(history, task_name), *(d for d in params.decks if not isinstance(d, _HistoryDeck))]
-    publisher = _Publisher(FlyteContext.current_context(), params)
-    if not publisher.prefix:
-        logger.info("The deck of %s is at %s", task_name, publisher.path.absolute().as_uri())
-    with publishing(history, publisher.publish, "deck", publisher.prefix or publisher.path):
-        yield
-
-
 def execute(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralMap) -> LiteralMap:
     refuse_in_a_rank(task.name, f"{task.task_function.__name__}.task_function(...)")
     reseed_paths()
@@ -213,3 +130,86 @@ def _reference_to(task: Task) -> Reference:
 def _hash(literal: Literal) -> str:
     data = literal.hash.encode() if literal.hash else literal.to_flyte_idl().SerializeToString(deterministic=True)
     return short_hash(data)
+
+
+class FlytekitPrefix(OutputPrefix):
+    """The output prefix of an attempt that ``pyflyte-execute`` runs."""
+
+    deck_file, first_number = DECK_FILE_NAME, 0
+
+    @classmethod
+    def of(cls, ctx: FlyteContext) -> "FlytekitPrefix":
+        params, number = params_of(ctx), os.environ.get("FLYTE_ATTEMPT_NUMBER", "")
+        uri = private_api.output_prefix(params)
+        node, _, last = uri.rpartition("/")
+        # The legacy map task appends an index to the output prefix, which may look like an attempt number.
+        is_numbered = last == number and uri == params.output_metadata_prefix.rstrip("/")
+        return cls(uri, storage_of(ctx), int(number) if number.isdecimal() else 0, node if is_numbered else None)
+
+    def _stored_beside(self, outputs: bytes) -> list[str]:
+        literals = literals_pb2.LiteralMap.FromString(outputs).literals.values()
+        return [each.offloaded_metadata.uri for each in literals if each.HasField("offloaded_metadata")]
+
+    def _error_document(self, verdict: Verdict) -> bytes:
+        cause, kinds = verdict.cause, errors_pb2.ContainerError
+        default_code = "USER:Recoverable" if cause.retryable else "USER:RuntimeError"
+        error = errors_pb2.ContainerError(
+            code=(cause.exception or {}).get("code") or default_code,
+            message=verdict.text_with_last_lines,
+            kind=kinds.RECOVERABLE if cause.retryable else kinds.NON_RECOVERABLE,
+            origin=execution_pb2.ExecutionError.USER,
+            worker=cause.host or "",
+        )
+        error.timestamp.GetCurrentTime()
+        document: bytes = errors_pb2.ErrorDocument(error=error).SerializeToString()
+        return document
+
+
+@contextmanager
+def live_deck(history: History, task_name: str) -> Iterator[None]:
+    """Adds the "Distributed" tab to the current task's deck, and keeps publishing the deck until the block ends."""
+    params = current_context()
+    # The "Distributed" tab goes first, so that it opens by default. Local runs share the list of decks, so an earlier
+    # task's tab is removed.
+    params.decks[:] = [_HistoryDeck(history, task_name), *(d for d in params.decks if not isinstance(d, _HistoryDeck))]
+    publisher = _Publisher(FlyteContext.current_context(), params)
+    if not publisher.prefix:
+        logger.info("The deck of %s is at %s", task_name, publisher.path.absolute().as_uri())
+    with publishing(history, publisher.publish, "deck", publisher.prefix or publisher.path):
+        yield
+
+
+class _HistoryDeck(Deck):
+    """The deck's "Distributed" tab, which is rendered from the job's history each time it is read."""
+
+    def __init__(self, history: History, task_name: str) -> None:
+        super().__init__(TAB, auto_add_to_deck=False)
+        self._history, self._task_name = history, task_name
+
+    @property
+    def html(self) -> str:
+        return render(self._history, self._task_name)
+
+
+class _Publisher:
+    """Writes and uploads the task's deck. ``Deck.publish()`` would add a folder and a Timeline row on each call."""
+
+    def __init__(self, ctx: FlyteContext, params: ExecutionParameters) -> None:
+        self._ctx = ctx
+        self.path = Path(ctx.file_access.get_random_local_directory(), DECK_FILE_NAME)
+        registered = ctx.execution_state is not None and ctx.execution_state.mode == ExecutionState.Mode.TASK_EXECUTION
+        self.prefix = params.output_metadata_prefix if registered else None
+
+    def publish(self) -> None:
+        page = self._ctx.get_deck()
+        partial = self.path.with_suffix(".partial")
+        # In a notebook, flytekit returns the deck's HTML wrapped in a display object.
+        partial.write_text(page if isinstance(page, str) else page.data, encoding="utf-8", errors="replace")
+        partial.replace(self.path)
+        if self.prefix:
+            store = self._ctx.file_access.get_filesystem_for_path(self.prefix)
+            # Without a content type, browsers download the deck instead of showing it. S3 and GCS name the option
+            # differently, so both names are passed.
+            store.put(
+                str(self.path), f"{self.prefix}/{DECK_FILE_NAME}", ContentType="text/html", content_type="text/html"
+            )

@@ -41,49 +41,6 @@ Template = AsyncFunctionTaskTemplate[..., Any, Any]
 _CHECKPOINTS = "distributed-checkpoints"
 
 
-def code_of(verdict: Verdict) -> str:
-    """Returns the Flyte 2 error code for a failed job, which is the class name of the exception."""
-    exception = verdict.cause.exception
-    return str(exception["classes"][0][1].rpartition(".")[2]) if exception else type(verdict.to_exception()).__name__
-
-
-def is_recoverable(verdict: Verdict) -> bool:
-    """Returns whether Flyte 2 should retry the failed job.
-
-    Unlike flytekit, Flyte 2 retries every exception of the user's code except ``NonRecoverableError``.
-    """
-    cause = verdict.cause
-    if any(name == "NonRecoverableError" for _, name in (cause.exception or {}).get("classes", ())):
-        return False
-    return cause.retryable or cause.kind not in (Kind.CLUSTER, Kind.INTERNAL)
-
-
-class Flyte2Prefix(OutputPrefix):
-    """A Flyte 2 attempt's output prefix. Its last part counts attempts from 1, and FLYTE_ATTEMPT_NUMBER from 0."""
-
-    deck_file, first_number = "report.html", 1
-
-    @classmethod
-    def of(cls, context: TaskContext, storage: Storage) -> "Flyte2Prefix":
-        uri, attempt = context.output_path.rstrip("/"), int(os.environ.get("FLYTE_ATTEMPT_NUMBER") or 0)
-        node, _, last = uri.rpartition("/")
-        return cls(uri, storage, attempt, node if last == str(attempt + 1) else None)
-
-    def _stored_beside(self, outputs: bytes) -> list[str]:
-        literals = [each.value for each in common_pb2.Outputs.FromString(outputs).literals]
-        return [each.offloaded_metadata.uri for each in literals if each.HasField("offloaded_metadata")]
-
-    def _error_document(self, verdict: Verdict) -> bytes:
-        kinds = execution_pb2.ContainerError
-        error = execution_pb2.ContainerError(
-            code=code_of(verdict),
-            message=verdict.text_with_last_lines,
-            kind=kinds.RECOVERABLE if is_recoverable(verdict) else kinds.NON_RECOVERABLE,
-            origin=execution_pb2.ExecutionError.USER,
-        )
-        return bytes(execution_pb2.ErrorDocument(error=error).SerializeToString())
-
-
 async def execute(task: Template, config: Distributed, values: dict[str, Any]) -> Any:
     refuse_in_a_rank(task.name, f"{task.func.__name__}.forward(...)")
     context, storage = flyte.ctx(), storage_with(private_api.storage_settings())
@@ -182,11 +139,54 @@ class _Flyte2Call(TaskCall):
         Flyte 2 passes only an error code and a text on to the caller.
         """
         # After a stop signal the error is not recoverable, so that the process exits instead of retrying the task.
-        if signals.is_pending() or not is_recoverable(verdict):
-            return NonRecoverableError(verdict.text, code_of(verdict))
-        return RuntimeUserError(code_of(verdict), verdict.text)
+        if signals.is_pending() or not _is_recoverable(verdict):
+            return NonRecoverableError(verdict.text, _code_of(verdict))
+        return RuntimeUserError(_code_of(verdict), verdict.text)
 
 
 def _reference_to(task: Template) -> Reference:
     # The task is matched by its function, since override() makes a copy of the task that the module defines.
     return refer_to(task, task.func.__module__, AsyncFunctionTaskTemplate, lambda found: found.func is task.func)
+
+
+class Flyte2Prefix(OutputPrefix):
+    """A Flyte 2 attempt's output prefix. Its last part counts attempts from 1, and FLYTE_ATTEMPT_NUMBER from 0."""
+
+    deck_file, first_number = "report.html", 1
+
+    @classmethod
+    def of(cls, context: TaskContext, storage: Storage) -> "Flyte2Prefix":
+        uri, attempt = context.output_path.rstrip("/"), int(os.environ.get("FLYTE_ATTEMPT_NUMBER") or 0)
+        node, _, last = uri.rpartition("/")
+        return cls(uri, storage, attempt, node if last == str(attempt + 1) else None)
+
+    def _stored_beside(self, outputs: bytes) -> list[str]:
+        literals = [each.value for each in common_pb2.Outputs.FromString(outputs).literals]
+        return [each.offloaded_metadata.uri for each in literals if each.HasField("offloaded_metadata")]
+
+    def _error_document(self, verdict: Verdict) -> bytes:
+        kinds = execution_pb2.ContainerError
+        error = execution_pb2.ContainerError(
+            code=_code_of(verdict),
+            message=verdict.text_with_last_lines,
+            kind=kinds.RECOVERABLE if _is_recoverable(verdict) else kinds.NON_RECOVERABLE,
+            origin=execution_pb2.ExecutionError.USER,
+        )
+        return bytes(execution_pb2.ErrorDocument(error=error).SerializeToString())
+
+
+def _code_of(verdict: Verdict) -> str:
+    """Returns the Flyte 2 error code for a failed job, which is the class name of the exception."""
+    exception = verdict.cause.exception
+    return str(exception["classes"][0][1].rpartition(".")[2]) if exception else type(verdict.to_exception()).__name__
+
+
+def _is_recoverable(verdict: Verdict) -> bool:
+    """Returns whether Flyte 2 should retry the failed job.
+
+    Unlike flytekit, Flyte 2 retries every exception of the user's code except ``NonRecoverableError``.
+    """
+    cause = verdict.cause
+    if any(name == "NonRecoverableError" for _, name in (cause.exception or {}).get("classes", ())):
+        return False
+    return cause.retryable or cause.kind not in (Kind.CLUSTER, Kind.INTERNAL)

@@ -22,6 +22,47 @@ IGNORED = object()
 ELSEWHERE = object()
 
 
+class FunctionCall:
+    """One rank's call of the task's function. Call ``run()`` and then ``choose()``, with ``context`` active."""
+
+    def __init__(self, settings: RankSettings, worker: Worker, storage: Storage) -> None:
+        self._worker, self._joins_all = worker, settings.output_rank == "all"
+        self._root = _output_rank(settings, worker.place.world_size - 1)
+        self.context = worker.context(storage, settings.pretended)
+        self._checkpoints = checkpoints_of(self.context)
+
+    def run(
+        self, function: Callable[..., Any], inputs: Mapping[str, Any], ignoring: tuple[type[Exception], ...] = ()
+    ) -> Any:
+        """Calls the task's function, and returns its value once all ranks have returned and checkpoints are stored.
+
+        Returns ``IGNORED`` if the function raises one of the exceptions in ``ignoring``.
+        """
+        client = self._worker.client
+        try:
+            value = _awaited(function(**inputs))
+        except ignoring:
+            value = IGNORED
+        except SystemExit:
+            # Checkpoint uploads must finish first, since an elastic job drops a stopped host once its ranks exit.
+            if client.stopping:
+                self._checkpoints.await_saves()
+            raise
+        # This waits for all ranks, since the value may be a folder that the host's other ranks are still writing.
+        self._checkpoints.finish()
+        return value
+
+    def choose(self, value: Any, sdk: Values) -> Any:
+        """Returns the task's value on one rank, and ``ELSEWHERE`` on the others or if the job is being stopped."""
+        if self._worker.client.stopping:
+            return ELSEWHERE
+        returned = Outputs(sdk, value, self._worker)
+        root, value = returned.of_all_ranks() if self._joins_all else (self._root, returned.of_one_rank(self._root))
+        if self._worker.place.rank != root:
+            return ELSEWHERE
+        return value if value is IGNORED else portable(value) if sdk.kinds else None
+
+
 class Outputs:
     """One rank's return value, split into the task's outputs."""
 
@@ -69,47 +110,6 @@ class Outputs:
         ranks = client.gather("told whether it has a value", has_value)
         root: int = client.broadcast("chosen the output rank", ranks.index(True) if True in ranks else 0)
         return root
-
-
-class FunctionCall:
-    """One rank's call of the task's function. Call ``run()`` and then ``choose()``, with ``context`` active."""
-
-    def __init__(self, settings: RankSettings, worker: Worker, storage: Storage) -> None:
-        self._worker, self._joins_all = worker, settings.output_rank == "all"
-        self._root = _output_rank(settings, worker.place.world_size - 1)
-        self.context = worker.context(storage, settings.pretended)
-        self._checkpoints = checkpoints_of(self.context)
-
-    def run(
-        self, function: Callable[..., Any], inputs: Mapping[str, Any], ignoring: tuple[type[Exception], ...] = ()
-    ) -> Any:
-        """Calls the task's function, and returns its value once all ranks have returned and checkpoints are stored.
-
-        Returns ``IGNORED`` if the function raises one of the exceptions in ``ignoring``.
-        """
-        client = self._worker.client
-        try:
-            value = _awaited(function(**inputs))
-        except ignoring:
-            value = IGNORED
-        except SystemExit:
-            # Checkpoint uploads must finish first, since an elastic job drops a stopped host once its ranks exit.
-            if client.stopping:
-                self._checkpoints.await_saves()
-            raise
-        # This waits for all ranks, since the value may be a folder that the host's other ranks are still writing.
-        self._checkpoints.finish()
-        return value
-
-    def choose(self, value: Any, sdk: Values) -> Any:
-        """Returns the task's value on one rank, and ``ELSEWHERE`` on the others or if the job is being stopped."""
-        if self._worker.client.stopping:
-            return ELSEWHERE
-        returned = Outputs(sdk, value, self._worker)
-        root, value = returned.of_all_ranks() if self._joins_all else (self._root, returned.of_one_rank(self._root))
-        if self._worker.place.rank != root:
-            return ELSEWHERE
-        return value if value is IGNORED else portable(value) if sdk.kinds else None
 
 
 def _output_rank(settings: RankSettings, last: int) -> int:

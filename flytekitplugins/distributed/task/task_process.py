@@ -107,7 +107,7 @@ def _run(call: TaskCall, placement: Placement, pod: PodEnding | None) -> str | N
     def end(result: job.JobResult) -> str | None:
         for member in () if result.verdict else plan.members:
             call.after_success(call.folder / member.host)
-        return pod.finish(result) if pod else return_or_raise(call, result, plan.placement.rank)
+        return pod.finish(result) if pod else _return_or_raise(call, result, plan.placement.rank)
 
     return job.run(spec, end, history, alongside())
 
@@ -262,7 +262,7 @@ def _warn_of_edits(history: History) -> None:
         )
 
 
-def return_or_raise(call: TaskCall, result: JobResult, rank: int | None) -> str | None:
+def _return_or_raise(call: TaskCall, result: JobResult, rank: int | None) -> str | None:
     """Returns a local run's serialised outputs, or raises its failure. ``rank`` is this process's rank, if any."""
     if (verdict := result.verdict) and result.is_stuck:
         logger.error("%s", verdict.text)
