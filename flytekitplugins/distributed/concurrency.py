@@ -1,4 +1,4 @@
-"""The plugin's helpers for threads and for the event loop.
+"""Helpers for running work on threads and on the asyncio event loop.
 
 A call to a store can block for minutes, and Python waits at exit for the threads of ``concurrent.futures``. So work
 that the process may have to leave behind runs on daemon threads.
@@ -34,7 +34,7 @@ def start_thread(call: Callable[[], T]) -> "Future[T]":
 
 
 async def on_thread(call: Callable[[], T]) -> T:
-    """Like ``asyncio.to_thread``, but on a daemon thread."""
+    """Runs ``call`` on a daemon thread and awaits its result, much as ``asyncio.to_thread`` does."""
     return await asyncio.wrap_future(start_thread(call))
 
 
@@ -47,9 +47,9 @@ def in_parallel(function: Callable[[T], R], items: Collection[T]) -> list[R]:
 
 
 class Periodic:
-    """Makes a call on a daemon thread after each of ``pauses``, and a last time when it is stopped.
+    """Calls a function on a daemon thread after each of ``pauses``, and once more when it is stopped.
 
-    A call that fails is simply made again after the next pause. ``on_error`` hears of the first failure only.
+    A call that raises is made again after the next pause. ``on_error`` gets only the first exception.
     """
 
     def __init__(
@@ -60,11 +60,11 @@ class Periodic:
         self._ended = start_thread(lambda: self._run(pauses))
 
     def wake(self) -> None:
-        """Cuts the present pause short."""
+        """Ends the current pause, so that the next periodic call is made at once."""
         self._woken.set()
 
     def stop(self) -> "Future[None]":
-        """Returns at once. The future is done after the last call."""
+        """Stops the periodic calls without blocking. Returns a future that is done after the last call."""
         self._is_stopped = True
         self.wake()
         return self._ended
@@ -85,7 +85,7 @@ class Periodic:
 
 
 class Changes:
-    """Lets coroutines wait for a condition. Whoever changes what a condition reads calls :meth:`notify`."""
+    """Lets coroutines wait for a condition. Code that changes the state behind a condition calls :meth:`notify`."""
 
     def __init__(self) -> None:
         self._changed = asyncio.Event()
@@ -95,7 +95,7 @@ class Changes:
         self._changed.clear()
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
-        """Returns when the condition holds, or else after ``timeout``."""
+        """Waits until the condition holds or ``timeout`` has passed. A timeout raises no error."""
 
         async def wait() -> None:
             while not condition():
@@ -106,7 +106,7 @@ class Changes:
 
 
 class WatchedTasks:
-    """A set of asyncio tasks in a task process. ``on_crash`` hears of any exception that escapes one of them."""
+    """A set of asyncio tasks. ``on_crash`` is called with any exception that escapes one of them."""
 
     def __init__(self, on_crash: Callable[[BaseException], None]) -> None:
         self._on_crash = on_crash
@@ -128,10 +128,10 @@ class WatchedTasks:
 
 
 async def tick(seconds: float) -> float:
-    """Sleeps, and returns how long that took, but a second at most.
+    """Sleeps, and returns the time that has passed, capped at one second.
 
-    Clocks that add up these ticks leave out the time in which this process was suspended or starved, so that it does
-    not blame its peers for its own pause.
+    A timeout that adds up these values leaves out the time in which this process was suspended or starved of CPU. The
+    process then does not mistake its own pause for the silence of a peer.
     """
     clock = asyncio.get_running_loop().time
     before = clock()

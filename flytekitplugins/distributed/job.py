@@ -1,7 +1,7 @@
-"""Assembles and runs one job, for a task, a script, the doctor and ``fake_context()`` alike.
+"""Assembles and runs one job, for a task, a script, ``flyte-distributed doctor`` and ``fake_context()`` alike.
 
-Each task process of the job describes its part in a ``JobSpec``, and calls :func:`run`. A control thread then joins
-host 0, has the ranks started and waits for the verdict, while the calling thread takes the signals. If the process is
+The task process on each host describes its part in a ``JobSpec``, and calls :func:`run`. A control thread then connects
+to host 0, starts the ranks and waits for the outcome, while the calling thread handles signals. If the process is
 itself a rank, the calling thread also does that rank's work.
 """
 
@@ -33,37 +33,40 @@ T = TypeVar("T")
 
 
 class JobResult:
-    """How a job ended, as one task process knows it. The hosts stay connected until :meth:`close` is called."""
+    """The ranks' results, or the cause of the job's failure. The hosts stay connected until :meth:`close` is called."""
 
     def __init__(
         self, control: ControlThread, own_error: BaseException | None = None, *, is_stuck: bool = False
     ) -> None:
         outcome = control.outcome.result()
-        #: The cause of the failure, or ``None`` after a success.
+        #: The root cause of the job's failure, or ``None`` after a success.
         self.verdict = outcome.verdict
-        #: By rank, what the work returned, if it returned anything.
+        #: What each rank returned, by rank. Ranks that returned ``None`` are left out.
         self.results = outcome.results
-        #: False if the coordinator could not be heard, so that the verdict is only this host's view.
+        #: False if the verdict is this host's own and not the coordinator's, as when host 0 was lost.
         self.is_agreed = outcome.is_agreed
-        #: What this process raised, if it was itself a rank.
+        #: The exception that this process raised, if it was itself a rank.
         self.own_error = own_error
-        #: Whether this process is a rank that is still in the user's code, so that no caller can be given an error.
+        #: Whether this process is a rank that is stuck in the user's code, so that its caller can get no error.
         self.is_stuck = is_stuck
-        #: The first of the job's ``stop_signals`` that this process has had.
+        #: The first of the job's ``stop_signals`` that this process has received.
         self.stop_signal = control.stop_signal
         self._control = control
 
     def await_release(self) -> bool:
-        """Waits, on another host, until host 0 has closed or is lost. Returns host 0's ``is_result_stored``."""
+        """Waits until host 0 lets this host exit, or is lost. Returns whether host 0 has stored the job's result."""
         self._control.released.wait()
         return self._control.agents[0].is_result_stored
 
     def host_0_answers(self) -> bool:
-        """Returns whether the coordinator that this host has left or lost is still running the job."""
+        """Returns whether host 0 is still running the job, after this host has left it or lost its connection."""
         return self._control.coordinator_answers()
 
     def close(self, *, is_result_stored: bool = True) -> None:
-        """On host 0 this lets the other hosts exit. If ``is_result_stored`` is false, they check the store first."""
+        """Disconnects from the job. On host 0, this also lets the other hosts exit.
+
+        If ``is_result_stored`` is false, the other hosts first check the store for the result.
+        """
         self._control.close(is_result_stored)
 
 
@@ -73,16 +76,16 @@ def run(
     history: History | None = None,
     alongside: AbstractContextManager[object] | None = None,
 ) -> T:
-    """Runs this process's part of the job, and returns what ``end`` makes of the result.
+    """Runs this process's part of the job, and returns the value of ``end(result)``.
 
     A process that is itself a rank may be stuck in a collective when the job fails. ``end`` is then called on another
     thread, and the process exits after it: with the code of its ``SystemExit``, or else with that of the failure.
 
     Args:
         job: What to run.
-        end: Reports or stores the result, and closes it. It is called once, when this host's ranks have gone.
-        history: Gets the job's events on host 0.
-        alongside: Is entered before the ranks start, and left before ``end`` is called.
+        end: Reports or stores the result, and closes it. It is called once, after this host's ranks have exited.
+        history: Records the job's events on host 0.
+        alongside: A context manager that is entered before the ranks start, and left before ``end`` is called.
     """
     FRAMEWORKS[job.config.framework].check_installed()
     _fill_standard_descriptors()
@@ -100,7 +103,7 @@ def run(
 
         def finish(result: JobResult) -> T:
             has_failed = result.verdict is not None
-            with last_uploads:  # A stuck process never leaves the outer block.
+            with last_uploads:  # A rank that is stuck in user code never leaves the outer `with` block.
                 if job.on_late_stop and job.plan.leads and not has_failed:
                     signals.forward_sigterm(job.on_late_stop)  # The deck and the outputs are still to be uploaded.
                 record.job_ended(has_failed=has_failed)
@@ -113,14 +116,20 @@ def run(
 
 
 def _fill_standard_descriptors() -> None:
-    """If one of them is closed, the next socket takes its number, and whatever is printed there breaks the job."""
+    """Opens /dev/null in place of a closed stdin, stdout or stderr.
+
+    Otherwise the next socket would take that descriptor, and printed text would corrupt its messages.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
 
 def _checkpoint_service(job: JobSpec, history: History) -> CheckpointService | None:
-    """Host 0's service answers the ranks. Another host's only says where to resume if host 0 is lost."""
+    """Returns the checkpoint service, or ``None`` if the job has no checkpoint storage.
+
+    Host 0's service answers the ranks. On other hosts it only finds where a retry would resume if host 0 is lost.
+    """
     if not (locations := job.locations):
         return None
     new_output = job.new_output or (lambda: f"{locations.root}/exported/{secrets.token_hex(8)}")
@@ -128,7 +137,7 @@ def _checkpoint_service(job: JobSpec, history: History) -> CheckpointService | N
 
 
 def _marking_urgent(record: RecordKeeper, on_late_stop: Callable[[], None]) -> Callable[[], None]:
-    """After a stop signal, the time that is left belongs to the result and not to the logs."""
+    """Wraps ``on_late_stop`` so that it runs once and ends the wait for log uploads, leaving time for the result."""
 
     def mark_urgent() -> None:
         if not record.is_urgent:
@@ -153,7 +162,7 @@ def _await_result(job: JobSpec, control: ControlThread, finish: Callable[[JobRes
             with signals.forwarding_sigterm(control.forward_stop):
                 signals.wait_for_any(control.outcome)
                 return JobResult(control, own_error)
-    except BaseException as error:  # Also whatever a signal handler raises, such as a test's time limit.
+    except BaseException as error:  # This includes what a signal handler raises, such as a test's timeout.
         control.cancel()
         if isinstance(error, KeyboardInterrupt | SystemExit):  # flytekit turns Ctrl-C into SystemExit.
             logger.warning("Interrupted. All ranks have been ended.")
@@ -161,10 +170,10 @@ def _await_result(job: JobSpec, control: ControlThread, finish: Callable[[JobRes
 
 
 def _work_as_rank(job: JobSpec, control: ControlThread, finish: Callable[[JobResult], object]) -> BaseException | None:
-    """Does the work on the calling thread, and returns what it raised."""
+    """Runs this process's rank on the calling thread, and returns the exception that it raised, if any."""
     host, variables = control.own_rank.result(), dict(os.environ)
     has_left_work = threading.Event()
-    finishing = threading.Lock()  # Whichever thread takes it finishes the job.
+    finishing = threading.Lock()  # The first thread to acquire this lock finishes the job.
 
     def exit_if_stuck() -> None:
         if control.outcome.exception() or not (verdict := control.outcome.result().verdict):
@@ -187,7 +196,7 @@ def _work_as_rank(job: JobSpec, control: ControlThread, finish: Callable[[JobRes
     finally:
         has_left_work.set()
         finishing.acquire()
-        # The next task in this process would take the rank's variables for those of an outer launcher.
+        # Restore the environment, or the next task would mistake RANK and the like for an outer launcher's variables.
         if not job.work_ends_at_exit:
             for name in os.environ.keys() - variables.keys():
                 del os.environ[name]

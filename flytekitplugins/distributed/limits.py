@@ -1,133 +1,140 @@
-"""Every time limit that is not a setting of ``Distributed``. Intervals of polling stay beside their loops."""
+"""Defines every timeout and interval that is not a setting of ``Distributed``, apart from polling intervals."""
 
 from dataclasses import dataclass
 
 
 @dataclass(slots=True)
 class TimeLimits:
-    """In seconds. Each process has its own copy, ``LIMITS``, and reads it at every use so that tests can shrink it."""
+    """The time limits, in seconds. Code reads them from ``LIMITS`` at every use, so that tests can shorten them."""
 
-    # Between hosts.
-    #: For each step of the handshake.
+    # Limits on the connections between hosts.
+    #: How long each step of the handshake between two hosts may take.
     handshake: float = 10
-    #: Between two heartbeats, unless ``host_timeout`` is so short that they have to be more frequent.
+    #: The interval between heartbeats. A very short ``host_timeout`` makes them more frequent.
     heartbeat: float = 2
-    #: For a process that is itself a rank to connect again once the job is failing. Its launcher will not wait long.
+    #: How long a rank that an outer launcher started may take to reconnect once the job is failing. The limit is short
+    #: because that launcher is about to kill all ranks.
     urgent_reconnect: float = 1
-    #: Between two log lines that say which hosts are awaited.
+    #: The interval between the log lines that name the hosts which have not joined yet.
     reminder: float = 10
-    #: For a host that has lost host 0 to find out whether host 0 is still running the job.
+    #: How long a host that has lost its connection to host 0 tries to find out whether host 0 still runs the job.
     probe: float = 3
-    #: For all hosts to send their ranks' last lines, once the job has ended.
+    #: How long host 0 waits, after the job's end, for all hosts to send their ranks' last lines of output.
     last_lines: float = 1
-    #: For the other hosts to hear that they may exit.
+    #: How long host 0 waits for the other hosts to disconnect, after telling them that they may exit.
     release: float = 5
-    #: For host 0 to answer at a loopback address, which it can only if it runs on the same machine.
+    #: The join timeout when another host is given a loopback address for host 0, which works only on one machine.
     loopback_join: float = 15
-    #: For a host that has been offered a number to come back with it, before another host is offered the same.
+    #: How long a host index stays reserved for the host that asked for it, before another host can get it.
     offer: float = 30
-    #: For further hosts to join an elastic job that has its fewest.
+    #: How long an elastic job that has its minimum of hosts waits for more (torchrun's ``last_call_timeout``).
     last_call: int = 10
 
-    # Finding the cause.
-    #: After the first fault, for a more telling one to come from another host.
+    # Limits on diagnosing a failure or a hang.
+    #: How long the coordinator waits after the first fault, in case the root cause is still to be reported.
     settle: float = 0.2
-    #: The same after a collective's error, because the rank that caused it may still be in its `finally` blocks.
+    #: How long the coordinator waits for the root cause after a collective has failed. The rank that caused the failure
+    #: may still be in its `finally` blocks.
     settle_after_collective: float = 5
-    #: For all ranks to send their stacks.
+    #: How long the coordinator waits for all ranks to send their stacks.
     stacks: float = 3
-    #: For a checkpoint, if ``hang_timeout`` is set and is shorter, and for the uploads that a failure leaves in flight.
+    #: How long a checkpoint may take before it counts as a hang, if ``hang_timeout`` is set and is shorter. This is
+    #: also how long a failed job waits for its unfinished checkpoint uploads.
     checkpoint: float = 3600
-    #: With neither progress nor output, before the stacks are logged, if nothing tells how long that may take.
+    #: How long a job may have no progress and no output before its stacks are logged, if its step time is unknown.
     quiet: float = 600
-    #: The least for the same if the job has been making steps, or if some ranks wait for others.
+    #: The shortest silence after which stacks are logged, if the step time is known or some ranks wait for others.
     least_quiet: float = 45
-    #: For a rank to stay in one collective or at one barrier, before the coordinator looks for a deadlock.
+    #: How long a rank may stay in one collective or at one barrier before the coordinator looks for a deadlock.
     standstill: float = 5
-    #: Between two comparisons of the ranks' arrivals at their collectives: at first, and in a job that has run long.
+    #: The shortest interval between straggler surveys, which compare when the ranks entered their collectives.
     first_survey: float = 2
+    #: The longest interval between straggler surveys. The interval grows with the job's running time.
     survey: float = 30
 
-    # On one host.
-    #: For a rank's reports and lines to be sent as one batch.
+    # Limits within one host.
+    #: How long a rank's ``report()`` calls and output lines are collected before they are sent as one batch.
     batch: float = 0.5
-    #: For a fork server to have had no request, before it imports what a restart would otherwise wait for.
+    #: How long a fork server must be idle before it imports further slow modules, to speed up a restart.
     idle_server: float = 15
-    #: For the console to read a failed rank's last lines.
+    #: How long the agent waits for a failed rank's last output to be read, before it reports the failure.
     console: float = 0.1
-    #: For the log's reader to take anything, before the ranks and the verdict stop waiting for it.
+    #: How long a write to stdout or stderr may block before the ranks and the job's result stop waiting for it.
     log_stall: float = 1
-    #: For a slow reader to take the rest of the output, once the ranks have gone.
+    #: How long the job waits for its remaining output to be written to a slow reader, once the ranks have exited.
     log_flush: float = 5
-    #: The same as the process exits, before it gives up what is left.
+    #: How long the exiting process waits for its remaining output to be written, before it drops the rest.
     log_at_exit: float = 300
-    #: For a rank's threads and exit handlers, after a success.
+    #: How long a rank's threads and exit handlers may run after the job has succeeded.
     exit_handlers: float = 120
-    #: The same once SIGTERM has come.
+    #: How long a rank's threads and exit handlers may still run once the host has received SIGTERM.
     exit_after_signal: float = 3
-    #: The same after a failure, and for the other ranks' handlers for SIGTERM.
+    #: How long the ranks' threads, exit handlers and SIGTERM handlers may run after the job has failed.
     exit_after_failure: float = 10
-    #: For a rank to say that it needs that time.
+    #: How long a rank has, after the job has failed, to ask for time to clean up before it is killed.
     abort: float = 1
-    #: For killed processes to go. One that waits in a GPU driver does not die at once.
+    #: How long to wait for killed processes to exit. A process that is blocked in a GPU driver does not die at once.
     kill: float = 10
-    #: For a supervisor or a launcher to kill its descendants and exit.
+    #: How long a supervisor or a launcher may take to kill its descendants and exit.
     clean_up: float = 15
-    #: For a process that is itself a rank to come back from the user's function, once the job has failed.
+    #: How long a task process that is itself a rank may stay in the user's function after the job has failed.
     stuck: float = 2
-    #: Between two uploads of the logs and the curves: at first, and at most.
+    #: The first interval between uploads of the logs and the metric curves. The interval doubles each time.
     first_record: float = 3
+    #: The longest interval between uploads of the logs and the metric curves.
     later_record: float = 60
-    #: For a store that refuses one of those uploads. The next one makes up for it.
+    #: How long a failing upload of logs or metric curves is retried. The next periodic upload makes up for a loss.
     record_timeout: float = 5
-    #: For the last upload of the curves, which the job's result waits for.
+    #: How long the job's result waits for the last upload of the metric curves.
     last_record: float = 2
-    #: For the last upload of the logs. After a failure the pod may be about to be killed.
+    #: How long the last upload of the logs may take after a success.
     last_logs: float = 300
+    #: How long the last upload of the logs may take after a failure, when the pod may be about to be killed.
     last_logs_after_failure: float = 10
-    #: For a framework to load and to say which GPUs it can use.
+    #: How long a framework may take to load and to list the GPUs that it can use.
     gpu_check: float = 120
-    #: For mpirun, ssh-keygen or sshd to start, and for ssh to connect.
+    #: How long mpirun, ssh-keygen or sshd may take to start, and ssh to connect.
     program: float = 60
-    #: For mpirun to exit after its ranks have succeeded.
+    #: How long mpirun may take to exit after its ranks have succeeded.
     mpirun_exit: float = 30
-    #: The same after they have failed.
+    #: How long mpirun may take to exit after its ranks have failed.
     mpirun_abort: float = 1
 
-    # Ending a registered task.
-    #: Without host 0, each host waits this much longer than the one before it, so that the lowest stores the error.
+    # Limits on ending a task that runs on a Flyte cluster.
+    #: If host 0 is lost, each host waits this much longer than the previous one, so that the lowest stores the error.
     turn: float = 3
-    #: For a host other than host 0 to store the error. A host that is cut off may not reach the store either.
+    #: How long a host other than host 0 tries to store the error. A host that is cut off may not reach the store.
     store_error: float = 20
-    #: The same for host 0. If it fails, only its log has the cause.
+    #: How long host 0 tries to store the task's error. If that fails, only host 0's log shows the cause.
     store_error_on_host_0: float = 60
-    #: For host 0 to exit first. The operator deletes the pods that are still running, and host 0 has the fullest log.
+    #: How long the other hosts delay their exit, so that host 0 exits first. The Kubernetes operator deletes the pods
+    #: that are still running, and host 0 has the fullest log.
     head_start: float = 5
-    #: For the deck's last upload.
+    #: How long the last upload of the Flyte deck may take.
     deck: float = 10
 
-    # The checkpoint store.
-    #: For a failing call to succeed, counted from its first failure so that a long upload gets its retries too.
+    # Limits on the checkpoint store.
+    #: How long a failing storage call is retried. It counts from the first failure, so long uploads get retries too.
     store_timeout: float = 300
-    #: The same for removing an old checkpoint, which the next save can do as well.
+    #: How long the removal of an old checkpoint is retried. The limit is short because the next save tries again.
     removal_timeout: float = 2
-    #: For a host to see a file that host 0 has written. A network file system caches that a file is missing.
+    #: How long a host waits to see a file that host 0 has written. A network file system may cache its absence.
     visibility: float = 15
-    #: For an earlier attempt to renew its lease before it counts as dead.
+    #: How long an earlier attempt may leave its lease on the checkpoint folder unrenewed before it counts as dead.
     lease_expiry: float = 10
-    #: For the job's lease to be withdrawn, once the ranks have gone.
+    #: How long the job waits for its lease on the checkpoint folder to be released, once the ranks have exited.
     store_closing: float = 3
-    #: For finding the checkpoint that the next attempt would resume from, after a failure.
+    #: How long a failed job may take to find the checkpoint that the next attempt would resume from.
     resume_hint: float = 3
-    #: The same for a process that is itself a rank, which its launcher is about to kill.
+    #: How long a rank that an outer launcher is about to kill may take to find the checkpoint to resume from.
     urgent_resume_hint: float = 0.3
 
-    # SageMaker.
-    #: For any call of the connector. Flyte waits 10 s, and then keeps nothing of the answer.
+    # Limits on calls to SageMaker.
+    #: How long one call of the SageMaker connector may take. Flyte waits 10 s, and then discards the answer.
     connector_call: float = 8
-    #: For a create that is throttled or unanswered to be repeated.
+    #: How long a request to create a SageMaker job is retried while it is throttled or gets no answer.
     create_job: float = 600
-    #: For a job's status to become readable again.
+    #: How long a SageMaker job's status may stay unreadable before the task fails.
     job_status: float = 3600
 
 

@@ -1,4 +1,4 @@
-"""The plugin's own messages. They go to standard error whatever the logging set-up, as the ranks' output does."""
+"""The plugin's logger. It writes to standard error whatever the logging configuration is, as the ranks do."""
 
 import logging
 import sys
@@ -6,21 +6,22 @@ from contextlib import suppress
 
 
 def write(name: str, text: str) -> None:
-    """Writes to ``sys.stdout`` or ``sys.stderr``, by name. A stream that is closed or full costs only the text."""
-    stream = getattr(sys, name)  # It is looked up each time, because notebooks and pytest replace it.
+    """Writes text to the stream ``"stdout"`` or ``"stderr"``. If the stream is closed or full, the text is dropped."""
+    stream = getattr(sys, name)  # Notebooks and pytest replace the stream, so it is looked up each time.
     with suppress(OSError, ValueError, AttributeError):
         if stream is not getattr(sys, f"__{name}__"):
             stream.write(text)
             stream.flush()
             return
-        # Text that stayed in the stream's own buffer would fail again at exit, and turn the exit code into 120.
+        # Write through a separate file object. After a failed write, text left in the stream's own buffer would fail
+        # again at exit, and turn the exit code into 120.
         stream.flush()
         with open(stream.fileno(), "w", encoding=stream.encoding, errors="backslashreplace", closefd=False) as file:
             file.write(text)
 
 
 class _StandardError(logging.Handler):
-    """The log's handler in any process, except while a console takes its place."""
+    """The default log handler, which writes to standard error. A job's ``Console`` replaces it while ranks run."""
 
     def emit(self, record: logging.LogRecord) -> None:
         write("stderr", f"{self.format(record)}\n")

@@ -1,10 +1,9 @@
-"""The one place that sets a task process's signal handlers. A rank's are in ``runtime/rank/stop_signal.py``.
+"""Sets the signal handlers of the task process. A rank's handlers are in ``runtime/rank/stop_signal.py``.
 
 Python lets only the main thread set a handler, so on any other thread these functions set none.
 
-Python also runs handlers on the main thread alone, whichever thread the kernel has given the signal to. If that was
-another one, a main thread that is blocked stays so, and the handler never runs. So long waits go through
-:func:`wait_for_any`, or wake every ``WAKE_SECONDS`` by themselves.
+Python also runs handlers only on the main thread. If the kernel delivers a signal to another thread while the main
+thread is blocked, the handler never runs. So long waits must use :func:`wait_for_any`, or wake every ``WAKE_SECONDS``.
 """
 
 import os
@@ -20,24 +19,25 @@ from typing import Any
 
 Handler = Callable[[int, FrameType | None], object]
 
-#: Schedulers warn with these, as Slurm does before a time limit, and users give them meanings of their own.
+#: The signals that are forwarded to the ranks for the user's code. Slurm, for example, sends one before a time limit.
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 WAKE_SECONDS = 0.25
-#: Wakes the main thread from a wait that is not the plugin's. A process ignores this signal by default.
+#: The signal that wakes the main thread from a blocking call outside the plugin. Processes ignore SIGURG by default.
 _WAKE_SIGNAL = signal.SIGURG
 
 _is_pending = False
 _listener: Callable[[], None] | None = None
-#: Those of the jobs that run on other threads.
+#: The SIGTERM callbacks of the jobs that run on threads other than the main one.
 _threads_listeners: list[Callable[[], None]] = []
-#: The handler that the user's code had set before one of this module's replaced it.
+#: The user's own SIGTERM handler, while one of this module's handlers replaces it.
 _users: Handler | None = None
 
 
 def exit_on_sigterm() -> None:
-    """For a process that has nothing to save yet. A container's first process would ignore the signal.
+    """Makes SIGTERM end this process at once. A container's first process would otherwise ignore the signal.
 
-    While jobs run on other threads, it stops those instead, and stays pending.
+    Use it while there is nothing to save. If jobs are running on other threads, SIGTERM stops those jobs instead, and
+    stays pending.
     """
     _install(_exit)
     if is_main_thread() and signal.getsignal(_WAKE_SIGNAL) is signal.SIG_DFL:
@@ -45,18 +45,21 @@ def exit_on_sigterm() -> None:
 
 
 def defer_sigterm() -> None:
-    """From now on the signal ends nothing. It stays pending until :func:`take_pending` or a job takes it."""
+    """Makes SIGTERM stay pending instead of ending the process, until :func:`take_pending` or a job consumes it."""
     _install(_note)
 
 
 def ignore_sigterm() -> None:
-    """For a process that is about to exit. Python then drops its handlers, and a signal would change the exit code."""
+    """Ignores SIGTERM in a process that is about to exit.
+
+    Python drops its signal handlers while it shuts down, so a late SIGTERM would change the exit code.
+    """
     _install(signal.SIG_IGN)
 
 
 @contextmanager
 def deferring_sigterm() -> Iterator[None]:
-    """Like :func:`defer_sigterm` for the block, after which the earlier handler is back."""
+    """Keeps SIGTERM from ending the process during the block, and then restores the earlier handler."""
     global _users
     if not is_main_thread() or (before := signal.getsignal(signal.SIGTERM)) is _note:
         yield
@@ -71,7 +74,7 @@ def deferring_sigterm() -> Iterator[None]:
 
 
 def forward_sigterm(listener: Callable[[], None]) -> None:
-    """From now on a deferred signal calls ``listener``, even one that has already come."""
+    """Makes a deferred SIGTERM call ``listener``. If the signal is already pending, ``listener`` is called at once."""
     global _listener
     if is_main_thread():
         _listener = listener
@@ -81,7 +84,7 @@ def forward_sigterm(listener: Callable[[], None]) -> None:
 
 @contextmanager
 def forwarding_sigterm(listener: Callable[[], None]) -> Iterator[None]:
-    """Like :func:`forward_sigterm` for the block."""
+    """Makes a deferred SIGTERM call ``listener`` during the block."""
     global _listener
     try:
         (forward_sigterm if is_main_thread() else _threads_listeners.append)(listener)
@@ -95,9 +98,9 @@ def forwarding_sigterm(listener: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def listening_for(numbers: Iterable[int], listener: Callable[[int], None]) -> Iterator[None]:
-    """In the block these signals call ``listener``, and then the user's own handler if there is one.
+    """Makes the given signals call ``listener`` during the block, and then the user's own handler if there is one.
 
-    A signal that is ignored, as SIGHUP is under ``nohup``, stays so.
+    A signal that is ignored, as SIGHUP is under ``nohup``, stays ignored.
     """
     found = {number: signal.getsignal(number) for number in numbers if is_main_thread()}
     before = {number: handler for number, handler in found.items() if handler not in (None, signal.SIG_IGN)}
@@ -117,14 +120,14 @@ def listening_for(numbers: Iterable[int], listener: Callable[[int], None]) -> It
 
 
 def wait_for_any(*futures: Future[Any]) -> None:
-    """Returns when one of them is done. Meanwhile it sees to it that the main thread runs the handlers that are due."""
+    """Waits until one of the futures is done. It wakes the main thread regularly, so that signal handlers run."""
     while not wait(futures, WAKE_SECONDS, FIRST_COMPLETED).done:
         if not is_main_thread() and signal.getsignal(_WAKE_SIGNAL) is _wake and (main := threading.main_thread().ident):
             signal.pthread_kill(main, _WAKE_SIGNAL)
 
 
 def take_pending(within: float = 0) -> bool:
-    """Returns whether a deferred signal has come, after waiting for one if asked to, and forgets it."""
+    """Returns whether a deferred SIGTERM is pending, and clears it. Waits up to ``within`` seconds for one."""
     global _is_pending
     deadline = time.monotonic() + within
     while not _is_pending and time.monotonic() < deadline:
@@ -138,7 +141,7 @@ def is_pending() -> bool:
 
 
 def users_handler() -> Handler | None:
-    """The handler that would be in place without this module's."""
+    """Returns the SIGTERM handler that the user's code has set, even if one of this module's has replaced it."""
     current = signal.getsignal(signal.SIGTERM)
     if current in (_exit, _note):
         return _users
@@ -146,7 +149,10 @@ def users_handler() -> Handler | None:
 
 
 def is_caught(number: int, pid: int | None = None) -> bool:
-    """Whether a process has a handler for the signal. Only Linux shows one that Python has not set, or another's."""
+    """Returns whether a process, by default this one, has a handler for the signal.
+
+    Handlers of other processes, and those set by native code, can be seen only on Linux.
+    """
     with suppress(OSError):
         mask = Path(f"/proc/{pid or 'self'}/status").read_bytes().partition(b"\nSigCgt:")[2].split()[0]
         return bool(int(mask, 16) >> (number - 1) & 1)

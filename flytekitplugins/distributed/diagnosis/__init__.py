@@ -1,1 +1,1 @@
-"""What went wrong: pure functions from events to a cause, a retry decision and advice."""
+"""Pure functions that find the root cause of a failure, decide whether to retry, and give advice."""

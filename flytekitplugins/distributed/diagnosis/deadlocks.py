@@ -1,4 +1,4 @@
-"""Compares the ranks' records of their collectives: who waits for whom, and whether that wait can ever end."""
+"""Finds deadlocks by comparing the ranks' records of their collectives."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -25,16 +25,16 @@ _MOST_WAITS_SHOWN = 5
 
 @dataclass(frozen=True)
 class Wait:
-    """A collective that is open on some rank, and where each member of its group stands with it."""
+    """A collective that is unfinished on some rank, with the ranks of its group that have and have not entered it."""
 
-    #: The group's name, and its record on one of the waiting ranks.
+    #: The name of the collective's process group. ``group`` is that group's record on one of the waiting ranks.
     name: str
     group: GroupRecord
-    #: By rank, for the ranks on which it is open.
+    #: The unfinished call on each rank that has one, by rank.
     calls: Mapping[int, Collective]
     entered: Sequence[int]
     absent: Sequence[int]
-    #: The members that have no record, or whose record does not go back far enough.
+    #: The group's ranks that sent no record, or whose record does not go back far enough.
     unknown: Sequence[int]
 
     @property
@@ -46,7 +46,7 @@ class Wait:
 
 
 def find_waits(ranks: Mapping[int, RankState], world_size: int) -> list[Wait]:
-    """Each rank's oldest open collective in each group, with the lowest number first."""
+    """Returns the collectives that ranks wait in: each rank's oldest unfinished one per group, lowest number first."""
     records = {rank: each.record for rank, each in ranks.items() if each.record}
     calls: defaultdict[tuple[int, str], dict[int, Collective]] = defaultdict(dict)
     for rank, record in records.items():
@@ -64,9 +64,10 @@ def find_waits(ranks: Mapping[int, RankState], world_size: int) -> list[Wait]:
 
 
 def prove(ranks: Mapping[int, RankState], hosts: Sequence[str], *, has_failed: bool = False) -> Fault | None:
-    """A deadlock that no amount of waiting would end. A rank that is only late to a collective is never one.
+    """Returns a fault if the ranks' records prove a deadlock. A rank that is merely late never counts as one.
 
-    Once the job ``has_failed``, all records are of one moment, and there is no healthy job to end by mistake.
+    With ``has_failed`` less proof is needed: all records are from the same moment, and no healthy job can be ended by
+    mistake.
     """
     waits = find_waits(ranks, len(hosts))
     found = [_mismatch(wait, ranks, has_failed) for wait in waits] + [
@@ -93,13 +94,16 @@ def _has_entered(record: CollectiveRecord | None, name: str, number: int) -> boo
 
 
 def _mismatch(wait: Wait, ranks: Mapping[int, RankState], has_failed: bool) -> tuple[int, str, str] | None:
-    """Members have entered different collectives at one number. The smallest party is blamed."""
+    """Detects ranks that entered different collectives at the same sequence number, and blames the minority.
+
+    Returns the blamed rank, a summary and advice, or ``None``.
+    """
     parties: defaultdict[str, dict[int, Collective]] = defaultdict(dict)
     for rank in wait.entered:
         record = ranks[rank].record
         assert record
         calls = record.groups[wait.name].collectives
-        # Any other rank's record may be of an earlier group with the same name.
+        # A running rank with no unfinished call may have a record of an earlier process group with the same name.
         if has_failed or ranks[rank].barrier == RETURNED or any(each.is_open for each in calls):
             for call in calls:
                 if call.number == wait.call.number and call.signature:
@@ -115,7 +119,10 @@ def _mismatch(wait: Wait, ranks: Mapping[int, RankState], has_failed: bool) -> t
 
 
 def _deserted(wait: Wait, ranks: Mapping[int, RankState], has_failed: bool) -> tuple[int, str, str] | None:
-    """A member has gone to a barrier that it cannot leave without the ranks that wait for it in the collective."""
+    """Detects a rank that waits at one of the plugin's barriers while its peers wait for it in a collective.
+
+    Returns the blamed rank, a summary and advice, or ``None``.
+    """
     gone = [rank for rank in wait.absent if ranks[rank].barrier and (has_failed or not _may_still_enter(ranks[rank]))]
     barrier = ranks[gone[0]].barrier if gone else None
     waiting = [
@@ -125,7 +132,7 @@ def _deserted(wait: Wait, ranks: Mapping[int, RankState], has_failed: bool) -> t
     ]
     if not (barrier and waiting):
         return None
-    if len(gone) > len(wait.entered):  # Most ranks agree that there is no such collective.
+    if len(gone) > len(wait.entered):  # Most ranks skipped the collective, so blame a rank that entered it.
         return min(waiting), f"waits in {wait.describe()}, but {name_ranks(gone)} have {barrier.text}", _UNEVEN
     verb = "waits" if len(waiting) == 1 else "wait"
     advice = SAME_CALLS if barrier.reason == "call" else _UNEVEN

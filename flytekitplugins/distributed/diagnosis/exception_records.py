@@ -1,4 +1,4 @@
-"""An exception as JSON of a bounded size, and back. Nothing is unpickled and nothing is imported on the way."""
+"""Converts an exception to JSON of a bounded size, and back, without unpickling or importing anything."""
 
 import json
 import sys
@@ -12,14 +12,14 @@ from tblib import Traceback
 from .stacks import Frame, users_part
 
 _MOST_TEXT = 4000
-#: Of an exception group. Each level below gets half as many, but at least one.
+#: How many members of an exception group are kept. Each nested level keeps half as many, but at least one.
 _MOST_MEMBERS = 16
 _MOST_DEPTH = 8
 _LEFT_OUT = object()
 
 
 class _Verbatim(str):
-    """``KeyError`` shows the repr of its argument, which would put a message of many lines on one."""
+    """A string whose repr is its text. ``KeyError`` prints the repr of its argument, which would escape newlines."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -30,7 +30,7 @@ def record(error: BaseException, depth: int = 0) -> dict[str, Any]:
     args = [getattr(error, "message", "")[:_MOST_TEXT]] if members else list(error.args)
     attributes = {name: _as_json(value, _LEFT_OUT) for name, value in _attributes(error)}
     return {
-        # Its class and that one's bases, nearest first. Each has its module and its name.
+        # The module and name of the exception's class and of each base class, nearest first.
         "classes": [[each.__module__.replace("__mp_main__", "__main__"), each.__qualname__] for each in _bases(error)],
         "text": text,
         "args": _as_json(args, [text]),
@@ -43,7 +43,10 @@ def record(error: BaseException, depth: int = 0) -> dict[str, Any]:
 
 
 def rebuild(recorded: Mapping[str, Any]) -> Exception | None:
-    """The exception again, as the nearest class that this process has imported, or ``None`` if that is too general."""
+    """Rebuilds a recorded exception as its own class, or the nearest base class that this process has imported.
+
+    Returns ``None`` if only the base class ``Exception`` is left.
+    """
     for module, name in recorded["classes"]:
         kind: Any = sys.modules.get(module)
         for part in name.split("."):
@@ -72,7 +75,7 @@ def class_names(error: BaseException) -> set[str]:
 
 
 def members_of(error: BaseException) -> Sequence[BaseException]:
-    """The exceptions in a group. Python 3.10 has groups only from a package, so they are known by name."""
+    """Returns the members of an exception group. Groups are matched by name, since Python 3.10 needs a backport."""
     return getattr(error, "exceptions", ()) if "BaseExceptionGroup" in class_names(error) else ()
 
 
@@ -81,7 +84,10 @@ def _bases(error: BaseException) -> list[type]:
 
 
 def _construct(kind: type[Exception], recorded: Mapping[str, Any]) -> Exception | None:
-    """The class's own constructor is not run, because its parameters need not match the arguments that it stored."""
+    """Creates an exception of class ``kind`` from its record, or returns ``None`` if the message would be lost.
+
+    The class's own ``__init__`` is skipped, because its parameters need not match the exception's ``args``.
+    """
     builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     text = recorded["text"]
     members = [rebuild(each) or Exception(f"{each['classes'][0][1]}: {each['text']}") for each in recorded["members"]]
@@ -108,7 +114,7 @@ def _traceback(frames: list[list[Any]]) -> Any:
 def _attributes(error: BaseException) -> Iterator[tuple[str, object]]:
     yield from vars(error).items()
     for name in ("filename", "filename2", "name", "path"):
-        # Built-in exceptions keep these outside their arguments and their __dict__.
+        # Built-in exceptions keep attributes such as `filename` outside their args and their __dict__.
         if hasattr(type(error), name) and not isinstance(getattr(type(error), name), property):
             value = getattr(error, name, None)
             if value is not None:
@@ -116,7 +122,7 @@ def _attributes(error: BaseException) -> Iterator[tuple[str, object]]:
 
 
 def _as_json(value: object, default: object) -> Any:
-    """A copy made of JSON's own types, since a message cannot hold their subclasses."""
+    """Returns a copy of ``value`` made of plain JSON types, or ``default`` if it is too large or is not JSON data."""
     try:
         return json.loads(text) if len(text := json.dumps(value)) <= 16 * _MOST_TEXT else default
     except (TypeError, ValueError, RecursionError):

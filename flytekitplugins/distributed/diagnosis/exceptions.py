@@ -1,4 +1,4 @@
-"""Describes as a fault the exception that a rank has raised, or the way in which its process has ended."""
+"""Turns a rank's exception, or the exit status of its process, into a ``Fault``."""
 
 import re
 import signal
@@ -23,16 +23,16 @@ _HINTS = {
     "SIGABRT": "native code gave up",
     "SIGBUS": "often a full /dev/shm; raise shared_memory or use fewer DataLoader workers",
 }
-#: The start of a line in which C++ or torch's watchdog says why it aborts, up to the first word of the reason.
+#: Matches the log prefix in front of the reason that C++ or torch's NCCL watchdog prints when it aborts.
 _REASON = re.compile(r"^(?: *what\(\): +|.*\] (?=Process group watchdog|Watchdog caught|\S+ watchdog got stuck))", re.M)
 _LINES_SHOWN = 20
 
 
 def capture(error: BaseException) -> Fault:
-    """Describe what a rank raised."""
+    """Returns the fault for an exception that a rank has raised, with its traceback and whether it is retryable."""
     *later, first = _chain(error)
     if later and _is_peer_error(error) and not _is_peer_error(first):
-        return capture(first)  # A `finally` block went into a collective that the peers had no reason to join.
+        return capture(first)  # Blame the first exception: the collective failed only in the cleanup after it.
     shown = traceback.TracebackException.from_exception(error)
     del shown.stack[: len(shown.stack) - len(frames_of(error))]
     detail = shorten("".join(shown.format()).rstrip())
@@ -57,7 +57,7 @@ def capture(error: BaseException) -> Fault:
 
 
 def of_breakpoint(fault: Fault) -> Fault:
-    """The debugger has quit at once, because a rank among several has no terminal to read."""
+    """Rewrites the fault of a rank whose debugger quit for lack of a terminal, to say how to debug instead."""
     return replace(
         fault,
         summary="reached a breakpoint, but has no terminal. To debug, run the task with FLYTE_DISTRIBUTED_LOCAL=1x1, "
@@ -68,7 +68,10 @@ def of_breakpoint(fault: Fault) -> Fault:
 
 
 def of_shrunk_run(fault: Fault, shrinking: str) -> Fault:
-    """Code that has the task's size as constants refuses a smaller local run, and does so again after a restart."""
+    """Adds advice to a fault if the user's code has a hard-coded world size that a scaled-down local run lacks.
+
+    The fault is also marked as not restartable, since a restart would fail in the same way.
+    """
     if not (shrinking and re.search(r"world.size|num_nodes|`devices=", fault.summary, re.IGNORECASE)):
         return fault
     advice = f"{shrinking} Or take the sizes from the context's nnodes and local_world_size."
@@ -76,7 +79,7 @@ def of_shrunk_run(fault: Fault, shrinking: str) -> Fault:
 
 
 def of_bug(error: BaseException) -> Fault:
-    """Describe an exception that has escaped the plugin's own code."""
+    """Returns the fault for an exception in the plugin's own code, which asks the user to report a bug."""
     summary = (
         f"flytekitplugins-distributed has failed with {type(error).__name__}: {text_of(error)}. This is a bug in the "
         "plugin and not in the task. Please report it with this traceback."
@@ -101,7 +104,7 @@ def _is_retryable(error: BaseException) -> bool:
 
 
 def _recognise(error: BaseException) -> KnownError | None:
-    if members := members_of(error):  # A group is a peer's fault only if none of its members is this rank's own.
+    if members := members_of(error):  # An exception group is blamed on a peer only if all its members are.
         return _recognise(min(members, key=_is_peer_error))
     names = class_names(error)
     return _FROM_THE_BARRIER if "PeerError" in names else frameworks.recognise(names, text_of(error))
@@ -112,7 +115,10 @@ def _is_peer_error(error: BaseException) -> bool:
 
 
 def of_exit(code: int, trace: str = "", last_lines: str = "") -> Fault:
-    """A negative ``code`` is a signal. ``trace`` is faulthandler's, and ``last_lines`` are from standard error."""
+    """Returns the fault for a rank whose process ended without a result. A negative ``code`` is a signal.
+
+    ``trace`` is faulthandler's dump, and ``last_lines`` is the end of the rank's standard error.
+    """
     if code >= 0:
         return Fault(kind=Kind.KILLED, summary=left(code), exit_code=code or 1)
     try:
@@ -129,7 +135,7 @@ def of_exit(code: int, trace: str = "", last_lines: str = "") -> Fault:
 def _with_reason(abort: Fault, last_lines: str) -> Fault:
     shown = "\n".join(last_lines.splitlines()[-_LINES_SHOWN:])
     abort = replace(abort, detail=f"Its last lines:\n{shown}\n{abort.detail}".strip())
-    # Only the last reason counts. The rank may have printed an error earlier, and recovered from it.
+    # Use the last abort reason in the output. The rank may have printed an earlier error, and recovered from it.
     if not (starts := list(_REASON.finditer(last_lines))):
         return abort
     reason = last_lines[starts[-1].end() :]

@@ -1,4 +1,4 @@
-"""One thing that went wrong, as the process that saw it tells it."""
+"""Defines ``Fault``, the description of one failure of a rank or a host, and builds the common ones."""
 
 import signal
 from collections.abc import Iterable, Mapping
@@ -10,19 +10,19 @@ from ..frameworks.known_errors import Blame, KnownError
 
 
 class Kind(IntEnum):
-    """In the order of blame: a fault of one kind explains those of the kinds after it."""
+    """The kinds of fault, in order of blame: among several faults, the one of the lowest kind is the root cause."""
 
-    #: A bug of the plugin's own.
+    #: A bug in the plugin itself.
     INTERNAL = -1
     STOPPED = 0
     CLUSTER = 1
     KILLED = 2
     RAISED = 3
-    #: The launcher between the agent and its ranks ended, which it also does when a rank fails.
+    #: A launcher such as mpirun or a supervisor has exited, which can also be the result of a rank's failure.
     LAUNCHER = 4
     #: torchrun ended the ranks to admit a host.
     RETIRED = 5
-    #: The ranks are known to disagree about their collectives.
+    #: The ranks have called collectives that do not match, and so can never finish.
     DEADLOCK = 6
     HUNG = 7
     #: A collective timed out or lost its connection, which shows that some other rank was absent.
@@ -31,10 +31,10 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
-    """One failure. A rank, an agent or the coordinator describes it, and the coordinator weighs it."""
+    """One failure that a rank, an agent or the coordinator has seen. The coordinator picks one as the root cause."""
 
     kind: Kind
-    #: Follows "rank 3 on HOST", or stands alone when no host is to blame.
+    #: What happened. In the error it follows "rank 3 on HOST", or stands alone when no host is to blame.
     summary: str
     rank: int | None = None
     host: str | None = None
@@ -42,12 +42,12 @@ class Fault:
     advice: str = ""
     #: Whether Flyte's next attempt may succeed.
     retryable: bool = False
-    #: False if not even one of ``max_restarts`` is worth spending.
+    #: False if restarting the ranks cannot help, so that ``max_restarts`` is ignored.
     restartable: bool = True
-    #: True if the failure has removed its own cause, so that the ranks start again whatever ``max_restarts`` says.
+    #: True if the cause, such as a damaged checkpoint, is now avoided, so the ranks restart beyond ``max_restarts``.
     needs_restart: bool = False
     exit_code: int = 1
-    #: Whether the rank's code has asked to end, with SystemExit, or has let a KeyboardInterrupt end it.
+    #: ``"exit"`` if the rank raised SystemExit, and ``"interrupt"`` if it raised KeyboardInterrupt.
     ended_by: Literal["exit", "interrupt"] | None = None
     #: If ``join_timeout`` has run out, the part of the summary that says who was missing.
     missing: str = ""
@@ -64,12 +64,12 @@ class Fault:
         return f"{self.who} {self.summary}".lstrip()
 
 
-#: Bytes for a traceback, and again for the stacks. Flyte cuts the middle out of messages over 100 KiB.
+#: The most bytes kept of a traceback, and of the ranks' stacks. Flyte cuts the middle out of errors over 100 KiB.
 _MOST_DETAIL = 16_000
 
 
 def as_known(fault: Fault, known: KnownError | None) -> Fault:
-    """Adds what a framework knows of the error behind a rank's fault."""
+    """Returns the fault with the kind, advice and retryability of a recognised framework error, if there is one."""
     if known is None:
         return fault
     kind = {Blame.OWN: fault.kind, Blame.PEER: Kind.COLLECTIVE, Blame.MISMATCH: Kind.DEADLOCK}[known.blame]
@@ -113,7 +113,7 @@ def of_loopback_master(what: str) -> Fault:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """``rank 3`` or ``ranks 0-2, 5``."""
+    """Formats rank numbers for a message, as in ``rank 3`` or ``ranks 0-2, 5``."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
         if runs and runs[-1][-1] == rank - 1:
@@ -129,7 +129,7 @@ def name_some(names: list[str], most: int = 16) -> str:
 
 
 def shorten(text: str) -> str:
-    """Leaves out the middle of a long text. A traceback has its cause at one end and its message at the other."""
+    """Cuts the middle out of a long text, since a traceback has its cause at one end and its message at the other."""
     encoded = text.encode(errors="backslashreplace")
     if len(encoded) <= _MOST_DETAIL:
         return text

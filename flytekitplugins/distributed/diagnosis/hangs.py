@@ -13,7 +13,10 @@ from .verdict import Verdict, decide
 def decide_with_stacks(
     faults: Sequence[Fault], alarm: Fault | None, ranks: Mapping[int, RankState], hosts: Sequence[str]
 ) -> Verdict:
-    """``alarm`` is a hang or a deadlock that the coordinator has found. ``ranks`` lacks those that gave no answer."""
+    """Returns the verdict for a hang, a deadlock or a collective's error, using the ranks' stacks to assign blame.
+
+    ``alarm`` is a hang or a deadlock that the coordinator has detected. ``ranks`` lacks those that sent no stack.
+    """
     cause = min([*faults, *filter(None, [alarm])], key=lambda fault: fault.kind)
     failed = {fault.rank: fault for fault in faults if fault.rank is not None}
     running = [rank for rank in range(len(hosts)) if rank not in failed]
@@ -28,9 +31,9 @@ def decide_with_stacks(
 
 
 def describe(ranks: Mapping[int, RankState], shown: Sequence[int], world_size: int, first: int | None = None) -> str:
-    """The unfinished collectives, and the stacks of the ranks in ``shown``."""
+    """Formats the unfinished collectives, and the stacks of the ranks in ``shown``, for a log or an error."""
     groups = sorted(stacks.group(ranks, shown), key=lambda group: first not in group[0])
-    # A failed rank's last collective may have finished well, before whatever it failed in.
+    # Leave out a collective that is open only on failed ranks: it may have finished before they failed.
     alive, waits = set(shown), deadlocks.find_waits(ranks, world_size)
     waits = [wait for wait in waits if wait.absent or wait.unknown or not alive.isdisjoint(wait.calls)]
     parts = deadlocks.format_waits(waits), stacks.format_groups(groups)
@@ -40,10 +43,13 @@ def describe(ranks: Mapping[int, RankState], shown: Sequence[int], world_size: i
 def _exception_behind(
     deadlock: Fault, ranks: Mapping[int, RankState], running: Sequence[int], hosts: Sequence[str]
 ) -> Fault | None:
-    """A rank that has raised may have gone into a collective of its `finally` block, which the others have not."""
+    """Returns the exception that caused a deadlock, if some ranks are still handling one.
+
+    A rank that has raised may enter a collective in its `finally` block, which the other ranks never call.
+    """
     working = {rank: ranks[rank].handling for rank in running if rank in ranks and ranks[rank].barrier != RETURNED}
     raised = {rank: fault for rank, fault in working.items() if fault and fault.kind is Kind.RAISED}
-    if len(raised) in (0, len(working)):  # All ranks may well train inside an `except` block.
+    if len(raised) in (0, len(working)):  # If all ranks are in an `except` block, they may be training there.
         return None
     rank = min(raised)
     advice = f"{raised[rank].advice}\nWhile it was handling that, {deadlock.headline}".lstrip()
@@ -51,7 +57,10 @@ def _exception_behind(
 
 
 def _suspects(waits: Sequence[Wait], running: Sequence[int]) -> set[int]:
-    """The ranks that others wait for and that wait for no one, or else the nearest to that which can be told."""
+    """Returns the ranks to blame for a hang: those that others wait for and that are not waiting themselves.
+
+    It falls back to the running ranks that are in no collective, and then to all ranks that others wait for.
+    """
     alive = set(running)
     silent = {rank for wait in waits for rank in wait.unknown if rank in alive}
     absent = silent.union(*(wait.absent for wait in waits))
@@ -70,7 +79,7 @@ def _blame_one(
 ) -> Fault:
     groups = stacks.group(ranks, running)
     odd = next((rank for members, _ in groups for rank in members if rank in suspects), None)
-    if odd is None:  # The others wait for a rank whose own call, such as one to a store, has timed out.
+    if odd is None:  # Every suspect has already failed, for example by a timeout in its own call to a store.
         return failed[min(suspects)]
     if cause.kind is Kind.HUNG:
         is_odd = len(groups) > 1 or len(suspects) < len(running)

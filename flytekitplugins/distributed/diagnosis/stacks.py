@@ -1,4 +1,4 @@
-"""Python stacks of many ranks, made short enough to read."""
+"""Shortens and groups the Python stacks of many ranks, so that the odd rank stands out."""
 
 import os
 import re
@@ -11,18 +11,18 @@ from typing import Literal
 from ..frameworks.collectives import CollectiveRecord
 from .faults import Fault, name_ranks
 
-#: File, line and function.
+#: A stack frame: its file, line number and function name.
 Frame = tuple[str, int, str]
 
 
 @dataclass(frozen=True)
 class BarrierName:
-    """Names one of the plugin's barriers. Ranks pass it together only if they have come under the same name."""
+    """The name of one of the plugin's barriers. Ranks pass a barrier only if they all give the same name."""
 
-    #: Completes the sentence "rank 3 has ..." in an error.
+    #: What the rank has done to reach the barrier. It completes the sentence "rank 3 has ..." in an error.
     text: str
-    #: Why the rank has come: the task's function has returned, the user's code has called a method that all ranks
-    #: must call, or the plugin needs it within one of those.
+    #: Why the rank is at the barrier: the task's function has returned, the user's code has called a method that all
+    #: ranks must call, or the plugin synchronises internally.
     reason: Literal["return", "call", "internal"] = "internal"
 
 
@@ -35,13 +35,13 @@ _MACHINERY = ("<string>", "<frozen ", "runpy.py", "contextlib.py", f"{os.sep}asy
 
 @dataclass(frozen=True)
 class RankState:
-    """Where one rank is, as the coordinator has heard it."""
+    """What the coordinator knows of where a rank is: its stack, its recent collectives and its barrier."""
 
     stack: str = ""
     record: CollectiveRecord | None = None
-    #: The plugin's barrier at which it waits.
+    #: The plugin's barrier at which the rank waits, if any.
     barrier: BarrierName | None = None
-    #: The exception whose `except` or `finally` block it is in.
+    #: The exception whose `except` or `finally` block the rank is in, if any.
     handling: Fault | None = None
 
     @property
@@ -55,7 +55,7 @@ class RankState:
 
 
 def users_part(frames: Sequence[Frame]) -> list[Frame]:
-    """The frames, outermost first, from the first one that this package called and that is not its own."""
+    """Returns the frames from the start of the user's code on, without the plugin's frames that led to it."""
     inside = False
     for index, (file, _, _) in enumerate(frames):
         if file.startswith(_PACKAGE):
@@ -67,7 +67,10 @@ def users_part(frames: Sequence[Frame]) -> list[Frame]:
 
 
 def format_stack(frames: Sequence[Frame]) -> str:
-    """Without this package's frames, or if there are no others with its last. A deep stack keeps both its ends."""
+    """Formats a stack without the plugin's frames, or its innermost frame if none is left.
+
+    Deep ones lose the middle.
+    """
     first = next((index for index, frame in enumerate(frames) if frame[0].startswith(_PACKAGE)), 0)
     called = frames[first:]
     kept = [each for each in called if not each[0].startswith(_PACKAGE) and not any(x in each[0] for x in _MACHINERY)]
@@ -78,20 +81,23 @@ def format_stack(frames: Sequence[Frame]) -> str:
 
 
 def parse_faulthandler(dump: str) -> list[Frame]:
-    """The main thread's frames, outermost first. faulthandler writes that thread last and its frames backwards."""
+    """Returns the main thread's frames from a faulthandler dump, outermost first.
+
+    faulthandler writes the main thread last, and its frames innermost first.
+    """
     thread = re.split(r"^(?:Current thread|Thread) .*$", dump, flags=re.MULTILINE)[-1]
     found = re.findall(r'^  File "(.*)", line ([0-9]+) in (.*)$', thread, flags=re.MULTILINE)
     return [(file, int(line), function) for file, line, function in reversed(found)]
 
 
 def group(ranks: Mapping[int, RankState], shown: Iterable[int]) -> list[tuple[list[int], str]]:
-    """Ranks with equal stacks together, the odd one first. Ranks that gave no stack are the oddest."""
+    """Groups the ranks by equal stacks, most suspicious first: ranks that sent no stack, then the smallest groups."""
     groups: dict[str, list[int]] = {}
     for rank in shown:
         groups.setdefault(ranks.get(rank, RankState()).text, []).append(rank)
 
     def oddness(item: tuple[str, list[int]]) -> tuple[bool, int, bool, bool]:
-        # Between groups of one size, ranks that wait for their peers are the victims.
+        # Among groups of equal size, those that wait in a collective or at a barrier are victims, and come last.
         text, members = item
         first = ranks.get(members[0], RankState())
         is_in_collective = re.search(r"[/\\]distributed[/\\]|all_?reduce|barrier|backward", first.stack, re.I)

@@ -1,4 +1,4 @@
-"""Finds the one cause among a round's faults, and decides whether the ranks start again."""
+"""Picks the root cause among a round's faults, and decides whether the ranks restart."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,19 +19,19 @@ _ERRORS = {
 
 @dataclass(frozen=True)
 class Verdict:
-    """A failed job's one cause. The coordinator decides it, and every task process gets a copy."""
+    """The root cause of a job's failure, with its error text. The coordinator sends it to every host."""
 
     cause: Fault
-    #: The cause's headline, its traceback or the stacks, and a line for the ranks that failed after it.
+    #: The full error: the cause's headline, its traceback or the ranks' stacks, and the ranks that failed after it.
     text: str
-    #: What the blamed rank printed last.
+    #: The last lines that the blamed rank printed.
     last_lines: Sequence[str] = ()
-    #: Where another attempt would resume. It is also the last line of ``text``.
+    #: A sentence that says from which checkpoint a retry would resume. It is also the last line of ``text``.
     resume_hint: str = ""
 
     @property
     def brief(self) -> str:
-        """For a reader who gets the traceback with the exception."""
+        """The error text without the traceback, for logging beside an exception that shows the traceback itself."""
         return "\n".join(filter(None, [self.cause.headline, self.cause.advice, self.resume_hint]))
 
     def with_resume_hint(self, resume_hint: str) -> "Verdict":
@@ -39,34 +39,37 @@ class Verdict:
 
     @property
     def text_with_last_lines(self) -> str:
-        """For a reader who may not have the rank's log, because its pod has been deleted."""
+        """The error text and the blamed rank's last output, whose log may be deleted with its pod."""
         if not self.last_lines:
             return self.text
         lines = "".join(f"\n  {line}" for line in self.last_lines).encode(errors="backslashreplace").decode()
         return f"{self.text}\nThe last lines of rank {self.cause.rank}:{lines}"
 
     def to_exception(self) -> Exception:
-        """The rank's own exception if it can be rebuilt here, else one of the plugin's."""
+        """Returns the blamed rank's own exception if it can be rebuilt in this process, or else a plugin error."""
         error = exception_records.rebuild(self.cause.exception) if self.cause.exception else None
         if error is None:
             return _ERRORS.get(self.cause.kind, RankError)(self.text, retryable=self.cause.retryable)
-        if error.args == (str(error),):  # Only a plain message is changed: code may read other arguments.
+        if error.args == (str(error),):  # Prefix only a plain message, since code may rely on other exception args.
             error.args = (type(error.args[0])(f"{self.cause.who}: {error}"),)
         return self.annotate(error)
 
     def annotate(self, error: Exception) -> Exception:
-        """Adds notes to the blamed rank's exception, with what its message does not say."""
+        """Adds notes to the blamed rank's exception: which rank raised it, unless its message says so, and advice."""
         assert self.cause.exception
         who, name = self.cause.who, self.cause.exception["classes"][0][1].rpartition(".")[2]
         is_told = str(error).startswith(who) and type(error).__name__ == name
         notes = ["" if is_told else f"{name} was raised by {who}.", self.cause.advice]
-        if any(notes):  # add_note() does the same from Python 3.11 on.
+        if any(notes):  # Set __notes__ directly, because add_note() exists only from Python 3.11 on.
             vars(error)["__notes__"] = [*vars(error).get("__notes__", ()), *filter(None, notes)]
         return error
 
 
 def decide(faults: Sequence[Fault], rank_stacks: str = "", *, cause: Fault | None = None) -> Verdict:
-    """Blames the first fault of the most telling kind. They are in the order of arrival, as hosts' clocks differ."""
+    """Returns the verdict for the faults. Unless ``cause`` is given, it blames the first fault of the lowest ``Kind``.
+
+    The faults are in order of arrival and not of timestamps, since the hosts' clocks differ.
+    """
     cause = cause or min(faults, key=lambda fault: fault.kind)
     parts = [cause.headline, cause.advice, shorten(cause.detail), shorten(rank_stacks)]
     if cause.kind is Kind.STOPPED:
@@ -75,7 +78,7 @@ def decide(faults: Sequence[Fault], rank_stacks: str = "", *, cause: Fault | Non
     if followers:
         parts.append(f"Also failed, after it or because of it: {name_ranks(followers)}.")
     if cause.kind is Kind.STOPPED:
-        # An exception on the way out often means that the last checkpoint was not saved.
+        # Mention an exception raised during the stop, since it often means that the last checkpoint was not saved.
         raised = [fault for fault in faults if fault.kind is Kind.RAISED and fault.exception]
         parts += [f"While stopping, {fault.headline}" for fault in raised[:1]]
     text = "\n".join(filter(None, parts)).encode(errors="backslashreplace").decode()
@@ -83,7 +86,7 @@ def decide(faults: Sequence[Fault], rank_stacks: str = "", *, cause: Fault | Non
 
 
 def _answers_a_stop(fault: Fault) -> bool:
-    """A rank that dies of the stop signal or raises SystemExit, as the trainers' callbacks do, has not failed."""
+    """Returns whether a rank only obeyed a stop: it died of SIGTERM, or raised SystemExit as trainers do."""
     return fault.kind is Kind.STOPPED or fault.ended_by == "exit"
 
 
@@ -91,14 +94,14 @@ class Recovery(Enum):
     """What the coordinator does when its ranks have failed."""
 
     FINISH = auto()
-    #: Start the ranks again, which spends one of ``max_restarts``.
+    #: Restart the ranks, which uses up one of ``max_restarts``.
     RESTART = auto()
-    #: Start them again at no cost, because they were ended only to admit a host or to pass over a damaged checkpoint.
+    #: Restart the ranks without using up ``max_restarts``, to admit a new host or to skip a damaged checkpoint.
     REGROUP = auto()
 
 
 def recovery(cause: Fault, *, restarts_left: int, is_stopping: bool, has_enough_hosts: bool) -> Recovery:
-    """``is_stopping`` is whether a host that the job cannot do without has had a stop signal."""
+    """Decides whether failed ranks restart. ``is_stopping`` means that an essential host has received a stop signal."""
     if is_stopping or cause.kind is Kind.INTERNAL or not cause.restartable:
         return Recovery.FINISH
     if cause.kind is Kind.RETIRED or (cause.needs_restart and has_enough_hosts):

@@ -1,1 +1,1 @@
-"""What people see of a running job: its output, its status line and its HTML page. Nothing here knows of Flyte."""
+"""Shows and records a running job: its output, its status line and the data for its deck. Nothing here uses Flyte."""

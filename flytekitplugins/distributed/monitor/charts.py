@@ -1,4 +1,4 @@
-"""The geometry of the deck's charts, in pixels. The deck's template draws them as SVG."""
+"""Computes the geometry of the Flyte deck's charts, in pixels. The deck's template draws them as SVG."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,14 +8,14 @@ from .figures import duration, figure
 from .series import Point
 from .stragglers import StepTimes
 
-#: Values beyond this are drawn at it, so that differences between them stay finite.
+#: Chart values are clamped to this magnitude, so that the differences between them stay finite.
 _LARGEST = 1e300
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 16, 10, 22
 
 
 @dataclass(frozen=True)
 class _Axis:
-    """Maps values from ``low`` to ``high`` onto pixels from ``start`` to ``end``."""
+    """A chart axis, which maps values from ``low`` to ``high`` onto pixels from ``start`` to ``end``."""
 
     low: float
     high: float
@@ -42,7 +42,7 @@ class _Axis:
 
 
 class CurveChart:
-    """A metric's mean as a line, in a band from the lowest to the highest value of the ranks."""
+    """A chart of one metric over the steps: a line for the mean, in a band from the ranks' lowest to highest value."""
 
     width, height = 400, 170
 
@@ -56,11 +56,11 @@ class CurveChart:
         self.band = " ".join(f"{x(step)},{y(value)}" for step, value in outline)
         self.line = " ".join(f"{x(p.step)},{y(p.mean)}" for p in points)
         self.end = x(last), y(points[-1].mean)
-        # A point stands at the middle of its steps, so a mark just beyond the curve still belongs to it.
+        # A point lies at the middle of the steps that it averages, so the curve covers a little past its last point.
         self._first, self._last = first, last + (last - first) / len(points)
 
     def marks(self, steps: Iterable[float | None]) -> list[float]:
-        """Returns the horizontal position of each of the steps that the curve covers."""
+        """Returns the x position, in pixels, of each given step that lies within the chart."""
         return [self.x(step) for step in steps if step is not None and self._first <= step <= self._last]
 
 
@@ -75,7 +75,7 @@ class _Column:
 
 
 class RankChart:
-    """The time per step as a column for each rank, for more ranks than can each have a row."""
+    """A column chart of each rank's time per step, for jobs with too many ranks to give each a table row."""
 
     width, height = 1100, 180
 
@@ -94,7 +94,7 @@ class RankChart:
 
 
 def _labelled(ticks: Sequence[float]) -> list[tuple[float, str]]:
-    """With the fewest digits that tell the ticks apart."""
+    """Returns each axis tick with its label, using the fewest digits that keep the labels distinct."""
     digits = next((n for n in range(3, 15) if len({_short(tick, n) for tick in ticks}) == len(ticks)), 15)
     return [(tick, _short(tick, digits)) for tick in ticks]
 

@@ -1,6 +1,6 @@
-"""The one writer of a job's output: whole lines labelled by rank, a progress bar, and the status line.
+"""Prints a job's output: whole lines labelled by rank, one progress bar, and the status line.
 
-It reads the ranks' pipes on a thread of its own, so that their output never delays a heartbeat.
+The console reads the ranks' pipes on its own thread, so that their output never delays a heartbeat.
 """
 
 import atexit
@@ -31,15 +31,15 @@ from ..log import logger
 from .guard import DisplayWarning
 from .writer import OutputWriter
 
-#: Output that never ends its line is cut here, so that memory stays bounded.
+#: A line of output is split after this many characters, so that memory stays bounded.
 _LONGEST = 2**20
 _CURSOR_UP = re.compile(r"(?:\x1b\[[0-9]*A)+$")
 
-#: A file that has reached this size becomes ``rank-N.1.log``, in place of the one before it.
+#: The size at which a rank's log file is rotated to ``rank-N.1.log``, which replaces the previous one.
 MOST_BYTES = 8 * 2**20
 
 _REDRAW_SECONDS = 0.1
-#: Where the output is no terminal, a bar and the status become a plain line this often.
+#: When the output is not a terminal, the progress bar and the status are printed as plain lines at these intervals.
 _PLAIN_BAR_SECONDS = 10
 _PLAIN_STATUS_SECONDS = 30
 _LATEST_LINES = 20
@@ -48,16 +48,16 @@ _RECENT_LINES = 100
 
 
 class Lines:
-    """Splits one pipe's bytes into lines, on the console's thread in a task process."""
+    """Splits the bytes of one pipe into lines, and tracks a progress bar that redraws itself with carriage returns."""
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._rest = ""
-        #: What a terminal would show of the line that is being redrawn, if one is.
+        #: The current text of the progress bar, as a terminal would show it. It is empty if there is no bar.
         self.bar = ""
 
     def feed(self, data: bytes) -> list[str]:
-        """The lines that ``data`` completes. Empty ``data`` is the end of the stream."""
+        """Returns the lines that ``data`` completes. Empty ``data`` marks the end of the stream."""
         text = self._rest + self._decoder.decode(data, final=not data)
         *lines, self._rest = text.split("\n")
         if self._rest and (not data or len(self._rest) > _LONGEST):
@@ -66,7 +66,7 @@ class Lines:
         if "\r" not in text:
             self.bar = ""
             return lines
-        # A nested tqdm bar goes down a line, draws and goes up again; none of that is a line of output.
+        # A nested tqdm bar moves down a line, draws, and moves up again. Those newlines are not lines of output.
         lines = [_last_drawn(line) for line in lines if not _CURSOR_UP.search(line)]
         drawn = _last_drawn(self._rest)
         self.bar = _CURSOR_UP.sub("", drawn).rstrip() if "\r" in self._rest else ""
@@ -80,7 +80,7 @@ def _last_drawn(line: str) -> str:
 
 
 class RankLogs:
-    """``folders`` has the folder of each member whose ranks get files. A restart appends to the same ones."""
+    """Appends each rank's output to ``rank-N.log`` in its member's folder, if ``folders`` has one, across restarts."""
 
     def __init__(self, folders: Mapping[int, Path] | None = None) -> None:
         self._folders = folders or {}
@@ -114,7 +114,7 @@ class _Pipe:
 
 
 class Console(logging.Handler):
-    """The output of one job in one task process. While it is open it also takes the plugin's own log."""
+    """Prints the output of this process's ranks, labelled by rank. While it is open it also prints the plugin's log."""
 
     def __init__(
         self, shown_ranks: Collection[int] | None, status: Callable[[], str], files: RankLogs | None = None
@@ -147,13 +147,13 @@ class Console(logging.Handler):
             log.logger.removeHandler(log.default_handler)
 
     def listen(self, path: str, member: int) -> None:
-        """Take the pipes that a member's ranks send to ``path``."""
+        """Opens a Unix socket at ``path``, over which a member's ranks hand their output pipes to the console."""
         inbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         inbox.bind(path)
         self._call(lambda: self._selector.register(inbox, selectors.EVENT_READ, member))
 
     def show(self, line: str) -> None:
-        """Adds a line of the plugin's or a launcher's, which is never dropped."""
+        """Prints a line from the plugin or a launcher. Unlike the ranks' output, it is never dropped."""
         if self._is_reading:
             self._call(lambda: self._write("stderr", f"{line}\n", may_drop=False))
         else:
@@ -168,12 +168,12 @@ class Console(logging.Handler):
         return {rank: [line[:_LATEST_LENGTH] for line in lines] for rank, lines in latest.items()}
 
     def recent(self, rank: int) -> str:
-        """The last lines of a rank's standard error, without the C++ backtraces that follow torch's errors."""
+        """Returns the last lines of a rank's standard error, without the C++ backtraces that follow torch's errors."""
         with self._latest_lock:
             return "\n".join(self._recent.get(rank, ()))
 
     def caught_up(self) -> Future[None]:
-        """Done once the console has read what is in the ranks' pipes now."""
+        """Returns a future that is done once the console has read the output that is in the ranks' pipes now."""
         done: Future[None] = Future()
 
         def read_what_is_ready() -> None:
@@ -186,7 +186,7 @@ class Console(logging.Handler):
         return done
 
     def finish(self) -> None:
-        """Writes what is left. Call it when the ranks have gone."""
+        """Writes the remaining output and closes the console. Call it after the ranks have exited."""
         self._close_by = time.monotonic() + LIMITS.kill  # A process that could not be killed may go on printing.
         self._call(lambda: None)
         self._thread.join()
@@ -194,7 +194,7 @@ class Console(logging.Handler):
         while not self._calls.empty():
             self._calls.get()()
         if not self._writer.close(LIMITS.log_flush, LIMITS.log_stall):
-            # The log's reader is behind. The verdict must not wait for it, so it queues behind the ranks' output.
+            # The output's reader is behind. Flush at exit instead of waiting; later log lines queue behind the output.
             atexit.register(self._writer.close, LIMITS.log_at_exit, math.inf)
         elif self._has_log:
             log.logger.addHandler(log.default_handler)
@@ -238,7 +238,7 @@ class Console(logging.Handler):
             rank, descriptors, _, _ = socket.recv_fds(key.fileobj, 32, 2)
             for descriptor, stream in zip(descriptors, ("stdout", "stderr"), strict=False):
                 os.set_inheritable(descriptor, False)
-                self._recent.pop(int(rank), None)  # These lines are from before a restart.
+                self._recent.pop(int(rank), None)  # Forget the rank's output from before the restart.
                 self._selector.register(descriptor, selectors.EVENT_READ, _Pipe(key.data, int(rank), stream))
 
     def _take(self, pipe: _Pipe, data: bytes) -> None:
@@ -276,7 +276,7 @@ class Console(logging.Handler):
 
     def _write(self, stream: str, text: str, *, may_drop: bool = True) -> None:
         self._draw([])
-        # What is still in the pipes of ranks that have gone is bounded, so at the end nothing need wait for room.
+        # Once the ranks have exited, the remaining output is bounded, so it is queued without waiting or dropping.
         self._writer.put(stream, text, may_drop=may_drop and self._close_by is None)
 
     def _draw(self, live: list[str]) -> None:
@@ -293,7 +293,7 @@ def _is_terminal() -> bool:
 
 
 def _fitted(line: str) -> str:
-    """Cuts a line to the terminal's width, because one that wraps could not be erased."""
+    """Cuts a line to the terminal's width, because a line that wraps could not be erased."""
     text = Text.from_ansi(line)
     text.truncate(shutil.get_terminal_size().columns - 1)
     return text.plain

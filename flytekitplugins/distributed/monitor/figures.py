@@ -1,4 +1,4 @@
-"""The ways of writing figures that the status line, the deck and the log share."""
+"""Formats numbers, rates and durations for the status line, the deck and the log."""
 
 
 def count(number: int, noun: str) -> str:

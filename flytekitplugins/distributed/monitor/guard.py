@@ -1,4 +1,4 @@
-"""Keeps a bug in the code that only displays a job from ending that job."""
+"""Keeps a bug in the status line or the deck from failing the job."""
 
 import traceback
 from collections.abc import Callable
@@ -10,11 +10,13 @@ T = TypeVar("T")
 
 
 def guarded(display: T) -> T:
-    """Returns a proxy that passes every call on, and turns the first exception into a warning."""
+    """Returns a proxy for ``display`` whose methods never raise. The first exception is logged as a warning."""
     return cast(T, _Guarded(display))
 
 
 class _Guarded:
+    """A proxy that forwards method calls to an object, and swallows their exceptions after one warning."""
+
     def __init__(self, display: object) -> None:
         self._display, self._warning = display, DisplayWarning()
 
@@ -23,13 +25,13 @@ class _Guarded:
 
 
 class DisplayWarning:
-    """Says once, in a task process, that code which only shows the job has failed. That never ends the job."""
+    """Catches exceptions from code that only displays the job, so that they never fail it, and warns of the first."""
 
     def __init__(self) -> None:
         self._was_given = False
 
     def around(self, function: Callable[..., Any], *arguments: object) -> Any:
-        """Returns what the function returns, or ``None`` if it raises."""
+        """Calls the function and returns its result, or ``None`` if it raises."""
         try:
             return function(*arguments)
         except Exception:

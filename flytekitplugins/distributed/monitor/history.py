@@ -1,4 +1,4 @@
-"""Remembers a job's events, in bounded memory, and gives snapshots of them to the status line and the deck."""
+"""Records a job's events in bounded memory, and gives snapshots of them to the status line and the deck."""
 
 import math
 import re
@@ -16,14 +16,14 @@ from .lateness import Lateness
 from .series import Curve, Series, continued
 from .timeline import Activity, AttemptTimes, Progress, Timeline
 
-#: Above this a float no longer tells one step from the next.
+#: The largest step that is recorded. Above it, a float cannot distinguish consecutive integers.
 LARGEST_STEP = 2**53
-#: What is left of the earlier batches' weight after each new one, so that a pace follows the last ten or so.
+#: The decay per batch in the moving average of the step time, which makes it reflect about the last ten batches.
 _DECAY = 0.9
 
 State = Literal["starting", "joining", "running", "failing", "succeeded", "failed"]
 
-#: The metric in which a rank tells how long its own share of a step took, without the wait for its peers.
+#: The name of the metric in which a rank can report its own time per step, without the wait for its peers.
 WORK_METRIC = "work_seconds"
 
 MAX_METRICS = 24
@@ -36,13 +36,13 @@ _LINE_LENGTH = 300
 _WARNING_LENGTH = 2000
 _FAILURE_LENGTH = 50_000
 
-# Terminal sequences, controls other than tab and newline, and the surrogates that UTF-8 cannot hold.
+# Matches terminal escape sequences, control characters other than tab and newline, and lone surrogates.
 _UNPRINTABLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class Pace:
-    """Seconds per step, as two sums in which recent batches weigh most."""
+    """A moving average of the seconds per step, kept as two decaying sums."""
 
     seconds: float = 0.0
     steps: float = 0.0
@@ -60,25 +60,25 @@ class Pace:
 
 @dataclass(frozen=True)
 class RankRecord:
-    """What host 0's task process remembers of one rank."""
+    """A rank's latest step, speed and output lines."""
 
     step: float | None = None
-    #: By the time between calls of ``report()``.
+    #: The rank's time per step, measured between its calls of ``report()``.
     pace: Pace = Pace()
-    #: By what the rank reported as ``WORK_METRIC``.
+    #: The rank's time per step without waiting for peers, as it reported in the ``work_seconds`` metric.
     work: Pace = Pace()
     lines: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Failure:
-    """One failure of the ranks, as host 0's task process remembers it."""
+    """One failure of the job's ranks, as the deck shows it."""
 
-    #: Seconds since the job began.
+    #: When the ranks failed, in seconds since the job began.
     at: float
     restart: int
     rank: int | None
-    #: How far the ranks had come.
+    #: The last step that was reported before the failure.
     step: float | None
     cause: str
     details: str
@@ -86,7 +86,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class SavedCheckpoint:
-    """One save, as host 0's task process remembers it."""
+    """A checkpoint that the job has saved, as the deck shows it."""
 
     at: float
     step: int
@@ -95,40 +95,40 @@ class SavedCheckpoint:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The job at one moment. Its text is free of control characters, but is not escaped."""
+    """The state of the job at one moment. Its strings are free of control characters, but are not HTML-escaped."""
 
     state: State
     elapsed: float
-    #: (hosts present, hosts expected)
+    #: How many hosts have joined, and how many are expected.
     joined: tuple[int, int]
     restart: int
-    #: ``hosts[rank]``; empty until the ranks are up.
+    #: The host name of each rank. It is empty until the ranks have started.
     hosts: tuple[str, ...]
     ranks: Mapping[int, RankRecord]
-    #: The lowest rank that reports, whose step and pace stand for the job's.
+    #: The record of the lowest rank that calls ``report()``. Its step and speed are shown as the job's.
     leader: RankRecord
-    #: By rank, the share of a step in which it does not wait for a slower rank. It is empty until that is known.
+    #: The fraction of a step in which each rank is not waiting for a slower rank. It is empty until measured.
     busy_shares: Mapping[int, float]
     metrics: Mapping[str, Curve]
-    #: Whether more than ``MAX_METRICS`` names were reported.
+    #: Whether some metrics were dropped, because more than ``MAX_METRICS`` names were reported.
     metrics_dropped: bool
-    #: The latest few, oldest first.
+    #: The job's most recent failures, oldest first.
     failures: tuple[Failure, ...]
     checkpoints: tuple[SavedCheckpoint, ...]
     checkpoint_count: int
-    #: The first few different ones.
+    #: The job's first few distinct warnings.
     warnings: tuple[str, ...]
-    #: All attempts so far. The last is this one.
+    #: The timings of all Flyte attempts so far, ending with the current one.
     attempts: tuple[AttemptTimes, ...]
     #: Where the hosts' log folders are kept.
     logs: str | None
 
 
 class History:
-    """The job's record, in host 0's task process. Any thread may take a snapshot. ``version`` counts the events.
+    """Records the job's events on host 0. Any thread may take a snapshot, and ``version`` rises with every change.
 
-    A job with a deck gives ``show_tab(title, html)``, which gets the ranks' own tabs. Only such a job looks for
-    stragglers, because each rank has to pause for some milliseconds for that.
+    A job with a Flyte deck passes ``show_tab(title, html)``, which receives the tabs that ranks make. Only such a job
+    looks for stragglers, because each survey pauses every rank for some milliseconds.
     """
 
     def __init__(
@@ -156,7 +156,7 @@ class History:
         self._ranks: dict[int, RankRecord] = {}
         self._leader: int | None = None
         self._show_tab = show_tab
-        #: By title, the rank whose tab is shown.
+        #: For each deck tab's title, the rank whose tab is shown.
         self._tab_authors: dict[str, int] = {}
         self._lateness: Lateness | None = None
         self._series: dict[str, Series] = {}
@@ -169,16 +169,16 @@ class History:
     def go_on_from(
         self, attempts: Sequence[AttemptTimes], curves: Mapping[str, Curve], container: AttemptTimes | None = None
     ) -> None:
-        """Takes what the earlier attempts, and an earlier container of this one, have recorded.
+        """Sets the timings and metric curves of earlier attempts, and of an earlier container of this attempt.
 
-        That replaces what an earlier call gave.
+        Each call replaces the values of the previous call.
         """
         with self._changing():
             self._earlier_attempts, self._earlier_container = tuple(attempts), container
             self._earlier_curves = {_one_line(name, _NAME_LENGTH): curve for name, curve in curves.items()}
 
     def joining(self, present: int, expected: int) -> None:
-        """Another host has joined."""
+        """Records that another host has joined."""
         with self._changing():
             self._timeline.joining(present >= expected)
             self._joined = (present, expected)
@@ -186,7 +186,7 @@ class History:
                 self._state = "joining" if present < expected else "starting"
 
     def started(self, restart: int, hosts: Sequence[str]) -> None:
-        """All ranks are up; ``hosts[rank]`` is where each runs."""
+        """Records that all ranks have started. ``hosts`` has the host name of each rank."""
         with self._changing():
             self._timeline.started()
             if restart != self._restart:
@@ -199,7 +199,7 @@ class History:
             self._lateness = Lateness(hosts, self._clock()) if self._show_tab and len(hosts) > 1 else None
 
     def progressed(self, rank: int, progress: Progress) -> None:
-        """A rank has called ``report()``."""
+        """Records a batch of a rank's ``report()`` calls."""
         samples = [(step, metrics) for step, metrics in progress.samples if abs(step) <= LARGEST_STEP]
         if not samples:
             return
@@ -219,21 +219,21 @@ class History:
                     self._record(name, rank, at, value)
 
     def read_clock(self, rank: int, clock: float) -> None:
-        """A rank whose collectives are moving has just sent the time by its host's clock."""
+        """Records a reading of a rank's wall clock, from which its host's clock offset is estimated."""
         if self._lateness and self._state == "running":
             self._lateness.read_clock(rank, clock, self._clock())
 
     def wants_arrivals(self) -> bool:
-        """Asked often while the ranks run. After a yes, each of them is asked when it entered its collectives."""
+        """Returns whether it is time to ask all ranks when they entered their collectives, to find stragglers."""
         return self._lateness is not None and self._leader is not None and self._lateness.begin_survey(self._clock())
 
     def arrived(self, rank: int, arrivals: Arrivals) -> None:
-        """A rank has answered that question."""
+        """Records when a rank entered its recent collectives, for the straggler survey."""
         if self._lateness:
             self._lateness.add_answer(rank, arrivals, self._leading().pace.per_step or 0)
 
     def printed(self, rank: int, lines: Sequence[str]) -> None:
-        """The latest few of the lines that a rank has written since the last call."""
+        """Records the latest lines of a rank's output."""
         # A progress bar redraws itself after a carriage return; only its last state was meant to be seen.
         shown = [_one_line(line.rstrip().rpartition("\r")[2], _LINE_LENGTH) for line in lines[-MAX_LINES:]]
         with self._changing():
@@ -241,19 +241,19 @@ class History:
             self._ranks[rank] = replace(old, lines=(*old.lines, *shown)[-MAX_LINES:])
 
     def checkpointed(self, step: int, uri: str) -> None:
-        """A checkpoint is stored for all ranks."""
+        """Records that a checkpoint has been stored for all ranks."""
         with self._changing():
             self._checkpoints.append(SavedCheckpoint(self._elapsed(), step, _one_line(uri, 2048)))
             self._checkpoint_count += 1
             self._timeline.checkpointed(step)
 
     def spent(self, activity: Activity, seconds: float, step: int | None) -> None:
-        """Rank 0 has been held up by a checkpoint, that of ``step`` if it has saved or found one."""
+        """Records how long rank 0 was blocked by saving or loading the checkpoint of ``step``."""
         with self._changing():
             self._timeline.spent(activity, seconds, step)
 
     def warned(self, text: str) -> None:
-        """Records and logs a warning, unless it repeats one that is on record. Any thread may call this."""
+        """Records and logs a warning, unless it is a duplicate. Any thread may call this."""
         line = _one_line(text, _WARNING_LENGTH)
         with self._changing():
             if line in self._warnings:
@@ -263,7 +263,7 @@ class History:
         logger.warning("%s", text)
 
     def made_tabs(self, rank: int, html: Mapping[str, str]) -> None:
-        """A rank has made tabs for the deck, by title. If ranks use the same title, the lowest rank's tab is shown."""
+        """Shows a rank's HTML tabs in the deck. If several ranks use the same title, the lowest rank's tab is shown."""
         for title, page in html.items():
             if self._show_tab and rank <= self._tab_authors.get(title, rank):
                 self._tab_authors[title] = rank
@@ -271,9 +271,9 @@ class History:
                 self.version += 1
 
     def failed(self, restart: int, rank: int | None, text: str) -> None:
-        """The ranks have failed. The first line of ``text`` is the cause; a traceback or grouped stacks follow."""
+        """Records a failure. The first line of ``text`` is the cause, and a traceback or the ranks' stacks follow."""
         if len(text) > _FAILURE_LENGTH:
-            # The cause comes first and a traceback's innermost frame last, so the middle is the part to lose.
+            # Cut out the middle, since the cause comes first and a traceback's innermost frame last.
             text = f"{text[: _FAILURE_LENGTH // 2]}\n[...]\n{text[-_FAILURE_LENGTH // 2 :]}"
         cause, _, details = _UNPRINTABLE.sub("", text).partition("\n")
         with self._changing():
@@ -284,7 +284,7 @@ class History:
             )
 
     def finished(self, succeeded: bool) -> None:
-        """The job has its verdict."""
+        """Records that the job has ended."""
         with self._changing():
             self._timeline.finished(succeeded)
             self._state, self._took = "succeeded" if succeeded else "failed", self._elapsed()
@@ -340,6 +340,6 @@ class History:
 
 
 def _one_line(text: str, length: int) -> str:
-    # Cut before cleaning too, so that a line of a gigabyte costs no more than a short one.
+    # Truncate before removing control characters too, so that a huge line costs no more than a short one.
     line = _UNPRINTABLE.sub("", text[: 8 * length]).replace("\n", " ").expandtabs(4)
     return line if len(line) <= length else f"{line[: length - 3]}..."

@@ -1,7 +1,9 @@
-"""How late each rank comes to its collectives. They make all ranks' steps equally long, so only this shows a slow one.
+"""Measures how late each rank enters its collectives, in order to find stragglers.
 
-A rank stamps its arrivals with its host's clock, which may be wrong by any amount. So the ranks also send readings of
-that clock, and the one that has taken least time to arrive shows how far the clock is from host 0's.
+Collectives make all ranks' steps equally long, so step times alone do not reveal a slow rank.
+
+A rank timestamps its collectives with its host's clock, which may be wrong by any amount. So the ranks also send
+readings of that clock, and the reading that arrived fastest gives the clock's offset from host 0.
 """
 
 import math
@@ -13,25 +15,25 @@ from statistics import median, median_low
 from ..frameworks.collectives import Arrivals
 from ..limits import LIMITS
 
-#: A rank's figure is the median of the last few surveys, so that one pause or one jump of a clock does not count.
+#: A rank's lateness is the median of the last few surveys, so that one pause or one clock jump does not count.
 _FEWEST_SURVEYS, _MOST_SURVEYS = 2, 5
 _FEWEST_READINGS = 3
 
-#: The moment at which a collective's median member entered it, and by rank how much later each one did.
+#: The time at which the median rank entered a collective, and how much later each rank entered it.
 _Spread = tuple[float, dict[int, float]]
 
 
 class Lateness:
-    """Surveys the ranks of one round from time to time, in host 0's task process."""
+    """Periodically surveys when the ranks entered their collectives, and derives how much of a step each is busy."""
 
     def __init__(self, hosts: Sequence[str], now: float) -> None:
         self._hosts, self._began, self._due = hosts, now, now + LIMITS.first_survey
-        #: By host, how far the moment of receiving was ahead of each reading since the last survey.
+        #: For each host, the smallest differences between receive time and its clock readings since the last survey.
         self._readings: defaultdict[str, list[float]] = defaultdict(list)
         self._offsets: dict[str, float] = {}
         self._answers: dict[int, Arrivals] = {}
         self._surveys: deque[dict[int, float]] = deque(maxlen=_MOST_SURVEYS)
-        #: By rank, the share of a step that is left without its wait for the last rank.
+        #: The fraction of a step in which each rank is not waiting for the slowest rank.
         self.busy_shares: Mapping[int, float] = {}
 
     def read_clock(self, rank: int, clock: float, now: float) -> None:
@@ -39,7 +41,7 @@ class Lateness:
         readings[:] = sorted([*readings, now - clock])[:_FEWEST_READINGS]
 
     def begin_survey(self, now: float) -> bool:
-        """Returns whether the ranks are to be asked now."""
+        """Starts a straggler survey if one is due and all hosts' clock offsets are known. Returns whether it did."""
         if now < self._due:
             return False
         self._due = now + min(max((now - self._began) / 4, LIMITS.first_survey), LIMITS.survey)
@@ -58,7 +60,7 @@ class Lateness:
             self._surveys.append(shares)
         self._answers = {}
         if len(self._surveys) >= _FEWEST_SURVEYS:
-            # Of two surveys in the middle, the one in which the rank was the less busy counts.
+            # The lower median errs towards not calling a rank a straggler.
             ranks = self._surveys[-1]
             self.busy_shares = {
                 rank: median_low(each[rank] for each in self._surveys if rank in each) for rank in ranks
@@ -71,7 +73,7 @@ class Lateness:
             for group, numbered in arrivals.items():
                 for number, at in numbered:
                     entered[group, number][rank] = at + offset
-        # At either end of the ranks' lists, only some members have the collective.
+        # The oldest and newest collectives are in only some ranks' lists. Use those that the whole group has listed.
         sizes: defaultdict[str, int] = defaultdict(lambda: 2)
         for (group, _), times in entered.items():
             sizes[group] = max(sizes[group], len(times))
@@ -82,10 +84,14 @@ class Lateness:
 
 
 def _busy_shares(spreads: Sequence[_Spread], seconds_per_step: float) -> dict[int, float]:
-    """A rank that is late for a step's first collective is late for its others too, so each step counts once."""
+    """Returns the fraction of a step in which each rank is not waiting for the slowest rank.
+
+    A rank that is late for one collective of a step is late for the others too, so only each step's worst delay counts.
+    """
     if len(spreads) < 2:
         return {}
-    # A rank may report more often than it communicates. Then a step is the gap in which half of all time is spent.
+    # A rank may call report() more often than it communicates. The step time is then the time-weighted median gap
+    # between collectives.
     gaps = sorted(later[0] - earlier[0] for earlier, later in pairwise(spreads))
     half = sum(gaps) / 2
     step = max(

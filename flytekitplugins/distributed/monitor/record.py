@@ -1,7 +1,7 @@
-"""Stores what should outlive a job's hosts besides its checkpoints: their logs, and each attempt's curves and times.
+"""Uploads a job's logs, and each Flyte attempt's metric curves and timings, so that they outlive the hosts.
 
-An attempt's record is JSON: ``{"format": 1, "times": ..., "curves": ...}``. Its curves include those of the attempts
-before it.
+An attempt's record is JSON: ``{"format": 1, "times": ..., "curves": ...}``. Its curves include those of the earlier
+attempts.
 """
 
 import itertools
@@ -37,7 +37,7 @@ _FILE = "record.json"
 
 
 class RepeatedUpload:
-    """Calls ``store`` at growing intervals. A store that fails costs one warning, and never the job."""
+    """Repeats an upload at growing intervals. A failing upload logs one warning, and never fails the job."""
 
     def __init__(self, store: Callable[[], None], what: str) -> None:
         self._what, self._has_warned = what, False
@@ -71,7 +71,7 @@ def _doubling_pauses() -> Iterator[float]:
 
 
 class LogFolder:
-    """Each call of :meth:`store` uploads the files that have changed since the call before."""
+    """Uploads a host's log folder. Each call of :meth:`store` sends the files that have changed since the last."""
 
     def __init__(self, folder: Path, storage: Storage, uri: str) -> None:
         self._folder, self._storage, self._uri = folder, storage, uri
@@ -81,12 +81,12 @@ class LogFolder:
     def store(self) -> None:
         files = [Path(parent, name) for parent, _, names in os.walk(self._folder) for name in names]
         failure = None
-        # The ranks' output goes first, since a large trace may use up the time that a stopped host has left.
+        # Upload the ranks' output first, since a large profiler trace may use up the time that a stopped host has left.
         for file in sorted(files, key=lambda each: not each.match(_RANK_LOGS)):
             try:
                 self._store_if_changed(file)
             except Exception as error:
-                failure = error if file.exists() else failure  # The user's code may rename a file once it is whole.
+                failure = error if file.exists() else failure  # The user's code may have renamed the file.
         if failure:
             raise failure
 
@@ -99,7 +99,10 @@ class LogFolder:
             self._stored[file] = version
 
     def _destination(self, file: Path) -> str:
-        """A restarted container keeps its host's name, and must not replace the logs of the one that died."""
+        """Returns the URI to upload a file to. A rank's log goes under ``start-N/`` if its usual URI is taken.
+
+        A restarted container keeps its host name, and must not overwrite the logs of the container that died.
+        """
         name = file.relative_to(self._folder).as_posix()
         later = (f"{self._uri}/start-{number}/{name}" for number in itertools.count(2))
         uris = itertools.chain([f"{self._uri}/{name}"], later)
@@ -108,7 +111,7 @@ class LogFolder:
 
 @dataclass(frozen=True)
 class _StoredCurve:
-    """A curve in JSON, which has no NaN."""
+    """A metric curve as it is stored in JSON, where a NaN becomes ``null``."""
 
     points: tuple[Point, ...]
     latest: float | None
@@ -117,14 +120,17 @@ class _StoredCurve:
 
 @dataclass(frozen=True)
 class _StoredAttempt:
-    """The whole file."""
+    """The content of an attempt's ``record.json``: its timings and its metric curves."""
 
     times: AttemptTimes
     curves: dict[str, _StoredCurve]
 
 
 class AttemptRecord:
-    """``own`` is this attempt's folder in the store, and ``earlier`` has those of the others, oldest first."""
+    """Stores this attempt's metric curves and timings, and loads those of earlier attempts into the history.
+
+    ``own`` is this attempt's remote folder, and ``earlier`` lists the earlier attempts' folders, oldest first.
+    """
 
     def __init__(self, history: History, storage: Storage, own: str, earlier: Sequence[str]) -> None:
         self._history, self._storage, self._own, self._earlier = history, storage, own, earlier
@@ -132,13 +138,13 @@ class AttemptRecord:
         self._has_read_own = False
 
     def store(self) -> None:
-        # Kubernetes starts a killed container again within its attempt, so the file may hold that container's record.
+        # Kubernetes restarts a killed container within the same attempt, so this attempt may already have a record.
         if not self._has_read_own:
             self._read(self._own)
             self._has_read_own = True
         try:
             for folder in self._earlier:
-                # The attempt just before this one may still be saving, and so is read until it has recorded its end.
+                # The previous attempt may still be saving, so its record is reread until it shows that attempt's end.
                 if folder not in self._found or not self._found[folder].times.has_failed:
                     self._read(folder)
         finally:
@@ -150,7 +156,7 @@ class AttemptRecord:
 
     def _read(self, folder: str) -> None:
         if data := self._storage.read(f"{folder}/{_FILE}"):
-            with suppress(ValueError, DistributedError, msgspec.ValidationError):  # That only leaves a gap.
+            with suppress(ValueError, DistributedError, msgspec.ValidationError):  # A bad record only leaves a gap.
                 self._found[folder] = msgspec.convert(_FORMAT.decode(folder, data), _StoredAttempt)
 
     def _tell_history(self) -> None:
@@ -167,11 +173,11 @@ class AttemptRecord:
 
 
 class RecordKeeper:
-    """Uploads this process's logs, and on host 0 the attempt's curves and times, from its creation to its close."""
+    """Periodically uploads this process's logs, and on host 0 the attempt's metric curves and timings, until closed."""
 
     def __init__(self, job: "JobSpec", history: History) -> None:
         logs, attempts, storage = job.stored_logs, job.attempts, job.storage.with_timeout(LIMITS.record_timeout)
-        #: Once this is true, :meth:`close` stops waiting for the uploads.
+        #: Set this to true to make :meth:`close` stop waiting for the uploads.
         self.is_urgent = False
         history.logs = logs or str(job.folder / "logs")
         if logs and job.keeps_output and job.plan.leads:
@@ -187,7 +193,7 @@ class RecordKeeper:
         ]
 
     def job_ended(self, *, has_failed: bool) -> None:
-        """Begins the last uploads, and waits briefly for the curves alone, so that an error is not held back."""
+        """Begins the last uploads. It waits only for the metric curves, briefly, so that an error is not delayed."""
         self._timeout = LIMITS.last_logs_after_failure if has_failed else LIMITS.last_logs
         for each in self._logs:
             each.end()
@@ -195,7 +201,7 @@ class RecordKeeper:
             self._attempt.wait(LIMITS.last_record)
 
     def close(self) -> None:
-        """Waits for the last uploads."""
+        """Waits for the last uploads of the logs and the metric curves, up to a timeout."""
         deadline = time.monotonic() + self._timeout
         for each in filter(None, [*self._logs, self._attempt]):
             each.wait(deadline - time.monotonic(), lambda: self.is_urgent)

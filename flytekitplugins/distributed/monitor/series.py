@@ -1,4 +1,4 @@
-"""One metric over the steps, in a fixed number of points however long the job runs."""
+"""Downsamples a metric to a bounded number of points, however long the job runs."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ MAX_POINTS = 240
 
 
 class Point(NamedTuple):
-    """All finite values, of all ranks, in one range of steps."""
+    """One point of a metric's curve, which summarises the finite values of all ranks in a range of steps."""
 
     step: float
     mean: float
@@ -20,29 +20,29 @@ class Point(NamedTuple):
         weight = self.weight + other.weight
         share = other.weight / weight
         low, high = min(self.low, other.low), max(self.high, other.high)
-        # A weighted sum cannot overflow, but its rounding can leave the range.
+        # A weighted mean cannot overflow, but rounding can push it outside the range from low to high.
         mean = min(max(self.mean * (1 - share) + other.mean * share, low), high)
         return Point(self.step + (other.step - self.step) * share, mean, low, high, weight)
 
 
 @dataclass(frozen=True)
 class Curve:
-    """One metric at one moment, as the deck draws it."""
+    """A snapshot of one metric's values over the steps, as the deck draws it."""
 
-    #: In the order of their steps.
+    #: The curve's points, sorted by step.
     points: tuple[Point, ...]
     #: The newest value from the lowest rank that reports this metric.
     latest: float
-    #: (rank, step) of the earliest value that was NaN or infinite.
+    #: The rank and step of the metric's earliest value that was NaN or infinite.
     first_not_finite: tuple[int, float] | None
 
 
 def continued(earlier: Curve, later: Curve) -> Curve:
-    """A later attempt's values replace the earlier ones from its first step on."""
+    """Joins two attempts' curves of a metric. The later curve replaces the earlier one from its first step on."""
     first = later.points[0].step if later.points else math.inf
     points = [*(point for point in earlier.points if point.step < first), *later.points]
     while len(points) > MAX_POINTS:
-        # The two neighbours that are nearest, so that neither attempt's part loses more detail than the other's.
+        # Merge the two closest points, so that neither attempt's part of the curve loses more detail than the other.
         at = min(range(len(points) - 1), key=lambda index: points[index + 1].step - points[index].step)
         points[at : at + 2] = [points[at].merged(points[at + 1])]
     old = earlier.first_not_finite
@@ -50,18 +50,18 @@ def continued(earlier: Curve, later: Curve) -> Curve:
 
 
 class Series:
-    """One metric, in host 0's task process. It keeps ranges of steps, whose width doubles when there are too many."""
+    """Accumulates one metric in buckets of steps, whose width doubles whenever there are too many buckets."""
 
     def __init__(self) -> None:
         self._width = 2.0**-10
         self._points: dict[int, Point] = {}
         self._latest = math.nan
-        #: ``None`` until the first value after a start or a restart.
+        #: The rank that reported the latest value. It is ``None`` until the first value after a start or a restart.
         self._latest_rank: int | None = None
         self._first_not_finite: tuple[int, float] | None = None
 
     def restart(self) -> None:
-        """Let the next value replace those from its step on: restarted ranks do these steps again."""
+        """Makes the next value discard all values from its step on, since restarted ranks repeat those steps."""
         self._latest_rank = None
 
     def add(self, rank: int, step: float, value: float) -> None:

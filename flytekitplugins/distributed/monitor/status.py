@@ -1,4 +1,4 @@
-"""A job's state in one plain line."""
+"""Formats the status line, which sums up a job's progress in one line of plain text."""
 
 from .figures import count, duration, figure, rate, step_number
 from .history import WORK_METRIC, History, Snapshot
@@ -7,7 +7,7 @@ _METRICS_SHOWN = 4
 
 
 def status_line(history: History) -> str:
-    """For example ``step 120 | 35.2 steps/s | loss 0.4312 | 1 restart``. It holds no control characters."""
+    """Returns the job's status, such as ``step 120 | 35.2 steps/s | loss 0.4312``, free of control characters."""
     job = history.snapshot()
     if job.state == "starting":
         return "starting"

@@ -1,4 +1,4 @@
-"""Which ranks hold the others up."""
+"""Finds the stragglers: the ranks whose steps are so slow that they hold up the others."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,37 +8,41 @@ from typing import Literal
 from .history import Snapshot
 
 _FACTOR = 1.25
-#: Waits are measured over many steps and against the same collective, so a smaller difference can be trusted.
+#: The straggler threshold for step times derived from waits in collectives. They are precise, so it can be lower.
 _FACTOR_FOR_WAITS = 1.12
-#: Smaller differences are the scheduler's noise, or for waits that of comparing the hosts' clocks.
+#: A straggler must be slower by at least this many seconds. Less is noise from scheduling or from the hosts' clocks.
 _LEAST_SECONDS = 0.001
 _LEAST_SECONDS_FOR_WAITS = 0.003
 
 
 @dataclass(frozen=True)
 class StepTimes:
-    """The ranks' speeds, as the deck compares them."""
+    """Each rank's time per step, and the stragglers among the ranks, as the deck shows them."""
 
-    #: Seconds per step, for the ranks that have a figure, in rank order.
+    #: The seconds per step of each rank that has been measured, in rank order.
     seconds: Mapping[int, float]
-    #: The ranks' own figures for their work, the job's step less each rank's waits, or the time between reports.
+    #: How the times were measured: by the ranks' ``work_seconds`` metric, as the step time less each rank's waits in
+    #: collectives, or as the time between calls of ``report()``.
     source: Literal["work", "waits", "reports"]
     median: float
-    #: How many times the median a straggler takes.
+    #: A rank is a straggler if its step takes more than this many times the median.
     factor: float
-    #: Slowest first.
+    #: The ranks that are stragglers, slowest first.
     stragglers: tuple[int, ...]
 
 
 def step_times(job: Snapshot) -> StepTimes:
-    """A collective gives every rank the slowest one's pace, so the time between reports is the last resort."""
+    """Returns each rank's time per step and the stragglers, from the best measurement that is available.
+
+    Collectives slow every rank to the slowest one's pace, so the time between reports is the last resort.
+    """
     records = sorted(job.ranks.items())
     work = {rank: seconds for rank, record in records if (seconds := record.work.per_step)}
-    if len(work) > 1:  # One rank's figure for its work has nothing to be compared with.
+    if len(work) > 1:  # Comparing work_seconds needs at least two ranks that report it.
         return _compare(work, "work", _FACTOR, _LEAST_SECONDS)
     pace = {rank: seconds for rank, record in records if (seconds := record.pace.per_step)}
     by_reports = _compare(pace, "reports", _FACTOR, _LEAST_SECONDS)
-    # Ranks whose paces differ are not tied together, although they may meet in a collective now and then.
+    # If the ranks' step times already differ, collectives do not keep them in step, so their waits say little.
     if job.busy_shares and (step := job.leader.pace.per_step) and not by_reports.stragglers:
         busy = {rank: step * share for rank, share in job.busy_shares.items()}
         return _compare(busy, "waits", _FACTOR_FOR_WAITS, _LEAST_SECONDS_FOR_WAITS)
@@ -48,7 +52,7 @@ def step_times(job: Snapshot) -> StepTimes:
 def _compare(
     times: Mapping[int, float], source: Literal["work", "waits", "reports"], factor: float, least: float
 ) -> StepTimes:
-    # The lower median, so that the slower of two ranks can stand out.
+    # Use the lower median, so that the slower of two ranks can be a straggler.
     median = median_low(times.values()) if times else 0.0
     limit = max(median * factor, median + least)
     slow = sorted((rank for rank in times if times[rank] > limit), key=lambda rank: -times[rank])

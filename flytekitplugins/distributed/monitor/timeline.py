@@ -1,4 +1,4 @@
-"""Notes what each attempt spends its time on, and adds the attempts up into where the time went."""
+"""Measures how a job's time divides into joining, starting, training and checkpoints, over all its attempts."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -27,27 +27,27 @@ JOINING, STARTING, KEPT, REDONE, SAVING, LOADING, WAITING = PARTS = (
 class Progress:
     """One rank's calls of ``report()`` since its last batch. A batch comes about twice a second."""
 
-    #: How many calls the batch stands for; ``samples`` is thinned to a few of them and includes the last.
+    #: How many ``report()`` calls the batch covers. ``samples`` holds only a few of them, including the last.
     calls: int
-    #: Seconds from the call before the batch to its last call, by the rank's clock; ``None`` in its first batch.
+    #: The seconds from the previous batch's last call to this batch's last call, or ``None`` in the first batch.
     elapsed: float | None
-    #: (step, metrics). Without a step from the caller, the step is the number of calls so far. Values may be NaN.
+    #: Pairs of step and metrics. If the caller gave no step, it is the number of calls so far. Values may be NaN.
     samples: Sequence[tuple[float, Mapping[str, float]]]
-    #: How many seconds ago the rank made its very first call, and its last.
+    #: How many seconds ago the rank made its very first call of ``report()``, and its latest.
     ages: tuple[float, float] = (0, 0)
 
 
 @dataclass(frozen=True)
 class RoundTimes:
-    """The seconds of one start of the ranks. With the attempt's joining, they add up to its whole time."""
+    """The seconds that one start of the ranks spent on start-up, loading, saving and training."""
 
     starting: float = 0
     loading: float = 0
     saving: float = 0
     training: float = 0
-    #: The latest saves: each one's step, and the seconds of training that it holds.
+    #: The most recent checkpoint saves, each with its step and the seconds that this round had trained by then.
     saves: tuple[tuple[int, float], ...] = ()
-    #: The step of the checkpoint from which the ranks went on.
+    #: The step of the checkpoint from which the ranks resumed.
     resumed: int | None = None
     #: The first and the last step that was reported.
     steps: tuple[float, float] | None = None
@@ -55,12 +55,12 @@ class RoundTimes:
 
 @dataclass(frozen=True)
 class AttemptTimes:
-    """One attempt. ``began`` is by the wall clock, so that the wait between two attempts can be told."""
+    """The timings of one Flyte attempt. ``began`` is wall-clock time, so that the gap between attempts is known."""
 
     began: float
     joining: float
     rounds: tuple[RoundTimes, ...]
-    #: The step of the checkpoint that it stored last.
+    #: The step of the last checkpoint that this attempt stored.
     stored: int | None = None
     has_failed: bool = False
 
@@ -69,7 +69,7 @@ class AttemptTimes:
         return self.joining + sum(each.starting + each.loading + each.saving + each.training for each in self.rounds)
 
     def after(self, earlier: "AttemptTimes | None") -> "AttemptTimes":
-        """Adds the times of an earlier container of the same attempt. The time between the two counts as joining."""
+        """Returns these timings added to those of the attempt's earlier container. The gap counts as joining."""
         if earlier is None:
             return self
         between = max(0, self.began - earlier.began - earlier.seconds)
@@ -84,14 +84,14 @@ class AttemptTimes:
 
 @dataclass
 class _OpenRound:
-    """A round that is going on. Its work clock runs from the ranks' start, and stands still during checkpoints."""
+    """The timings of the round in progress. :meth:`work` is the time since the ranks started, less checkpoints."""
 
     began: float
     started: float | None = None
     times: RoundTimes = field(default_factory=RoundTimes)
     reporter: int | None = None
     reports: int = 0
-    #: By the work clock.
+    #: The times of the first and the last ``report()``, as values of :meth:`work`.
     first_report: float = 0
     last_report: float = 0
 
@@ -99,7 +99,7 @@ class _OpenRound:
         return 0 if self.started is None else max(0, now - self.started - self.times.loading - self.times.saving)
 
     def closed(self, now: float) -> RoundTimes:
-        # What comes before the first step, such as building the model, is done anew at each start.
+        # The time before the first step, such as for building the model, recurs at each restart and counts as start-up.
         step = (self.last_report - self.first_report) / (self.reports - 1) if self.reports > 1 else self.first_report
         setting_up = max(0, self.first_report - step)
         return replace(
@@ -111,7 +111,7 @@ class _OpenRound:
 
 
 class Timeline:
-    """Takes a job's events. ``head_start`` is for how long the attempt's process had already been running."""
+    """Measures one attempt's timings from the job's events. ``head_start`` is how long the process had already run."""
 
     def __init__(self, clock: Callable[[], float], head_start: float = 0) -> None:
         self._clock, self._began = clock, time.time() - head_start
@@ -133,7 +133,7 @@ class Timeline:
 
     def started(self) -> None:
         self._stop_waiting()
-        if self._open.started is not None:  # An elastic job has made way for a new host.
+        if self._open.started is not None:  # An elastic job has restarted its ranks to admit a new host.
             self.failed()
         self._open.started = self._clock()
 
@@ -186,11 +186,11 @@ class Timeline:
 
 @dataclass(frozen=True)
 class TimeSplit:
-    """The seconds of each of ``PARTS``."""
+    """How a job's total time divides into joining, starting, training, checkpoints and waiting, in seconds."""
 
     seconds: Mapping[str, float]
     attempts: int
-    #: False for a job that made no report, checkpoint or restart, and so has little to tell.
+    #: Whether the split is worth showing. It is not for a job that had no ``report()``, checkpoint or restart.
     is_telling: bool
 
     @property
@@ -205,7 +205,7 @@ class TimeSplit:
 
 
 def split_time(attempts: Sequence[AttemptTimes]) -> TimeSplit:
-    """``attempts`` are in order, and the last one may still be running."""
+    """Adds up the attempts' timings by activity. ``attempts`` are oldest first, and the last may still be running."""
     rounds = [each for attempt in attempts for each in attempt.rounds]
     training = sum(each.training for each in rounds)
     kept = _kept(rounds, attempts[-1])
@@ -219,7 +219,7 @@ def split_time(attempts: Sequence[AttemptTimes]) -> TimeSplit:
         LOADING: sum(each.loading for each in rounds),
         WAITING: sum(max(0, gap) for gap in gaps),
     }
-    # Flyte starts a retry while the pods of the attempt before it are still saving.
+    # Flyte starts a retry while the previous attempt's pods are still saving. That overlap must not count twice.
     overlap = sum(max(0, -gap) for gap in gaps)
     for name in (STARTING, JOINING, LOADING):
         taken = min(overlap, seconds[name])
@@ -235,7 +235,7 @@ def tell_time_split(attempts: Sequence[AttemptTimes]) -> None:
 
 
 def _kept(rounds: Sequence[RoundTimes], last: AttemptTimes) -> float:
-    """Follows the line of rounds on which the newest work rests, each with the training that it gave to it."""
+    """Returns the seconds of training that count towards the latest state, without the work lost to restarts."""
     line: list[tuple[RoundTimes, float]] = []
     for each in rounds:
         if each.resumed is not None:
@@ -252,16 +252,20 @@ def _kept(rounds: Sequence[RoundTimes], last: AttemptTimes) -> float:
 
 
 def _up_to_checkpoint(line: list[tuple[RoundTimes, float]], step: int) -> list[tuple[RoundTimes, float]]:
+    """Cuts a list of rounds, each with its seconds of training, back to what the checkpoint of ``step`` holds."""
     for index, (each, _) in reversed(list(enumerate(line))):
         if (held := dict(each.saves).get(step)) is not None:
             return [*line[:index], (each, held)]
         if each.resumed == step:
             return line[:index]
-    return line  # Its host was lost before it had recorded that save, so the checkpoint holds all that is on record.
+    return line  # The host was lost before it recorded this save, so the checkpoint holds all recorded training.
 
 
 def _up_to_step(line: list[tuple[RoundTimes, float]], step: float) -> list[tuple[RoundTimes, float]]:
-    """For code that resumes in a way of its own, or not at all. Only its steps show how much it has kept."""
+    """Cuts a list of rounds, each with its seconds of training, back to the estimated training before ``step``.
+
+    This serves code that resumes without the plugin's checkpoints, or not at all, where only steps show what was kept.
+    """
     kept = []
     for each, seconds in line:
         if each.steps and step > each.steps[0]:

@@ -1,4 +1,4 @@
-"""Writing to the task process's standard output and error, whose reader may be slow or may pause."""
+"""Writes to standard output and error on a thread, so that a slow or paused reader cannot block the job."""
 
 import threading
 import time
@@ -7,15 +7,16 @@ from collections import deque
 from .. import log
 from ..limits import LIMITS
 
-#: In characters, the backlog at which the ranks are slowed, and the one that is kept for a reader that has paused.
+#: The backlog of output, in characters, above which printing ranks are slowed down.
 _SLOWING = 2**18
+#: The backlog of output, in characters, above which the ranks' lines are dropped.
 _MOST_WAITING = 16 * 2**20
-#: A write is at most this long, so that a reader which is only slow is seen to make progress.
+#: The most characters in one write. Small writes show whether a slow reader is still making progress.
 _PIECE = 4096
 
 
 class OutputWriter:
-    """A thread of the task process. A slow reader slows the ranks that print, and one that has paused does not."""
+    """Queues output for a writer thread. A slow reader slows the ranks that print, but a stalled reader does not."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -36,7 +37,10 @@ class OutputWriter:
             self._append(stream, text)
 
     def close(self, limit: float, longest_stall: float) -> bool:
-        """Returns whether all has been written in time. If not, the writer stays open."""
+        """Waits for the queued output to be written, and returns whether it was in time.
+
+        If not, the writer stays open.
+        """
         with self._changed:
             self._admit_dropped_lines()
             self._is_closed = self._await_size(0, limit, longest_stall)
@@ -71,7 +75,7 @@ class OutputWriter:
                     return
                 stream, text = self._waiting.popleft()
             while text:
-                # A piece ends with a line where it can, since other processes may write to the same pipe.
+                # End each write at a line break if possible, since other processes may write to the same pipe.
                 end = len(text) if len(text) <= _PIECE else text.rfind("\n", 0, _PIECE) + 1 or _PIECE
                 log.write(stream, text[:end])
                 text = text[end:]

@@ -1,5 +1,5 @@
-"""Starts a job's ranks, watches them, and gives the job's one verdict. None of it knows Flyte.
+"""Starts and monitors a job's ranks, and decides whether the job has succeeded. Nothing here depends on Flyte.
 
-``rank`` runs in the ranks. The fork server, the supervisor and the guard, in ``host``, are processes of their own.
-All else runs in a task process, and ``coordinator`` only in host 0's.
+``rank`` runs in the ranks. The fork server, the supervisor and the guard, in ``host``, are separate processes.
+Everything else runs in each host's task process, and ``coordinator`` only on host 0.
 """

@@ -1,4 +1,4 @@
-"""The control thread of a task process, whose event loop runs the agents and, on host 0, the coordinator."""
+"""The background thread whose event loop runs a host's agent and, on host 0, the job's coordinator."""
 
 import asyncio
 import signal
@@ -25,7 +25,7 @@ from .spec import JobSpec, Outcome, make_key
 
 
 class ControlThread(threading.Thread):
-    """Runs one task process's part of a job. ``uploaders`` has one for each member of the plan, in order."""
+    """Runs this process's agents, and on host 0 the coordinator. ``uploaders`` matches ``job.plan.members``."""
 
     def __init__(
         self, job: JobSpec, history: History, service: CheckpointService | None, uploaders: Sequence[Uploader]
@@ -35,7 +35,7 @@ class ControlThread(threading.Thread):
         self._service, self._uploaders = service, uploaders
         self.agents: list[Agent] = []
         self.outcome: Future[Outcome] = Future()
-        #: Set when the thread that started the job is to do a rank's work.
+        #: Resolved when this process is itself a rank and the calling thread should start that rank's work.
         self.own_rank: Future[HostContext] = Future()
         self.released = threading.Event()
         self.stop_signal: int | None = None
@@ -68,7 +68,7 @@ class ControlThread(threading.Thread):
             self._call_soon(self._main.cancel)
             if self.is_alive():
                 self.join()
-        finally:  # A second Ctrl-C ends the wait, and the process may then exit before this thread has cleaned up.
+        finally:  # A second Ctrl-C ends the wait, and the process may then exit before the control thread cleans up.
             for agent in self.agents:
                 agent.remove_directory()
 
@@ -87,8 +87,8 @@ class ControlThread(threading.Thread):
             self._loop.close()
 
     def _stop_job(self) -> None:
-        # Thread has a _stop() of its own, which Python calls in each forked child, such as a DataLoader's worker.
-        # _run_job() makes the agents before it first yields to the loop, so no signal can come too early for them.
+        # This method must not be named _stop(): Python calls Thread._stop() in each forked child, such as a DataLoader
+        # worker. No signal can arrive before the agents exist, since _run_job() makes them before it first yields.
         if self.agents and not self.outcome.done():
             self.agents[0].stop()
 
@@ -97,7 +97,7 @@ class ControlThread(threading.Thread):
             agent.pass_signal(number, stops=stops)
 
     def _call_soon(self, function: Callable[[], object]) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
+        with suppress(RuntimeError):  # The event loop has already closed.
             self._loop.call_soon_threadsafe(function)
 
     async def _run_job(self) -> None:
@@ -123,7 +123,7 @@ class ControlThread(threading.Thread):
             if server:
                 await server.await_last_lines()
             if not outcome.is_agreed:
-                self.agents[0].close()  # This host leaves at once, so that the coordinator does not wait for it.
+                self.agents[0].close()  # Disconnect now, so that the coordinator does not wait for this host.
             if verdict := outcome.verdict:
                 outcome = replace(outcome, verdict=verdict.with_resume_hint(await self._drain(outcome, server)))
             self.outcome.set_result(outcome)
@@ -136,7 +136,7 @@ class ControlThread(threading.Thread):
                 agent.close()
 
     async def _drain(self, failed: Outcome, server: CoordinatorServer | None) -> str:
-        """Waits for the uploads that a failure has left in flight. Returns where another attempt would resume."""
+        """Waits for a failed job's checkpoint uploads. Returns a sentence that says where a retry would resume."""
         assert failed.verdict
         if failed.is_agreed and server:
             return await server.drain(failed.verdict.cause)

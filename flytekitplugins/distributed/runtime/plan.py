@@ -1,4 +1,4 @@
-"""Works out, in each task process, what it has to start and where host 0 is. No rank is started here."""
+"""Plans the launch: how many ranks this process starts, on which GPUs, and where it finds host 0."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -16,30 +16,31 @@ from .protocol.session import Liveness
 
 SHAPE_VARIABLE = "FLYTE_DISTRIBUTED_LOCAL"
 _MOST_LOCAL_RANKS = 8
-#: A process that is already a rank leaves the master port to its framework and takes one of the ports after it.
+#: How many ports after the master port the coordinator may try when an outer launcher has started the ranks. The
+#: framework needs the master port itself.
 _SPARE_PORTS = 8
 
 
 @dataclass(frozen=True)
 class Member:
-    """What a task process runs one agent for: a host, or a process that an outer launcher has started as a rank."""
+    """A participant in a job, with its own agent: a host, or one rank that an outer launcher has started."""
 
     index: int
     host: str
     ranks: int
     gpus: Gpus = field(default_factory=Gpus)
     env: Mapping[str, str] = field(default_factory=dict)
-    #: For a member that is a rank, the number that the outer launcher has given its host.
+    #: The node rank that the outer launcher has assigned, if this member is a single rank.
     node: int | None = None
 
 
 @dataclass(frozen=True)
 class Membership:
-    """Who takes part in a job, as every task process knows it."""
+    """The members that a job expects. It is the same on every host."""
 
-    #: What each member is called until it joins.
+    #: A name for each member, which messages use until that member has joined.
     names: tuple[str, ...]
-    #: The fewest hosts with which the ranks run, if torchrun decides which hosts take part.
+    #: The minimum number of hosts of an elastic job. It is ``None`` if the number of hosts is fixed.
     elastic_minimum: int | None = None
 
     @property
@@ -51,47 +52,47 @@ class Membership:
         return self.elastic_minimum or len(self.names)
 
     def can_spare(self, index: int) -> bool:
-        """Whether the job can go on without this member. It never can without host 0, which has the coordinator."""
+        """Returns whether the job can continue without this member. Host 0 runs the coordinator, so it is needed."""
         return self.is_elastic and index > 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What one task process has to start, and how it reaches the others."""
+    """Describes the ranks that this process has to start, and how it reaches the job's other hosts."""
 
-    #: The user's config, less the settings that cannot apply to this way of starting ranks.
+    #: The user's config, with the settings reset that cannot apply to this way of starting ranks.
     config: Distributed
     placement: Placement
-    #: The members that this process stands for: several only in a simulation.
+    #: The members that this process runs. There are several only when a local run simulates several hosts.
     members: tuple[Member, ...]
     membership: Membership
-    #: Whether this process is itself the member's one rank, and so starts none.
+    #: Whether this process is itself a rank, and so starts no other ranks.
     in_place: bool = False
-    #: Where the coordinator is, and the ports of which it takes the first free one.
+    #: The coordinator's address. The coordinator listens on the first free port in ``ports``.
     address: str = LOOPBACK
     ports: tuple[int, ...] = (0,)
-    #: The port on which rank 0's framework listens; 0 is any.
+    #: The port on which rank 0's framework listens. 0 means any free port.
     framework_port: int = 0
-    #: Whether all traffic stays on this machine.
+    #: Whether all of the job's traffic stays on this machine.
     loopback: bool = True
-    #: Whether a local run has another shape than the task asks for.
+    #: Whether a local run has other numbers of hosts or ranks than the task asks for.
     resized: bool = False
-    #: How a local run has been made smaller, and the way to undo that.
+    #: A message that says how a local run was scaled down and how to run it at full size. It is empty otherwise.
     shrinking: str = ""
     notes: tuple[str, ...] = ()
-    #: Signs that the job is smaller than its author may expect.
+    #: Warnings for the user, such as that the job has fewer ranks than GPUs.
     warnings: tuple[str, ...] = ()
-    #: Whether this is not host 0, and yet has been told that host 0 is at a loopback address.
+    #: Whether this host was given a loopback address for host 0 without being host 0, which is probably a mistake.
     doubts_address: bool = False
 
     @property
     def leads(self) -> bool:
-        """Whether this process runs the coordinator."""
+        """Whether this process runs the job's coordinator."""
         return self.members[0].index == 0
 
     @property
     def alone(self) -> bool:
-        """Whether no other task process takes part."""
+        """Whether this is the job's only task process."""
         return len(self.members) == len(self.membership.names)
 
     @property
@@ -110,7 +111,10 @@ class Plan:
 
 
 def make_plan(config: Distributed, placement: Placement, env: Mapping[str, str], *, simulate: bool) -> Plan:
-    """``simulate`` allows a process without peers to play all hosts, in a shape that fits one machine."""
+    """Returns the launch plan for this process, given the task's config and the detected cluster.
+
+    With ``simulate``, a local process simulates all hosts, scaled down to fit one machine.
+    """
     if placement.role == "rank":
         plan = _as_rank(config, placement, env)
     elif placement.role == "local" and simulate:
@@ -121,9 +125,9 @@ def make_plan(config: Distributed, placement: Placement, env: Mapping[str, str],
 
 
 def plan_in_process(config: Distributed, placement: Placement, env: Mapping[str, str]) -> Plan:
-    """The calling process is the job's only rank."""
+    """Returns the plan for a job whose only rank is the calling process."""
     return Plan(
-        config=replace(_for_a_given_rank(config), hang_timeout=None),  # The rank may be sitting in a debugger.
+        config=replace(_for_a_given_rank(config), hang_timeout=None),  # The rank may be paused in a debugger.
         placement=replace(placement, rank=0, world_size=1, master_addr=LOOPBACK),
         members=(Member(0, placement.current_host, 1, devices.find(config.framework, env)),),
         membership=Membership(("rank 0",)),
@@ -133,7 +137,7 @@ def plan_in_process(config: Distributed, placement: Placement, env: Mapping[str,
 
 
 def _for_a_given_rank(config: Distributed) -> Distributed:
-    """Whoever has started a process as a rank decides on the job's shape, and owns its restarts."""
+    """Resets the job's size and ``max_restarts`` in the config, since whoever started this rank controls both."""
     return replace(config, nnodes=1, nproc_per_node="auto", max_restarts=0)
 
 
@@ -144,7 +148,11 @@ def _ranks_per_host(config: Distributed, gpus: Gpus, env: Mapping[str, str], hos
 
 
 def _doubts_address(plan: Plan) -> bool:
-    """Several launchers on one machine may meet at a loopback address, but hosts that are known to differ cannot."""
+    """Returns whether this host was given a loopback address for host 0, although it is not host 0.
+
+    That can work for several launchers on one machine. If host 0 is known to be another machine, this raises
+    ``ClusterError``.
+    """
     place = plan.placement
     if not place.node_rank or not (is_loopback(plan.address) or plan.address == "0.0.0.0"):
         return False
@@ -268,7 +276,10 @@ def _as_rank(config: Distributed, placement: Placement, env: Mapping[str, str]) 
 
 
 def _signs_of_too_few(config: Distributed, place: Placement, gpus: Gpus) -> Iterator[str]:
-    """With ``"auto"`` an outer launcher decides on the size, and one that lacks an option starts a single rank."""
+    """Yields warnings if an outer launcher has started fewer ranks than there are hosts or GPUs.
+
+    With ``nproc_per_node="auto"`` the launcher decides the size, and a forgotten option gives a single rank.
+    """
     if (world := place.world_size or 1) < node_range(config)[0]:
         yield f"The task has nnodes={config.nnodes!r}, but {place.platform} started {world} rank(s) in all."
     here = 1 if world == 1 else place.local_world_size

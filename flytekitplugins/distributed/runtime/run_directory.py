@@ -1,16 +1,17 @@
-"""The private folder through which a host's supervisors and ranks find its task process."""
+"""The private temporary folder with the Unix sockets through which a host's ranks reach their task process."""
 
 import os
 import shutil
 import tempfile
 from pathlib import Path
 
-#: A socket's path may have about 100 bytes, and mpirun splits its ssh command at spaces and colons.
+#: The longest usable path of the temporary directory, since a Unix socket's path may have only about 100 bytes. The
+#: path must also be free of spaces and colons, at which mpirun splits its ssh command.
 _LONGEST_TEMP = 60
 
 
 class RunDirectory:
-    """Holds the agent's and the console's sockets, the ranks' crash traces, and the files of ssh and torchrun.
+    """A temporary folder for a host's Unix sockets, its ranks' crash traces, and the files of ssh and torchrun.
 
     The agent makes and removes it. If the task process is killed, a supervisor or a guard removes it.
     """
@@ -27,11 +28,11 @@ class RunDirectory:
         return cls(tempfile.mkdtemp(prefix="distributed-", dir=temp if is_usable else "/tmp"))
 
     def trace(self, rank: int) -> Path:
-        """The file to which faulthandler writes that rank's stacks."""
+        """Returns the file to which faulthandler writes the rank's stacks."""
         return self.path / f"trace-{rank}"
 
     def error_file(self, rank: int) -> Path:
-        """The file to which torch's ``@record`` writes that rank's exception."""
+        """Returns the file to which torch's ``@record`` writes the rank's exception."""
         return self.path / f"error-{rank}.json"
 
     def write(self, name: str, text: str) -> Path:
@@ -42,7 +43,7 @@ class RunDirectory:
         return path
 
     def restore(self) -> None:
-        """Brings back the folder and its files, which a cleaner of the temporary directory may remove in a long job."""
+        """Recreates the folder and its files, in case a cleaner of the temporary directory has removed them."""
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         if self.path.lstat().st_uid != os.geteuid():
             raise PermissionError(f"{self.path} was removed, and another user has taken its name.")

@@ -1,4 +1,4 @@
-"""What a task process asks to have run, what each of its ranks is told, and how the job ended."""
+"""The records that describe a job to run (``JobSpec``), its ranks' set-up (``RankSetup``) and its ``Outcome``."""
 
 import itertools
 import os
@@ -24,69 +24,69 @@ from .rank.worker import Work
 
 @dataclass(frozen=True)
 class Deadline:
-    """A time at which host 0's task process stops the job as SIGTERM would."""
+    """A time at which host 0 stops the job, as if it had received SIGTERM."""
 
-    #: By host 0's ``time.monotonic()``.
+    #: The time of the deadline, as a value of host 0's ``time.monotonic()``.
     at: float
-    #: The limit's name for the error, which reads "The job reached NAME".
+    #: The name of the time limit, which completes the error message "The job reached ...".
     name: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobSpec:
-    """What to run. Each of the job's task processes builds its own."""
+    """Describes a job to run. The task process on each host builds its own."""
 
     plan: Plan
     work: Work
-    #: Each member's ranks share a folder in this one.
+    #: The job's local folder. It has a subfolder for each host, which that host's ranks share.
     folder: Path
 
-    # How the hosts recognise each other.
-    #: Tells this job from others, together with ``identity``. All of its hosts must give the same.
+    # These fields make the key with which the job's hosts authenticate each other.
+    #: The job's name, which must be equal on all hosts. With ``identity``, it distinguishes this job from others.
     name: str
-    #: By default the scheduler's job id, the master port and the number of jobs that this process has run.
+    #: An id of this run. It defaults to the scheduler's job id, the master port and a count of this process's jobs.
     identity: str = ""
-    #: Returns the random value that the hosts share if the job's key guards ssh logins.
+    #: Returns a secret that all hosts share. It is needed only when mpirun logs in to other hosts over ssh.
     secret: Callable[[], str] = secret_in_home
 
-    # The ranks.
-    #: Modules for the fork server to import. None of them may be the user's.
+    # These fields say how the ranks run.
+    #: The modules that the fork server imports before it forks the ranks. They must not include the user's code.
     preload: tuple[str, ...] = ()
-    #: Whether the work includes the threads and exit handlers that it leaves behind, as a script's does.
+    #: Whether a rank counts as finished only after its threads and exit handlers have run, as a script does.
     work_ends_at_exit: bool = False
-    #: Whether the job has asked its platform for GPUs, so that it would be wrong to train without them.
+    #: Whether the job has requested GPUs from its platform, so that falling back to the CPU would be an error.
     wants_gpus: bool = False
-    #: Whether every task process needs the results, or only host 0's.
+    #: Whether the ranks' results are sent to every host, and not only to host 0.
     share_results: bool = False
 
-    # Checkpoints. Host 0's locations and origin are the job's.
+    # These fields configure checkpoints. All hosts use host 0's ``locations`` and ``origin``.
     storage: Storage = field(default_factory=Storage)
-    #: ``None`` if the job has no place for checkpoints.
+    #: Where checkpoints are saved and loaded, or ``None`` if the job has no checkpoint storage.
     locations: Locations | None = None
     origin: Origin = field(default_factory=lambda: Origin(run=secrets.token_hex(8)))
-    #: Returns an unused folder for an exported checkpoint. By default that is beside the checkpoints.
+    #: Returns an unused folder for an exported checkpoint. By default the folder is beside the checkpoints.
     new_output: Callable[[], str] | None = None
 
-    # Logs.
-    #: The log folder of all of this process's hosts. By default each has its own, under ``folder``.
+    # These fields configure the logs.
+    #: One log folder for all hosts that this process runs. By default each host has its own, under ``folder``.
     logs: Path | None = None
     #: Whether each rank's output is also written to a file in its host's log folder.
     keeps_output: bool = False
-    #: Where the log folders are uploaded, if anywhere.
+    #: The URI to which the hosts' log folders are uploaded, or ``None`` to keep them local.
     stored_logs: str | None = None
-    #: The folder in the store for each attempt's curves and times, oldest first and ending with this attempt's.
+    #: The remote folder for each Flyte attempt's metric curves and timings, oldest first and ending with this one.
     attempts: Sequence[str] = ()
 
-    # Starting and stopping.
-    #: Asked on host 0, on a thread, before the first ranks start. Its argument says whether every host has joined.
-    #: After a no it is asked again when another host joins.
+    # These fields control how the job starts and stops.
+    #: Returns whether the first ranks may start, given whether every host has joined. Host 0 calls it on a thread, and
+    #: after a ``False`` calls it again when another host joins.
     may_start: Callable[[bool], bool] | None = None
-    #: Further signals that stop the job as SIGTERM does. This host's ranks then get that signal in its place.
+    #: Signals besides SIGTERM that stop the job. This host's ranks then receive that signal instead of SIGTERM.
     stop_signals: tuple[int, ...] = ()
     deadline: Deadline | None = None
-    #: Called once on host 0 if a stop signal comes after all ranks have returned. The job then goes on to its result.
+    #: Called once on host 0 if a stop signal arrives after all ranks have returned. The job still finishes normally.
     on_late_stop: Callable[[], None] | None = None
-    #: Lets another thread end the ranks at once, as Ctrl-C does for the main one.
+    #: Another thread can resolve this future to kill the ranks at once, as Ctrl-C does on the main thread.
     cancellation: "Future[None] | None" = None
 
     @property
@@ -103,14 +103,14 @@ def log_dir_of(host_folder: Path, chosen: Path | None) -> Path:
 
 @dataclass(frozen=True, kw_only=True)
 class RankSetup:
-    """What is the same for all ranks of a member. The agent makes it in the task process, and each rank gets a copy."""
+    """The settings and the environment that the agent sends to each rank of its host."""
 
     placement: Placement
     framework: str
     max_restarts: int
     is_elastic: bool
     loopback: bool
-    #: The port for rank 0's framework; 0 is any.
+    #: The port on which rank 0's framework listens. 0 means any free port.
     port: int
     preload: tuple[str, ...]
     work_ends_at_exit: bool
@@ -127,7 +127,7 @@ def make_setup(job: JobSpec, member: Member) -> RankSetup:
     plan = job.plan
     env = {**clusters.without_launcher(os.environ), **member.env}
     if sum(each.ranks for each in plan.members) > 1 and not env.get("OMP_NUM_THREADS"):
-        env["OMP_NUM_THREADS"] = "1"  # As torchrun: every rank taking every core stalls them all.
+        env["OMP_NUM_THREADS"] = "1"  # As under torchrun, since ranks that each use every core stall one another.
     return RankSetup(
         placement=plan.placement,
         framework=job.config.framework,
@@ -148,12 +148,12 @@ def make_setup(job: JobSpec, member: Member) -> RankSetup:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a job ended, as a task process has heard or concluded. ``verdict`` is ``None`` after a success."""
+    """How a job ended: the ranks' results, or after a failure the ``verdict`` with its root cause."""
 
     verdict: Verdict | None = None
-    #: By rank, for the ranks whose work returned something.
+    #: What each rank returned, by rank. Ranks that returned ``None`` are left out.
     results: Mapping[int, Any] = field(default_factory=dict)
-    #: False if the coordinator could not be heard, so that the verdict is only this host's view.
+    #: False if the verdict is this host's own and not the coordinator's, as when the connection to host 0 was lost.
     is_agreed: bool = True
 
 
@@ -161,10 +161,10 @@ _calls = itertools.count()
 
 
 def make_key(job: JobSpec) -> bytes:
-    """The key by which the job's hosts know each other. docs/architecture.md says what it protects."""
+    """Returns the key with which the job's hosts authenticate each other. See "Trust" in docs/architecture.md."""
     plan, place = job.plan, job.plan.placement
     if plan.alone:
         return secrets.token_bytes(32)
-    # All copies of one program call their distributed tasks in the same order, and may use one port for all of them.
+    # All hosts call their distributed tasks in the same order, so a counter separates jobs that use the same port.
     identity = job.identity or [place.job_id, place.master_port, next(_calls)]
     return shared_key(job.name, identity, job.secret if plan.has_logins else None)

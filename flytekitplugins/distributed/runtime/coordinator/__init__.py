@@ -1,1 +1,1 @@
-"""The job's decisions. All of this runs on the event loop of host 0's task process."""
+"""The coordinator, which runs on host 0 and decides when the job's ranks start, restart, stop and have failed."""

@@ -6,12 +6,12 @@ from ...clusters.network import is_loopback
 from ...placement import LOOPBACK
 from ..protocol.messages import Assignment, MpiHost, Peer, Run
 
-#: Tells a host from the others. Under an outer launcher each rank is a member, so several members share one.
+#: Identifies a host by its name and node rank. Under an outer launcher, several members can have the same key.
 _HostKey = tuple[str, int | None]
 
 
 def assign(run: Run, ranks: Sequence[tuple[Peer, int]]) -> Assignment:
-    """``ranks`` has the member and the reserved port of each rank, in order."""
+    """Builds the rank assignment from each rank's member and reserved port, given in rank order."""
     peers = [peer for peer, _ in ranks]
     addresses = _addresses(peers)
     folders = {_key(peer): peer.folder for peer in first_member_of_each_host(peers)}
@@ -27,7 +27,7 @@ def assign(run: Run, ranks: Sequence[tuple[Peer, int]]) -> Assignment:
 
 
 def first_member_of_each_host(peers: Iterable[Peer]) -> list[Peer]:
-    """These members' folders are the ones that each host's ranks share."""
+    """Returns the first member on each host. All ranks of a host share that member's folder."""
     firsts: dict[_HostKey, Peer] = {}
     for peer in peers:
         firsts.setdefault(_key(peer), peer)
@@ -44,6 +44,6 @@ def _key(peer: Peer) -> _HostKey:
 
 
 def _addresses(peers: Sequence[Peer]) -> dict[_HostKey, str]:
-    """The address of each host. Host 0 sees only loopback for itself, so it gets the one that a peer has dialled."""
+    """Returns each host's address. Host 0 knows itself as loopback, so it gets the address that a peer used for it."""
     host_0 = next((peer.dialled_address for peer in peers if not is_loopback(peer.dialled_address)), LOOPBACK)
     return {_key(peer): host_0 if is_loopback(peer.own_address) else peer.own_address for peer in peers}

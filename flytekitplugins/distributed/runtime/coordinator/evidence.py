@@ -1,4 +1,4 @@
-"""The faults and the stop signal from which a failed round's one cause is found."""
+"""Collects the faults and the stop signal of a failing round, from which the root cause is chosen."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -15,20 +15,20 @@ _LAST_LINE_LENGTH = 300
 
 
 class Evidence:
-    """What has gone wrong in one round, in the coordinator, and when the verdict on it is due.
+    """Collects what has gone wrong since the ranks started, and decides when to pick the root cause.
 
     The first fault to arrive is often not the cause: a rank's exception reaches its peers as a broken connection sooner
-    than its own report reaches host 0. So the verdict waits a moment, unless every rank is accounted for.
+    than its own report reaches host 0. So the decision waits a moment, unless every rank is accounted for.
     """
 
     def __init__(self) -> None:
         self.faults: list[Fault] = []
         self.failed_ranks: set[int] = set()
-        #: The stop signal, unless it came after a fault that explains it.
+        #: The stop signal that the job has received. A signal that followed a real failure is not recorded.
         self.stop: Fault | None = None
-        #: A hang or a deadlock that the coordinator has found. The rank that it names is still running.
+        #: A hang or a deadlock that the coordinator has detected. The rank that it blames is still running.
         self.alarm: Fault | None = None
-        #: Whether a host has been lost or has failed to start in time. No fault that comes later can outrank that.
+        #: Whether a host has been lost or has not started in time. No later fault can be a better root cause.
         self.has_lost_host = False
         self._due = float("inf")
         self._last_lines: defaultdict[int, deque[str]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
@@ -38,7 +38,7 @@ class Evidence:
 
     @property
     def has_only_peer_errors(self) -> bool:
-        """Whether no fault so far can be a cause. It is true with no faults as well."""
+        """Whether all faults so far, if any, are collective errors, which only show that some other rank has failed."""
         return not self.alarm and all(fault.kind is Kind.COLLECTIVE for fault in self.faults)
 
     def add_lines(self, rank: int, lines: Sequence[str]) -> None:
@@ -46,13 +46,13 @@ class Evidence:
 
     def add_fault(self, fault: Fault, now: float, *, others_are_saving: bool) -> None:
         if fault.rank in self.failed_ranks and fault.kind is not Kind.CLUSTER:
-            return  # The rank has reported its own fault, so the way in which its process then ends adds nothing.
+            return  # The rank has already reported its fault, so its exit status adds nothing.
         if fault.rank is not None:
             self.failed_ranks.add(fault.rank)
         self.has_lost_host |= fault.kind is Kind.CLUSTER
         if fault.kind is not Kind.STOPPED:
             self.faults.append(fault)
-        if not others_are_saving or fault.kind is Kind.CLUSTER:  # No save can be completed without a lost host.
+        if not others_are_saving or fault.kind is Kind.CLUSTER:  # A save cannot finish once a host is lost.
             settle = LIMITS.settle_after_collective if fault.kind is Kind.COLLECTIVE else LIMITS.settle
             self._due = min(self._due, now + settle)
 
@@ -60,7 +60,10 @@ class Evidence:
         self.alarm, self._due = alarm, min(self._due, now + LIMITS.settle)
 
     def add_stop(self, stop: Fault) -> bool:
-        """Returns whether the stop counts. A platform often signals a job's hosts because the job has failed."""
+        """Records a stop signal as the cause, unless the job was already stopping or failing. Returns whether it did.
+
+        A platform often signals a job's hosts because the job has failed.
+        """
         if self.stop or not self.has_only_peer_errors:
             return False
         self.stop, self._due = stop, float("inf")
@@ -70,7 +73,7 @@ class Evidence:
         return now >= self._due
 
     def verdict(self, hosts: Sequence[str], get_stacks: Callable[[], Mapping[int, RankState] | None]) -> Verdict | None:
-        """``None`` while the stacks are awaited. They are needed when no fault points to a rank or a host."""
+        """Returns the root cause, or ``None`` while it waits for stacks because no fault points to a rank."""
         if self.stop or not hosts or any(fault.kind < Kind.DEADLOCK for fault in self.faults):
             verdict = decide([*self.faults, *filter(None, [self.stop])])
         elif (stacks := get_stacks()) is not None:

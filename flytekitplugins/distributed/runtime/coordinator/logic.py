@@ -1,6 +1,6 @@
-"""The job's decisions: when the ranks start, whether they restart, and the one verdict.
+"""The coordinator's logic: when the ranks start, whether they restart, and how the job ends.
 
-The coordinator has no socket and no clock. It returns effects, which the server carries out.
+The coordinator does no I/O and reads no clock. It returns effects, which ``CoordinatorServer`` carries out.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +22,7 @@ from .round import Round, RoundPhase
 
 @dataclass(frozen=True)
 class Send:
-    """Send a message to the members with these indices."""
+    """An effect that has the server send a message to the members with these indices."""
 
     to: Sequence[int]
     message: ToAgent
@@ -30,45 +30,45 @@ class Send:
 
 @dataclass(frozen=True)
 class AskToStart:
-    """Call the job's ``may_start``, and give the answer to ``Coordinator.hear_whether_to_start``."""
+    """An effect that has the server call ``may_start`` and pass the answer to ``Coordinator.hear_whether_to_start``."""
 
     has_everyone: bool
 
 
 @dataclass(frozen=True)
 class AskService:
-    """Put a rank's request to the checkpoint service, and give the answer to ``Coordinator.reply``."""
+    """An effect that sends a rank's request to the checkpoint service. The answer goes to ``Coordinator.reply``."""
 
     restart: int
     rank: int
     request: ServiceRequest
-    #: By rank, the member that runs it.
+    #: Maps each rank to the member that runs it.
     peers: Mapping[int, Peer]
 
 
 @dataclass(frozen=True)
 class HostReplied:
-    """A host has answered a request of the checkpoint service."""
+    """An effect that delivers a host's reply to the checkpoint service."""
 
     reply: Reply
 
 
 @dataclass(frozen=True)
 class Stopping:
-    """The round, or the job after its verdict, has had its first stop signal."""
+    """An effect that announces the first stop signal since the ranks were started."""
 
-    #: Whether all ranks had returned, so that the job goes on to its result.
+    #: Whether all ranks had already returned, so that the job still finishes normally.
     is_late: bool
 
 
 @dataclass(frozen=True)
 class Restarting:
-    """The ranks have failed, and new ones are about to start."""
+    """An effect that announces that the ranks have failed and are about to be restarted."""
 
 
 @dataclass(frozen=True)
 class Departing:
-    """A member has been dismissed. Call ``Coordinator.let_go`` once the checkpoint service needs nothing more of it."""
+    """An effect that announces a host's exit from an elastic job. ``Coordinator.let_go`` follows after its uploads."""
 
     peer: Peer
 
@@ -77,7 +77,7 @@ Effect = Send | AskToStart | AskService | HostReplied | Stopping | Restarting | 
 
 
 class Admission:
-    """The members that have joined, in the coordinator, and the clock that limits the wait for the others."""
+    """Tracks which members have joined the job, and enforces ``join_timeout`` on the others."""
 
     def __init__(self, membership: Membership, join_timeout: float) -> None:
         self._membership, self._join_timeout = membership, join_timeout
@@ -86,7 +86,7 @@ class Admission:
         self._remind_at = 1.0
 
     def add(self, peer: Peer, waits_until: float) -> None:
-        """The job gives up when its most impatient member would, so that all of them get the same verdict."""
+        """Records that a member has joined. The earliest join deadline applies to all, so that all fail alike."""
         self.peers[peer.index] = peer
         self._give_up_at = min(self._give_up_at, waits_until)
 
@@ -113,7 +113,7 @@ class Admission:
 
 
 class Coordinator:
-    """Decides for the job, in host 0's task process. It has no socket or clock: it turns events into effects."""
+    """Makes the job's decisions on host 0. Each method takes an event and returns the effects to carry out."""
 
     def __init__(
         self,
@@ -133,17 +133,17 @@ class Coordinator:
         self._restarts_spent = 0
         self._now = 0.0
         self._effects: list[Effect] = []
-        #: The unanswered question whether the ranks may start.
+        #: The call of the job's ``may_start`` that has not returned yet, if any.
         self._question: AskToStart | None = None
         self._has_announced_stop = False
-        #: The members of an elastic job that have had SIGTERM. They leave once the ranks have saved.
+        #: The members of an elastic job that have received SIGTERM. They leave once the ranks have saved.
         self._leaving: set[m.Peer] = set()
-        #: By index, those that have since been dismissed. They have no ranks, but stay to finish their uploads.
+        #: The members that were dismissed from an elastic job but stay to finish their checkpoint uploads, by index.
         self._departing: dict[int, m.Peer] = {}
         self._have_sent_lines: set[int] = set()
-        #: The members whose connection has broken. Each will either be back soon or be lost.
+        #: The members whose connection has broken. Each will soon either reconnect or count as lost.
         self._away: set[int] = set()
-        #: Since when only such members have kept the ranks from starting.
+        #: When the start first had to wait only for hosts that are reconnecting.
         self._put_off_at: float | None = None
         self.is_finished = self._has_succeeded = False
 
@@ -156,18 +156,18 @@ class Coordinator:
         return self._round is not None and self._round.is_failing
 
     def can_be_asked(self, peer: m.Peer) -> bool:
-        """Whether the member's task process is still there to answer the job's service."""
+        """Returns whether the member is still connected, so that the checkpoint service can send it requests."""
         return self._is_member(peer) or self._departing.get(peer.index) is peer
 
     def receive(self, index: int, message: m.ToCoordinator) -> list[Effect]:
-        """``index`` is the member that has sent the message."""
+        """Handles a message from the member with this index, and returns the resulting effects."""
         peer = self._peers.get(index)
         match message:
             case m.LinesSent():
                 self._have_sent_lines.add(index)
-            case m.FromRank(event=m.Printed()) if peer:  # The deck shows a rank's last lines, also after the verdict.
+            case m.FromRank(event=m.Printed()) if peer:  # The deck shows output that arrives after the job's end too.
                 self._hear_rank(peer, message)
-            case m.Reply():  # The service goes on with its uploads after a failure.
+            case m.Reply():  # The checkpoint service continues its uploads after a failure.
                 self._effects.append(HostReplied(message))
             case m.HostSignalled() if self.is_finished and not self._has_announced_stop:
                 self._has_announced_stop = True
@@ -210,7 +210,7 @@ class Coordinator:
         return self.set_away(index, False)
 
     def let_go(self, peer: m.Peer) -> list[Effect]:
-        """Answers ``Departing``. The member may have left meanwhile, and another may have its index."""
+        """Tells a dismissed member that it may exit, unless it has already left or another host has its index."""
         if self.can_be_asked(peer):
             self._send([peer.index], m.Drained(""))
         return self._advance()
@@ -236,7 +236,7 @@ class Coordinator:
         return self._advance()
 
     def abort(self, fault: Fault) -> list[Effect]:
-        """Ends the job at once with this cause, unless it has ended."""
+        """Fails the job at once with this fault as the cause, unless the job has already ended."""
         self._finish(Outcome(decide([fault])))
         return self._advance()
 
@@ -256,7 +256,7 @@ class Coordinator:
         if not self._admission.has_enough or self.is_finished:
             self._put_off_at = None
             return False
-        # A member that is away may have been killed, and before the start it can be replaced at no cost.
+        # A disconnected member may have been killed. Wait for it, since replacing it before the start costs no restart.
         since = self._now if self._put_off_at is None else self._put_off_at
         must_wait = bool(self._away) and self._now - since < seconds(self._config.host_timeout)
         self._put_off_at = since if must_wait else None
@@ -294,7 +294,7 @@ class Coordinator:
         current = self._round
         if self._membership.can_spare(peer.index):
             if not current or current.phase is RoundPhase.STARTING or current.first_rank_of(peer) is None:
-                self._dismiss(peer)  # It has no rank with anything to save.
+                self._dismiss(peer)  # The host has no running rank with anything to save.
                 self._lose_ranks(peer, "it left the job")
                 return
             self._leaving.add(peer)
@@ -319,14 +319,14 @@ class Coordinator:
 
     def _hear_failure(self, peer: m.Peer, message: m.HostFailed) -> None:
         fault = replace(message.fault, host=peer.host)
-        # An elastic job has one torchrun for all its rounds, and cannot go on without host 0's.
+        # An elastic job uses one torchrun per host for all restarts, and cannot continue without host 0's.
         if self._round is None or self._membership.is_elastic or fault.kind is Kind.INTERNAL:
             self._finish(Outcome(decide([fault])))
         elif message.restart == self._round.restart:
             self._round.fail(fault)
 
     def _advance(self) -> list[Effect]:
-        """Lets the round act on what has happened, and hands over the effects that have gathered."""
+        """Advances the current round, restarts or finishes the job if the round is over, and returns the effects."""
         if (current := self._round) and not self.is_finished:
             if current.signalled and not self._has_announced_stop:
                 self._has_announced_stop = True
@@ -338,7 +338,7 @@ class Coordinator:
         return effects
 
     def _recover(self, failed: Round, verdict: Verdict) -> bool:
-        """Starts the next round if the job may have one, and returns whether it did."""
+        """Restarts the failed ranks if the restart policy allows that, and returns whether it did."""
         most = self._config.max_restarts
         decision = recovery(
             verdict.cause,

@@ -1,4 +1,4 @@
-"""The coordinator's end of every member's session. It turns connections that come and go into members that stay."""
+"""Keeps the coordinator's session with each member, so that a member can reconnect without leaving the job."""
 
 from ...limits import LIMITS
 from ..plan import Membership
@@ -8,15 +8,15 @@ from .logic import Coordinator, Effect
 
 
 class Members:
-    """Holds the sessions, in host 0's task process. It does no I/O: the server passes in connections and time."""
+    """Holds the coordinator's session with each member. It does no I/O: the server passes in connections and time."""
 
     def __init__(self, coordinator: Coordinator, membership: Membership, liveness: Liveness) -> None:
         self._coordinator, self._count, self._liveness = coordinator, len(membership.names), liveness
         self._sessions: dict[int, Session] = {}
         self._tokens: dict[int, str] = {}
-        #: The members whose messages a broken connection may be holding up.
+        #: The members that are disconnected, or whose delayed messages are still arriving after a reconnection.
         self.away: set[int] = set()
-        #: The indices that have been offered to hosts, with the seconds for which each is still kept.
+        #: The host indices that have been offered to new hosts, with the seconds for which each stays reserved.
         self._offers: dict[int, float] = {}
 
     @property
@@ -24,7 +24,7 @@ class Members:
         return list(self._sessions)
 
     def answer(self, attach: m.Attach | None) -> tuple[m.Counts, str | None]:
-        """Returns this end's counts for an agent that has connected, and the reason to refuse it if there is one."""
+        """Returns the session's message counts for a connecting agent, and the reason to refuse the agent, if any."""
         if attach and self._tokens.get(attach.index) == attach.token:
             return self._sessions[attach.index].counts, None
         if attach and attach.is_resuming:
@@ -34,14 +34,14 @@ class Members:
         elif attach and attach.index >= self._count:
             refusal = f"this is member {attach.index} of a job that has {self._count}"
         elif attach and attach.index in self._sessions:
-            # A pod that replaces a killed one keeps asking, and gets in once its predecessor counts as lost.
+            # A pod that replaces a killed one keeps retrying, and is admitted once the old pod counts as lost.
             refusal = f"another process is its member {attach.index}"
         else:
             refusal = None
         return m.Counts(), refusal
 
     def enrol(self) -> tuple[int | None, str | None]:
-        """Returns a free index for a host that has none, or the reason why there is none."""
+        """Reserves a free index for a new host. Returns the index, or else the reason why there is none."""
         if self._coordinator.is_finished:
             return None, "its job has ended"
         for index in range(1, self._count):
@@ -51,7 +51,7 @@ class Members:
         return None, f"its job already has its {self._count} hosts"
 
     def attach(self, connection: Connection, attach: m.Attach) -> list[Effect]:
-        """For an agent that :meth:`answer` has just admitted."""
+        """Begins or resumes the session of an agent that :meth:`answer` has just admitted."""
         self._tokens[attach.index] = attach.token
         self._offers.pop(attach.index, None)
         self._sessions.setdefault(attach.index, Session(self._liveness)).attach(connection, attach.counts)
@@ -77,7 +77,7 @@ class Members:
             session.send(body)
 
     def tick(self, elapsed: float) -> list[Effect]:
-        # An outer launcher kills all ranks soon after one has died, and the verdict has to come before that.
+        # An outer launcher kills all ranks soon after one has died, and the root cause must be found before that.
         is_urgent = not self._liveness.has_heartbeats and self._coordinator.is_failing
         self._offers = {index: left - elapsed for index, left in self._offers.items() if left > elapsed}
         effects = []

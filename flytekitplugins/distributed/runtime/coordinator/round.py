@@ -1,4 +1,4 @@
-"""A round is one start of all ranks, up to their results or their one cause of failure. A restart begins the next."""
+"""Tracks a round: one start of all ranks, up to their results or their failure. Each restart begins a new round."""
 
 from collections import defaultdict
 from collections.abc import Callable, Set
@@ -21,15 +21,15 @@ from .assignment import assign
 from .evidence import Evidence
 from .watchdog import StackCollection, Standstills, Watchdog
 
-#: A script's rank may end without having come to this barrier, as by ``os._exit()``. Its end counts as its arrival.
+#: The final barrier arrival that is assumed for a rank which ends without it, as a script does with ``os._exit()``.
 _DONE = m.AtBarrier(0, RETURNED, None, 0, False)
 
 
 class StopAgreement:
-    """Collects, in the coordinator, how often each rank had called ``should_stop()`` when it heard of the stop.
+    """Finds the call of ``should_stop()`` at which all ranks stop together, from each rank's count of calls so far.
 
-    A rank that has heard blocks in its next call until the agreed call is known. So no rank is past the highest count,
-    and the call after that one is still to come for all of them.
+    A rank that knows of the stop blocks in its next call until the agreed call is announced. So no rank gets past the
+    highest count, and every rank can still stop at the call after that.
     """
 
     def __init__(self, world_size: int) -> None:
@@ -37,25 +37,25 @@ class StopAgreement:
         self.counts: dict[int, int] = {}
 
     def agreed_call(self, failed_ranks: Set[int]) -> int | None:
-        """``None`` until every rank has answered or failed."""
+        """Returns the number of the call at which to stop, or ``None`` until every rank has answered or failed."""
         if len(self.counts) + len(failed_ranks) < self._world_size:
-            return None  # Spares a large job the union below at every message.
+            return None  # This cheap check saves a large job from computing a set union at every message.
         if len(self.counts.keys() | failed_ranks) < self._world_size:
             return None
         return max(self.counts.values(), default=0) + 1
 
 
 class Barrier:
-    """One round's barrier, in the coordinator. Its methods return the messages that let ranks go on."""
+    """The coordinator's side of the ranks' barrier. Its methods return the messages that release waiting ranks."""
 
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         self.waiting: dict[int, AtBarrier] = {}
-        #: Whether ranks wait under different names, so that none of them can pass.
+        #: Whether ranks wait at barriers with different names, so that none of them can pass.
         self.is_mismatched = False
         #: The name of the last barrier that all ranks have passed.
         self.passed: BarrierName | None = None
-        #: By number, the barriers that some rank will never come to, and why.
+        #: The barriers that some rank will never reach, by number, each with the reason.
         self._abandoned: dict[int, str] = {}
 
     @property
@@ -63,7 +63,10 @@ class Barrier:
         return len(self.waiting) == self._world_size
 
     def mismatch(self) -> Fault:
-        """Blames the smallest party. Between equal ones, a rank that has made a call goes before one that has not."""
+        """Returns the fault for ranks that wait at different barriers. It blames a rank of the smallest group.
+
+        In a tie, a rank that has made an extra call is blamed rather than one that has returned from the function.
+        """
         parties: defaultdict[BarrierName, list[int]] = defaultdict(list)
         for rank, arrival in sorted(self.waiting.items()):
             parties[arrival.name].append(rank)
@@ -86,7 +89,7 @@ class Barrier:
         return [ToRanks(PassedBarrier(values), only=arrival.root), ToRanks(PassedBarrier(), but=arrival.root)]
 
     def abandon(self, number: int, reason: str) -> list[ToRanks]:
-        """Gives ``reason`` as an error to the ranks that wait at that barrier, and to those that come later."""
+        """Fails a barrier with ``reason``, for the ranks that wait at it and for those that reach it later."""
         self._abandoned[number] = reason
         turned_away = [rank for rank, arrival in self.waiting.items() if arrival.number == number]
         for rank in turned_away:
@@ -96,20 +99,20 @@ class Barrier:
 
 
 class RoundPhase(Enum):
-    """Where the ranks are. A fault can come in any phase, and ends the round."""
+    """The phases of a round. A fault can end the round in any of them."""
 
-    #: Some rank has not said ``Ready``.
+    #: Some rank has not yet reported that it is ready.
     STARTING = auto()
     #: The ranks are in the user's function.
     RUNNING = auto()
-    #: A stop signal has come while they were, and they have the grace period to save. No result counts any more.
+    #: A stop signal came while the ranks were running. They have the grace period to save, and results are ignored.
     STOPPING = auto()
-    #: All ranks have returned from the function, and are converting its value. A stop signal no longer spoils it.
+    #: All ranks have returned from the function and are converting its value. A stop signal cannot fail the job.
     RETURNED = auto()
 
 
 class Round:
-    """One round, in the coordinator. It hears the ranks and the time, and gives its orders to ``send``."""
+    """Tracks one start of all ranks until they succeed or fail. Messages for the ranks go to ``send``."""
 
     def __init__(
         self,
@@ -122,31 +125,31 @@ class Round:
     ) -> None:
         self.restart = restart
         self.phase = RoundPhase.STARTING
-        #: The members that have had a stop signal, even one too late to be the cause. ``None`` is the job's deadline.
+        #: The members that have received a stop signal, even after a failure. ``None`` stands for the job's deadline.
         self.signalled: set[m.Peer | None] = set()
-        #: By rank, the member that runs it.
+        #: Maps each rank to the member that runs it.
         self.peers: dict[int, m.Peer] = {}
         self._config, self._run, self._history, self._send = config, run, history, send
-        #: The coordinator's clock, and this round's own, which stands still while it waits for a member that is away.
+        #: ``_real_now`` is the coordinator's time. ``_now`` is the round's, which pauses while a member reconnects.
         self._real_now = self._now = self._began = now
-        #: The members that have been away since before any stop signal. Each may turn out to be the cause.
+        #: The members that disconnected before any stop signal and are not back. Each may turn out to be the cause.
         self._awaited: set[int] = set()
         self._awaited_for = 0.0
         self._grace_ends = float("inf")
         self._ready: dict[int, m.Ready] = {}
-        #: By rank, the name of its host. It is empty while the ranks are starting.
+        #: The host name of each rank. The list is empty while the ranks are starting.
         self._hosts: list[str] = []
         self._results: dict[int, Any] = {}
         self._barrier = Barrier(0)
         self._has_returned = False
-        #: When the ranks at different barriers are judged. The more of them have come, the clearer the odd one is.
+        #: When to fail the ranks that wait at different barriers. Waiting for more ranks shows which is the odd one.
         self._mismatch_due = float("inf")
         self._evidence = Evidence()
         self._watchdog = Watchdog(None if config.hang_timeout is None else seconds(config.hang_timeout), now)
         self._stop_agreement: StopAgreement | None = None
         self._stacks: StackCollection | None = None
         self._standstills = Standstills(self._barrier_of)
-        #: What the ranks that have failed in a collective had recorded.
+        #: The recent collectives of each rank that has failed in a collective.
         self._last_records: dict[int, RankState] = {}
 
     @property
@@ -206,7 +209,7 @@ class Round:
                 if not (self._has_returned or is_starting):
                     self._arrive_at_barrier(rank, _DONE)
             case m.Failed() if rank not in self._results:
-                # Once the job is stopping, a rank that dies of SIGTERM is no sign that its own host was signalled.
+                # Once the job is stopping, all ranks get SIGTERM, so a death by it says nothing about the host.
                 if event.fault.kind is Kind.STOPPED and not self._evidence.stop:
                     self.stop(peer, rank)
                 elif event.fault.kind in (Kind.KILLED, Kind.RAISED) and peer not in self.signalled:
@@ -229,7 +232,7 @@ class Round:
         self.fail(fault)
 
     def stop(self, peer: m.Peer, rank: int | None = None) -> None:
-        """SIGTERM has come to a member's task process, or to one of its ranks."""
+        """Begins a graceful stop, because a member's task process or one of its ranks has received SIGTERM."""
         rank = self.first_rank_of(peer) if rank is None else rank
         self._begin_stop(peer, replace(of_stop(), rank=rank, host=peer.host), f"{peer.host} received SIGTERM.")
 
@@ -237,7 +240,7 @@ class Round:
         self._begin_stop(None, fault, fault.summary)
 
     def advance(self, now: float) -> Outcome | None:
-        """Acts on what has been heard, and returns the outcome once there is one."""
+        """Checks the timers and the ranks' state, and returns the round's outcome once it has one."""
         evidence, world_size, is_paused = self._evidence, len(self._hosts), self._keep_time(now)
         all_done = 0 < world_size == len(self._results)
         if all_done and not evidence.faults and self.phase is not RoundPhase.STOPPING:
@@ -251,7 +254,7 @@ class Round:
         if not evidence:
             self._watch()
             return None
-        # Ranks at a barrier can never pass it once one has failed, so they have nothing more to tell either.
+        # Once a rank has failed, the ranks at a barrier can never pass it, so no further report will come from them.
         stuck = self._barrier.waiting.keys() if evidence.failed_ranks else ()
         may_be_all = 0 < world_size <= len(evidence.failed_ranks) + len(self._results) + len(stuck)
         all_heard = may_be_all and world_size <= len({*evidence.failed_ranks, *self._results, *stuck})
@@ -268,12 +271,15 @@ class Round:
         return f"The {grace} ended before {name_ranks(late)} had returned." if late else f"The {grace} ended."
 
     def _overrule_stop(self, index: int) -> None:
-        """A member that has been away since before the stop did not fail because of it, and may be its reason."""
+        """Stops blaming the stop signal if this failed member disconnected before it, and so may have caused it."""
         if index in self._awaited:
             self._evidence.stop = None
 
     def _keep_time(self, now: float) -> bool:
-        """Returns whether the round's clock is paused. What an absent member has to say may change the verdict."""
+        """Advances the round's clock, and returns whether it is paused.
+
+        The clock pauses while a member reconnects, because that member's delayed messages may change the root cause.
+        """
         elapsed, self._real_now = now - self._real_now, now
         self._awaited_for = self._awaited_for + elapsed if self._awaited else 0
         may_wait = self._awaited_for < seconds(self._config.host_timeout) and not self._evidence.has_lost_host
@@ -286,7 +292,7 @@ class Round:
         ranks = range(world_size)
         if len(self._ready) < world_size:
             return
-        # In an elastic job, ranks that torchrun started for another world size may not have been retired yet.
+        # In an elastic job, ranks that torchrun started for another world size may not have been ended yet.
         if any(rank not in self._ready or self._ready[rank].world_size != world_size for rank in ranks):
             return
         self.phase, self.peers = RoundPhase.RUNNING, {rank: self.peers[rank] for rank in ranks}
@@ -312,7 +318,7 @@ class Round:
         grace = 0 if self.phase is RoundPhase.STARTING else grace_seconds(self._config)
         if not self._evidence.add_stop(fault):
             return
-        self._grace_ends = min(self._grace_ends, self._real_now + grace)  # The platform's clock never pauses.
+        self._grace_ends = min(self._grace_ends, self._real_now + grace)  # The platform's grace period never pauses.
         if self.phase is RoundPhase.RUNNING:
             logger.warning("%s The ranks have %g s to save.", news, grace)
             self.phase, self._stop_agreement = RoundPhase.STOPPING, StopAgreement(len(self._hosts))
@@ -339,7 +345,7 @@ class Round:
 
     @property
     def _are_ranks_waiting(self) -> bool:
-        # Once all have returned, they wait only for the plugin to store their outputs.
+        # After all ranks have returned, they wait only for the plugin to store their outputs.
         return self.phase is RoundPhase.RUNNING and bool(self._standstills or self._barrier.waiting or self._results)
 
     def _barrier_of(self, rank: int) -> m.AtBarrier | None:
@@ -349,7 +355,7 @@ class Round:
         return barrier.name if (barrier := self._barrier_of(rank)) else None
 
     def _collect_stacks(self) -> dict[int, RankState] | None:
-        """Asks for the stacks at its first call, and returns them once all have come or their time is up."""
+        """Requests the ranks' stacks at the first call. Returns them once all have arrived or the time is up."""
         if self._stacks is None:
             self._stacks = StackCollection(len(self._hosts), self._now)
             self._send(m.ToRanks(m.SendStack()))
@@ -361,5 +367,5 @@ class Round:
             return
         self._stacks.by_rank[rank] = RankState(stack.text, stack.record, self._barrier_name(rank), stack.handling)
         if stack.handling and self._evidence.faults and self._evidence.has_only_peer_errors:
-            # The rank has closed its sockets in a `finally` block, which broke its peers, and is still in there.
+            # This rank's `finally` block has closed its sockets and made its peers fail, so its exception is the cause.
             self.fail(replace(stack.handling, rank=rank, host=peer.host))

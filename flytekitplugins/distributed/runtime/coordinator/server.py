@@ -1,4 +1,4 @@
-"""The sockets, the clock and the threads around the coordinator, which has none of its own."""
+"""Runs the coordinator: accepts the hosts' connections, passes messages and time to it, and performs its effects."""
 
 import asyncio
 import itertools
@@ -30,7 +30,7 @@ from .assignment import first_member_of_each_host
 from .logic import AskService, AskToStart, Coordinator, Departing, Effect, HostReplied, Restarting, Send, Stopping
 from .members import Members
 
-#: How many connections beyond the job's own may wait for their handshake.
+#: How many unauthenticated connections are kept at once, in addition to one for each member.
 _MOST_STRANGERS = 64
 _MOST_STRANGERS_LOGGED = 5
 _OTHER_OPEN_FILES = 256
@@ -39,7 +39,7 @@ _TICK_SECONDS = 0.1
 
 
 class Listener:
-    """Lives on the event loop of host 0's task process. ``serve`` owns a connection until it returns."""
+    """Accepts connections on the coordinator's port, and passes those that prove the job's key to ``serve``."""
 
     def __init__(
         self, plan: Plan, key: bytes, tasks: WatchedTasks, serve: Callable[[Channel, Answer], Awaitable[None]]
@@ -48,7 +48,7 @@ class Listener:
         members = len(plan.membership.names)
         self._most_unproven = members + _MOST_STRANGERS
         _allow_open_files(members + self._most_unproven + _OTHER_OPEN_FILES)
-        #: The connections that are in their handshake, oldest first.
+        #: The connections that have not finished their handshake, oldest first.
         self._unproven: dict[Channel, None] = {}
         self._strangers = 0
         self._socket = bind(plan.ports, loopback=plan.loopback, purpose="the job's other hosts", listens=True)
@@ -66,10 +66,10 @@ class Listener:
             try:
                 connection, (address, *_) = await asyncio.get_running_loop().sock_accept(self._socket)
                 channel = Channel(*await asyncio.open_connection(sock=connection))
-            except OSError:  # The caller has hung up, or this process has no descriptor to spare just now.
+            except OSError:  # The client has disconnected, or this process is out of file descriptors for now.
                 await asyncio.sleep(0.05)
                 continue
-            # Dropping the oldest means that idle connections cannot keep a member out.
+            # Drop the oldest unauthenticated connection, so that idle connections cannot lock a member out.
             if len(self._unproven) >= self._most_unproven:
                 del self._unproven[oldest := next(iter(self._unproven))]
                 oldest.abort()
@@ -98,7 +98,7 @@ def _allow_open_files(count: int) -> None:
 
 
 class HostRequests:
-    """Keeps the open requests, in host 0's task process. ``can_be_asked`` says whether a peer is still there."""
+    """Sends the checkpoint service's requests to the hosts, and matches their replies. A lost host gives an error."""
 
     def __init__(self, send: Callable[[Send], None], can_be_asked: Callable[[Peer], bool]) -> None:
         self._send, self._can_be_asked = send, can_be_asked
@@ -132,7 +132,7 @@ class HostRequests:
 
 
 class CoordinatorServer:
-    """Lives on the event loop of host 0's task process. It feeds the coordinator and carries out its effects."""
+    """Passes the hosts' messages and the time to the coordinator, and carries out the effects that it returns."""
 
     def __init__(
         self, job: JobSpec, key: bytes, history: History, service: CheckpointService | None, invitation: m.Invitation
@@ -147,7 +147,7 @@ class CoordinatorServer:
             shares_results=job.share_results,
         )
         self._tasks, self._changes = WatchedTasks(self._crash), Changes()
-        #: Those that answer the requests of the ranks that are running.
+        #: The asyncio tasks that answer the ranks' checkpoint requests. A restart cancels them.
         self._answering = WatchedTasks(self._crash)
         self._host_requests = HostRequests(self._send, self._coordinator.can_be_asked)
         self._grace, self._drain_ends = grace_seconds(job.config), float("inf")
@@ -160,15 +160,15 @@ class CoordinatorServer:
         await self._until(lambda: self._coordinator.has_all_lines, LIMITS.last_lines)
 
     async def drain(self, cause: Fault) -> str:
-        """After a failure, keeps the hosts until the service has finished what the ranks had handed to it.
+        """Keeps the hosts of a failed job connected until the checkpoint service has finished its pending saves.
 
-        Returns where another attempt would resume, which the hosts are told as well.
+        Returns a sentence that says where a retry would resume, and sends it to the hosts too.
         """
         self._answering.cancel()
-        # An outer launcher kills all ranks soon after one has died, and the verdict has to be stored before that.
+        # An outer launcher kills all ranks soon after one has died, and the error has to be stored before that.
         has_no_time = self._job.plan.in_place and cause.kind in (Kind.KILLED, Kind.CLUSTER)
         if self._service and not has_no_time:
-            # What hangs may be the very upload that would be waited for.
+            # After a hang, wait only for the grace period, since the upload itself may be what hangs.
             self._end_drain_within(self._grace if cause.kind is Kind.HUNG else LIMITS.checkpoint)
             draining = self._tasks.start(self._service.drain(cause.headline))
             draining.add_done_callback(lambda _: self._changes.notify())
@@ -179,9 +179,9 @@ class CoordinatorServer:
         return resume_hint
 
     async def close(self, *, is_result_stored: bool = False) -> None:
-        """Lets the members go. Until then they know that host 0 is still storing the result."""
+        """Tells the members that they may exit, and stops serving. Call it after host 0 has stored the result."""
         members = self._members
-        # The members close first: closing on unread input resets the connection, and may take the verdict with it.
+        # Let the members disconnect first. Closing a socket with unread input resets it, which can lose the verdict.
         self._apply([Send(members.indices, m.Released(is_result_stored))])
         await self._until(lambda: not members.indices, LIMITS.release)
         await self._until(lambda: not members.away, self._job.plan.liveness.reconnect_window)
@@ -196,7 +196,7 @@ class CoordinatorServer:
         self._apply(self._coordinator.abort(of_bug(error)))
 
     async def _until(self, condition: Callable[[], bool], limit: float) -> None:
-        if self._coordinator.is_finished:  # A job that was cancelled waits for no one.
+        if self._coordinator.is_finished:  # A cancelled job does not wait for its hosts.
             await self._changes.until(condition, limit)
 
     async def _serve(self, channel: Channel, answer: m.Answer) -> None:
@@ -214,7 +214,7 @@ class CoordinatorServer:
         try:
             while True:
                 self._apply(members.receive(attach.index, channel, await channel.receive(m.ToCoordinator)))
-                await asyncio.sleep(0)  # Reading what is buffered never yields, and the other members must get a turn.
+                await asyncio.sleep(0)  # A read of buffered data never yields, and would starve the other members.
         except Closed as error:
             self._apply(members.detach(attach.index, channel, str(error), is_final=isinstance(error, Garbled)))
 
@@ -230,7 +230,7 @@ class CoordinatorServer:
 
     def _apply(self, effects: list[Effect]) -> None:
         service = self._service
-        self._changes.notify()  # Every event and every tick comes through here.
+        self._changes.notify()  # Every event and tick passes through here, so waiting coroutines miss none.
         for effect in effects:
             match effect:
                 case Send():
@@ -257,7 +257,7 @@ class CoordinatorServer:
     def _send(self, send: Send) -> None:
         try:
             body = encode(send.message)
-        except DistributedError as too_large:  # The values that the ranks have brought to a barrier.
+        except DistributedError as too_large:  # The values that the ranks have gathered at a barrier are too large.
             self._apply(self._coordinator.abort(capture(too_large)))
             return
         for index in send.to:

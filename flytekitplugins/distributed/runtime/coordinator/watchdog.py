@@ -1,4 +1,4 @@
-"""Notices that a round has hung, has deadlocked or has long been quiet, and collects its ranks' stacks."""
+"""Detects hangs, deadlocks and long silences among the ranks, and collects their stacks."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -11,26 +11,26 @@ from ...limits import LIMITS
 from ...monitor.timeline import Progress
 from ..protocol import messages as m
 
-#: A silence is long if it has lasted this many of the job's steps.
+#: The ranks' stacks are logged only after a silence of at least this many training steps.
 _STEPS = 10
 
 
 class Watchdog:
-    """One round's hang clock, in the coordinator. It runs from the first ``report()`` until all ranks have returned."""
+    """Detects hangs and long silences. ``hang_timeout`` applies from the first ``report()`` until all ranks return."""
 
     def __init__(self, hang_timeout: float | None, now: float) -> None:
         self._hang_timeout = hang_timeout
         self._last_progress: float | None = None
         self._last_sign_of_life = now
-        #: By rank, how many checkpoint calls it is in. They nest, and several threads may make them.
+        #: How many checkpoint calls each rank is inside. The calls can nest, and several threads may make them.
         self._busy_ranks: Counter[int] = Counter()
-        #: Seconds between two reports, once a rank has made two.
+        #: The seconds per step, measured between calls of ``report()``. It is ``None`` until a rank has made two.
         self._step: float | None = None
         self._longest_silence = 0.0
         self._has_logged = False
 
     def begin(self, now: float) -> None:
-        """The ranks have started. The time that they took for that is no silence of theirs."""
+        """Resets the silence timer when the ranks have started, so that their start-up does not count as silence."""
         self._last_sign_of_life, self._longest_silence = now, 0
 
     def saw_life(self, now: float) -> None:
@@ -42,7 +42,7 @@ class Watchdog:
         self._last_progress = now
         if progress.elapsed is not None and progress.calls > 0:
             self._step = progress.elapsed / progress.calls
-        elif progress.calls > 1:  # They were all made within the rank's first batch.
+        elif progress.calls > 1:  # All calls fell within the rank's first batch, so a step is shorter than a batch.
             self._step = LIMITS.batch
 
     def silence(self, now: float) -> float:
@@ -60,7 +60,7 @@ class Watchdog:
             self._last_progress = now
 
     def stop_hang_clock(self) -> None:
-        """All ranks have returned, so the length of their steps no longer says anything either."""
+        """Turns off ``hang_timeout`` and forgets the step time, because all ranks have returned."""
         self._last_progress = self._step = None
 
     def hang(self, now: float) -> Fault | None:
@@ -75,32 +75,32 @@ class Watchdog:
         return Fault(kind=Kind.HUNG, summary=summary, retryable=True)
 
     def is_quiet(self, now: float, *, are_ranks_waiting: bool) -> bool:
-        """Whether there has long been no sign of life, and the hang clock is not there to end the job."""
+        """Returns whether the ranks have been silent long enough to log their stacks, if no ``hang_timeout`` runs."""
         if self._has_logged or (self._hang_timeout is not None and self._last_progress is not None):
             return False
         can_judge = (self._step is not None or are_ranks_waiting) and not self._busy_ranks
-        # A job that has come back from a long silence, as for an evaluation, will probably have another like it.
+        # A job that has recovered from a long silence, such as an evaluation, will probably have another as long.
         limit = max(_STEPS * (self._step or 0), 2 * self._longest_silence)
         return self.silence(now) > max(limit, LIMITS.least_quiet if can_judge else LIMITS.quiet)
 
 
 class StackCollection:
-    """The ranks' answers to one request for their stacks, in the coordinator."""
+    """Collects the ranks' answers to one request for their stacks."""
 
     def __init__(self, world_size: int, now: float) -> None:
         self._world_size, self._due = world_size, now + LIMITS.stacks
         self.by_rank: dict[int, RankState] = {}
 
     def is_over(self, now: float, failed_ranks: Set[int]) -> bool:
-        if len(self.by_rank) + len(failed_ranks) < self._world_size:  # Spares a large job the union at every message.
+        if len(self.by_rank) + len(failed_ranks) < self._world_size:  # Saves a large job a set union at every message.
             return now >= self._due
         return now >= self._due or len(self.by_rank.keys() | failed_ranks) >= self._world_size
 
 
 class Standstills:
-    """The ranks that have stood still for some seconds, in the coordinator. It looks for a deadlock among them.
+    """Tracks the ranks that have been blocked for some seconds, and looks for a deadlock among them.
 
-    ``barrier_of`` gives the barrier at which a rank waits now. A rank may have passed one and not yet said so.
+    ``barrier_of`` returns the barrier at which a rank waits now, which may be newer than the rank's last report.
     """
 
     def __init__(self, barrier_of: Callable[[int], m.AtBarrier | None]) -> None:
@@ -114,7 +114,8 @@ class Standstills:
     def add(self, rank: int, standstill: m.Standstill, now: float) -> None:
         barrier = self._barrier_of(rank) if standstill.is_at_barrier else None
         self._ranks[rank] = RankState(record=standstill.record), barrier
-        if self._check_at is None:  # The other ranks of a deadlock report at about the same time.
+        # Check a little later, since the other ranks of a deadlock report at about the same time.
+        if self._check_at is None:
             self._check_at = now + LIMITS.batch
 
     def remove(self, rank: int) -> None:

@@ -1,1 +1,1 @@
-"""What each host runs to have its ranks started, watched and ended."""
+"""Starts, monitors and ends the ranks on one host."""

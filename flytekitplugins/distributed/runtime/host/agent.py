@@ -1,4 +1,4 @@
-"""A member's agent, in its task process: it joins the coordinator, has the ranks started, and relays between them."""
+"""The agent, which connects a host to the coordinator, starts the host's ranks, and relays their messages."""
 
 import asyncio
 import math
@@ -33,7 +33,7 @@ from .worker_group import WorkerGroup
 
 
 class Agent:
-    """Carries out the coordinator's orders for one member, on the event loop of that member's task process."""
+    """Carries out the coordinator's orders on one host: starts and ends its ranks, and relays their messages."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Agent:
         make_starter: Callable[[HostContext], Starter],
     ) -> None:
         self._job, self._member, self._uploader, self._console = job, member, uploader, console
-        #: The coordinator's orders, and this host's own verdict if it cannot hear the coordinator.
+        #: The coordinator's messages, and a ``Fault`` if this host has to give up without the coordinator.
         self._inbox: asyncio.Queue[m.ToAgent | Fault] = asyncio.Queue()
         self._tasks = WatchedTasks(self._crash)
         self._uplink = Uplink(job.plan, key, member.index, self._tasks, self._deliver, self._lose_host_0)
@@ -59,11 +59,11 @@ class Agent:
         self._rounds = Changes()
         self._server: asyncio.Server | None = None
         self._restoring = asyncio.Lock()
-        #: The rank to blame if host 0 is lost. It stays None in an elastic job, where host 0 need not have rank 0.
+        #: The rank to blame if host 0 is lost. It stays ``None`` in an elastic job, where rank 0 may be elsewhere.
         self._rank_of_host_0: int | None = None
-        #: Done when host 0 has let this host go, or can no longer be heard.
+        #: Resolved when host 0 has allowed this host to exit, or is lost.
         self.released: asyncio.Future[None] = asyncio.Future()
-        #: Set when host 0's service needs nothing more of this host, or can no longer be heard.
+        #: Set when host 0's checkpoint service needs no more uploads from this host, or host 0 is lost.
         self.drained = asyncio.Event()
         self.resume_hint = ""
         self.is_result_stored = False
@@ -81,7 +81,7 @@ class Agent:
             raise
 
     async def run(self, ports: tuple[int, ...]) -> Outcome:
-        """Returns when the job has its outcome and this member's ranks have gone."""
+        """Joins the job and follows the coordinator. Returns the job's outcome once this host's ranks have exited."""
         outcome = None
         await self._listen()
         self._tasks.start(self._join(ports))
@@ -100,7 +100,7 @@ class Agent:
         return outcome
 
     def stop(self) -> None:
-        """This host has received SIGTERM."""
+        """Begins a graceful stop of the job, because this host has received SIGTERM."""
         self._was_signalled.set()
         self._grace_ends = min(self._grace_ends, time.monotonic() + grace_seconds(self._job.config))
         if self._has_joined:
@@ -123,7 +123,7 @@ class Agent:
         self.remove_directory()
 
     def remove_directory(self) -> None:
-        """Unlike the other methods, this one may be called from any thread."""
+        """Removes the host's temporary run directory. Unlike the other methods, it may be called from any thread."""
         self._directory.remove()
 
     async def _join(self, ports: tuple[int, ...]) -> None:
@@ -207,7 +207,10 @@ class Agent:
             await asyncio.gather(ending, self.starter.end_round(succeeded, ending))
 
     async def _time_to_exit(self, succeeded: bool) -> None:
-        """Lasts while the ranks may finish exiting. After SIGTERM, the result or the error has to be stored in time."""
+        """Sleeps for as long as the ranks may take to exit.
+
+        SIGTERM cuts that short, so the result is stored in time.
+        """
         with suppress(asyncio.TimeoutError):
             limit = None if self._job.work_ends_at_exit else LIMITS.exit_handlers
             await asyncio.wait_for(self._was_signalled.wait(), limit if succeeded else LIMITS.exit_after_failure)
@@ -221,7 +224,7 @@ class Agent:
                 self._workers.send_lines()
 
     async def _listen(self) -> None:
-        """Opens the sockets in the run directory, unless they are still there."""
+        """Opens the Unix sockets for the ranks in the run directory, or reopens them if their files were removed."""
         directory = self._directory
         async with self._restoring:
             if not os.path.exists(directory.console):
@@ -239,13 +242,13 @@ class Agent:
     async def _serve(self, channel: Channel) -> None:
         with suppress(Closed), closing(channel):
             greeting = await channel.receive(m.Supervising | m.RankConnected)
-            # Host 0's mpirun may start a supervisor here before the order to start has arrived.
+            # Host 0's mpirun may start a supervisor on this host before the coordinator's Start message has arrived.
             await self._rounds.until(lambda: self._workers and self._workers.restart >= (greeting.restart or 0))
             assert self._workers
             await self._workers.serve(channel, greeting)
 
     def _deliver(self, message: m.ToAgent) -> None:
-        """Deals with the messages that may also come after the job's outcome, and queues the rest."""
+        """Handles the coordinator's messages that can also arrive after the job's end, and queues all others."""
         match message:
             case m.UploaderRequest():
                 self._tasks.start(self._answer(message))
@@ -255,7 +258,7 @@ class Agent:
             case m.Released():
                 self.is_result_stored = message.is_result_stored
                 self._uplink.close()
-                self._lose_host_0("it left")  # If Finished is already in the inbox, that wins.
+                self._lose_host_0("it left")  # A Finished message that is already queued takes precedence.
             case _:
                 self._inbox.put_nowait(message)
 
@@ -277,7 +280,7 @@ class Agent:
             self._uplink.send(m.HostFailed(self._workers.restart if self._workers else 0, fault))
 
     async def _leave_elastic_job(self, fault: Fault) -> None:
-        # torchrun also fails when host 0 has died. Then the uplink is broken too, and gives the true cause.
+        # torchrun also fails when host 0 dies. Wait for a working connection, so that a lost host 0 gets the blame.
         await self._uplink.await_connection()
         self._give_up(replace(fault, host=self._member.host))
 
@@ -286,7 +289,7 @@ class Agent:
         self._give_up(fault)
 
     def _give_up(self, fault: Fault) -> None:
-        """Ends this host's part with a verdict of its own."""
+        """Ends this host's part in the job with ``fault`` as the cause, without waiting for the coordinator."""
         self._inbox.put_nowait(fault)
         self.drained.set()
         if not self.released.done():

@@ -1,4 +1,4 @@
-"""The command lines of the programs that a task process starts."""
+"""Builds the command lines of the helper programs that start the ranks."""
 
 import json
 import shutil
@@ -16,13 +16,16 @@ _RUN_MODULE = (
 
 
 def command(module: str, *arguments: object) -> list[str]:
-    """Runs a module of this folder in a fresh interpreter that has this one's ``sys.path``."""
+    """Returns the command that runs a module of ``runtime.host`` in a new interpreter with the current ``sys.path``."""
     path = json.dumps([str(entry) for entry in sys.path])
     return [sys.executable, "-c", _RUN_MODULE, path, f"{__package__}.{module}", *map(str, arguments)]
 
 
 def find_program(name: str, advice: str) -> str:
-    """Looks beside the interpreter first, where pip puts programs even if the environment was never activated."""
+    """Returns the path of a program, or raises ``ClusterError`` with ``advice``.
+
+    It looks beside the interpreter first, where pip puts programs even if the environment was never activated.
+    """
     for path in (str(Path(sys.executable).parent), None, "/usr/sbin"):
         if found := shutil.which(name, path=path):
             return found
@@ -30,7 +33,7 @@ def find_program(name: str, advice: str) -> str:
 
 
 def wrapper(env: Mapping[str, str]) -> list[str]:
-    """The program, if any, that goes in front of the command which starts the ranks."""
+    """Returns the prefix for the command that starts the ranks: ``neuron_parallel_compile`` if enabled, or nothing."""
     if env.get("RUN_NEURON_PARALLEL_COMPILE") != "1":
         return []
     return [find_program("neuron_parallel_compile", "Install torch-neuronx, or unset RUN_NEURON_PARALLEL_COMPILE.")]

@@ -1,4 +1,4 @@
-"""How the fork server, a supervisor and a guard keep hold of all their descendants, so that none outlives them."""
+"""Helpers with which a process adopts, reaps and kills all its descendants, so that none outlives it."""
 
 import ctypes
 import os
@@ -17,7 +17,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans() -> None:
-    """Become the parent of descendants that lose theirs, daemons included. Linux only."""
+    """Makes this process the parent of its orphaned descendants, including daemons. It works only on Linux."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
@@ -31,7 +31,7 @@ def kill_group(leader: int) -> None:
 
 
 def kill_descendants(spare: Collection[int] = ()) -> None:
-    """Kills all descendants, except the children in ``spare`` and theirs."""
+    """Kills all descendants of this process, except the children in ``spare`` and their descendants."""
     deadline = time.monotonic() + LIMITS.kill
     while _has_children() and time.monotonic() < deadline:
         children = [child for child in psutil.Process().children() if child.pid not in spare]
@@ -45,7 +45,7 @@ def kill_descendants(spare: Collection[int] = ()) -> None:
 
 
 def watch_signals(*numbers: int) -> tuple[int, int]:
-    """Make these signals only write their number to a pipe, and return its two ends."""
+    """Makes the signals do nothing but write their number to a pipe. Returns the pipe's read and write ends."""
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -55,7 +55,7 @@ def watch_signals(*numbers: int) -> tuple[int, int]:
 
 
 def reap() -> Iterator[tuple[int, int]]:
-    """The id and exit code of each child that has ended. A negative code is a signal."""
+    """Yields the pid and exit code of each child that has ended. A negative code means that a signal killed it."""
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])

@@ -1,4 +1,4 @@
-"""How hosts that all run the same command line get their numbers, as they do under torchrun's c10d rendezvous."""
+"""Assigns node ranks to hosts that all run the same command line, as torchrun's c10d rendezvous does."""
 
 import asyncio
 import socket
@@ -12,16 +12,17 @@ from ..protocol.key import ADVICE, secret_in_home, shared_key
 from ..protocol.messages import Enrol
 from .uplink import dial
 
-#: Stays open for as long as this process is host 0.
+#: The bound socket that marks this process as host 0. It is kept here so that it stays open.
 _claims: list[socket.socket] = []
 
 
 def enrol(
     address: str, port: int, name: str, identity: str, timeout: float, is_host_0: bool | None, has_logins: bool
 ) -> int:
-    """Returns this host's number. ``name`` and ``identity`` are those of the job, and host 0 is at ``address``.
+    """Returns this host's node rank: 0 if it owns ``address``, or else a free one that host 0 assigns.
 
-    The user has to say which host that is if the address is not its own, as behind a service or NAT.
+    ``name`` and ``identity`` identify the job. ``is_host_0`` overrides the detection, which fails if host 0 is behind a
+    service or NAT and so does not own the address.
     """
     if _claim(address, port) if is_host_0 is None else is_host_0:
         return 0
@@ -44,7 +45,11 @@ def enrol(
 
 
 def _claim(address: str, port: int) -> bool:
-    """Only a process on the address's machine can bind to it, and only one. UDP leaves the port to the coordinator."""
+    """Tries to become host 0 by binding to its address and port, and returns whether that worked.
+
+    Only one process, on the machine that owns the address, can succeed. The socket is UDP, which leaves the TCP port
+    free for the coordinator.
+    """
     try:
         family, kind, _, _, target = socket.getaddrinfo(address, port, type=socket.SOCK_DGRAM)[0]
         claim = socket.socket(family, kind)

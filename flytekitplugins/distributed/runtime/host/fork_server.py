@@ -1,7 +1,7 @@
-"""The fork server: a fresh interpreter that imports the heavy modules once and then forks a supervisor on request.
+"""The fork server: a fresh interpreter that imports the heavy modules once, and forks a supervisor on request.
 
-Forking is safe only from a process with one thread, so it runs none of the user's code and counts its threads.
-If it has several, its child starts a fresh interpreter for the supervisor.
+Forking is safe only from a process with one thread, so the server runs none of the user's code. If its imports have
+started a thread anyway, each supervisor runs in a fresh interpreter instead.
 """
 
 import gc
@@ -22,17 +22,17 @@ from . import descendants, supervisor
 
 
 def _preload(modules: Sequence[str]) -> bool:
-    """Returns whether this process is still safe to fork."""
-    gc.disable()  # Imports make little garbage, and collecting it would cost a fifth of their time.
+    """Imports the modules, and returns whether this process is still safe to fork."""
+    gc.disable()  # Imports make little garbage, and collecting it would take a fifth of the import time.
     try:
         for module in modules:
             importlib.import_module(module)
     except Exception:
-        return False  # Each rank will meet the same error, and can report it.
+        return False  # Each rank will get the same import error, and can report it.
     finally:
-        gc.freeze()  # Otherwise each rank's first collection would copy every page that it shares with this process.
+        gc.freeze()  # Otherwise a rank's first garbage collection would copy every page shared with the fork server.
         gc.enable()
-    # OpenBLAS ends its threads at the first fork, and starts them again when it is used.
+    # Fork once before counting threads: OpenBLAS ends its threads at a fork, and restarts them only when it is used.
     if (pid := os.fork()) == 0:
         os._exit(0)
     os.waitpid(pid, 0)
@@ -40,8 +40,8 @@ def _preload(modules: Sequence[str]) -> bool:
 
 
 def serve(descriptor: int, modules: Sequence[str]) -> Sequence[str]:
-    """Returns only in a forked child, with the arguments for the supervisor that it is to become."""
-    # A scheduler may signal every process of a job. What to do about it is for the task process to decide.
+    """Serves fork requests. It returns only in a forked child, with the arguments for that child's supervisor."""
+    # A scheduler may signal every process of a job. The fork server ignores that, and the task process decides.
     for each in (signal.SIGTERM, *USER_SIGNALS):
         signal.signal(each, signal.SIG_IGN)
     requests = BlockingChannel(descriptor)
@@ -59,7 +59,7 @@ def serve(descriptor: int, modules: Sequence[str]) -> Sequence[str]:
                 os.read(signals, 4096)
                 ended = dict(descendants.reap())
                 supervisors -= ended.keys()
-                if any(ended.values()):  # A supervisor that was killed has not cleaned up.
+                if any(ended.values()):  # A supervisor that was killed may have left descendants running.
                     descendants.kill_descendants(spare=supervisors)
                 continue
             request: Fork = requests.receive(Fork)

@@ -1,7 +1,7 @@
-"""The guard: a process between the task process and a program such as mpirun, which leaves no descendant behind.
+"""The guard: a process that runs a program such as mpirun, and kills all its descendants when it ends.
 
-It runs the program until that ends or the guard's standard input does. The task process writes a byte there to end the
-program. An input that ends with no byte means that the task process has died.
+The task process ends the program by writing a byte to the guard's standard input. If that input closes without a byte,
+the task process has died, and the guard also removes the run directory.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""torchrun for host 0 of a local elastic job. Its rendezvous store listens on loopback instead of on every address."""
+"""Runs torchrun for host 0 of a local elastic job, with its rendezvous store listening only on loopback."""
 
 import sys
 

@@ -1,7 +1,7 @@
-"""The supervisor: it forks ranks, tells the agent how each one ended, and leaves no process behind.
+"""The supervisor: a process that forks ranks, reports their exits to the agent, and kills their descendants.
 
-It is a process of its own so that it can still clean up when the task process has been killed. The fork server forks
-one per host; mpirun and torchrun start one per rank.
+It is a separate process so that it can still clean up when the task process has been killed. The fork server forks one
+per host; mpirun and torchrun start one per rank.
 """
 
 import os
@@ -21,7 +21,7 @@ from . import descendants
 
 
 class Supervisor:
-    """The state of a supervisor's process. ``restart`` is the round's number, or ``None`` if torchrun started it."""
+    """Forks ranks and watches them. ``restart`` is the number of restarts so far, or ``None`` under torchrun."""
 
     def __init__(self, directory: RunDirectory, restart: int | None, ranks: Sequence[int]) -> None:
         self._directory, self._ranks, self._is_elastic = directory, ranks, restart is None
@@ -29,30 +29,30 @@ class Supervisor:
             self._agent = BlockingChannel.connect(directory.agent)
             self._agent.send(m.Supervising(restart, list(ranks)))
             self.restart: int = self._agent.receive(m.Accepted).restart
-        except Closed:  # The round has ended.
+        except Closed:  # The round ended while this supervisor was starting.
             self._exit(is_clean=False)
         descendants.adopt_orphans()
         watched = signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *USER_SIGNALS
         self._signals, self._wakeup = descendants.watch_signals(*watched)
-        #: By process id, the ranks that have not ended.
+        #: Maps the process id of each running rank to its rank.
         self._running: dict[int, int] = {}
         self._has_failed_rank = False
 
     def fork_ranks(self) -> int | None:
-        """Returns a rank's number in each child, and ``None`` in the supervisor."""
+        """Forks the ranks. Returns the rank's number in each child, and ``None`` in the supervisor."""
         for rank in self._ranks:
             if (pid := os.fork()) == 0:
                 self._become_rank()
                 return rank
             self._running[pid] = rank
-            with suppress(OSError):  # The child does this too, since either may come first.
+            with suppress(OSError):  # Parent and child both set the process group, since either may run first.
                 os.setpgid(pid, pid)
         return None
 
     def supervise(self) -> NoReturn:
         try:
             self._watch()
-        except Closed:  # The task process has died, so nothing else will remove its folder.
+        except Closed:  # The task process has died, so nothing else will remove the run directory.
             self._directory.remove()
         finally:
             for pid in self._running:
@@ -62,7 +62,7 @@ class Supervisor:
 
     def _watch(self) -> None:
         self._agent.send(m.Forked({rank: pid for pid, rank in self._running.items()}))
-        # mpirun and torchrun would answer this process's exit by killing the other ranks before they have cleaned up.
+        # Stay alive after a rank fails, or mpirun and torchrun would kill the other ranks before they have cleaned up.
         while self._running or self._has_failed_rank:
             if self._agent.connection in wait([self._agent.connection, self._signals]):
                 self._agent.receive(m.Kill)
@@ -88,12 +88,12 @@ class Supervisor:
         os.close(self._wakeup)
 
     def _exit(self, *, is_clean: bool) -> NoReturn:
-        # A failure makes torchrun look at the membership again. The other launchers must not act on one.
+        # A non-zero exit code makes torchrun start a new rendezvous. Other launchers get 0, so that they do not react.
         os._exit(int(self._is_elastic and not is_clean))
 
 
 def main(folder: str, launcher: str, *numbers: str) -> None:
-    """Returns only in a rank, which then exits as any Python program does."""
+    """Runs the supervisor. It returns only in a forked rank, which then exits as any Python program does."""
     directory, env = RunDirectory(folder), os.environ
     if launcher == "torchrun":
         restart, first, count, world_size = None, int(env["RANK"]), 1, int(env["WORLD_SIZE"])

@@ -1,4 +1,4 @@
-"""An agent's end of its session with the coordinator. It dials host 0, and again whenever the connection breaks."""
+"""The agent's connection to the coordinator on host 0, which it restores whenever it breaks."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ from ..protocol.framing import Channel, Closed, Garbled, encode
 from ..protocol.messages import Attach, Enrol, Welcome
 from ..protocol.session import Session
 
-#: The coordinator usually has the first port, so each further one is first tried this many seconds later.
+#: The delay in seconds before each further port is first tried. The coordinator is usually on the first port.
 _STAGGER = 0.2
 
 _TICK_SECONDS = 0.25
@@ -29,11 +29,11 @@ _REDIAL_SECONDS = 0.1
 async def dial(
     address: str, ports: Sequence[int], key: bytes, attach: Attach | Enrol | None, deadline: float
 ) -> tuple[Channel, Welcome]:
-    """Tries until the coordinator admits this agent. At ``deadline`` it raises ``Closed`` with the last obstacle.
+    """Connects to the coordinator, retrying until it admits this agent. At ``deadline`` it raises ``Closed``.
 
-    Each port is tried by itself, because another program on one of them may accept and then never answer.
+    The ports are tried concurrently, because another program on one of them may accept and then never answer.
     """
-    #: By port, with whether something has answered there, which says more than a port that is closed.
+    #: The last error on each port, and whether something answered there. An answer explains more than a closed port.
     obstacles = {ports[0]: (False, "no answer")}
 
     async def keep_trying(port: int, pause: float) -> tuple[Channel, Welcome]:
@@ -86,7 +86,7 @@ def _describe(error: Exception, port: int, ports: Sequence[int]) -> str:
 
 
 class Uplink:
-    """Lives on a task process's event loop. It gives messages to ``deliver``, and at most one reason to ``on_lost``."""
+    """Keeps an agent connected to the coordinator. Messages go to ``deliver``, and a final loss to ``on_lost``."""
 
     def __init__(
         self,
@@ -106,9 +106,12 @@ class Uplink:
         self._invitation: m.Invitation | None = None
 
     async def connect(self, ports: Sequence[int], deadline: float) -> tuple[m.Invitation, str, str]:
-        """Returns host 0's invitation, its address and this host's. Raises ``Closed`` at the deadline."""
+        """Connects to the coordinator, and returns its invitation, host 0's address and this host's address.
+
+        Raises ``Closed`` at the deadline.
+        """
         channel, welcome = await dial(self._plan.address, ports, self._key, self._request(is_resuming=False), deadline)
-        # Later connections go to the same address, since a pod's name stops resolving while it is being deleted.
+        # Reconnect by IP address, since a pod's name stops resolving while the pod is being deleted.
         self._address, self._port = channel.remote
         self._invitation = welcome.invitation
         self._attach(channel, welcome)
@@ -129,14 +132,14 @@ class Uplink:
             self._channel.close()
 
     async def coordinator_answers(self) -> bool:
-        """Whether the coordinator is still running the job. This works on any event loop, and after :meth:`close`."""
+        """Returns whether the coordinator still runs the job. It works on any event loop, even after :meth:`close`."""
         deadline = time.monotonic() + LIMITS.probe
         try:
             channel, welcome = await dial(self._plan.address, self._plan.ports, self._key, None, deadline)
         except Closed:
             return False
         channel.abort()
-        # A changed invitation means that host 0 was started again, so this is not the coordinator that we joined.
+        # A different invitation means that host 0 was restarted, and runs another coordinator than this host joined.
         return self._invitation in (None, welcome.invitation)
 
     def _request(self, *, is_resuming: bool) -> m.Attach:
@@ -162,14 +165,14 @@ class Uplink:
                 channel = found
 
     async def _reconnect(self, why: str) -> Channel | str:
-        """Returns a new connection, or why there will be none. ``_keep_time`` limits how long this goes on."""
+        """Reconnects to the coordinator. Returns the connection, or why it failed. ``_keep_time`` sets the timeout."""
         limit = self._plan.liveness.reconnect_window / 2
         while True:
             introducing = handshake.introduce(self._address, self._port, self._key, self._request(is_resuming=True))
             try:
                 channel, welcome = await asyncio.wait_for(introducing, limit)
             except (Closed, OSError, asyncio.TimeoutError) as error:
-                # Rank 0's process has died, and the outer launcher is about to kill this one.
+                # A refused connection means that rank 0 has died, and the outer launcher will soon kill this rank.
                 if self._plan.in_place and isinstance(error, ConnectionRefusedError):
                     return why
                 await asyncio.sleep(_REDIAL_SECONDS)

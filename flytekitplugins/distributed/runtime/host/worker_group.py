@@ -1,4 +1,4 @@
-"""One round's processes on one host, as its agent sees them: supervisors and ranks, each on its own connection."""
+"""Manages the agent's connections to the supervisors and ranks that one round has started on its host."""
 
 import asyncio
 import os
@@ -22,7 +22,7 @@ from . import descendants
 
 
 class WorkerGroup:
-    """The agent's connections to one round's processes, in the task process. It relays, and reports dead ranks."""
+    """Relays messages to and from one host's ranks for one round, reports ranks that die, and ends them all."""
 
     def __init__(
         self,
@@ -42,15 +42,15 @@ class WorkerGroup:
         self._supervisors: dict[Channel, asyncio.Event] = {}
         self._supervised: set[int] = set()
         self._ranks: dict[int, Channel] = {}
-        #: By rank, the processes that are running.
+        #: The process id of each running rank.
         self._pids: dict[int, int] = {}
         self._exits = Changes()
         self._without_stack: set[int] = set()
         #: The ranks that have asked for time to exit after a failure.
         self._cleaning_up: set[int] = set()
-        #: The ranks whose connection has closed. One that is still running has replaced its program with ``exec``.
+        #: The ranks whose connection has closed. If such a rank is still running, it has called ``exec``.
         self._detached: set[int] = set()
-        #: The ranks that have begun a background save. If one skips its exit handlers, nothing waits for the upload.
+        #: The ranks that have begun a background save. They must run their exit handlers, which wait for the upload.
         self._background_savers: set[int] = set()
         self._is_ending = False
 
@@ -62,7 +62,7 @@ class WorkerGroup:
         if self._is_ending or greeting.restart not in (None, self.restart):
             return
         if isinstance(greeting, m.Supervising):
-            # A fork server that is replaced may have forked a supervisor in its last moment, and one is enough.
+            # A dying fork server and its replacement may both have forked a supervisor. Only the first is accepted.
             if greeting.restart is None or self._supervised.isdisjoint(greeting.ranks):
                 self._supervised.update(greeting.ranks)
                 await self._serve_supervisor(channel, greeting.ranks)
@@ -107,9 +107,9 @@ class WorkerGroup:
             self._send(m.FromRank(self.restart, rank, m.Printed(lines)))
 
     async def end(self, succeeded: bool, time_to_exit: Callable[[], Awaitable[object]] | None) -> None:
-        """Returns once every process has gone. The ranks may exit by themselves while ``time_to_exit()`` lasts."""
+        """Ends the ranks and supervisors. The ranks may exit by themselves until ``time_to_exit()`` returns."""
         self._is_ending = True
-        if time_to_exit and (succeeded or self._pids):  # A task process that is itself a rank has no id here.
+        if time_to_exit and (succeeded or self._pids):  # A task process that is itself a rank is not in _pids.
             self.pass_on(m.ToRanks(m.Exit() if succeeded else m.Abort()))
             waits = [asyncio.ensure_future(each) for each in (time_to_exit(), self._await_exits(succeeded))]
             try:
@@ -127,13 +127,16 @@ class WorkerGroup:
         for supervisor in self._supervisors:
             supervisor.send(m.Kill())
         await self._await_supervisors(LIMITS.clean_up)
-        for pid in self._pids.values():  # These are the ranks of a supervisor that is frozen.
+        for pid in self._pids.values():  # Ranks that are still running belong to a frozen supervisor.
             descendants.kill_group(pid)
         for channel in self._ranks.values():
             channel.close()
 
     async def _await_exits(self, succeeded: bool) -> None:
-        """After a failure, a rank that is frozen or held in native code cannot ask for time, and soon gets no more."""
+        """Waits for the ranks to exit. After a failure it waits only briefly for ranks that do not ask for time.
+
+        A rank that is frozen or blocked in native code cannot ask.
+        """
         if succeeded:
             await self._exits.until(lambda: not self._pids)
         else:
@@ -177,22 +180,28 @@ class WorkerGroup:
         if self._is_ending:
             return
         if code == -signal.SIGABRT:
-            await asyncio.sleep(LIMITS.console)  # Native code prints why it aborts, and the console has to read that.
+            # Let the console read the reason that native code printed as it aborted.
+            await asyncio.sleep(LIMITS.console)
         await self._send_last_lines()
-        if code == 0 and self._runs_script and rank not in self._background_savers:  # It ended with os._exit() or exec.
+        # A script that exits with code 0 and no report has ended with os._exit() or exec, which counts as success.
+        if code == 0 and self._runs_script and rank not in self._background_savers:
             self._report(rank, m.Done(None))
             return
         self._report(rank, m.Failed(of_exit(code, self._read_trace(rank), self._console.recent(rank))))
 
     async def _send_last_lines(self) -> None:
-        """Called before a fault is sent, so that the verdict has all that the rank printed."""
+        """Sends the ranks' latest output.
+
+        It precedes a fault, so that the error can quote all that the rank printed.
+        """
         await asyncio.wait([asyncio.wrap_future(self._console.caught_up())], timeout=LIMITS.console)
         self.send_lines()
 
     async def _dump_missing_stacks(self) -> None:
-        """A rank that is held in native code cannot answer, so a signal has faulthandler write its stack to a file.
+        """Gets the stacks of the ranks that have not answered, by a signal that makes faulthandler write to a file.
 
-        Ranks that can answer are spared that, because reading a running interpreter's frames can crash it.
+        A rank that is blocked in native code cannot answer. The other ranks get no signal, because reading a running
+        interpreter's frames can crash it.
         """
         await asyncio.sleep(LIMITS.stacks / 2)
         for rank in self._without_stack & self._pids.keys():

@@ -1,1 +1,1 @@
-"""What the processes of a job say to each other, and how it travels."""
+"""The messages that a job's processes exchange, and their transport over sockets."""

@@ -1,4 +1,4 @@
-"""Messages on a socket: a four-byte big-endian length, then JSON that is checked against the type which is expected."""
+"""Sends messages over a socket, each as a four-byte big-endian length and JSON that is validated on receipt."""
 
 import asyncio
 import json
@@ -12,22 +12,22 @@ import msgspec
 from ...errors import DistributedError
 from .messages import Message
 
-#: A task's result travels in one message.
+#: The largest size of a message, in bytes. It is high because a task's result is sent as one message.
 LIMIT = 256 * 2**20
-#: The header that ``multiprocessing.connection`` writes.
+#: The length prefix of a message, in the format that ``multiprocessing.connection`` uses.
 _LENGTH = struct.Struct("!I")
 
 
 class Closed(Exception):
-    """A connection has ended. The text completes "The host was lost: ..."."""
+    """Raised when a connection has ended. Its message completes the sentence "The host was lost: ..."."""
 
 
 class Garbled(Closed):
-    """The other side has broken the protocol, so another connection to it would not help."""
+    """Raised when the other end has violated the protocol, so that reconnecting would not help."""
 
 
 def encode(message: Message) -> bytes:
-    # msgspec's own JSON would lose a metric that is NaN, and refuse a file name that is not UTF-8.
+    # msgspec's JSON encoder would turn a NaN metric into null, and reject a file name that is not UTF-8.
     body = json.dumps(msgspec.to_builtins(message), separators=(",", ":")).encode()
     if len(body) > LIMIT:
         raise DistributedError(
@@ -38,10 +38,10 @@ def encode(message: Message) -> bytes:
 
 
 def decode(body: bytes, expected: Any) -> Any:
-    """``expected`` is a class of message, or a union of them."""
+    """Parses a message of the ``expected`` class or union of classes. Raises ``Garbled`` for anything else."""
     try:
         fields = json.loads(body)
-        if "type" not in fields:  # msgspec demands it only where several classes are possible.
+        if "type" not in fields:  # msgspec requires the "type" field only when it decodes a union.
             raise ValueError("it has no type")
         return msgspec.convert(fields, expected, str_keys=True)
     except (TypeError, ValueError, RecursionError, msgspec.ValidationError) as error:
@@ -49,14 +49,14 @@ def decode(body: bytes, expected: Any) -> Any:
 
 
 class Channel:
-    """A connection on the event loop of a task process."""
+    """An asyncio connection that sends and receives whole messages."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self.writer = writer
-        #: The address and the port of each end, if it is a TCP connection that has lived long enough to tell them.
+        #: The (address, port) of each end. It is empty for a Unix socket, or a TCP connection that closed at once.
         self.local, self.remote = (tuple(writer.get_extra_info(end) or ())[:2] for end in ("sockname", "peername"))
-        #: Seconds since the last byte. The connection's session counts it up.
+        #: The seconds since the last byte was received. ``Session.tick`` increases it.
         self.silence = 0.0
 
     async def receive(self, expected: Any, limit: int = LIMIT) -> Any:
@@ -66,7 +66,7 @@ class Channel:
         return decode(await self._read(length), expected)
 
     async def _read(self, count: int) -> bytes:
-        # In pieces, so that a large message on a slow link is not taken for silence.
+        # Each piece resets the heartbeat timeout, so that a large message on a slow link does not look like silence.
         chunks = []
         while count:
             try:
@@ -91,12 +91,12 @@ class Channel:
         self.writer.close()
 
     def abort(self) -> None:
-        """Closes without waiting for unsent messages, which a lost peer never takes."""
+        """Closes the connection and discards unsent messages, which a lost peer would never read."""
         self.writer.transport.abort()
 
 
 class BlockingChannel:
-    """A connection without an event loop: in a supervisor, in a rank, or at either end of a fork server's socket."""
+    """A blocking connection that sends and receives whole messages, for ranks, supervisors and the fork server."""
 
     def __init__(self, descriptor: int) -> None:
         self.connection: Connection[Any, Any] = Connection(descriptor)
@@ -104,7 +104,7 @@ class BlockingChannel:
     @classmethod
     def connect(cls, path: str) -> "BlockingChannel":
         with socket.socket(socket.AF_UNIX) as connecting:
-            connecting.setblocking(True)  # Whatever default timeout the user's code has set.
+            connecting.setblocking(True)  # The user's code may have set a default socket timeout.
             try:
                 connecting.connect(path)
             except OSError as error:

@@ -1,4 +1,4 @@
-"""How two task processes prove, on a new connection, that both know the job's key. Neither ever sends the key."""
+"""The handshake in which two hosts prove to each other that they know the job's key, without sending the key."""
 
 import asyncio
 import hmac
@@ -15,12 +15,12 @@ T = TypeVar("T")
 
 PROTOCOL = 6
 _HANDSHAKE_BYTES = 4096
-#: The most that Linux takes for TCP_KEEPCNT.
+#: The largest value that Linux accepts for TCP_KEEPCNT.
 _MOST_PROBES = 127
 
 
 async def challenge(channel: Channel, key: bytes) -> Answer:
-    """The coordinator's first step. Raises ``Closed`` for a stranger."""
+    """Challenges a new connection to prove that it knows the key. Returns its answer, or raises ``Closed``."""
     channel.send(Challenge(PROTOCOL, nonce := secrets.token_hex(16)))
     answer = await _receive_soon(channel, Answer)
     _check_proof(answer.proof, key, "member", nonce)
@@ -30,12 +30,15 @@ async def challenge(channel: Channel, key: bytes) -> Answer:
 def welcome(
     answer: Answer, key: bytes, invitation: Invitation, counts: Counts, refusal: str | None, index: int | None = None
 ) -> Welcome:
-    """The coordinator's second step."""
+    """Returns the coordinator's last handshake message, with its own proof that it knows the key."""
     return Welcome(_proof(key, "coordinator", answer.nonce), invitation, counts, refusal, index)
 
 
 async def introduce(address: str, port: int, key: bytes, attach: Attach | Enrol | None) -> tuple[Channel, Welcome]:
-    """The agent's side. Raises ``OSError`` if nothing listens there, and ``Closed`` if it is not this job."""
+    """Connects to the coordinator and performs the agent's side of the handshake.
+
+    Raises ``OSError`` if nothing listens on the port, and ``Closed`` if what listens is not this job's coordinator.
+    """
     channel = Channel(*await asyncio.open_connection(address, port))
     try:
         asked = await _receive_soon(channel, Challenge)
@@ -51,7 +54,7 @@ async def introduce(address: str, port: int, key: bytes, attach: Attach | Enrol 
 
 
 def keep_alive(channel: Channel, liveness: Liveness) -> None:
-    """Has the kernel probe an idle connection, so that a reset or a cut link is noticed even without heartbeats."""
+    """Turns on TCP keepalive, so that a reset or a cut link is noticed even without heartbeats."""
     if channel.writer.is_closing():
         return
     connection = channel.writer.get_extra_info("socket")

@@ -1,8 +1,8 @@
-"""The key by which a job's hosts recognise each other.
+"""Derives the key with which a job's hosts authenticate each other.
 
-It is derived from the job's name and id, which are no secret on a shared cluster. That is enough to keep other jobs
-out. With ``framework="mpi"`` on several hosts, however, whoever has the key can have ssh run a command on them, so
-there it also has a random part that only the job's hosts can read.
+The key comes from the job's name and id. Those are no secret on a shared cluster, but are enough to keep other jobs
+from connecting by mistake. With ``framework="mpi"`` on several hosts, whoever has the key can run commands on the hosts
+over ssh, so the key then also includes a random secret that only the job's hosts can read.
 """
 
 import hashlib
@@ -25,14 +25,14 @@ ADVICE = (
 
 
 def secret_in_home() -> str:
-    """Returns the content of a file that only this user can open. The first host to need it makes it."""
+    """Returns the secret from a private file in the user's home. The first host that needs the file creates it."""
     path = Path(_FILE).expanduser()
     try:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=path.parent) as new, suppress(FileExistsError):
                 print(secrets.token_hex(32), file=new, flush=True)
-                os.link(new.name, path)  # Unlike a rename, this cannot replace the file of a host that was quicker.
+                os.link(new.name, path)  # Unlike a rename, a link cannot replace a file that another host made first.
         status, secret = path.stat(), path.read_text().strip()
     except OSError as error:
         raise ClusterError(f"{path} could not be made or read: {error}. {ADVICE}") from error

@@ -1,7 +1,7 @@
-"""Every message that the processes of a job exchange. docs/architecture.md shows them in order.
+"""Defines every message that the processes of a job exchange. docs/architecture.md shows their order.
 
-A rank never talks to the coordinator directly. Its host's agent wraps what it says in ``FromRank``, and unwraps
-``ToRanks`` for it. A ``restart`` field is the number of restarts so far. It shows which messages are stale.
+A rank never talks to the coordinator directly. Its host's agent wraps the rank's messages in ``FromRank``, and unwraps
+``ToRanks`` for it. A ``restart`` field holds the number of restarts so far, by which stale messages are dropped.
 """
 
 import traceback
@@ -28,15 +28,15 @@ class Message(Struct, tag=True):
     """The base of all messages. On the wire, the field ``type`` holds the name of the class."""
 
 
-# Records inside messages.
+# These records are fields of messages, and are not sent by themselves.
 
 
 class Invitation(Struct, frozen=True):
-    """What host 0's starter tells the other hosts' starters before they join."""
+    """What the other hosts need from host 0 to prepare for torchrun or mpirun. They get it in the handshake."""
 
     #: The port of torchrun's rendezvous, for elastic membership.
     rendezvous_port: Port = 0
-    #: The key with which mpirun logs in to the other hosts.
+    #: The public ssh key with which host 0's mpirun logs in to the other hosts.
     ssh_public_key: str = ""
 
 
@@ -50,31 +50,32 @@ class MpiAccess(Struct, frozen=True):
 
 
 class Peer(Struct, frozen=True, eq=False, kw_only=True):
-    """A member as the coordinator knows it: a host, or a process that an outer launcher has started as a rank.
+    """The coordinator's record of a member: a host, or one rank that an outer launcher has started.
 
     Peers compare by identity, because a pod that replaces a lost one has the same index and the same name.
     """
 
     index: Count
     host: str
-    #: Its host's number, if a launcher gave one. Two of torchrun's agents may share a machine and its name.
+    #: The node rank, if a launcher has assigned one. Two torchrun agents may share a machine, and so a host name.
     node: int | None
     ranks: Count
-    #: The folder that its ranks share.
+    #: The local folder that this host's ranks share.
     folder: str
-    #: The two ends of its control connection. They are known to work, whereas a pod may not resolve its own name.
+    #: This host's address on its connection to host 0. It is known to work, whereas a pod may not resolve its name.
     own_address: str
+    #: The address at which this host has reached host 0.
     dialled_address: str
     mpi: MpiAccess | None = None
-    #: The ids of the GPUs that its ranks see and can use.
+    #: The ids of the GPUs that this host's ranks can use.
     gpus: tuple[str, ...] = ()
 
 
 class Run(Struct, frozen=True):
-    """What all ranks take from host 0. The other hosts may have drawn another id, or another temporary folder."""
+    """The run id and checkpoint settings that all ranks take from host 0, since other hosts may have chosen others."""
 
     id: str = ""
-    #: ``None`` if the job has no place for checkpoints.
+    #: Where checkpoints are saved and loaded, or ``None`` if the job has no checkpoint storage.
     locations: Locations | None = None
     keep: Keep = Keep()
 
@@ -95,31 +96,34 @@ class Counts(Struct, frozen=True):
 
 
 class Attach(Struct, frozen=True, tag=True):
-    """An agent's request to begin its session on a new connection, or to go on with it."""
+    """An agent's request, on a new connection, to begin or resume its session with the coordinator."""
 
     index: Count
-    #: Random, and the same on all of the agent's connections. It tells the agent from a later one with its index.
+    #: A random value that the agent reuses when it reconnects. It distinguishes the agent from a replacement host.
     token: str
     counts: Counts
     is_resuming: bool
 
 
 class Enrol(Struct, frozen=True, tag=True):
-    """The request of a host that has been given no index, for one that is free. It then comes back to attach."""
+    """Asks the coordinator for a free host index. The host then connects again to join with that index."""
 
 
 # The handshake, in which the coordinator and an agent each prove that they know the job's key.
 
 
 class Challenge(Message):
-    """From the coordinator, to whoever has connected."""
+    """Opens the handshake: the coordinator sends a nonce to whoever has connected."""
 
     protocol: int
     nonce: str
 
 
 class Answer(Message):
-    """The agent's proof and its own challenge. Without ``attach`` it only asks whether the job is running."""
+    """The agent's proof that it knows the key, and a nonce for the coordinator to sign.
+
+    Without ``attach``, the agent only wants to know whether the job is still running.
+    """
 
     proof: str
     nonce: str
@@ -127,17 +131,18 @@ class Answer(Message):
 
 
 class Welcome(Message):
-    """The coordinator's proof, and its side of the session or the reason why there is none."""
+    """Ends the handshake with the coordinator's proof that it knows the key, and admits or refuses the agent."""
 
     proof: str
     invitation: Invitation
     counts: Counts
     refusal: str | None
-    #: The answer to ``Enrol``.
+    #: The host index that the coordinator offers in reply to ``Enrol``.
     index: Count | None = None
 
 
-# From a rank to the coordinator. The agent says Printed and Retired for the rank, and Failed or Stack if it cannot.
+# Messages from a rank to the coordinator. The agent sends Printed and Retired on the rank's behalf, and also Failed or
+# Stack if the rank cannot.
 
 
 class Ready(Message):
@@ -160,13 +165,13 @@ class Printed(Message):
 
 
 class Busy(Message):
-    """The rank has begun or ended the saving or loading of a checkpoint, for which the hang clock allows longer."""
+    """The rank has begun or finished saving or loading a checkpoint, during which the hang timeout is longer."""
 
     is_busy: bool
 
 
 class Spent(Message):
-    """Rank 0 has been held up by a checkpoint, that of ``step`` if it has saved or found one."""
+    """How long rank 0 was blocked by saving or loading a checkpoint. ``step`` is the checkpoint's, if there was one."""
 
     activity: Literal["saving", "loading"]
     seconds: float
@@ -174,21 +179,21 @@ class Spent(Message):
 
 
 class Warned(Message):
-    """A warning for host 0's log and the deck."""
+    """A rank's warning, to be shown in host 0's log and in the Flyte deck."""
 
     text: str
 
 
 class DeckTabs(Message):
-    """HTML that the rank has made for the task's report, by title."""
+    """The HTML tabs that the rank has made for the Flyte deck, by title."""
 
     html: dict[str, str]
 
 
 class AtBarrier(Message):
-    """The rank waits for all others. ``root`` gets every rank's value, or in a broadcast all ranks get ``root``'s."""
+    """The rank waits at a barrier. ``root`` gathers every rank's value, or in a broadcast all get ``root``'s value."""
 
-    #: How many barriers the rank has come to, this one included.
+    #: How many barriers the rank has reached, including this one.
     number: Count
     name: BarrierName
     value: Any
@@ -197,7 +202,7 @@ class AtBarrier(Message):
 
 
 class LeftBarrier(Message):
-    """The rank has raised an exception instead of coming to the barrier with this number."""
+    """The rank has raised an exception, and so will never reach the barrier with this number."""
 
     number: Count
     reason: str
@@ -215,13 +220,13 @@ class Signalled(Message):
 
 
 class StopCalls(Message):
-    """The answer to ``Stop``: how often the rank has called ``should_stop()``."""
+    """A rank's answer to ``Stop``: how many times it has called ``should_stop()``."""
 
     count: Count
 
 
 class Stack(Message):
-    """The answer to ``SendStack``."""
+    """A rank's Python stack and recent collectives, in answer to ``SendStack``."""
 
     text: str
     #: The exception whose `except` or `finally` block the rank is in.
@@ -230,28 +235,28 @@ class Stack(Message):
 
 
 class Pulse(Message):
-    """The rank's collectives have moved on since its last ``Pulse`` or ``Standstill``."""
+    """The rank has begun or finished a collective since its last report, so it is not stuck."""
 
-    #: The time of sending, by the clock that stamps the collectives.
+    #: The rank's wall-clock time when it sent this message, from which its host's clock offset is estimated.
     clock: float
 
 
 class Standstill(Message):
-    """The rank has had the same open collectives, or has been at one barrier, for some seconds."""
+    """The rank has had the same unfinished collectives, or has waited at one barrier, for some seconds."""
 
     record: CollectiveRecord
-    #: Whether it is the user's function that waits at the barrier, and not one of its other threads.
+    #: Whether the thread that runs the user's function waits at a barrier. Other threads do not count.
     is_at_barrier: bool
 
 
 class Arrived(Message):
-    """The answer to ``SendArrivals``."""
+    """The times at which the rank entered its recent collectives, in answer to ``SendArrivals``."""
 
     arrivals: Arrivals
 
 
 class Done(Message):
-    """The rank's work has ended well. It waits for ``Exit``."""
+    """The rank has finished its work successfully, and waits for ``Exit``."""
 
     result: Any
 
@@ -260,7 +265,7 @@ class Failed(Message):
     """The rank has raised an exception, or its process has ended."""
 
     fault: Fault
-    #: Only after a collective's error.
+    #: The rank's recent collectives. They are sent only if a collective raised the error.
     record: CollectiveRecord | None = None
 
 
@@ -291,24 +296,24 @@ RankEvent = (
 )
 
 
-# From the coordinator to a rank. Exit, Abort and PassSignal come from the agent.
+# Messages from the coordinator to a rank. Exit, Abort and PassSignal come from the agent instead.
 
 
 class Assignment(Message):
-    """All ranks are ready, and this is where each one runs."""
+    """Tells the ranks, once all of them are ready, each rank's host, port and GPUs."""
 
     run: Run
     #: The name, the address and the shared folder of each host.
     hosts: list[tuple[str, str, str]]
     #: For each rank, its host's position in ``hosts`` and its reserved port.
     ranks: list[tuple[Count, Port]]
-    #: For each rank, a number that it shares with the ranks that see the same GPUs, and how many GPUs those are. It is
-    #: empty if no rank has any.
+    #: For each rank, an id that is equal for ranks that see the same GPUs, and the number of those GPUs. The list is
+    #: empty if no rank has a GPU.
     gpus: list[tuple[Count, Count]] = []
 
 
 class PassedBarrier(Message):
-    """All ranks have come to the barrier, or with ``error`` one of them never will."""
+    """Releases a rank from a barrier: all ranks have reached it or, if ``error`` is set, one of them never will."""
 
     value: Any = None
     error: str | None = None
@@ -332,18 +337,18 @@ class Reply(Message):
             return cls(request_id, error=f"A task process failed to answer a request:\n{traceback.format_exc()}")
 
     def result(self) -> Any:
-        """Returns the value, or raises the error."""
+        """Returns the reply's value, or raises its error as a ``DistributedError``."""
         if self.error is not None:
             raise DistributedError(self.error, retryable=self.retryable)
         return self.value
 
 
 class Stop(Message):
-    """A stop signal has come to some host, and the grace period is running."""
+    """Tells the ranks that a host has received a stop signal, and that the grace period has begun."""
 
 
 class StopAt(Message):
-    """``should_stop()`` turns true at this call, on every rank."""
+    """Tells all ranks from which call on ``should_stop()`` returns true, so that they stop at the same step."""
 
     call: Count
 
@@ -357,11 +362,11 @@ class SendArrivals(Message):
 
 
 class Abort(Message):
-    """The round has failed. The rank exits at once, or says ``CleaningUp``."""
+    """Tells a rank that the job has failed or will restart. The rank exits at once, or answers ``CleaningUp``."""
 
 
 class PassSignal(Message):
-    """The task process has had this signal. If it ``stops`` the job, the rank gets it in place of SIGTERM."""
+    """Forwards a signal from the task process to a rank. If ``stops`` is true, the signal stands in for SIGTERM."""
 
     number: Count
     stops: bool
@@ -374,28 +379,28 @@ class Exit(Message):
 RankOrder = Assignment | PassedBarrier | Reply | Stop | StopAt | SendStack | SendArrivals | Abort | PassSignal | Exit
 
 
-# From an agent to the coordinator.
+# Messages from an agent to the coordinator.
 
 
 class Heartbeat(Message):
-    """Shows that the sender's process is running, and confirms what it has received. Both ends send it."""
+    """Shows that the sender is alive, and acknowledges received messages. Agents and the coordinator both send it."""
 
     received: Count
 
 
 class Join(Message):
-    """The host is ready to start its ranks, or with ``fault`` it cannot."""
+    """The host is ready to start its ranks or, if ``fault`` is set, is unable to."""
 
     peer: Peer
     #: The seconds that are left of this host's ``join_timeout``.
     time_left: float
     fault: Fault | None = None
-    #: For host 0's log and the deck.
+    #: The host's warnings, to be shown in host 0's log and in the Flyte deck.
     warnings: tuple[str, ...] = ()
 
 
 class FromRank(Message):
-    """What one of the host's ranks has said."""
+    """Wraps a rank's message, which the agent relays to the coordinator."""
 
     restart: Count
     rank: Count
@@ -414,17 +419,17 @@ class HostFailed(Message):
 
 
 class LinesSent(Message):
-    """The host's ranks have gone, and their last lines have been sent."""
+    """The host's ranks have exited, and their last lines of output have been sent."""
 
 
 class Goodbye(Message):
-    """The host is leaving for good, so the coordinator need not wait for it to connect again."""
+    """The host is leaving for good, so the coordinator need not wait for it to reconnect."""
 
 
 ToCoordinator = Heartbeat | Join | FromRank | HostSignalled | HostFailed | Reply | LinesSent | Goodbye
 
 
-# From the coordinator to an agent.
+# Messages from the coordinator to an agent.
 
 
 class Waiting(Message):
@@ -434,17 +439,17 @@ class Waiting(Message):
 
 
 class Start(Message):
-    """End the ranks that are running, if any, and start new ones. In an elastic job torchrun numbers them instead."""
+    """Tells an agent to end any running ranks and start new ones. In an elastic job, torchrun assigns the ranks."""
 
     restart: Count
     first_rank: Count = 0
     world_size: Count = 0
-    #: Only host 0 is told these, since telling every host of every other would take quadratic time.
+    #: The hosts for mpirun. Only host 0 gets the list, since sending it to every host would take quadratic time.
     mpi_hosts: tuple[MpiHost, ...] = ()
 
 
 class ToRanks(Message):
-    """An order for all of the host's ranks, for ``only`` one, or for all ``but`` one."""
+    """Wraps a message for all of a host's ranks, for the one rank in ``only``, or for all but the rank in ``but``."""
 
     order: RankOrder
     only: Count | None = None
@@ -459,25 +464,25 @@ class UploaderRequest(Message):
 
 
 class Dismissed(Message):
-    """The host has had a stop signal, and the elastic job goes on without it. It may exit after ``Drained``."""
+    """Removes a host that got a stop signal from an elastic job, which continues. It may exit after ``Drained``."""
 
 
 class Finished(Message):
-    """The job's one verdict, or with none its results by rank."""
+    """Announces the job's end, with the root cause in ``verdict`` after a failure or else the results by rank."""
 
     verdict: Verdict | None
     results: dict[int, Any]
 
 
 class Drained(Message):
-    """Follows ``Dismissed``, or a ``Finished`` with a verdict: the job's service needs nothing more of the host."""
+    """Tells a dismissed host, or the hosts of a failed job, that no checkpoint upload needs them any more."""
 
-    #: Where another attempt would resume.
+    #: A sentence that says from which checkpoint a retry would resume.
     resume_hint: str
 
 
 class Released(Message):
-    """Host 0 has done with the job, so the host may exit."""
+    """Tells a host that host 0 has finished with the job, so that it may exit."""
 
     #: If false, host 0 does not know whether the result was stored, and the host has to look in the store.
     is_result_stored: bool
@@ -486,46 +491,46 @@ class Released(Message):
 ToAgent = Heartbeat | Waiting | Start | ToRanks | UploaderRequest | Dismissed | Finished | Drained | Released
 
 
-# Within a host, over Unix sockets.
+# Messages between the processes of one host, over Unix sockets.
 
 
 class Fork(Message):
-    """From the agent to the fork server: start a supervisor."""
+    """The agent's request that the fork server start a supervisor."""
 
     arguments: list[str]
-    #: Starts the same supervisor in a fresh interpreter, for a server that has found itself unsafe to fork.
+    #: The command that starts the supervisor in a fresh interpreter, in case the fork server is not safe to fork.
     command: list[str]
     env: dict[str, str]
 
 
 class Supervising(Message):
-    """A supervisor's first message to the agent. One that torchrun has started does not know the ``restart``."""
+    """A supervisor's first message to the agent. ``restart`` is ``None`` if torchrun started the supervisor."""
 
     restart: Count | None
     ranks: list[Count]
 
 
 class Accepted(Message):
-    """The agent's answer to ``Supervising``."""
+    """The agent's answer to a new supervisor, with the current number of restarts."""
 
     restart: Count
 
 
 class Forked(Message):
-    """The supervisor has started its ranks. These are their process ids."""
+    """The supervisor has forked its ranks. ``pids`` maps each rank to its process id."""
 
     pids: dict[int, int]
 
 
 class Exited(Message):
-    """One of the supervisor's ranks has ended. A negative code is a signal."""
+    """One of the supervisor's ranks has exited. A negative code means that a signal killed it."""
 
     rank: Count
     code: int
 
 
 class Kill(Message):
-    """From the agent to a supervisor: end the ranks and all that they have started."""
+    """Tells a supervisor to kill its ranks and all their descendants."""
 
 
 class RankConnected(Message):
@@ -536,8 +541,8 @@ class RankConnected(Message):
 
 
 class CleaningUp(Message):
-    """A rank's answer to ``Abort``, for the agent alone: it has handlers to run before it exits."""
+    """A rank's answer to ``Abort``, which asks the agent for time to run exit or signal handlers."""
 
 
-#: A supervisor says Retired for all its ranks at once.
+#: The messages that a supervisor sends to the agent. One ``Retired`` covers all of the supervisor's ranks.
 FromSupervisor = Forked | Exited | Retired

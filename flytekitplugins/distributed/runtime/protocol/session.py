@@ -1,7 +1,7 @@
-"""The stream of messages between an agent and the coordinator, which goes on when its connection is replaced.
+"""A reliable stream of messages between an agent and the coordinator, which survives reconnections.
 
-Each end keeps what it has sent until the other end confirms it. When a connection breaks, the agent makes a new one,
-each end says how many messages it has received, and each sends the rest again. So none is lost or doubled.
+Each end keeps what it has sent until the other end acknowledges it. When a connection breaks, the agent reconnects,
+each end says how many messages it has received, and each resends the rest. So no message is lost or duplicated.
 """
 
 from collections import deque
@@ -15,25 +15,25 @@ from .messages import Counts, Heartbeat, Message
 
 @dataclass(frozen=True)
 class Liveness:
-    """The rules, the same in every task process, by which one end of a session gives up on the other."""
+    """The timeouts after which an agent or the coordinator counts the other end of their session as lost."""
 
     host_timeout: float
-    #: False for processes that are themselves ranks, because a native call can keep them from sending anything.
+    #: Whether silence counts as a lost host. It does not if the task process is a rank, as native code can block it.
     has_heartbeats: bool
 
     @property
     def heartbeat_interval(self) -> float:
-        """An end may learn of a broken connection only when it next writes, so this is well within the window."""
+        """The seconds between heartbeats. A broken connection may show only at a write, so they are frequent."""
         return min(LIMITS.heartbeat, self.host_timeout / 10)
 
     @property
     def reconnect_window(self) -> float:
-        """A killed process looks like a broken connection, so a killed host counts as lost only after this long."""
+        """The seconds that a host has to reconnect. A killed host also counts as lost only after this long."""
         return self.host_timeout / 3
 
 
 class Connection(Protocol):
-    """What a session needs of the connection that carries it."""
+    """The interface that a ``Session`` needs from its underlying connection."""
 
     silence: float
 
@@ -42,17 +42,17 @@ class Connection(Protocol):
 
 
 class Session:
-    """One end of the stream, in a task process. It has no socket or clock of its own."""
+    """One end of the message stream between an agent and the coordinator. The caller supplies sockets and time."""
 
     def __init__(self, liveness: Liveness) -> None:
         self._liveness = liveness
         self.connection: Connection | None = None
         self._unconfirmed: deque[bytes] = deque()
         self._confirmed = self._received = self._acknowledged = 0
-        #: How many messages the other end had sent when the connection was made.
+        #: How many messages the other end had sent when the current connection was made.
         self._backlog_end = 0
         self._since_heartbeat = 0.0
-        #: For how many seconds there has been no connection, and why the last one ended.
+        #: How many seconds the session has been disconnected, and why its last connection ended.
         self._outage, self._why_broken = 0.0, ""
 
     @property
@@ -61,11 +61,11 @@ class Session:
 
     @property
     def is_up_to_date(self) -> bool:
-        """False from the break of a connection until the messages which that has held up have arrived."""
+        """Whether the session is connected, and has received all messages that a broken connection had delayed."""
         return self.connection is not None and self._received >= self._backlog_end
 
     def attach(self, connection: Connection, other_end: Counts) -> None:
-        if self.connection:  # The other end has noticed the break first.
+        if self.connection:  # The other end noticed first that the old connection was broken.
             self.connection.abort()
         self.connection, self._backlog_end, self._outage = connection, other_end.sent, 0
         self._confirm(other_end.received)
@@ -83,7 +83,7 @@ class Session:
             self.connection.send_bytes(body)
 
     def receive(self, message: Message) -> bool:
-        """Takes note of a message from the current connection. Returns whether it is more than a heartbeat."""
+        """Counts a received message. Returns whether the caller has to handle it, which is false for a heartbeat."""
         if isinstance(message, Heartbeat):
             self._confirm(message.received)
             return False
@@ -91,7 +91,7 @@ class Session:
         return True
 
     def tick(self, elapsed: float, *, is_urgent: bool = False) -> str | None:
-        """Sends a heartbeat when one is due. Returns why the other end counts as lost, once it does."""
+        """Advances the timers and sends a heartbeat if one is due. Returns the reason if the other end is lost."""
         liveness = self._liveness
         if self.connection is None:
             self._outage += elapsed

@@ -1,1 +1,1 @@
-"""What runs in a rank's process, around the user's function."""
+"""The code that runs in each rank's process, before, beside and after the user's function."""

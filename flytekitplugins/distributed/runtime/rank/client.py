@@ -37,28 +37,31 @@ class Ended(BaseException):
 
 
 class RankClient:
-    """What a rank's work can ask of the job, in the rank's process. Its thread listens while the user's code runs."""
+    """A rank's client for barriers, progress reports, stop signals and checkpoint requests.
+
+    A listener thread handles the coordinator's messages while the user's code runs.
+    """
 
     def __init__(self, channel: BlockingChannel, recorder: Recorder) -> None:
         self._channel, self._recorder, self._poller = channel, recorder, CollectivePoller(recorder)
         self._sending = threading.RLock()
-        #: The answers for the thread that does the work. ``None`` means that the job has ended.
+        #: The coordinator's answers, for the thread that runs the user's code. ``None`` means that the job has ended.
         self._answers: queue.SimpleQueue[m.Assignment | m.PassedBarrier | m.Exit | None] = queue.SimpleQueue()
-        #: Where the reply to each open request goes. Any thread may make one, also while another is at a barrier.
+        #: A reply queue for each pending checkpoint request. Any thread may ask, even while another is at a barrier.
         self._requests: dict[int, queue.SimpleQueue[m.Reply | None]] = {}
         self._request_ids = itertools.count()
         self._has_ended = False
         self._worker = threading.current_thread()
         self._listener = threading.Thread(target=self._listen, name="distributed-listener", daemon=True)
-        #: For ``signal.set_wakeup_fd``, which shows a SIGTERM whatever handler it has, also during a native call.
+        #: A pipe for ``signal.set_wakeup_fd``. It reveals a SIGTERM under any handler, even during a native call.
         self._signals, self.wakeup_fd = os.pipe()
         os.set_blocking(self._signals, False)
         os.set_blocking(self.wakeup_fd, False)
         self._was_signalled = False
 
-        #: How many barriers this rank has been through. Between two barriers it is the same on all ranks.
+        #: How many barriers this rank has passed. Between two barriers, the count is equal on all ranks.
         self.barriers_passed = 0
-        #: What the thread that does the work has sent, for as long as it waits for the other ranks.
+        #: The message whose answer the user's thread is waiting for, or ``None`` if that thread is not waiting.
         self._waiting_with: m.RankEvent | None = None
         self.stopping = False
         self._asks_to_stop = False
@@ -76,10 +79,10 @@ class RankClient:
         previous = self._reports.last_call
         self._reports.add(step, metrics)
         self.note_metrics(metrics)
-        # A long step may hold the interpreter's lock, and the listener would then send this report a whole step late.
+        # A long step may hold the GIL, and the listener thread would then send this report a whole step late.
         if self._reports.last_call - previous > LIMITS.batch and os.getpid() == self._pid:
             self._send()
-            time.sleep(0.001)  # If this is also the task process, its agent needs the lock to pass the report on.
+            time.sleep(0.001)  # Release the GIL, in case the agent that relays the report is in this process.
 
     def note_metrics(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
@@ -92,8 +95,8 @@ class RankClient:
         self._asks_to_stop = True
         if not sync:
             return self.stopping
-        # The count rises before the flag is read, and the listener sets the flag before it reads the count. So every
-        # call that returned False is in the count, and the agreed call, one past the highest count, is still to come.
+        # This method counts the call before it reads `stopping`, and the listener sets `stopping` before it reads the
+        # count. So every call that returned False is counted, and no rank has passed the call at which all will stop.
         self._stop_calls += 1
         if not self.stopping:
             return False
@@ -112,7 +115,7 @@ class RankClient:
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        """Resets the hang clock, and in the block gives it the longer limit of a checkpoint."""
+        """Resets the hang timer, and applies the longer timeout for checkpoints during the block."""
         self._send(m.Busy(True))
         try:
             yield
@@ -120,7 +123,7 @@ class RankClient:
             self._send(m.Busy(False))
 
     def request(self, request: Request[T]) -> T:
-        """Asks the checkpoint service on host 0, and waits for its answer. No other rank takes part."""
+        """Sends a request to the checkpoint service on host 0, and returns its answer. No other rank takes part."""
         number = next(self._request_ids)
         replies = self._requests[number] = queue.SimpleQueue()
         try:
@@ -133,7 +136,7 @@ class RankClient:
         return request.read_answer(reply.result())
 
     def barrier(self, name: BarrierName) -> None:
-        """Waits for all ranks. The job fails if they come under different names."""
+        """Waits for all ranks. The job fails if the ranks pass different barrier names."""
         self._pass_barrier(name, None, 0, is_broadcast=False)
 
     def gather(self, done: str, value: Any = None, *, root: int = 0) -> list[Any]:
@@ -149,7 +152,7 @@ class RankClient:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If this rank fails in the block, the others get a ``PeerError`` from their next barrier in it."""
+        """Makes an exception in the block raise ``PeerError`` on the other ranks, at their next barrier."""
         try:
             yield
         except PeerError:
@@ -165,7 +168,7 @@ class RankClient:
         return assignment
 
     def finish(self, ending: m.Done | m.Failed, *, leaves_if_stopped: bool = False) -> None:
-        """Returns once the job has succeeded, and raises ``Ended`` if it has failed."""
+        """Sends the rank's result or failure, and waits for the job's end. Raises ``Ended`` if the job has failed."""
         if self.was_signalled and leaves_if_stopped:
             self._send(ending)
             return
@@ -173,11 +176,11 @@ class RankClient:
 
     @property
     def was_signalled(self) -> bool:
-        self._send()  # This notices a signal that has just come.
+        self._send()  # Sending also checks for a SIGTERM that has just arrived.
         return self._was_signalled
 
     def close(self) -> None:
-        # Closing alone would not wake the listener, and a forked child may hold the socket too.
+        # close() alone would not wake the listener thread, and a forked child may hold the socket too.
         with socket.socket(fileno=os.dup(self._channel.connection.fileno())) as connection, suppress(OSError):
             connection.shutdown(socket.SHUT_RDWR)
         self._listener.join()
@@ -194,10 +197,11 @@ class RankClient:
         return passed.value
 
     def _ask(self, event: m.RankEvent) -> m.RankOrder:
-        """The wait has no limit here, because the coordinator ends the job if it must."""
+        """Sends a message and returns the answer. There is no timeout, since the coordinator ends a job that hangs."""
         is_worker = threading.current_thread() is self._worker
         try:
-            with self._sending:  # No Standstill may tell of this barrier before the coordinator has heard of it.
+            # The lock keeps the listener from reporting a wait at this barrier before the arrival itself is sent.
+            with self._sending:
                 self._waiting_with = event if is_worker else self._waiting_with
                 self._send(event)
             answer = self._answers.get()
@@ -209,7 +213,7 @@ class RankClient:
         return answer
 
     def _send(self, event: m.RankEvent | None = None) -> None:
-        """A signal or a report that came before the event is sent first, so that the coordinator has their order."""
+        """Sends any pending SIGTERM notice and progress report, and then ``event``, so that they arrive in order."""
         with self._sending, suppress(Closed):
             if self._has_ended:
                 return
@@ -246,13 +250,14 @@ class RankClient:
             case m.Stop():
                 self.stopping = True
                 self._send(m.StopCalls(self._stop_calls))
-                self._signal_worker()  # The user's own handler runs on every rank, whichever process had the signal.
+                self._signal_worker()  # Run the user's SIGTERM handler on every rank, not only the signalled one.
             case m.PassSignal(stops=True):
-                # Work that asks should_stop() has to live until it has saved, unless it handles this signal itself.
+                # Code that polls should_stop() must survive to save, so it gets SIGTERM unless it handles this signal.
                 survives = self._asks_to_stop and not has_users_handler(order.number)
                 self._signal_worker(signal.SIGTERM if survives else order.number)
             case m.PassSignal():
-                if is_caught(order.number) and self._worker.ident:  # It would end any other rank.
+                # The signal would kill a rank that has no handler for it.
+                if is_caught(order.number) and self._worker.ident:
                     signal.pthread_kill(self._worker.ident, order.number)
             case m.Abort():
                 self._abort()
@@ -265,7 +270,7 @@ class RankClient:
                 if replies := self._requests.get(order.id):
                     replies.put(order)
             case m.PassedBarrier() if isinstance(self._waiting_with, m.Done):
-                pass  # The rank's end has counted as its arrival at the last barrier.
+                pass  # The coordinator counted this rank's Done as its arrival at the final barrier.
             case m.SendStack():
                 frames = traceback.extract_stack(sys._current_frames()[self._worker.ident or 0])
                 stack = format_stack([(frame.filename, frame.lineno or 0, frame.name) for frame in frames])
@@ -279,7 +284,10 @@ class RankClient:
             signal.pthread_kill(self._worker.ident, number)
 
     def _abort(self) -> None:
-        """As under torchrun, a rank that is still in the function is ended at once unless it handles SIGTERM."""
+        """Ends this rank after a failure.
+
+        As under torchrun, running user code dies at once unless it handles SIGTERM.
+        """
         sent = self._waiting_with
         has_left = isinstance(sent, m.Done | m.Failed) or (isinstance(sent, m.AtBarrier) and sent.name == RETURNED)
         if not has_left and (self._was_signalled or not has_users_handler()):
@@ -293,5 +301,6 @@ class RankClient:
 
     def _exception_being_handled(self) -> Fault | None:
         error: Any = sys._current_exceptions().get(self._worker.ident or 0)
-        error = error[1] if isinstance(error, tuple) else error  # Before Python 3.12.
+        # Before Python 3.12, _current_exceptions() returns tuples.
+        error = error[1] if isinstance(error, tuple) else error
         return capture(error) if isinstance(error, Exception) else None

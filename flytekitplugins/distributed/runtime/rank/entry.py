@@ -1,4 +1,4 @@
-"""A rank's life: it gets its assignment, does the work, and reports how that went before any of its sockets close."""
+"""Runs one rank: it gets its assignment, does the work, and reports the outcome before any of its sockets close."""
 
 import atexit
 import ctypes
@@ -31,15 +31,15 @@ from .client import Ended, RankClient
 from .stop_signal import surviving_sigterm
 from .worker import Work, Worker
 
-#: Makes faulthandler write the stacks of a rank whose interpreter is held by native code. SIGUSR1 and SIGUSR2 belong
-#: to users and schedulers.
+#: The signal that makes faulthandler dump the stack of a rank that is blocked in native code. SIGUSR1 and SIGUSR2 are
+#: left to users and schedulers.
 STACK_SIGNAL: int = getattr(signal, "SIGRTMAX", None) or signal.Signals["SIGINFO"]
 
 _ports_used: set[int] = set()
 
 
 def run_forked(directory: RunDirectory, number: int, world_size: int, restart: int) -> None:
-    """Runs in a process that a supervisor has forked. However the job ends, the interpreter then exits as usual."""
+    """Runs a rank in a process that a supervisor has forked. However the job ends, Python then exits as usual."""
     try:
         channel = _connect(directory, number, restart)
         setup, work = pickle.loads(channel.receive_bytes()), channel.receive_bytes()
@@ -49,10 +49,10 @@ def run_forked(directory: RunDirectory, number: int, world_size: int, restart: i
     imitate_task_process(setup)
     trace = os.open(directory.trace(number), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
     faulthandler.enable(trace)
-    faulthandler.register(STACK_SIGNAL, trace, all_threads=False)  # Reading a thread that is running can crash.
+    faulthandler.register(STACK_SIGNAL, trace, all_threads=False)  # Dumping a running thread can crash it.
     rank, pid = ForkedRank(channel, directory, setup, number, world_size, restart), os.getpid()
 
-    # Python runs this after the threads and exit handlers of the user's code, which may still need the process group.
+    # Registered first, so that it runs after the user's threads and exit handlers, which may need the process group.
     @atexit.register
     def leave() -> None:
         if os.getpid() == pid:
@@ -69,7 +69,7 @@ def run_forked(directory: RunDirectory, number: int, world_size: int, restart: i
 def run_in_place(
     directory: RunDirectory, setup: RankSetup, work: Work, number: int, world_size: int, on_return: Callable[[], None]
 ) -> BaseException | None:
-    """Runs in a task process that is itself a rank. Returns what was raised, which is ``Ended`` if a peer failed."""
+    """Runs a rank in the calling process. Returns the exception that it raised, which is ``Ended`` if a peer failed."""
     try:
         rank = InPlaceRank(_connect(directory, number, 0), directory, setup, number, world_size, 0)
     except Closed:  # The job has already failed.
@@ -85,10 +85,10 @@ def run_in_place(
 
 
 def _skip_native_destructors() -> None:
-    """Ends the process as soon as Python has shut down. torch's destructors are slow, and may wait for a lost peer."""
+    """Makes the process exit right after Python's shutdown. torch's destructors are slow, and may wait for a peer."""
     stdio.flush_output()
     libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)  # The handler that is registered last runs first.
+    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)  # The C exit handler registered last runs first.
 
 
 def _connect(directory: RunDirectory, number: int, restart: int) -> BlockingChannel:
@@ -98,7 +98,7 @@ def _connect(directory: RunDirectory, number: int, restart: int) -> BlockingChan
 
 
 class Rank:
-    """One rank's part in one round, in the rank's process. Its three methods are called once each, in order."""
+    """Runs one rank for one round. Call :meth:`work`, :meth:`report` and :meth:`close` once each, in that order."""
 
     def __init__(
         self,
@@ -122,13 +122,17 @@ class Rank:
         self._cleanup.callback(self._client.close)
 
     def work(self, load_work: Callable[[], Work]) -> bool:
-        """Returns whether the work ran to its end. It is loaded late, since that may import the user's module."""
+        """Joins the other ranks and runs the work. Returns whether the work finished without an exception.
+
+        The work is loaded only after joining, since loading it may import the user's module.
+        """
         pid = os.getpid()
         try:
             worker = self._join()
             self._result = load_work()(worker)
         except BaseException as error:
-            if os.getpid() != pid:  # The work has forked, and the child has run out of it.
+            # The user's code has forked, and this is the child, which must not report as the rank.
+            if os.getpid() != pid:
                 os._exit(capture(error).exit_code if getattr(error, "code", 1) else 0)
             self.error = error
         return self.error is None
@@ -155,8 +159,8 @@ class Rank:
         with self._cleanup:
             if self._framework is None:
                 return
-            # After a failure, leaving the group could wait for a peer that has gone. A lone rank has no such peer, and
-            # its process may go on to other tasks.
+            # After a failure, destroying the process group could block on a dead peer. A single rank has no peer, and
+            # its process may run further tasks, so it always cleans up.
             if self._has_succeeded or self._world_size == 1:
                 self._leave_group(self._framework)
             else:
@@ -176,13 +180,13 @@ class Rank:
         return False
 
     def _join(self) -> Worker:
-        """Waits for the other ranks, and connects the framework to them."""
+        """Waits for the other ranks, sets the rank's environment variables, and initialises the framework."""
         setup, client, kind = self._setup, self._client, frameworks.FRAMEWORKS[self._setup.framework]
         self._cleanup.enter_context(surviving_sigterm(client.wakeup_fd))
         for module in setup.preload:
             importlib.import_module(module)
         port = setup.port if self._number == 0 and not frameworks.is_connected() else 0
-        # An earlier task's store keeps its port for as long as anything, such as a model, refers to its group.
+        # An earlier task's store holds its port while anything, such as a model, refers to its process group.
         ports = [port, 0] if port in _ports_used else [port]
         with network.bind(ports, loopback=setup.loopback, purpose="the process group") as reserved:
             _ports_used.add(port)
@@ -193,26 +197,26 @@ class Rank:
             self._framework = kind(place, addresses, gpus)
             self._framework.start(reserved)
             if kind.binds_late() and reserved.fileno() != -1 and sys.platform == "linux":
-                # Linux gives a bound port to nobody who asks for a free one, yet lets a framework listen on it.
+                # Keep the port bound. Linux then gives it to nobody else as a free port, yet the framework can listen.
                 self._cleanup.enter_context(reserved.dup())
-        # A framework may have set a handler of its own, as JAX does.
+        # Set the SIGTERM handler again, since a framework may have replaced it, as JAX does.
         self._cleanup.enter_context(surviving_sigterm(client.wakeup_fd))
         log_dir = log_dir_of(folder, setup.logs)
         return Worker(place, assignment.run, client, folder, log_dir, gpus, setup.is_elastic, self._last_steps)
 
 
 class ForkedRank(Rank):
-    """A rank that a supervisor has forked. Its process ends with the round, and can be started again."""
+    """A rank in a process that a supervisor has forked. A restart replaces the process."""
 
     def close(self) -> None:
         super().close()
         if self.error:
-            # The error's frames keep files open, and Python's exit may drop what those have buffered.
+            # The exception's traceback keeps files open, and Python's exit may lose their buffered data.
             stdio.flush_open_files()
             _skip_native_destructors()
 
     def _send_result(self) -> None:
-        # A script that leaves on a stop signal has to close its sockets, or its peers stay in their collective.
+        # A script that returns after a stop signal must exit at once, or its peers stay blocked in their collective.
         self._client.finish(Done(self._result), leaves_if_stopped=self._setup.work_ends_at_exit)
 
     def _describe(self, error: BaseException) -> Fault:
@@ -221,10 +225,10 @@ class ForkedRank(Rank):
 
 
 class InPlaceRank(Rank):
-    """A task process that is itself a rank. The process belongs to its caller, and goes on after the work."""
+    """A rank that runs in the calling task process, which continues after the work."""
 
     def _leave_group(self, framework: Framework) -> None:
-        if not self._setup.work_ends_at_exit:  # A script's threads and exit handlers are still to come.
+        if not self._setup.work_ends_at_exit:  # A script's threads and exit handlers may still need the group.
             framework.finish()
 
     def _has_terminal(self) -> bool:
@@ -232,25 +236,30 @@ class InPlaceRank(Rank):
 
 
 def imitate_task_process(setup: RankSetup) -> None:
-    """A forked rank has the state of the fork server, which may have been started for an earlier call."""
+    """Gives a forked rank the task process's environment, working directory, ``sys.path`` and ``sys.argv``.
+
+    The rank has inherited the state of the fork server, which may have been started for an earlier call. Its random
+    generators are reseeded too.
+    """
     os.environ.update(setup.env)
     os.chdir(setup.cwd)
     sys.path[:], sys.argv[:] = setup.path, setup.argv
     importlib.invalidate_caches()
-    # Python's own generator reseeds itself after a fork.
+    # Python's `random` reseeds itself after a fork, but NumPy and the frameworks do not.
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     frameworks.reseed()
 
 
 def export(place: RankPlace, setup: RankSetup, address: str, error_file: Path) -> None:
-    """Sets the rank's variables. ``address`` is the one at which its peers reach it."""
+    """Sets the rank's environment variables, such as RANK. ``address`` is where its peers reach this rank."""
     os.environ.update(_launcher_variables(place, setup))
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCHELASTIC_ERROR_FILE": str(error_file)}  # As torchrun.
-    # gloo would take whatever the hostname resolves to, which may be nothing, or loopback on a cluster.
+    # torchrun sets these two variables as well.
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCHELASTIC_ERROR_FILE": str(error_file)}
+    # By default gloo uses the address that the host name resolves to, which on a cluster may be none, or loopback.
     if interface := network.interface_of(address):
         defaults["GLOO_SOCKET_IFNAME"] = interface
-        # On AWS Batch, NCCL would pick the link-local ecs-eth0. Elsewhere this would override a site's nccl.conf.
+        # On AWS Batch, NCCL would pick the link-local ecs-eth0. Elsewhere the variable would override nccl.conf.
         if place.platform == "aws_batch" and not network.is_loopback(address):
             defaults["NCCL_SOCKET_IFNAME"] = interface
     for name, value in {**defaults, **network.defaults(setup.placement, os.environ)}.items():
@@ -261,7 +270,7 @@ def export(place: RankPlace, setup: RankSetup, address: str, error_file: Path) -
 def read_assignment(
     assignment: Assignment, rank: int, restart: int, found: Placement
 ) -> tuple[RankPlace, list[tuple[str, int]], Path]:
-    """Returns the rank's place, every rank's address and port, and the folder that its host's ranks share."""
+    """Returns the rank's place in the job, every rank's address and port, and the folder shared on its host."""
     hosts, ranks = assignment.hosts, assignment.ranks
     node = ranks[rank][0]
     neighbours = [number for number, (host, _) in enumerate(ranks) if host == node]
@@ -285,7 +294,7 @@ def read_assignment(
 
 
 def _launcher_variables(place: RankPlace, setup: RankSetup) -> dict[str, str]:
-    """Everything that torchrun sets, and the three that Lightning, DeepSpeed and Flyte 2 read."""
+    """Returns the variables that torchrun sets, and three more that Lightning, DeepSpeed and Flyte 2 read."""
     values = {
         "RANK": place.rank,
         "WORLD_SIZE": place.world_size,
@@ -301,7 +310,7 @@ def _launcher_variables(place: RankPlace, setup: RankSetup) -> dict[str, str]:
         "TORCHELASTIC_RESTART_COUNT": place.restart_count,
         "TORCHELASTIC_MAX_RESTARTS": setup.max_restarts,
         "TORCHELASTIC_RUN_ID": setup.placement.job_id or "none",
-        # The store is rank 0's, and new after every restart: gloo fails on the keys that an earlier one left.
+        # Rank 0 serves a new store after every restart, because gloo fails on keys that earlier ranks left behind.
         "TORCHELASTIC_USE_AGENT_STORE": False,
         "NODE_RANK": place.node_rank,
         "NNODES": place.nnodes,

@@ -1,4 +1,4 @@
-"""What a rank tells the coordinator while it works: its calls of ``report()``, and whether its collectives move."""
+"""Prepares a rank's progress messages: batches of its ``report()`` calls, and whether its collectives advance."""
 
 import time
 from collections.abc import Mapping
@@ -12,16 +12,16 @@ from ..protocol import messages as m
 
 _MOST_SAMPLES = 32
 _MOST_METRIC_SETS = 64
-#: One more than the deck shows, so that it can say that some were left out.
+#: How many metric names a rank sends: one more than the deck shows, so that the deck can say some were left out.
 _MOST_NAMES = MAX_METRICS + 1
 
-#: The call's number, its step and its metrics.
+#: One call of ``report()``: its sequence number, its step and its metrics.
 _Sample = tuple[int, float, Mapping[str, float]]
 
 
 @dataclass(slots=True)
 class _Thinned:
-    """Every ``stride``-th of a rank's calls with one set of metrics, and the last one."""
+    """A sample of the ``report()`` calls that share their metric names: every ``stride``-th call, and the last one."""
 
     last: _Sample
     kept: list[_Sample] = field(default_factory=list)
@@ -30,18 +30,18 @@ class _Thinned:
 
 
 class Reports:
-    """A rank's batch in the making. ``add`` is on the training loop's path, so it takes no lock and does no I/O.
+    """Collects a rank's ``report()`` calls into batches. ``add`` runs in the training loop, so it never blocks.
 
-    A batch is small whatever is reported, because the messages of a stop or a save travel behind it.
+    A batch stays small however much is reported, because stop and checkpoint messages queue behind it.
     """
 
     def __init__(self) -> None:
         self._calls = self._calls_taken = 0
         self.last_call = self._first_call = 0.0
-        #: The names that are passed on: the first that the rank has reported.
+        #: The metric names that are sent to the coordinator. Names beyond ``_MOST_NAMES`` are dropped.
         self._names: dict[str, None] = {}
         self._last_call_taken: float | None = None
-        # By the metrics' names, so that one reported once an epoch is not crowded out by those of every step.
+        # Samples are kept per set of metric names, so that per-step metrics do not crowd out a per-epoch metric.
         self._samples: dict[tuple[str, ...], _Thinned] = {}
 
     def add(self, step: float | None, metrics: Mapping[str, float]) -> None:
@@ -64,7 +64,7 @@ class Reports:
         thinned.seen += 1
 
     def take(self) -> Progress | None:
-        """The calls since the last batch, or ``None`` if there has been no call."""
+        """Returns a batch of the ``report()`` calls since the last batch, or ``None`` if there were none."""
         calls, last_call = self._calls, self.last_call
         if calls == self._calls_taken:
             return None
@@ -88,18 +88,21 @@ class Reports:
 
 
 class CollectivePoller:
-    """Polled by a rank's listener. It reads the whole record only during a standstill, because that takes a while."""
+    """Polls whether a rank's collectives advance. It reads their full record, which is slow, only when they stall."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._counters: object = None
         self._waiting_with: m.RankEvent | None = None
         self._polled_at = self._read_at = time.monotonic()
-        #: What the coordinator has been told of the present standstill.
+        #: The last ``Standstill`` that was sent for the current stall, so that it is not sent twice.
         self._told: m.Standstill | None = None
 
     def news(self, waiting_with: m.RankEvent | None) -> m.Pulse | m.Standstill | None:
-        """``waiting_with`` is the message to which the user's function awaits the answer, if it does."""
+        """Returns a ``Pulse`` if the collectives have advanced, a ``Standstill`` if they have stalled, or ``None``.
+
+        ``waiting_with`` is the message whose answer the user's function is waiting for, if any.
+        """
         if (now := time.monotonic()) - self._polled_at < LIMITS.batch / 2:
             return None
         self._polled_at, counters = now, self._recorder.counters()
@@ -110,7 +113,7 @@ class CollectivePoller:
         is_at_barrier = isinstance(waiting_with, m.AtBarrier | m.Done)
         if now - self._read_at < LIMITS.standstill or not (is_at_barrier or self._recorder.may_have_open()):
             return None
-        # It is read again and again, since the function may begin to wait for a collective long after its call.
+        # Reread the record during a stall, since the function may begin to wait for an async collective much later.
         self._read_at, record = now, self._recorder.read()
         standstill = m.Standstill(record, is_at_barrier) if record and (is_at_barrier or record.has_open) else None
         if standstill in (None, self._told):

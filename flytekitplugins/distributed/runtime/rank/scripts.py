@@ -35,20 +35,21 @@ from .stdio import flush_open_files
 from .stop_signal import end_on_sigterm
 from .worker import Worker
 
-#: The classes and functions of scripts that have ended, for as long as something else refers to them.
+#: The classes and functions of finished scripts, held weakly so that pickle can still find them in ``__main__``.
 _left_behind: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScriptWork:
-    """The command makes it, and each rank calls it."""
+    """The work that ``flyte-distributed run`` gives each rank: a script, a module or a program to run."""
 
-    #: What to run, and then its arguments.
+    #: The script, module or program, followed by its arguments.
     argv: tuple[str, ...]
     kind: Literal["script", "module", "program"]
-    #: Set after the variables that every rank gets.
+    #: Extra environment variables, which override those that every rank gets.
     variables: Mapping[str, str]
-    #: Whether rank 0 serves torch's store for the program, as torchrun does. Its own would be on every address.
+    #: Whether rank 0 serves torch's TCP store for the program, as torchrun does. A store that the program started
+    #: itself would listen on every address.
     serves_store: bool = False
 
     def __call__(self, worker: Worker) -> None:
@@ -59,7 +60,7 @@ class ScriptWork:
         survive_sigterm, has_asked = end_on_sigterm(), threading.Event()
 
         def when_asked() -> None:
-            # A script that has its context can hear of a stop, and so gets the time to save.
+            # A script that has called get_context() can poll should_stop(), so SIGTERM leaves it time to save.
             if not has_asked.is_set() and threading.current_thread() is threading.main_thread():
                 has_asked.set()
                 survive_sigterm()
@@ -74,7 +75,7 @@ class ScriptWork:
 
 
 def _await_saves(worker: Worker, checkpoints: CheckpointClient) -> None:
-    # After a stop signal a script's peers may be in a collective, and leave it only when this rank has gone.
+    # After a stop signal, skip the barrier: the peers may be blocked in a collective until this rank has exited.
     if not worker.client.was_signalled:
         checkpoints.finish()
     elif worker.place.rank == 0:
@@ -82,10 +83,28 @@ def _await_saves(worker: Worker, checkpoints: CheckpointClient) -> None:
 
 
 def run_script(path: str | os.PathLike[str], /, *argv: object, **hyperparameters: object) -> None:
-    """Run the Python script at ``path`` as ``__main__`` in this process, with ``argv`` and then ``--key value`` pairs.
+    """Runs an existing Python training script as ``__main__`` in this rank's process.
 
-    No shell is involved. Strings arrive as they are, paths and Flyte files as local paths, and any other value as
-    JSON. The script's ``sys.exit(0)`` is a normal return; any other exit fails the rank.
+    Call it in a ``Distributed`` task to run a script that was written for torchrun. No shell is involved. Strings reach
+    the script as they are, paths and Flyte files as local paths, and any other value as JSON, so ``resume=True``
+    becomes ``--resume true``. The call returns when the script ends or calls ``sys.exit(0)``.
+
+    Args:
+        path: The script. A relative path starts at the working directory, not at the task's file.
+        *argv: The script's first arguments. Pass flags that take no value here.
+        **hyperparameters: Further arguments, each passed as ``--key value``, or as ``--key=value`` if the value starts
+            with ``-``.
+
+    Raises:
+        FileNotFoundError: There is no script at ``path``.
+        TypeError: An argument is not a string, a path or JSON data.
+        SystemExit: The script has exited with an error. This fails the rank, as does any exception from the script.
+
+    Example::
+
+        @task(task_config=Distributed(nproc_per_node=2))
+        def train(rate: float) -> None:
+            run_script(Path(__file__).with_name("train.py"), "data.csv", "--amp", rate=rate)
     """
     script = Path(os.fspath(path)).absolute()
     if not script.exists():
@@ -101,12 +120,12 @@ def run_script(path: str | os.PathLike[str], /, *argv: object, **hyperparameters
             run_file(str(script))
     finally:
         sys.argv[:], sys.path[:] = before
-    if os.getpid() != pid:  # A child that the script has forked ends with the script, and has no part in the task.
+    if os.getpid() != pid:  # A child process that the script has forked must exit here, and not continue the task.
         sys.exit()
 
 
 def become_script(argv: Sequence[str], *, is_module: bool) -> None:
-    """Makes the rest of this process's life that of ``python ARGV`` or ``python -m ARGV``."""
+    """Runs a script or module as ``python ARGV`` or ``python -m ARGV`` would, and does not restore ``__main__``."""
     sys.argv[:] = argv
     if not getattr(sys.flags, "safe_path", False):
         sys.path[:1] = [os.getcwd() if is_module else first_on_path(argv[0])]
@@ -149,12 +168,15 @@ def _ending_as_a_program() -> Iterator[None]:
         if exit_.code not in (None, 0):
             flush_open_files()
             raise
-    flush_open_files()  # A script counts on its exit for that, but its task may read the files at once.
+    flush_open_files()  # A script relies on its exit to flush files, but the task may read them before that.
 
 
 @contextmanager
 def _calling_excepthook() -> Iterator[None]:
-    """Error trackers learn of a failure through the hook. Python's own would print what the job's verdict shows."""
+    """Calls ``sys.excepthook`` for an exception in the block, so that error trackers see it.
+
+    The earlier hook is skipped for that exception, since the job's error already shows the traceback.
+    """
     ending: BaseException | None = None
     default: Callable[..., object] = sys.excepthook
     sys.excepthook = lambda kind, error, trace: None if error is ending else default(kind, error, trace)
@@ -188,7 +210,7 @@ def _argument(value: object) -> str:
 
 
 def first_on_path(script: str) -> str:
-    """The entry that Python puts first in ``sys.path`` for a file, a folder or a zip file."""
+    """Returns the entry that Python puts first in ``sys.path`` when it runs this file, folder or zip file."""
     return _absolute(script) if _holds_modules(script) else os.path.dirname(os.path.realpath(script))
 
 
@@ -215,7 +237,7 @@ def run_module(name: str) -> None:
 
 @contextmanager
 def restoring_main() -> Iterator[None]:
-    """After the block the earlier ``__main__`` is back, and pickle still finds the script's classes through it."""
+    """Restores the earlier ``__main__`` after the block, and lets pickle still find the script's classes through it."""
     before = sys.modules["__main__"]
     try:
         yield
@@ -233,7 +255,7 @@ def _find_left_behind(name: str) -> Any:
 
 
 def _absolute(path: str) -> str:
-    """As Python does, this keeps ``..``, whose meaning a symbolic link can change."""
+    """Makes a path absolute. As Python does for a script, it keeps ``..``, whose meaning a symbolic link can change."""
     return os.path.join(os.getcwd(), path)
 
 
@@ -257,5 +279,5 @@ def _run(main: ModuleType, code: CodeType | None) -> None:
 
 
 def _make_main(main: ModuleType) -> None:
-    # A spawned worker runs the script under the second name, and so pickles the script's classes under it.
+    # multiprocessing's spawned workers run the script as __mp_main__, and pickle its classes under that name.
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main

@@ -1,4 +1,4 @@
-"""A rank's standard output and error, which go through pipes to its host's console, and its other open files."""
+"""Redirects a rank's standard output and error to its host's console, and flushes the rank's open files."""
 
 import ctypes
 import gc
@@ -10,7 +10,10 @@ from contextlib import suppress
 
 
 def send_to_console(path: str, rank: int, *, is_buffered: bool) -> None:
-    """Replaces the descriptors themselves, so that the output of native code and of children is labelled too."""
+    """Redirects this rank's standard output and error through pipes to the console that listens at ``path``.
+
+    It replaces the file descriptors, so that the output of native code and of child processes is labelled too.
+    """
     pipes = [os.pipe(), os.pipe()]
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as console:
         console.connect(path)
@@ -21,7 +24,7 @@ def send_to_console(path: str, rank: int, *, is_buffered: bool) -> None:
         os.close(write)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
-    # The old objects may believe that they write to a file in which they can seek.
+    # Make new stream objects, since the old ones may assume that they write to a seekable file.
     for target, name in enumerate(("stdout", "stderr"), start=1):
         binary = open(target, "wb", buffering=-1 if is_buffered else 0, closefd=False)  # noqa: SIM115
         text = io.TextIOWrapper(binary, "utf-8", "backslashreplace", line_buffering=True, write_through=not is_buffered)
@@ -31,7 +34,7 @@ def send_to_console(path: str, rank: int, *, is_buffered: bool) -> None:
 
 
 def flush_output() -> None:
-    """Writes out what Python and the C library have buffered."""
+    """Flushes the standard output and error buffers of Python and of the C library."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__):
         with suppress(Exception):
             stream.flush()  # type: ignore[union-attr]
@@ -43,5 +46,5 @@ def flush_open_files() -> None:
         if issubclass(type(each), io.IOBase):
             with suppress(Exception):
                 each.flush()
-    # As at Python's exit, a collection while the files are alive makes a later one close each wrapper before its file.
+    # Collect while the files are alive, as Python's exit does. A later collection then closes wrappers before files.
     gc.collect()

@@ -1,4 +1,4 @@
-"""The one place that sets a rank's handler for SIGTERM. The signal does not end a rank, which has time to save."""
+"""Sets a rank's SIGTERM handler, so that the signal does not kill the rank and it has time to save a checkpoint."""
 
 import os
 import signal
@@ -14,13 +14,13 @@ _forking = threading.local()
 
 
 def inside_rank() -> bool:
-    """Whether this process is doing a rank's work, or was forked from one that is."""
+    """Returns whether this process is running a rank's work, or was forked from a process that is."""
     return _depth > 0
 
 
 @contextmanager
 def surviving_sigterm(wakeup_fd: int) -> Iterator[None]:
-    """In the block the signal runs the user's handler, if there is one, and writes its number to ``wakeup_fd``."""
+    """Keeps SIGTERM from killing the rank in the block. The signal runs any user handler and wakes ``wakeup_fd``."""
     global _depth
     _depth += 1
     try:
@@ -30,7 +30,7 @@ def surviving_sigterm(wakeup_fd: int) -> Iterator[None]:
         before = signal.signal(signal.SIGTERM, signals.users_handler() or _keep_going)
         earlier_fd = signal.set_wakeup_fd(wakeup_fd, warn_on_full_buffer=False)
         try:
-            if signals.take_pending():  # It came to this process just before it became a rank.
+            if signals.take_pending():  # SIGTERM reached this process just before it became a rank.
                 signal.raise_signal(signal.SIGTERM)
             yield
         finally:
@@ -46,9 +46,9 @@ def has_users_handler(number: int = signal.SIGTERM) -> bool:
 
 
 def end_on_sigterm() -> Callable[[], None]:
-    """For work that may never ask ``should_stop()``, so that there is no save to wait for. Returns the way to undo it.
+    """Lets SIGTERM kill this rank, for scripts that may never call ``should_stop()`` and so would not save.
 
-    A handler that the work has set in the meantime stays.
+    Returns a function that makes the rank survive SIGTERM again, unless the script has since set its own handler.
     """
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     pid = os.getpid()

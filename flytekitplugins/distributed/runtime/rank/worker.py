@@ -1,4 +1,4 @@
-"""What a rank's work is given: its place in the job, and its way to the other ranks."""
+"""Defines ``Worker``, which gives the code in a rank its place in the job and its client for the coordinator."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,22 +16,22 @@ from .client import RankClient
 
 @dataclass(frozen=True)
 class Worker:
-    """What a rank's work is given, in the rank's process: its place in the job and its way to the other ranks."""
+    """The argument of a rank's work: the rank's place in the job, its folders, GPUs and client for the coordinator."""
 
     place: RankPlace
     run: Run
     client: RankClient
-    #: Shared by the ranks of this host. It outlives the job.
+    #: The local folder that the ranks of this host share. It outlives the job.
     folder: Path
     log_dir: Path
     gpus: GpuShare
     #: Whether the world size may change at a restart.
     is_elastic: bool = False
-    #: What the work leaves to be done after its threads and exit handlers, before the rank counts as finished.
+    #: Callbacks that run after the work, and a script's threads and exit handlers, before the rank reports success.
     last_steps: list[Callable[[], object]] = field(default_factory=list)
 
     def context(self, storage: Storage, pretended: Placement | None = None) -> DistributedTrainingContext:
-        """Makes the context that the user's code gets in this rank. Its checkpoints go through ``storage``."""
+        """Returns the context that the user's code gets in this rank. Its checkpoints go through ``storage``."""
         run = self.run
         self.log_dir.mkdir(parents=True, exist_ok=True)
         return context_of(
@@ -44,5 +44,5 @@ class Worker:
         )
 
 
-#: Runs on every rank and returns JSON or None. It is pickled for ranks that we start, and never leaves its host.
+#: The function that every rank runs, which returns JSON data or None. It is pickled, but never leaves its host.
 Work = Callable[[Worker], Any]

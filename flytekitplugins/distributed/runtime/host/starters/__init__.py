@@ -1,4 +1,4 @@
-"""The ways to start a host's ranks. All of this runs in the task process, and launches the other processes."""
+"""The ways to start a host's ranks: from a fork server, in a new interpreter, by mpirun or torchrun, or in place."""
 
 from concurrent.futures import Future
 
@@ -11,7 +11,7 @@ from .starter import HostContext, InPlaceStarter, Starter
 
 
 def make_starter(host: HostContext, own_rank: "Future[HostContext]") -> Starter:
-    """In a task process that is itself a rank, the starter resolves ``own_rank``, and the caller does the work."""
+    """Returns the starter that suits the job. If this process is itself a rank, the starter resolves ``own_rank``."""
     if host.job.plan.in_place:
         return InPlaceStarter(host, own_rank)
     if host.job.plan.membership.is_elastic:

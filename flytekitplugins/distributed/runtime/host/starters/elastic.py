@@ -15,7 +15,7 @@ from .starter import HostContext, Starter
 
 
 class TorchrunStarter(Starter):
-    """Runs one torchrun for all rounds of the job, from the task process."""
+    """Starts the ranks of an elastic job with torchrun. One torchrun per host lasts through all restarts."""
 
     _launcher: GuardedProgram | None = None
 
@@ -25,7 +25,7 @@ class TorchrunStarter(Starter):
             raise missing("torch", "torch")
 
     def invite(self) -> Invitation:
-        # Bound but not listening: torchrun can bind it too, and nothing else is handed this port meanwhile.
+        # Reserve the rendezvous port by binding without listening. torchrun can still bind it, but nobody else gets it.
         self._reserved = bind([0], loopback=self.host.job.plan.loopback, purpose="torchrun")
         return Invitation(rendezvous_port=self._reserved.getsockname()[1])
 
@@ -34,7 +34,7 @@ class TorchrunStarter(Starter):
 
     async def start(self, order: Start) -> None:
         if self._launcher:
-            return  # torchrun saw its workers fail, and is already gathering the hosts again.
+            return  # torchrun has seen its workers fail, and has already begun a new rendezvous.
         job, member = self.host.job, self.host.member
         limit = round(seconds(job.config.join_timeout)) + 1
         settings = f"is_host={int(member.index == 0)},last_call_timeout={LIMITS.last_call}"
@@ -46,7 +46,7 @@ class TorchrunStarter(Starter):
             "rdzv-id": "job",
             "rdzv-conf": f"{settings},join_timeout={limit},read_timeout={limit}",
             "local-addr": self._own,
-            # The coordinator counts the restarts, once for all hosts.
+            # The coordinator enforces max_restarts for the whole job, so torchrun gets no limit of its own.
             "max-restarts": 2**30,
             "log-dir": self.host.directory.path / "torchrun",
         }

@@ -1,4 +1,4 @@
-"""Ranks from a fork server, which the task process keeps for restarts and later calls."""
+"""Starts ranks from a fork server, which is kept for restarts and for later calls of a task."""
 
 import asyncio
 import atexit
@@ -20,29 +20,30 @@ from ...protocol.messages import Fork, Start
 from ..commands import command
 from .starter import HostContext, Starter
 
-#: Variables that the interpreter, flytekit, a framework or the libraries under them read once, as they load.
+#: Prefixes of the environment variables that Python, flytekit, a framework or their libraries read only at import.
 _READ_AT_IMPORT = (
     *("PYTHON", "LD_", "MALLOC_", "LANG", "LC_", "TZ", "TMPDIR", "HOME", "VIRTUAL_ENV"),
     *("FLYTE_", "_F_", "FSSPEC_", "GRPC_"),
     *(prefix for framework in FRAMEWORKS.values() for prefix in framework.read_at_import),
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NUMEXPR_", "NPY_"),
 )
-#: These are set by importing a library in the task process, and say nothing of what the user wants.
+#: Variables whose change needs no new fork server. Libraries set them as they load, and not the user.
 _NOT_READ = ("FLYTE_DISTRIBUTED_", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR")
-#: For the server alone. Otherwise pyarrow starts a thread, and an import that asks torch for a GPU starts CUDA.
+#: Variables for the fork server only, which keep it safe to fork. Without them pyarrow starts a thread, and an import
+#: that asks torch for a GPU initialises CUDA.
 _STAYING_QUIET = {"JE_ARROW_MALLOC_CONF": "background_thread:false", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
 @dataclass(frozen=True)
 class _Server:
-    """The task process's handle on a fork server. ``owner`` tells that process from a fork of it."""
+    """A handle on a fork server. ``owner`` is the pid that started it, so that a forked child does not kill it."""
 
     process: "subprocess.Popen[bytes]"
     requests: BlockingChannel
     owner: int
 
     def close(self) -> None:
-        # Supervisors do not need their server, so this harms no running job.
+        # Supervisors keep running without their fork server, so closing it harms no running job.
         self.requests.close()
         if self.owner == os.getpid():
             self.process.kill()
@@ -51,12 +52,15 @@ class _Server:
 
 _servers: dict[object, _Server] = {}
 _lock = threading.Lock()
-#: Enough for jobs with and without a preloaded framework, and with one OpenMP thread or many.
+#: How many fork servers are kept: enough for jobs with and without a preloaded framework, and one or many threads.
 _MOST_SERVERS = 4
 
 
 def _inherited_state() -> object:
-    """What a new process would inherit from this thread. A server keeps what it was started with."""
+    """Returns the umask, user, CPU affinity, limits, cgroup and niceness that a new process would inherit.
+
+    A fork server keeps the values that it started with, so it can be reused only while they are unchanged.
+    """
     status = Path("/proc/thread-self/status").read_text(errors="replace")
     return (
         *re.findall(r"^(?:Umask|Uid|Gid|Groups|Cpus_allowed|Mems_allowed):.*", status, re.MULTILINE),
@@ -66,14 +70,14 @@ def _inherited_state() -> object:
 
 
 def _server_for(modules: tuple[str, ...], env: Mapping[str, str]) -> _Server:
-    """A server that has imported ``modules`` as a process with ``env`` would. Call it with the lock held."""
+    """Returns a fork server that has imported ``modules`` under ``env``, reusing one if possible. Hold ``_lock``."""
     read = {name: env[name] for name in env if name.startswith(_READ_AT_IMPORT) and not name.startswith(_NOT_READ)}
     settings = (os.getpid(), modules, frozenset(read.items()), _inherited_state())
     server = _servers.pop(settings, None)
     if server is None or server.process.poll() is not None:
         ours, theirs = socket.socketpair()
         with theirs:
-            theirs.setblocking(True)  # Whatever default timeout the user's code has set.
+            theirs.setblocking(True)  # The user's code may have set a default socket timeout.
             process = subprocess.Popen(
                 command("fork_server", theirs.fileno(), *modules),
                 env={**_STAYING_QUIET, **env},
@@ -98,14 +102,14 @@ def _close_servers() -> None:
 
 
 class ForkServerStarter(Starter):
-    """Asks a fork server for one supervisor per round, from the task process."""
+    """Starts a host's ranks by asking a fork server for one supervisor per round."""
 
     _forking: "asyncio.Task[None] | None" = None
 
     def __init__(self, host: HostContext) -> None:
         super().__init__(host)
         with _lock:
-            _server_for(host.job.preload, host.env)  # It imports while the hosts are joining.
+            _server_for(host.job.preload, host.env)  # Start the fork server now, to import while the hosts join.
 
     async def start(self, order: Start) -> None:
         arguments = self.host.supervisor_arguments(order)
@@ -117,9 +121,9 @@ class ForkServerStarter(Starter):
             self._forking.cancel()
 
     async def _fork(self, request: Fork) -> None:
-        # A server that was killed a moment ago still looks alive, so one that ends is replaced once.
+        # A fork server that was killed a moment ago still looks alive, so the request is retried once with a new one.
         for _ in range(2):
-            # A server that is still importing does not read, so sending a large environment may block.
+            # A fork server does not read while it imports, so sending a large environment may block.
             server = await asyncio.to_thread(self._send, request)
             while self.host.is_waiting() and (code := server.process.poll()) is None:
                 await asyncio.sleep(0.1)

@@ -15,7 +15,10 @@ from .starter import HostContext, Starter
 
 
 class GuardedProgram:
-    """Runs under a guard process, so that nothing it starts outlives the task process. Ending by itself is a fault."""
+    """A program that runs under a guard process, so that nothing it starts outlives the task process.
+
+    If the program exits before :meth:`end` is called, that is reported as a fault.
+    """
 
     def __init__(self, host: HostContext, name: str, process: asyncio.subprocess.Process, is_shown: bool) -> None:
         self._host, self._name, self._process, self._is_shown = host, name, process, is_shown
@@ -46,7 +49,7 @@ class GuardedProgram:
         return "\n".join(self._last_lines)
 
     async def end(self, timeout: float | None = 0, *, after: Awaitable[None] | None = None) -> None:
-        """Gives the program until ``after`` and ``timeout`` seconds more to end, and then has the guard kill it."""
+        """Waits for ``after``, then up to ``timeout`` seconds for the program to exit, and then kills it."""
         self._is_ending = True
         if after:
             await after
@@ -61,7 +64,7 @@ class GuardedProgram:
         output = self._process.stdout
         assert output
         while not output.at_eof():
-            with suppress(ValueError):  # The line is too long to hold.
+            with suppress(ValueError):  # readline() raises for a line that is longer than its buffer.
                 if line := (await output.readline()).decode(errors="replace").rstrip():
                     self._last_lines.append(line)
                     if self._is_shown and not self._is_ending:
@@ -73,13 +76,16 @@ class GuardedProgram:
 
 
 class InterpreterStarter(Starter):
-    """Starts a supervisor that has imported nothing, from the task process, so that each rank imports for itself."""
+    """Starts the supervisor in a fresh interpreter instead of a fork server, so that each rank does its own imports."""
 
     _program: GuardedProgram | None = None
 
     @staticmethod
     def is_needed(env: Mapping[str, str]) -> bool:
-        """macOS's system libraries are not safe to fork, and neuron_parallel_compile must start the ranks itself."""
+        """Returns whether the fork server cannot be used.
+
+        macOS's system libraries are not safe to fork, and neuron_parallel_compile must start the ranks itself.
+        """
         return sys.platform != "linux" or bool(wrapper(env))
 
     async def start(self, order: Start) -> None:
@@ -88,5 +94,5 @@ class InterpreterStarter(Starter):
 
     async def end_round(self, succeeded: bool, ranks_gone: Awaitable[None]) -> None:
         if self._program:
-            # neuron_parallel_compile does its real work after the ranks have gone, and that can take hours.
+            # neuron_parallel_compile compiles after the ranks have exited, which can take hours, so it has no timeout.
             await self._program.end(None if succeeded else 0, after=ranks_gone)

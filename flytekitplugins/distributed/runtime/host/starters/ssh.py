@@ -1,4 +1,4 @@
-"""How the task processes let mpirun reach their hosts. Keys are per job, and private ones stay on their host."""
+"""Sets up the ssh logins by which mpirun reaches other hosts. Keys are per job, and private keys are never sent."""
 
 import asyncio
 import os
@@ -24,7 +24,7 @@ _ADVICE = 'framework="mpi" on several hosts needs the openssh-server and openssh
 
 
 def make_key(directory: RunDirectory, name: str) -> str:
-    """Writes a key pair and returns its public half."""
+    """Writes an ssh key pair to the run directory, and returns the public key."""
     path = directory.path / name
     keygen = [find_program("ssh-keygen", _ADVICE), "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", str(path)]
     made = subprocess.run(keygen, capture_output=True, text=True, timeout=LIMITS.program)
@@ -37,14 +37,14 @@ def make_key(directory: RunDirectory, name: str) -> str:
 async def serve(
     host: HostContext, address: str, client_key: str, programs: Path, command: list[str]
 ) -> tuple[GuardedProgram, MpiAccess]:
-    """Start an sshd that admits the holder of ``client_key`` alone. Returns it and how to log in."""
+    """Starts an sshd that admits only the holder of ``client_key``. Returns the sshd and the details for logging in."""
     directory, folder = host.directory, host.directory.path
     host_key = make_key(directory, "host_key")
     directory.write("authorized_keys", f"restrict {client_key}\n")
     if os.geteuid() == 0:
         with suppress(OSError):
-            os.makedirs("/run/sshd", exist_ok=True)  # Its privilege separation needs it, and no init has made it.
-    # A session starts with an empty environment, in which mpirun could not find its daemon.
+            os.makedirs("/run/sshd", exist_ok=True)  # sshd needs this folder, and no init system has made it.
+    # An ssh session starts with an empty environment, in which mpirun could not find its daemon.
     inherited = {"PATH": f"{programs}:{host.env.get('PATH') or os.defpath}"}
     inherited |= {name: host.env[name] for name in ("LD_LIBRARY_PATH", "OPAL_PREFIX", "TMPDIR") if host.env.get(name)}
     with bind([0], loopback=False, purpose="sshd") as reserved:
@@ -54,7 +54,7 @@ async def serve(
             "HostKey": _quoted(folder / "host_key"),
             "AuthorizedKeysFile": _quoted(folder / "authorized_keys"),
             "AuthenticationMethods": "publickey",
-            "StrictModes": "no",  # The folder is private, but lies in one that everyone can write.
+            "StrictModes": "no",  # The run directory is private, but its parent is world-writable.
             "PidFile": "none",
             "LogLevel": "ERROR",
             "SetEnv": " ".join(_quoted(f"{name}={value}") for name, value in inherited.items()),
@@ -67,7 +67,7 @@ async def serve(
 
 
 def reach(directory: RunDirectory, hosts: Sequence[MpiHost]) -> tuple[list[str], str]:
-    """The names under which mpirun reaches ``hosts``, and the ssh command that knows them."""
+    """Writes an ssh config for ``hosts``. Returns their aliases, and the ssh command that uses the config."""
     names = [f"host-{number}" for number in range(1, len(hosts) + 1)]
     folder = directory.path
     directory.write("known_hosts", "".join(f"{n} {h.access.host_key}\n" for n, h in zip(names, hosts, strict=True)))

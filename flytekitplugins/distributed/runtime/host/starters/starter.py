@@ -1,4 +1,4 @@
-"""What every way of starting ranks offers to the agent, and the simplest of them, which starts nothing."""
+"""The interface for starting a host's ranks, and the starter for a process that is itself a rank."""
 
 import pickle
 from abc import ABC, abstractmethod
@@ -16,17 +16,17 @@ from ...spec import JobSpec, RankSetup
 
 @dataclass(frozen=True)
 class HostContext:
-    """The agent's state that its starter needs, in the task process."""
+    """The state and the callbacks that an agent gives to the starter of its ranks."""
 
     job: JobSpec
     member: Member
     directory: RunDirectory
     setup: RankSetup
-    #: Shows a line of a launcher's own output.
+    #: Prints a line of output from a launcher such as mpirun.
     show: Callable[[str], None]
     #: Reports that the ranks cannot be started, or that their launcher has ended.
     fail: Callable[[Fault], None]
-    #: Whether the current round is still without a supervisor.
+    #: Returns whether no supervisor has connected to the agent yet in the current round.
     is_waiting: Callable[[], bool]
     tasks: WatchedTasks
 
@@ -35,27 +35,30 @@ class HostContext:
         return self.setup.env
 
     def supervisor_arguments(self, order: Start) -> list[str]:
-        """The arguments for one supervisor that runs all of this host's ranks."""
+        """Returns the command-line arguments for one supervisor that runs all of this host's ranks."""
         numbers = order.restart, order.first_rank, self.member.ranks, order.world_size
         return [str(self.directory.path), "agent", *map(str, numbers)]
 
 
 class Starter(ABC):
-    """Starts the supervisors of one member, from the task process. The methods are listed in the order of their use."""
+    """Starts the supervisors that fork one host's ranks. The methods are listed in the order of their use."""
 
     def __init__(self, host: HostContext) -> None:
         self.host = host
 
     def briefing(self) -> list[bytes]:
-        """What the agent sends to each rank that connects. It holds the environment, so it never goes to disk."""
+        """Returns the pickled set-up and work for each rank. They hold the environment, so they never go to disk."""
         return [pickle.dumps(self.host.setup), pickle.dumps(self.host.job.work)]
 
     def invite(self) -> Invitation:
-        """Called on host 0 before any host joins. Returns what the other hosts need for :meth:`prepare`."""
+        """Returns what the other hosts need for :meth:`prepare`. It is called on host 0 before any host joins."""
         return Invitation()
 
     async def prepare(self, invitation: Invitation, host_0: str, own: str) -> MpiAccess | None:
-        """Called before this host joins, with host 0's address and its own."""
+        """Prepares this host before it joins, given host 0's address and its own.
+
+        Returns what mpirun needs, if used.
+        """
         return None
 
     @abstractmethod
@@ -63,23 +66,26 @@ class Starter(ABC):
         """Starts one round's supervisors, which then connect to the agent."""
 
     async def end_round(self, succeeded: bool, ranks_gone: Awaitable[None]) -> None:
-        """Called while the agent ends the round's supervisors. ``ranks_gone`` lasts until it has."""
+        """Ends any launcher that was started for the round.
+
+        ``ranks_gone`` completes once the supervisors have exited.
+        """
         return
 
     async def close(self) -> None:
-        """Called when the job is over."""
+        """Releases the starter's processes and sockets when the job is over."""
         return
 
 
 class InPlaceStarter(Starter):
-    """Wakes the thread that started the job, in the task process."""
+    """Starts no process. The task process is itself the rank, so this wakes the calling thread to do the work."""
 
     def __init__(self, host: HostContext, own_rank: "Future[HostContext]") -> None:
         super().__init__(host)
         self._own_rank = own_rank
 
     def briefing(self) -> list[bytes]:
-        """The rank already has its work, which need not be picklable."""
+        """Returns nothing to send, since the rank is this process. Its work therefore need not be picklable."""
         return []
 
     async def start(self, order: Start) -> None:
