@@ -56,6 +56,24 @@ def capture(error: BaseException) -> Fault:
     return as_known(fault, min(known, key=lambda each: each.blame is not Blame.PEER, default=None))
 
 
+def of_exit(code: int, trace: str = "", last_lines: str = "") -> Fault:
+    """Returns the fault for a rank whose process ended without a result. A negative ``code`` is a signal.
+
+    ``trace`` is faulthandler's dump, and ``last_lines`` is the end of the rank's standard error.
+    """
+    if code >= 0:
+        return Fault(kind=Kind.KILLED, summary=left(code), exit_code=code or 1)
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"signal {-code}"
+    if name == "SIGTERM":
+        return of_stop()
+    hint = f" ({_HINTS[name]})" if name in _HINTS else ""
+    fault = Fault(kind=Kind.KILLED, summary=f"was killed by {name}{hint}", detail=trace.strip(), exit_code=128 - code)
+    return _with_reason(fault, last_lines) if name == "SIGABRT" and last_lines else fault
+
+
 def of_breakpoint(fault: Fault) -> Fault:
     """Rewrites the fault of a rank whose debugger quit for lack of a terminal, to say how to debug instead."""
     return replace(
@@ -112,24 +130,6 @@ def _recognise(error: BaseException) -> KnownError | None:
 
 def _is_peer_error(error: BaseException) -> bool:
     return (known := _recognise(error)) is not None and known.blame is Blame.PEER
-
-
-def of_exit(code: int, trace: str = "", last_lines: str = "") -> Fault:
-    """Returns the fault for a rank whose process ended without a result. A negative ``code`` is a signal.
-
-    ``trace`` is faulthandler's dump, and ``last_lines`` is the end of the rank's standard error.
-    """
-    if code >= 0:
-        return Fault(kind=Kind.KILLED, summary=left(code), exit_code=code or 1)
-    try:
-        name = signal.Signals(-code).name
-    except ValueError:
-        name = f"signal {-code}"
-    if name == "SIGTERM":
-        return of_stop()
-    hint = f" ({_HINTS[name]})" if name in _HINTS else ""
-    fault = Fault(kind=Kind.KILLED, summary=f"was killed by {name}{hint}", detail=trace.strip(), exit_code=128 - code)
-    return _with_reason(fault, last_lines) if name == "SIGABRT" and last_lines else fault
 
 
 def _with_reason(abort: Fault, last_lines: str) -> Fault:

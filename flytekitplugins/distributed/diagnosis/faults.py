@@ -8,6 +8,9 @@ from typing import Any, Literal
 
 from ..frameworks.known_errors import Blame, KnownError
 
+#: The most bytes kept of a traceback, and of the ranks' stacks. Flyte cuts the middle out of errors over 100 KiB.
+_MOST_DETAIL = 16_000
+
 
 class Kind(IntEnum):
     """The kinds of fault, in order of blame: among several faults, the one of the lowest kind is the root cause."""
@@ -62,10 +65,6 @@ class Fault:
     @property
     def headline(self) -> str:
         return f"{self.who} {self.summary}".lstrip()
-
-
-#: The most bytes kept of a traceback, and of the ranks' stacks. Flyte cuts the middle out of errors over 100 KiB.
-_MOST_DETAIL = 16_000
 
 
 def as_known(fault: Fault, known: KnownError | None) -> Fault:

@@ -36,6 +36,41 @@ _FORMAT = JsonFormat()
 _FILE = "record.json"
 
 
+class RecordKeeper:
+    """Periodically uploads this process's logs, and on host 0 the attempt's metric curves and timings, until closed."""
+
+    def __init__(self, job: "JobSpec", history: History) -> None:
+        logs, attempts, storage = job.stored_logs, job.attempts, job.storage.with_timeout(LIMITS.record_timeout)
+        #: Set this to true to make :meth:`close` stop waiting for the uploads.
+        self.is_urgent = False
+        history.logs = logs or str(job.folder / "logs")
+        if logs and job.keeps_output and job.plan.leads:
+            logger.info("The ranks' logs are stored in %s", logs)
+        self._timeout = LIMITS.last_logs_after_failure
+        self._attempt = None
+        if attempts and job.plan.leads:
+            record = AttemptRecord(history, storage, attempts[-1], attempts[:-1])
+            self._attempt = RepeatedUpload(record.store, f"The curves and times in {attempts[-1]}")
+        self._logs = [
+            RepeatedUpload(LogFolder(job.log_dir(host), storage, f"{logs}/{host}").store, f"The logs in {logs}/{host}")
+            for host in ([member.host for member in job.plan.members] if logs else ())
+        ]
+
+    def job_ended(self, *, has_failed: bool) -> None:
+        """Begins the last uploads. It waits only for the metric curves, briefly, so that an error is not delayed."""
+        self._timeout = LIMITS.last_logs_after_failure if has_failed else LIMITS.last_logs
+        for each in self._logs:
+            each.end()
+        if self._attempt:
+            self._attempt.wait(LIMITS.last_record)
+
+    def close(self) -> None:
+        """Waits for the last uploads of the logs and the metric curves, up to a timeout."""
+        deadline = time.monotonic() + self._timeout
+        for each in filter(None, [*self._logs, self._attempt]):
+            each.wait(deadline - time.monotonic(), lambda: self.is_urgent)
+
+
 class RepeatedUpload:
     """Repeats an upload at growing intervals. A failing upload logs one warning, and never fails the job."""
 
@@ -170,38 +205,3 @@ class AttemptRecord:
         self._history.go_on_from(
             [each.times for each in found.values()], curves, container.times if container else None
         )
-
-
-class RecordKeeper:
-    """Periodically uploads this process's logs, and on host 0 the attempt's metric curves and timings, until closed."""
-
-    def __init__(self, job: "JobSpec", history: History) -> None:
-        logs, attempts, storage = job.stored_logs, job.attempts, job.storage.with_timeout(LIMITS.record_timeout)
-        #: Set this to true to make :meth:`close` stop waiting for the uploads.
-        self.is_urgent = False
-        history.logs = logs or str(job.folder / "logs")
-        if logs and job.keeps_output and job.plan.leads:
-            logger.info("The ranks' logs are stored in %s", logs)
-        self._timeout = LIMITS.last_logs_after_failure
-        self._attempt = None
-        if attempts and job.plan.leads:
-            record = AttemptRecord(history, storage, attempts[-1], attempts[:-1])
-            self._attempt = RepeatedUpload(record.store, f"The curves and times in {attempts[-1]}")
-        self._logs = [
-            RepeatedUpload(LogFolder(job.log_dir(host), storage, f"{logs}/{host}").store, f"The logs in {logs}/{host}")
-            for host in ([member.host for member in job.plan.members] if logs else ())
-        ]
-
-    def job_ended(self, *, has_failed: bool) -> None:
-        """Begins the last uploads. It waits only for the metric curves, briefly, so that an error is not delayed."""
-        self._timeout = LIMITS.last_logs_after_failure if has_failed else LIMITS.last_logs
-        for each in self._logs:
-            each.end()
-        if self._attempt:
-            self._attempt.wait(LIMITS.last_record)
-
-    def close(self) -> None:
-        """Waits for the last uploads of the logs and the metric curves, up to a timeout."""
-        deadline = time.monotonic() + self._timeout
-        for each in filter(None, [*self._logs, self._attempt]):
-            each.wait(deadline - time.monotonic(), lambda: self.is_urgent)

@@ -76,42 +76,6 @@ class Departing:
 Effect = Send | AskToStart | AskService | HostReplied | Stopping | Restarting | Departing
 
 
-class Admission:
-    """Tracks which members have joined the job, and enforces ``join_timeout`` on the others."""
-
-    def __init__(self, membership: Membership, join_timeout: float) -> None:
-        self._membership, self._join_timeout = membership, join_timeout
-        self.peers: dict[int, Peer] = {}
-        self._give_up_at = join_timeout
-        self._remind_at = 1.0
-
-    def add(self, peer: Peer, waits_until: float) -> None:
-        """Records that a member has joined. The earliest join deadline applies to all, so that all fail alike."""
-        self.peers[peer.index] = peer
-        self._give_up_at = min(self._give_up_at, waits_until)
-
-    @property
-    def has_enough(self) -> bool:
-        return len(self.peers) >= self._membership.fewest and 0 in self.peers
-
-    @property
-    def has_everyone(self) -> bool:
-        return len(self.peers) == len(self._membership.names)
-
-    def timeout(self, now: float) -> Fault | None:
-        return of_join_timeout(f"{self._absent} did not join", self._join_timeout) if now >= self._give_up_at else None
-
-    def reminder(self, now: float) -> str | None:
-        if now < self._remind_at:
-            return None
-        self._remind_at = now + LIMITS.reminder
-        return f"Waiting for {self._absent} to join ({len(self.peers)} of {len(self._membership.names)} are here)."
-
-    @property
-    def _absent(self) -> str:
-        return name_some([name for index, name in enumerate(self._membership.names) if index not in self.peers])
-
-
 class Coordinator:
     """Makes the job's decisions on host 0. Each method takes an event and returns the effects to carry out."""
 
@@ -127,7 +91,7 @@ class Coordinator:
     ) -> None:
         self._config, self._membership, self._history, self._run = config, membership, history, run
         self._asks_to_start, self._shares_results = asks_to_start, shares_results
-        self._admission = Admission(membership, seconds(config.join_timeout))
+        self._admission = _Admission(membership, seconds(config.join_timeout))
         self._peers = self._admission.peers
         self._round: Round | None = None
         self._restarts_spent = 0
@@ -384,3 +348,39 @@ class Coordinator:
 
     def _send(self, to: Iterable[int], message: m.ToAgent) -> None:
         self._effects.append(Send(list(to), message))
+
+
+class _Admission:
+    """Tracks which members have joined the job, and enforces ``join_timeout`` on the others."""
+
+    def __init__(self, membership: Membership, join_timeout: float) -> None:
+        self._membership, self._join_timeout = membership, join_timeout
+        self.peers: dict[int, Peer] = {}
+        self._give_up_at = join_timeout
+        self._remind_at = 1.0
+
+    def add(self, peer: Peer, waits_until: float) -> None:
+        """Records that a member has joined. The earliest join deadline applies to all, so that all fail alike."""
+        self.peers[peer.index] = peer
+        self._give_up_at = min(self._give_up_at, waits_until)
+
+    @property
+    def has_enough(self) -> bool:
+        return len(self.peers) >= self._membership.fewest and 0 in self.peers
+
+    @property
+    def has_everyone(self) -> bool:
+        return len(self.peers) == len(self._membership.names)
+
+    def timeout(self, now: float) -> Fault | None:
+        return of_join_timeout(f"{self._absent} did not join", self._join_timeout) if now >= self._give_up_at else None
+
+    def reminder(self, now: float) -> str | None:
+        if now < self._remind_at:
+            return None
+        self._remind_at = now + LIMITS.reminder
+        return f"Waiting for {self._absent} to join ({len(self.peers)} of {len(self._membership.names)} are here)."
+
+    @property
+    def _absent(self) -> str:
+        return name_some([name for index, name in enumerate(self._membership.names) if index not in self.peers])

@@ -25,79 +25,6 @@ from .watchdog import StackCollection, Standstills, Watchdog
 _DONE = m.AtBarrier(0, RETURNED, None, 0, False)
 
 
-class StopAgreement:
-    """Finds the call of ``should_stop()`` at which all ranks stop together, from each rank's count of calls so far.
-
-    A rank that knows of the stop blocks in its next call until the agreed call is announced. So no rank gets past the
-    highest count, and every rank can still stop at the call after that.
-    """
-
-    def __init__(self, world_size: int) -> None:
-        self._world_size = world_size
-        self.counts: dict[int, int] = {}
-
-    def agreed_call(self, failed_ranks: Set[int]) -> int | None:
-        """Returns the number of the call at which to stop, or ``None`` until every rank has answered or failed."""
-        if len(self.counts) + len(failed_ranks) < self._world_size:
-            return None  # This cheap check saves a large job from computing a set union at every message.
-        if len(self.counts.keys() | failed_ranks) < self._world_size:
-            return None
-        return max(self.counts.values(), default=0) + 1
-
-
-class Barrier:
-    """The coordinator's side of the ranks' barrier. Its methods return the messages that release waiting ranks."""
-
-    def __init__(self, world_size: int) -> None:
-        self._world_size = world_size
-        self.waiting: dict[int, AtBarrier] = {}
-        #: Whether ranks wait at barriers with different names, so that none of them can pass.
-        self.is_mismatched = False
-        #: The name of the last barrier that all ranks have passed.
-        self.passed: BarrierName | None = None
-        #: The barriers that some rank will never reach, by number, each with the reason.
-        self._abandoned: dict[int, str] = {}
-
-    @property
-    def has_all_ranks(self) -> bool:
-        return len(self.waiting) == self._world_size
-
-    def mismatch(self) -> Fault:
-        """Returns the fault for ranks that wait at different barriers. It blames a rank of the smallest group.
-
-        In a tie, a rank that has made an extra call is blamed rather than one that has returned from the function.
-        """
-        parties: defaultdict[BarrierName, list[int]] = defaultdict(list)
-        for rank, arrival in sorted(self.waiting.items()):
-            parties[arrival.name].append(rank)
-        odd, *_, usual = sorted(parties, key=lambda name: (len(parties[name]), name == RETURNED, -parties[name][0]))
-        verb = "has" if len(parties[usual]) == 1 else "have"
-        summary = f"has {odd.text}, but {name_ranks(parties[usual])} {verb} {usual.text}"
-        return Fault(kind=Kind.RAISED, summary=summary, rank=parties[odd][0], advice=SAME_CALLS)
-
-    def arrive(self, rank: int, arrival: AtBarrier) -> list[ToRanks]:
-        if arrival.number in self._abandoned:
-            return [ToRanks(PassedBarrier(error=self._abandoned[arrival.number]), only=rank)]
-        self.is_mismatched |= next(iter(self.waiting.values()), arrival).name != arrival.name
-        self.waiting[rank] = arrival
-        if self.is_mismatched or not self.has_all_ranks:
-            return []
-        values = [self.waiting[each].value for each in range(self._world_size)]
-        self.waiting, self.passed = {}, arrival.name
-        if arrival.is_broadcast:
-            return [ToRanks(PassedBarrier(values[arrival.root]))]
-        return [ToRanks(PassedBarrier(values), only=arrival.root), ToRanks(PassedBarrier(), but=arrival.root)]
-
-    def abandon(self, number: int, reason: str) -> list[ToRanks]:
-        """Fails a barrier with ``reason``, for the ranks that wait at it and for those that reach it later."""
-        self._abandoned[number] = reason
-        turned_away = [rank for rank, arrival in self.waiting.items() if arrival.number == number]
-        for rank in turned_away:
-            del self.waiting[rank]
-        self.is_mismatched = len({arrival.name for arrival in self.waiting.values()}) > 1
-        return [ToRanks(PassedBarrier(error=reason), only=rank) for rank in turned_away]
-
-
 class RoundPhase(Enum):
     """The phases of a round. A fault can end the round in any of them."""
 
@@ -369,3 +296,76 @@ class Round:
         if stack.handling and self._evidence.faults and self._evidence.has_only_peer_errors:
             # This rank's `finally` block has closed its sockets and made its peers fail, so its exception is the cause.
             self.fail(replace(stack.handling, rank=rank, host=peer.host))
+
+
+class Barrier:
+    """The coordinator's side of the ranks' barrier. Its methods return the messages that release waiting ranks."""
+
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self.waiting: dict[int, AtBarrier] = {}
+        #: Whether ranks wait at barriers with different names, so that none of them can pass.
+        self.is_mismatched = False
+        #: The name of the last barrier that all ranks have passed.
+        self.passed: BarrierName | None = None
+        #: The barriers that some rank will never reach, by number, each with the reason.
+        self._abandoned: dict[int, str] = {}
+
+    @property
+    def has_all_ranks(self) -> bool:
+        return len(self.waiting) == self._world_size
+
+    def mismatch(self) -> Fault:
+        """Returns the fault for ranks that wait at different barriers. It blames a rank of the smallest group.
+
+        In a tie, a rank that has made an extra call is blamed rather than one that has returned from the function.
+        """
+        parties: defaultdict[BarrierName, list[int]] = defaultdict(list)
+        for rank, arrival in sorted(self.waiting.items()):
+            parties[arrival.name].append(rank)
+        odd, *_, usual = sorted(parties, key=lambda name: (len(parties[name]), name == RETURNED, -parties[name][0]))
+        verb = "has" if len(parties[usual]) == 1 else "have"
+        summary = f"has {odd.text}, but {name_ranks(parties[usual])} {verb} {usual.text}"
+        return Fault(kind=Kind.RAISED, summary=summary, rank=parties[odd][0], advice=SAME_CALLS)
+
+    def arrive(self, rank: int, arrival: AtBarrier) -> list[ToRanks]:
+        if arrival.number in self._abandoned:
+            return [ToRanks(PassedBarrier(error=self._abandoned[arrival.number]), only=rank)]
+        self.is_mismatched |= next(iter(self.waiting.values()), arrival).name != arrival.name
+        self.waiting[rank] = arrival
+        if self.is_mismatched or not self.has_all_ranks:
+            return []
+        values = [self.waiting[each].value for each in range(self._world_size)]
+        self.waiting, self.passed = {}, arrival.name
+        if arrival.is_broadcast:
+            return [ToRanks(PassedBarrier(values[arrival.root]))]
+        return [ToRanks(PassedBarrier(values), only=arrival.root), ToRanks(PassedBarrier(), but=arrival.root)]
+
+    def abandon(self, number: int, reason: str) -> list[ToRanks]:
+        """Fails a barrier with ``reason``, for the ranks that wait at it and for those that reach it later."""
+        self._abandoned[number] = reason
+        turned_away = [rank for rank, arrival in self.waiting.items() if arrival.number == number]
+        for rank in turned_away:
+            del self.waiting[rank]
+        self.is_mismatched = len({arrival.name for arrival in self.waiting.values()}) > 1
+        return [ToRanks(PassedBarrier(error=reason), only=rank) for rank in turned_away]
+
+
+class StopAgreement:
+    """Finds the call of ``should_stop()`` at which all ranks stop together, from each rank's count of calls so far.
+
+    A rank that knows of the stop blocks in its next call until the agreed call is announced. So no rank gets past the
+    highest count, and every rank can still stop at the call after that.
+    """
+
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self.counts: dict[int, int] = {}
+
+    def agreed_call(self, failed_ranks: Set[int]) -> int | None:
+        """Returns the number of the call at which to stop, or ``None`` until every rank has answered or failed."""
+        if len(self.counts) + len(failed_ranks) < self._world_size:
+            return None  # This cheap check saves a large job from computing a set union at every message.
+        if len(self.counts.keys() | failed_ranks) < self._world_size:
+            return None
+        return max(self.counts.values(), default=0) + 1

@@ -38,99 +38,6 @@ _OTHER_OPEN_FILES = 256
 _TICK_SECONDS = 0.1
 
 
-class Listener:
-    """Accepts connections on the coordinator's port, and passes those that prove the job's key to ``serve``."""
-
-    def __init__(
-        self, plan: Plan, key: bytes, tasks: WatchedTasks, serve: Callable[[Channel, Answer], Awaitable[None]]
-    ) -> None:
-        self._key, self._tasks, self._serve = key, tasks, serve
-        members = len(plan.membership.names)
-        self._most_unproven = members + _MOST_STRANGERS
-        _allow_open_files(members + self._most_unproven + _OTHER_OPEN_FILES)
-        #: The connections that have not finished their handshake, oldest first.
-        self._unproven: dict[Channel, None] = {}
-        self._strangers = 0
-        self._socket = bind(plan.ports, loopback=plan.loopback, purpose="the job's other hosts", listens=True)
-        self._socket.setblocking(False)
-        self.port: int = self._socket.getsockname()[1]
-        self._accepting = tasks.start(self._accept())
-
-    async def close(self) -> None:
-        self._accepting.cancel()
-        await asyncio.wait([self._accepting])
-        self._socket.close()
-
-    async def _accept(self) -> None:
-        while True:
-            try:
-                connection, (address, *_) = await asyncio.get_running_loop().sock_accept(self._socket)
-                channel = Channel(*await asyncio.open_connection(sock=connection))
-            except OSError:  # The client has disconnected, or this process is out of file descriptors for now.
-                await asyncio.sleep(0.05)
-                continue
-            # Drop the oldest unauthenticated connection, so that idle connections cannot lock a member out.
-            if len(self._unproven) >= self._most_unproven:
-                del self._unproven[oldest := next(iter(self._unproven))]
-                oldest.abort()
-            self._unproven[channel] = None
-            self._tasks.start(self._admit(channel, address))
-
-    async def _admit(self, channel: Channel, address: str) -> None:
-        try:
-            answer = await handshake.challenge(channel, self._key)
-            self._unproven.pop(channel, None)
-            await self._serve(channel, answer)
-        except Closed as error:
-            self._strangers += 1
-            if self._strangers <= _MOST_STRANGERS_LOGGED:
-                logger.warning("Dropped a connection from %s: %s.", address.removeprefix("::ffff:"), error)
-        finally:
-            self._unproven.pop(channel, None)
-            channel.close()
-
-
-def _allow_open_files(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
-
-
-class HostRequests:
-    """Sends the checkpoint service's requests to the hosts, and matches their replies. A lost host gives an error."""
-
-    def __init__(self, send: Callable[[Send], None], can_be_asked: Callable[[Peer], bool]) -> None:
-        self._send, self._can_be_asked = send, can_be_asked
-        self._ids = itertools.count()
-        self._open: dict[int, tuple[Peer, asyncio.Future[Reply | None]]] = {}
-
-    def hosts(self, peers: Iterable[Peer]) -> list[Host]:
-        return [Host(peer.host, partial(self._ask, peer)) for peer in first_member_of_each_host(peers)]
-
-    def hear(self, reply: Reply) -> None:
-        if (found := self._open.get(reply.id)) and not found[1].done():
-            found[1].set_result(reply)
-
-    def give_up_on_the_lost(self) -> None:
-        for peer, reply in self._open.values():
-            if not (reply.done() or self._can_be_asked(peer)):
-                reply.set_result(None)
-
-    async def _ask(self, peer: Peer, body: ToUploader) -> Any:
-        number, reply = next(self._ids), None
-        if self._can_be_asked(peer):
-            self._open[number] = peer, asyncio.Future()
-            try:
-                self._send(Send([peer.index], UploaderRequest(number, body)))
-                reply = await self._open[number][1]
-            finally:
-                del self._open[number]
-        if reply is None:
-            raise ClusterError(f"{peer.host} has left the job.", retryable=True)
-        return reply.result()
-
-
 class CoordinatorServer:
     """Passes the hosts' messages and the time to the coordinator, and carries out the effects that it returns."""
 
@@ -149,10 +56,10 @@ class CoordinatorServer:
         self._tasks, self._changes = WatchedTasks(self._crash), Changes()
         #: The asyncio tasks that answer the ranks' checkpoint requests. A restart cancels them.
         self._answering = WatchedTasks(self._crash)
-        self._host_requests = HostRequests(self._send, self._coordinator.can_be_asked)
+        self._host_requests = _HostRequests(self._send, self._coordinator.can_be_asked)
         self._grace, self._drain_ends = grace_seconds(job.config), float("inf")
         self._members = Members(self._coordinator, job.plan.membership, job.plan.liveness)
-        self._listener = Listener(job.plan, key, self._tasks, self._serve)
+        self._listener = _Listener(job.plan, key, self._tasks, self._serve)
         self.port = self._listener.port
         self._tasks.start(self._keep_time())
 
@@ -282,3 +189,96 @@ class CoordinatorServer:
         assert self._service
         answer = self._service.answer(asked.request.body, lambda: self._host_requests.hosts(asked.peers.values()))
         self._apply(self._coordinator.reply(asked, await m.Reply.of(asked.request.id, answer)))
+
+
+class _Listener:
+    """Accepts connections on the coordinator's port, and passes those that prove the job's key to ``serve``."""
+
+    def __init__(
+        self, plan: Plan, key: bytes, tasks: WatchedTasks, serve: Callable[[Channel, Answer], Awaitable[None]]
+    ) -> None:
+        self._key, self._tasks, self._serve = key, tasks, serve
+        members = len(plan.membership.names)
+        self._most_unproven = members + _MOST_STRANGERS
+        _allow_open_files(members + self._most_unproven + _OTHER_OPEN_FILES)
+        #: The connections that have not finished their handshake, oldest first.
+        self._unproven: dict[Channel, None] = {}
+        self._strangers = 0
+        self._socket = bind(plan.ports, loopback=plan.loopback, purpose="the job's other hosts", listens=True)
+        self._socket.setblocking(False)
+        self.port: int = self._socket.getsockname()[1]
+        self._accepting = tasks.start(self._accept())
+
+    async def close(self) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._socket.close()
+
+    async def _accept(self) -> None:
+        while True:
+            try:
+                connection, (address, *_) = await asyncio.get_running_loop().sock_accept(self._socket)
+                channel = Channel(*await asyncio.open_connection(sock=connection))
+            except OSError:  # The client has disconnected, or this process is out of file descriptors for now.
+                await asyncio.sleep(0.05)
+                continue
+            # Drop the oldest unauthenticated connection, so that idle connections cannot lock a member out.
+            if len(self._unproven) >= self._most_unproven:
+                del self._unproven[oldest := next(iter(self._unproven))]
+                oldest.abort()
+            self._unproven[channel] = None
+            self._tasks.start(self._admit(channel, address))
+
+    async def _admit(self, channel: Channel, address: str) -> None:
+        try:
+            answer = await handshake.challenge(channel, self._key)
+            self._unproven.pop(channel, None)
+            await self._serve(channel, answer)
+        except Closed as error:
+            self._strangers += 1
+            if self._strangers <= _MOST_STRANGERS_LOGGED:
+                logger.warning("Dropped a connection from %s: %s.", address.removeprefix("::ffff:"), error)
+        finally:
+            self._unproven.pop(channel, None)
+            channel.close()
+
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+
+
+class _HostRequests:
+    """Sends the checkpoint service's requests to the hosts, and matches their replies. A lost host gives an error."""
+
+    def __init__(self, send: Callable[[Send], None], can_be_asked: Callable[[Peer], bool]) -> None:
+        self._send, self._can_be_asked = send, can_be_asked
+        self._ids = itertools.count()
+        self._open: dict[int, tuple[Peer, asyncio.Future[Reply | None]]] = {}
+
+    def hosts(self, peers: Iterable[Peer]) -> list[Host]:
+        return [Host(peer.host, partial(self._ask, peer)) for peer in first_member_of_each_host(peers)]
+
+    def hear(self, reply: Reply) -> None:
+        if (found := self._open.get(reply.id)) and not found[1].done():
+            found[1].set_result(reply)
+
+    def give_up_on_the_lost(self) -> None:
+        for peer, reply in self._open.values():
+            if not (reply.done() or self._can_be_asked(peer)):
+                reply.set_result(None)
+
+    async def _ask(self, peer: Peer, body: ToUploader) -> Any:
+        number, reply = next(self._ids), None
+        if self._can_be_asked(peer):
+            self._open[number] = peer, asyncio.Future()
+            try:
+                self._send(Send([peer.index], UploaderRequest(number, body)))
+                reply = await self._open[number][1]
+            finally:
+                del self._open[number]
+        if reply is None:
+            raise ClusterError(f"{peer.host} has left the job.", retryable=True)
+        return reply.result()

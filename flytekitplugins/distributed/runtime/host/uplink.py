@@ -26,65 +26,6 @@ _TICK_SECONDS = 0.25
 _REDIAL_SECONDS = 0.1
 
 
-async def dial(
-    address: str, ports: Sequence[int], key: bytes, attach: Attach | Enrol | None, deadline: float
-) -> tuple[Channel, Welcome]:
-    """Connects to the coordinator, retrying until it admits this agent. At ``deadline`` it raises ``Closed``.
-
-    The ports are tried concurrently, because another program on one of them may accept and then never answer.
-    """
-    #: The last error on each port, and whether something answered there. An answer explains more than a closed port.
-    obstacles = {ports[0]: (False, "no answer")}
-
-    async def keep_trying(port: int, pause: float) -> tuple[Channel, Welcome]:
-        while True:
-            await asyncio.sleep(pause)
-            pause = min(2 * pause + 0.05, 0.5)
-            try:
-                channel, welcome = await asyncio.wait_for(
-                    handshake.introduce(address, port, key, attach), LIMITS.handshake
-                )
-            except UnicodeError:
-                raise ClusterError(
-                    f"Host 0's address, {address!r}, is neither a host name nor an IP address. Correct MASTER_ADDR or "
-                    "--master-addr."
-                ) from None
-            except (Closed, OSError, asyncio.TimeoutError) as error:
-                obstacles[port] = isinstance(error, Closed), _describe(error, port, ports)
-                continue
-            if welcome.refusal is None:
-                return channel, welcome
-            channel.abort()
-            obstacles[port] = True, welcome.refusal
-
-    def obstacle() -> str:
-        return max(obstacles.values(), key=lambda each: each[0])[1]
-
-    tries = [asyncio.create_task(keep_trying(port, _STAGGER * turn)) for turn, port in enumerate(ports)]
-    try:
-        pause = 1.0
-        while (left := deadline - time.monotonic()) > 0:
-            done, _ = await asyncio.wait(tries, timeout=min(left, pause), return_when=asyncio.FIRST_COMPLETED)
-            if done:
-                return done.pop().result()
-            if left > pause and attach:
-                logger.info("Waiting for %s (%s).", address, obstacle())
-            pause = LIMITS.reminder
-        raise Closed(obstacle())
-    finally:
-        for task in tries:
-            task.cancel()
-
-
-def _describe(error: Exception, port: int, ports: Sequence[int]) -> str:
-    if isinstance(error, socket.gaierror):
-        return "its name does not resolve"
-    if isinstance(error, Closed):
-        return f"what listens on port {port} does not belong to this job"
-    number = getattr(error, "errno", None)
-    return f"{name_ports(ports)}: {os.strerror(number) if number else 'no answer'}"
-
-
 class Uplink:
     """Keeps an agent connected to the coordinator. Messages go to ``deliver``, and a final loss to ``on_lost``."""
 
@@ -192,3 +133,62 @@ class Uplink:
     def _lose(self, why: str) -> None:
         self.close()
         self._on_lost(why)
+
+
+async def dial(
+    address: str, ports: Sequence[int], key: bytes, attach: Attach | Enrol | None, deadline: float
+) -> tuple[Channel, Welcome]:
+    """Connects to the coordinator, retrying until it admits this agent. At ``deadline`` it raises ``Closed``.
+
+    The ports are tried concurrently, because another program on one of them may accept and then never answer.
+    """
+    #: The last error on each port, and whether something answered there. An answer explains more than a closed port.
+    obstacles = {ports[0]: (False, "no answer")}
+
+    async def keep_trying(port: int, pause: float) -> tuple[Channel, Welcome]:
+        while True:
+            await asyncio.sleep(pause)
+            pause = min(2 * pause + 0.05, 0.5)
+            try:
+                channel, welcome = await asyncio.wait_for(
+                    handshake.introduce(address, port, key, attach), LIMITS.handshake
+                )
+            except UnicodeError:
+                raise ClusterError(
+                    f"Host 0's address, {address!r}, is neither a host name nor an IP address. Correct MASTER_ADDR or "
+                    "--master-addr."
+                ) from None
+            except (Closed, OSError, asyncio.TimeoutError) as error:
+                obstacles[port] = isinstance(error, Closed), _describe(error, port, ports)
+                continue
+            if welcome.refusal is None:
+                return channel, welcome
+            channel.abort()
+            obstacles[port] = True, welcome.refusal
+
+    def obstacle() -> str:
+        return max(obstacles.values(), key=lambda each: each[0])[1]
+
+    tries = [asyncio.create_task(keep_trying(port, _STAGGER * turn)) for turn, port in enumerate(ports)]
+    try:
+        pause = 1.0
+        while (left := deadline - time.monotonic()) > 0:
+            done, _ = await asyncio.wait(tries, timeout=min(left, pause), return_when=asyncio.FIRST_COMPLETED)
+            if done:
+                return done.pop().result()
+            if left > pause and attach:
+                logger.info("Waiting for %s (%s).", address, obstacle())
+            pause = LIMITS.reminder
+        raise Closed(obstacle())
+    finally:
+        for task in tries:
+            task.cancel()
+
+
+def _describe(error: Exception, port: int, ports: Sequence[int]) -> str:
+    if isinstance(error, socket.gaierror):
+        return "its name does not resolve"
+    if isinstance(error, Closed):
+        return f"what listens on port {port} does not belong to this job"
+    number = getattr(error, "errno", None)
+    return f"{name_ports(ports)}: {os.strerror(number) if number else 'no answer'}"

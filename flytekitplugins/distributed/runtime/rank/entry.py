@@ -46,11 +46,11 @@ def run_forked(directory: RunDirectory, number: int, world_size: int, restart: i
         stdio.send_to_console(directory.console, number, is_buffered=not setup.work_ends_at_exit)
     except (Closed, ConnectionError, FileNotFoundError):
         os._exit(1)  # The round ended while this rank was starting.
-    imitate_task_process(setup)
+    _imitate_task_process(setup)
     trace = os.open(directory.trace(number), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
     faulthandler.enable(trace)
     faulthandler.register(STACK_SIGNAL, trace, all_threads=False)  # Dumping a running thread can crash it.
-    rank, pid = ForkedRank(channel, directory, setup, number, world_size, restart), os.getpid()
+    rank, pid = _ForkedRank(channel, directory, setup, number, world_size, restart), os.getpid()
 
     # Registered first, so that it runs after the user's threads and exit handlers, which may need the process group.
     @atexit.register
@@ -71,7 +71,7 @@ def run_in_place(
 ) -> BaseException | None:
     """Runs a rank in the calling process. Returns the exception that it raised, which is ``Ended`` if a peer failed."""
     try:
-        rank = InPlaceRank(_connect(directory, number, 0), directory, setup, number, world_size, 0)
+        rank = _InPlaceRank(_connect(directory, number, 0), directory, setup, number, world_size, 0)
     except Closed:  # The job has already failed.
         return None
     try:
@@ -82,19 +82,6 @@ def run_in_place(
         return rank.report()
     finally:
         rank.close()
-
-
-def _skip_native_destructors() -> None:
-    """Makes the process exit right after Python's shutdown. torch's destructors are slow, and may wait for a peer."""
-    stdio.flush_output()
-    libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)  # The C exit handler registered last runs first.
-
-
-def _connect(directory: RunDirectory, number: int, restart: int) -> BlockingChannel:
-    channel = BlockingChannel.connect(directory.agent)
-    channel.send(RankConnected(restart, number))
-    return channel
 
 
 class Rank:
@@ -191,7 +178,7 @@ class Rank:
         with network.bind(ports, loopback=setup.loopback, purpose="the process group") as reserved:
             _ports_used.add(port)
             assignment = client.await_assignment(reserved.getsockname()[1], self._world_size)
-            place, addresses, folder = read_assignment(assignment, self._number, self._restart, setup.placement)
+            place, addresses, folder = _read_assignment(assignment, self._number, self._restart, setup.placement)
             export(place, setup, addresses[self._number][0], self._error_file)
             gpus = share_of(self._number, assignment.gpus) if assignment.gpus else GpuShare()
             self._framework = kind(place, addresses, gpus)
@@ -205,7 +192,7 @@ class Rank:
         return Worker(place, assignment.run, client, folder, log_dir, gpus, setup.is_elastic, self._last_steps)
 
 
-class ForkedRank(Rank):
+class _ForkedRank(Rank):
     """A rank in a process that a supervisor has forked. A restart replaces the process."""
 
     def close(self) -> None:
@@ -224,7 +211,7 @@ class ForkedRank(Rank):
         return replace(super()._describe(error), needs_restart=needs_restart)
 
 
-class InPlaceRank(Rank):
+class _InPlaceRank(Rank):
     """A rank that runs in the calling task process, which continues after the work."""
 
     def _leave_group(self, framework: Framework) -> None:
@@ -235,7 +222,13 @@ class InPlaceRank(Rank):
         return self._world_size == 1
 
 
-def imitate_task_process(setup: RankSetup) -> None:
+def _connect(directory: RunDirectory, number: int, restart: int) -> BlockingChannel:
+    channel = BlockingChannel.connect(directory.agent)
+    channel.send(RankConnected(restart, number))
+    return channel
+
+
+def _imitate_task_process(setup: RankSetup) -> None:
     """Gives a forked rank the task process's environment, working directory, ``sys.path`` and ``sys.argv``.
 
     The rank has inherited the state of the fork server, which may have been started for an earlier call. Its random
@@ -251,23 +244,7 @@ def imitate_task_process(setup: RankSetup) -> None:
     frameworks.reseed()
 
 
-def export(place: RankPlace, setup: RankSetup, address: str, error_file: Path) -> None:
-    """Sets the rank's environment variables, such as RANK. ``address`` is where its peers reach this rank."""
-    os.environ.update(_launcher_variables(place, setup))
-    # torchrun sets these two variables as well.
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCHELASTIC_ERROR_FILE": str(error_file)}
-    # By default gloo uses the address that the host name resolves to, which on a cluster may be none, or loopback.
-    if interface := network.interface_of(address):
-        defaults["GLOO_SOCKET_IFNAME"] = interface
-        # On AWS Batch, NCCL would pick the link-local ecs-eth0. Elsewhere the variable would override nccl.conf.
-        if place.platform == "aws_batch" and not network.is_loopback(address):
-            defaults["NCCL_SOCKET_IFNAME"] = interface
-    for name, value in {**defaults, **network.defaults(setup.placement, os.environ)}.items():
-        if not network.is_set(os.environ, name):
-            os.environ[name] = value
-
-
-def read_assignment(
+def _read_assignment(
     assignment: Assignment, rank: int, restart: int, found: Placement
 ) -> tuple[RankPlace, list[tuple[str, int]], Path]:
     """Returns the rank's place in the job, every rank's address and port, and the folder shared on its host."""
@@ -291,6 +268,22 @@ def read_assignment(
         restart_count=found.restart_count + restart,
     )
     return place, addresses, Path(hosts[node][2])
+
+
+def export(place: RankPlace, setup: RankSetup, address: str, error_file: Path) -> None:
+    """Sets the rank's environment variables, such as RANK. ``address`` is where its peers reach this rank."""
+    os.environ.update(_launcher_variables(place, setup))
+    # torchrun sets these two variables as well.
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCHELASTIC_ERROR_FILE": str(error_file)}
+    # By default gloo uses the address that the host name resolves to, which on a cluster may be none, or loopback.
+    if interface := network.interface_of(address):
+        defaults["GLOO_SOCKET_IFNAME"] = interface
+        # On AWS Batch, NCCL would pick the link-local ecs-eth0. Elsewhere the variable would override nccl.conf.
+        if place.platform == "aws_batch" and not network.is_loopback(address):
+            defaults["NCCL_SOCKET_IFNAME"] = interface
+    for name, value in {**defaults, **network.defaults(setup.placement, os.environ)}.items():
+        if not network.is_set(os.environ, name):
+            os.environ[name] = value
 
 
 def _launcher_variables(place: RankPlace, setup: RankSetup) -> dict[str, str]:
@@ -317,3 +310,10 @@ def _launcher_variables(place: RankPlace, setup: RankSetup) -> dict[str, str]:
         "LOCAL_SIZE": place.local_world_size,
     }
     return {name: str(value) for name, value in values.items()}
+
+
+def _skip_native_destructors() -> None:
+    """Makes the process exit right after Python's shutdown. torch's destructors are slow, and may wait for a peer."""
+    stdio.flush_output()
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)  # The C exit handler registered last runs first.

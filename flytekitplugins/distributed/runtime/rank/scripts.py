@@ -39,49 +39,6 @@ from .worker import Worker
 _left_behind: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
 
-@dataclass(frozen=True, kw_only=True)
-class ScriptWork:
-    """The work that ``flyte-distributed run`` gives each rank: a script, a module or a program to run."""
-
-    #: The script, module or program, followed by its arguments.
-    argv: tuple[str, ...]
-    kind: Literal["script", "module", "program"]
-    #: Extra environment variables, which override those that every rank gets.
-    variables: Mapping[str, str]
-    #: Whether rank 0 serves torch's TCP store for the program, as torchrun does. A store that the program started
-    #: itself would listen on every address.
-    serves_store: bool = False
-
-    def __call__(self, worker: Worker) -> None:
-        os.environ.update(self.variables)
-        if self.serves_store:
-            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-            _store = serve_store(worker.place) if worker.place.rank == 0 else None
-        survive_sigterm, has_asked = end_on_sigterm(), threading.Event()
-
-        def when_asked() -> None:
-            # A script that has called get_context() can poll should_stop(), so SIGTERM leaves it time to save.
-            if not has_asked.is_set() and threading.current_thread() is threading.main_thread():
-                has_asked.set()
-                survive_sigterm()
-
-        run_as(context := worker.context(Storage()), when_asked)
-        if worker.run.locations:
-            worker.last_steps.append(partial(_await_saves, worker, checkpoints_of(context)))
-        if self.kind == "program":
-            run_program(self.argv)
-        else:
-            become_script(self.argv, is_module=self.kind == "module")
-
-
-def _await_saves(worker: Worker, checkpoints: CheckpointClient) -> None:
-    # After a stop signal, skip the barrier: the peers may be blocked in a collective until this rank has exited.
-    if not worker.client.was_signalled:
-        checkpoints.finish()
-    elif worker.place.rank == 0:
-        checkpoints.await_saves()
-
-
 def run_script(path: str | os.PathLike[str], /, *argv: object, **hyperparameters: object) -> None:
     """Runs an existing Python training script as ``__main__`` in this rank's process.
 
@@ -114,23 +71,66 @@ def run_script(path: str | os.PathLike[str], /, *argv: object, **hyperparameters
         )
     before, pid = (sys.argv[:], sys.path[:]), os.getpid()
     sys.argv[:] = [str(script), *map(_argument, argv), *to_arguments(hyperparameters)]
-    sys.path.insert(0, first_on_path(str(script)))
+    sys.path.insert(0, _first_on_path(str(script)))
     try:
-        with restoring_main(), noticing_late_variables(warn), _ending_as_a_program():
-            run_file(str(script))
+        with _restoring_main(), noticing_late_variables(warn), _ending_as_a_program():
+            _run_file(str(script))
     finally:
         sys.argv[:], sys.path[:] = before
     if os.getpid() != pid:  # A child process that the script has forked must exit here, and not continue the task.
         sys.exit()
 
 
-def become_script(argv: Sequence[str], *, is_module: bool) -> None:
+@dataclass(frozen=True, kw_only=True)
+class ScriptWork:
+    """The work that ``flyte-distributed run`` gives each rank: a script, a module or a program to run."""
+
+    #: The script, module or program, followed by its arguments.
+    argv: tuple[str, ...]
+    kind: Literal["script", "module", "program"]
+    #: Extra environment variables, which override those that every rank gets.
+    variables: Mapping[str, str]
+    #: Whether rank 0 serves torch's TCP store for the program, as torchrun does. A store that the program started
+    #: itself would listen on every address.
+    serves_store: bool = False
+
+    def __call__(self, worker: Worker) -> None:
+        os.environ.update(self.variables)
+        if self.serves_store:
+            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+            _store = serve_store(worker.place) if worker.place.rank == 0 else None
+        survive_sigterm, has_asked = end_on_sigterm(), threading.Event()
+
+        def when_asked() -> None:
+            # A script that has called get_context() can poll should_stop(), so SIGTERM leaves it time to save.
+            if not has_asked.is_set() and threading.current_thread() is threading.main_thread():
+                has_asked.set()
+                survive_sigterm()
+
+        run_as(context := worker.context(Storage()), when_asked)
+        if worker.run.locations:
+            worker.last_steps.append(partial(_await_saves, worker, checkpoints_of(context)))
+        if self.kind == "program":
+            run_program(self.argv)
+        else:
+            _become_script(self.argv, is_module=self.kind == "module")
+
+
+def _await_saves(worker: Worker, checkpoints: CheckpointClient) -> None:
+    # After a stop signal, skip the barrier: the peers may be blocked in a collective until this rank has exited.
+    if not worker.client.was_signalled:
+        checkpoints.finish()
+    elif worker.place.rank == 0:
+        checkpoints.await_saves()
+
+
+def _become_script(argv: Sequence[str], *, is_module: bool) -> None:
     """Runs a script or module as ``python ARGV`` or ``python -m ARGV`` would, and does not restore ``__main__``."""
     sys.argv[:] = argv
     if not getattr(sys.flags, "safe_path", False):
-        sys.path[:1] = [os.getcwd() if is_module else first_on_path(argv[0])]
+        sys.path[:1] = [os.getcwd() if is_module else _first_on_path(argv[0])]
     with _calling_excepthook(), _ending_as_a_program():
-        (run_module if is_module else run_file)(argv[0])
+        (run_module if is_module else _run_file)(argv[0])
 
 
 def run_program(command: Sequence[str]) -> None:
@@ -209,12 +209,12 @@ def _argument(value: object) -> str:
         ) from None
 
 
-def first_on_path(script: str) -> str:
+def _first_on_path(script: str) -> str:
     """Returns the entry that Python puts first in ``sys.path`` when it runs this file, folder or zip file."""
     return _absolute(script) if _holds_modules(script) else os.path.dirname(os.path.realpath(script))
 
 
-def run_file(script: str) -> None:
+def _run_file(script: str) -> None:
     path = _absolute(script)
     if finder := _holds_modules(path):
         _run_spec(finder.find_spec("__main__"), f"{path} has no __main__.py to run.")
@@ -236,7 +236,7 @@ def run_module(name: str) -> None:
 
 
 @contextmanager
-def restoring_main() -> Iterator[None]:
+def _restoring_main() -> Iterator[None]:
     """Restores the earlier ``__main__`` after the block, and lets pickle still find the script's classes through it."""
     before = sys.modules["__main__"]
     try:
