@@ -1,4 +1,12 @@
-"""Distributed training for Flyte tasks: one function, real ranks, wherever it is started."""
+"""Distributed training for Flyte tasks: runs a task's function on every rank, locally or on a cluster.
+
+Give a task a :class:`Distributed` config, and call :func:`get_context` inside it::
+
+    @task(task_config=Distributed(nnodes=2, nproc_per_node=8))
+    def train() -> None:
+        ctx = get_context()
+        ctx.init_process_group()
+"""
 
 import os
 import sys
@@ -31,8 +39,9 @@ __all__ = [
     "with_distributed_context",
 ]
 
-# Names load on first use: `import flytekit` imports this package through the connector's entry point, and a script
-# that only calls detect() should not pay for flytekit. Loading `Distributed` is what registers the task plugin.
+# The public names are imported on first use, for two reasons: `import flytekit` imports this package through the
+# connector's entry point, and a script that only calls detect() should not have to import flytekit. Importing
+# `Distributed` registers the task plugin.
 _HOMES = {
     "DISTRIBUTED_TRAINING_CONTEXT_KEY": ".context",
     "ClusterError": ".errors",
@@ -50,8 +59,8 @@ _HOMES = {
     "with_distributed_context": ".flyte1.context",
 }
 
-# A container's first process gets no signal that it does not handle. In a distributed task's container, flytekit loads
-# this package before it downloads and imports the task's code, and that is the plugin's first chance to set a handler.
+# PID 1 in a container ignores SIGTERM unless it sets a handler. flytekit imports this package before it downloads and
+# imports the task's code, so this import is the plugin's first chance to set that handler.
 if os.getpid() == 1 and "FLYTE_DISTRIBUTED_CONFIG" in os.environ and "pyflyte" in sys.argv[0]:
     import_module(".signals", __name__).exit_on_sigterm()
 

@@ -1,4 +1,4 @@
-"""What a rank knows about its place in the job, and what it can ask of the job."""
+"""The context that training code uses: its rank and hosts, and the calls for metrics, stopping and checkpoints."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -22,39 +22,68 @@ if TYPE_CHECKING:
     from .runtime.rank.client import RankClient
 
 DISTRIBUTED_TRAINING_CONTEXT_KEY = "DISTRIBUTED_TRAINING_CONTEXT"
+"""The key of the distributed context in flytekit's ``current_context().get(...)``."""
 
 
 @dataclass(frozen=True)
 class DistributedTrainingContext:
-    """Where this process stands in a distributed job.
+    """Describes this process's rank and hosts, and has the calls for metrics, stopping and checkpoints.
 
-    In a task, :func:`get_context` and ``current_context().distributed_training_context`` give it with every field set.
-    Elsewhere, use :meth:`detect`; a value that the environment does not tell is then ``None``. Built from its first
-    three fields alone, it describes one process on each of ``hosts``.
+    In a task, :func:`get_context` and ``current_context().distributed_training_context`` return the context with its
+    ranks, sizes and addresses filled in. Elsewhere, use :meth:`detect`, which leaves ``None`` where the environment
+    gives no value. A context that is built from only the first three fields describes one process on each host.
+
+    Two contexts are equal when their hosts, network interface, rank and world size are equal.
+
+    Example::
+
+        ctx = get_context()
+        ctx.init_process_group()
+        state = {"model": model, "optimizer": optimizer}
+        for step in range((ctx.load_state(state) or 0) + 1, steps + 1):
+            ctx.report(step, loss=train_step())
+            stopping = ctx.should_stop()
+            if stopping or step % 100 == 0:
+                ctx.save_state(step, state)
+            if stopping:
+                break
     """
 
     current_host: str
+    """The name of this process's host."""
     hosts: list[str]
+    """The names of all hosts, in order of ``node_rank``. It is empty if :meth:`detect` could not find them."""
     network_interface_name: str | None = None
+    """The network interface for traffic between hosts, if the platform prescribes one."""
     _: KW_ONLY
     rank: int | None = None
+    """This process's index among all ranks of the job, from 0."""
     local_rank: int | None = None
+    """This process's index among the ranks on its host, from 0."""
     node_rank: int | None = None
+    """This host's index among all hosts, from 0."""
     world_size: int | None = None
+    """The number of ranks in the job."""
     local_world_size: int | None = None
+    """The number of ranks on this host."""
     nnodes: int | None = None
+    """The number of hosts in the job."""
     restart_count: int = 0
+    """How often the ranks have been restarted in place. Flyte's retries are not counted."""
     master_addr: str | None = None
+    """The address of rank 0's rendezvous store, like torch's ``MASTER_ADDR``."""
     master_port: int = DEFAULT_PORT
+    """The port of rank 0's rendezvous store. If the plugin starts the ranks, each restart has a new port."""
     platform: str | None = None
-    #: The same on all ranks, restarts and retries of one call, and different for another call.
+    """The name of the platform or launcher that was detected, such as ``"slurm"`` or ``"local"``."""
     run_id: str | None = field(default=None, compare=False)
-    #: A folder for each host, which is stored with the task's raw data while the job runs and when it ends.
+    """A short id for this call of the task. All of the call's ranks, restarts and retries share it."""
     log_dir: Path | None = field(default=None, compare=False)
+    """A local folder for logs and traces, one per host. It is uploaded while the job runs and when it ends or fails."""
     _client: "RankClient | None" = field(default=None, repr=False, compare=False)
     _checkpoints: "CheckpointClient | None" = field(default=None, repr=False, compare=False)
     _gpus: GpuShare | None = field(default=None, repr=False, compare=False)
-    #: The names that ``report()`` has warned of.
+    #: The metrics that ``report()`` has already warned about because their values were not numbers.
     _not_numbers: set[str] = field(default_factory=set, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -69,47 +98,75 @@ class DistributedTrainingContext:
                 object.__setattr__(self, name, value)
 
     def __eq__(self, other: object) -> bool:
-        # How the place was found is no part of it, so a detected context equals one built from the same hosts.
+        # The platform is not compared, so that a detected context equals a context built by hand from the same hosts.
         if not isinstance(other, DistributedTrainingContext):
             return NotImplemented
         place = ("current_host", "hosts", "network_interface_name", "rank", "world_size")
         return all(getattr(self, name) == getattr(other, name) for name in place)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy, in a DataLoader worker for one, knows its place but is not the rank.
+        # A pickled copy, such as a DataLoader worker's, keeps the rank's numbers but not its connection to the job.
         return {**self.__dict__, "_client": None, "_checkpoints": None}
 
     @classmethod
     def from_env(cls, *, tries: int = 10, delay: float = 1) -> "DistributedTrainingContext":
-        """Read ``SM_CURRENT_HOST``, ``SM_HOSTS`` and ``SM_NETWORK_INTERFACE_NAME``; ``KeyError`` if they never come."""
+        """Returns the context that SageMaker's environment variables describe.
+
+        The variables are ``SM_CURRENT_HOST``, ``SM_HOSTS`` and ``SM_NETWORK_INTERFACE_NAME``.
+
+        Args:
+            tries: How often to look for the variables.
+            delay: The seconds between two tries.
+
+        Raises:
+            KeyError: If a variable is still missing after the last try.
+        """
         return context_of(sagemaker_job.from_variables(os.environ, tries=tries, delay=delay))
 
     @classmethod
     def from_sagemaker_context_file(cls, *, tries: int = 10, delay: float = 1) -> "DistributedTrainingContext":
-        """Read SageMaker's ``resourceconfig.json``; ``FileNotFoundError`` if it never comes."""
+        """Returns the context that SageMaker's ``resourceconfig.json`` describes.
+
+        The file is looked for under ``SAGEMAKER_BASE_DIR``, which is ``/opt/ml`` by default.
+
+        Args:
+            tries: How often to look for the file.
+            delay: The seconds between two tries.
+
+        Raises:
+            FileNotFoundError: If the file is still missing after the last try.
+        """
         return context_of(sagemaker_job.from_file(os.environ, tries=tries, delay=delay))
 
     @classmethod
     def local_execute(cls) -> "DistributedTrainingContext":
-        """One rank on ``localhost``."""
+        """Returns the context of a job that has a single rank on ``localhost``."""
         return context_of(clusters.local())
 
     @classmethod
     def detect(cls) -> "DistributedTrainingContext":
-        """Find the platform from variables and files alone. With no sign of one, this is :meth:`local_execute`."""
+        """Detects the platform, such as Slurm, SageMaker or torchrun, and returns this process's context there.
+
+        Detection reads environment variables and files, and never uses the network. A field that they do not give is
+        ``None``. If no platform is found, the result equals :meth:`local_execute`.
+
+        Raises:
+            ClusterError: If the platform's variables or files are invalid.
+        """
         return context_of(clusters.detect())
 
     @property
     def is_main(self) -> bool:
+        """Whether this process is rank 0."""
         return self.rank == 0
 
     @property
     def init_method_url(self) -> str | None:
-        """The ``init_method`` for ``torch.distributed.init_process_group``."""
+        """The ``init_method`` for ``torch.distributed.init_process_group``, or ``None`` if the master is unknown."""
         return None if self.master_addr is None else f"tcp://{host_port(self.master_addr, self.master_port)}"
 
     def describe(self) -> str:
-        """One line for a log."""
+        """Returns one line for a log, with this process's rank, host, master address and platform."""
 
         def of(index: int | None, count: int | None) -> str:
             return f"{'?' if index is None else index} of {count or '?'}"
@@ -122,13 +179,20 @@ class DistributedTrainingContext:
 
     @property
     def device(self) -> "torch.device":
-        """This rank's GPU, or the CPU."""
+        """The torch device that this rank should use: its own GPU, or the CPU if it has no GPU."""
         return pytorch.device(self._gpu_share())
 
     def init_process_group(self, backend: str | None = None, **kwargs: Any) -> None:
-        """Start torch's default group, with NCCL for GPU tensors and gloo for others, and select :attr:`device`.
+        """Initializes torch's default process group, and makes :attr:`device` the current device.
 
-        Does nothing if the group exists. ``kwargs`` go to ``torch.distributed.init_process_group``.
+        Call it on every rank; the plugin never starts the group by itself. If the group already exists, it is kept.
+
+        Args:
+            backend: The torch backend. The default is NCCL for GPU tensors and gloo for CPU tensors.
+            **kwargs: Passed to ``torch.distributed.init_process_group``, for example ``timeout``.
+
+        Raises:
+            ClusterError: If the rank, the world size or the master's address is neither detected nor given.
         """
         known = {"init_method": self.init_method_url, "rank": self.rank, "world_size": self.world_size}
         if "store" in kwargs:
@@ -139,15 +203,24 @@ class DistributedTrainingContext:
                 f"The environment does not tell {' or '.join(unknown)} ({self.describe()}). Pass them, or use the "
                 "context of a task, which fills them in."
             )
-        # AWS's torchrun driver pins only NCCL, and gloo would offer its peers 127.0.0.1.
+        # AWS's torchrun driver sets the network interface only for NCCL, so gloo would advertise 127.0.0.1.
         place = replace(clusters.local(), network_interface_name=self.network_interface_name)
         os.environ.update(clusters.network.defaults(place, os.environ))
         pytorch.init_process_group(backend, self._gpu_share(), arguments)
 
     def report(self, /, step: SupportsFloat | None = None, **metrics: object) -> None:
-        """Mark progress and record numbers for the deck. It waits for no one, and any ranks may call it.
+        """Records metrics for the task's deck, and marks progress so that ``hang_timeout`` starts again.
 
-        A value that is no number, such as ``None`` or a string, is left out with one warning.
+        Any subset of the ranks may call it, and it waits for no other rank. Outside a job it logs the metrics.
+
+        Args:
+            step: The training step that the metrics belong to.
+            **metrics: Numbers or one-element tensors, by name. A GPU tensor is read at once, as by ``.item()``. Any
+                other value, such as ``None`` or a string, is left out with one warning.
+
+        Example::
+
+            ctx.report(step, loss=loss, lr=scheduler.get_last_lr()[0])
         """
         numbers = {name: read for name, value in metrics.items() if (read := self._number(name, value)) is not None}
         at = None if step is None else self._number("step", step)
@@ -157,32 +230,80 @@ class DistributedTrainingContext:
             log_report(self.rank, at, numbers)
 
     def should_stop(self, sync: bool = True) -> bool:
-        """Whether to save and return. Call it on every rank once a step: it turns true at the same call on all.
+        """Returns whether the job has had a stop signal, such as a preemption, and should save and return.
 
-        Ranks that work independently may never reach that call. With ``sync=False`` it is true as soon as this rank
-        has heard of a stop signal, and the call is not counted.
+        Call it on every rank once per step. It turns true at the same call on all ranks, and needs no communication
+        until a signal has come. The ranks then have ``grace_period`` to save. The attempt ends as retryable, whatever
+        the function returns.
+
+        Args:
+            sync: Pass ``False`` if the ranks work independently and may be many calls apart. The result is then true as
+                soon as the signal reaches this rank, and the call is not matched with other ranks' calls.
+
+        Raises:
+            DistributedError: If this context is not that of a running rank.
+
+        Example::
+
+            if ctx.should_stop():
+                ctx.save_state(step, state)
+                return
         """
         return self._job("should_stop").should_stop(sync)
 
     def save_checkpoint(
         self, step: int, *, metrics: Mapping[str, SupportsFloat] | None = None, background: bool = False
     ) -> AbstractContextManager[Path]:
-        """``with ctx.save_checkpoint(step) as folder:`` on every rank. The ranks of a host share ``folder``.
+        """Returns a context manager that yields a local folder, and stores the files written there as a checkpoint.
 
-        The checkpoint counts once the files of all ranks are stored, and leaving the block waits for that. With
-        ``background`` it waits only until all ranks have written them. Rank 0's ``metrics`` are the checkpoint's.
+        Every rank must enter the block with the same step, and finish writing inside it. The ranks of a host share the
+        folder. The checkpoint is complete once the files of all hosts are stored.
+
+        Args:
+            step: The training step, a whole number from 0.
+            metrics: Numbers to store with the checkpoint, such as the metric of ``Keep(best=...)``. Only rank 0's are
+                used.
+            background: Upload while training goes on. Leaving the block then waits only until all ranks have written
+                their files, and a failed upload is raised by the next save or load.
+
+        Raises:
+            DistributedError: If the save fails on another rank or in the store, or if two hosts wrote different bytes
+                under one name. Earlier checkpoints are untouched.
+
+        Example::
+
+            with ctx.save_checkpoint(step) as folder:
+                torch.save(model.state_dict(), folder / f"rank-{ctx.rank}.pt")
         """
         return checkpoints_of(self, "save_checkpoint").save(step, metrics, background)
 
     def load_checkpoint(self, which: "Which" = "latest") -> "Checkpoint | None":
-        """The newest complete checkpoint of any restart or attempt, the ``"best"``, or that of a step; or ``None``.
+        """Returns a complete checkpoint from this or an earlier restart or attempt, or ``None`` if there is none.
 
-        It first waits for the background saves. Any ranks may call it, and they get the same answer.
+        It first waits for the background saves. Any subset of the ranks may call it, and all get the same checkpoint.
+
+        Args:
+            which: ``"latest"`` for the checkpoint that was saved last, ``"best"`` for the best by ``Keep(best=...)``,
+                or the number of a step.
+
+        Raises:
+            DistributedError: If the store cannot be read, a background save has failed, the checkpoint was saved with
+                other task inputs, or the requested checkpoint or every checkpoint is damaged.
+            ValueError: If ``which`` is invalid, or is ``"best"`` and ``Keep`` names no metric.
+
+        Example::
+
+            if checkpoint := ctx.load_checkpoint():
+                model.load_state_dict(torch.load(checkpoint.path / f"rank-{ctx.rank}.pt"))
+                first_step = checkpoint.step + 1
         """
         return checkpoints_of(self, "load_checkpoint").load(which)
 
     def list_checkpoints(self) -> "list[Checkpoint]":
-        """The complete checkpoints, oldest first. None of them is removed while you hold it."""
+        """Returns all complete checkpoints, oldest first.
+
+        This job does not delete a checkpoint while a rank still holds its ``Checkpoint`` object.
+        """
         return checkpoints_of(self, "list_checkpoints").load_all()
 
     def save_state(
@@ -193,18 +314,49 @@ class DistributedTrainingContext:
         metrics: Mapping[str, SupportsFloat] | None = None,
         background: bool = False,
     ) -> None:
-        """On every rank: save torch modules, optimizers, tensors and other objects with ``state_dict()``, by name.
+        """Saves torch objects and the random generators as a checkpoint that :meth:`load_state` can restore.
 
-        What is equal on all ranks is stored once, and what differs is stored for each, as the random generators are.
-        ``metrics`` and ``background`` are those of :meth:`save_checkpoint`. NaN in a trainable parameter is refused.
+        Call it on every rank with the same step, after :meth:`init_process_group`. A value that is equal on all ranks
+        is stored once, and a value that differs is stored for each rank.
+
+        Args:
+            step: The training step, a whole number from 0.
+            state: By name: modules, optimizers, tensors, ``torch.Generator`` objects, and any other objects with
+                ``state_dict()`` and ``load_state_dict()``. A plain ``DataLoader`` and FSDP1 are refused.
+            metrics: Numbers to store with the checkpoint, as in :meth:`save_checkpoint`.
+            background: Upload while training goes on, as in :meth:`save_checkpoint`.
+
+        Raises:
+            DistributedError: If a trainable parameter has a NaN, or if the save fails on another rank or in the store.
+                Earlier checkpoints are untouched.
+
+        Example::
+
+            ctx.save_state(step, {"model": model, "optimizer": optimizer}, metrics={"val_loss": loss})
         """
         checkpoints_of(self, "save_state").save_state(step, state, metrics, background)
 
     def load_state(self, state: Mapping[str, Any], which: "Which" = "latest", *, strict: bool = True) -> int | None:
-        """On every rank: restore in place what :meth:`save_state` saved, and return its step, or ``None``.
+        """Restores, in place, the objects and the random generators that :meth:`save_state` saved.
 
-        Anything that cannot be restored is an error, such as an entry that was added since, or what differed between
-        the ranks if their number has changed. With ``strict=False`` the rest is restored, and a warning names it.
+        Call it on every rank, after :meth:`init_process_group`. At another world size, modules, optimizers and tensors
+        are resharded. Loading unpickles the files, so use only a store that you trust.
+
+        Args:
+            state: The objects to restore, under the names that they were saved with.
+            which: ``"latest"``, ``"best"`` or the number of a step, as in :meth:`load_checkpoint`.
+            strict: Pass ``False`` to restore what can be restored, and get a warning that names the rest.
+
+        Returns:
+            The checkpoint's step, or ``None`` if there is no checkpoint.
+
+        Raises:
+            DistributedError: If :meth:`load_checkpoint` would raise it, or if ``strict`` is true and something cannot
+                be restored, such as an entry that the checkpoint lacks, or per-rank state at another world size.
+
+        Example::
+
+            first_step = (ctx.load_state({"model": model, "optimizer": optimizer}) or 0) + 1
         """
         return checkpoints_of(self, "load_state").load_state(state, which, strict=strict)
 
@@ -233,7 +385,7 @@ if TYPE_CHECKING:
 
     @dataclass(frozen=True, kw_only=True)
     class RankContext(DistributedTrainingContext):
-        """For type checkers: a running rank knows every part of its place."""
+        """The context of a running rank. It exists for type checkers, which then see ``rank`` as ``int``."""
 
         rank: int
         local_rank: int
@@ -251,7 +403,19 @@ _when_asked: Callable[[], None] | None = None
 
 
 def get_context() -> "RankContext":
-    """The context of the rank that is running, on any of its threads."""
+    """Returns the distributed context of the running rank. Any of the rank's threads may call it.
+
+    It works in the function of a ``Distributed`` task, in a script under :func:`run_script` or
+    ``flyte-distributed run``, and under ``@with_distributed_context`` or ``testing.fake_context()``.
+
+    Raises:
+        DistributedError: If this process is not a rank. Use :meth:`DistributedTrainingContext.detect` there.
+
+    Example::
+
+        ctx = get_context()
+        shard = files[ctx.rank :: ctx.world_size]
+    """
     if _running is None:
         raise DistributedError(
             "get_context() works only in a rank: in the function of a task with task_config=Distributed(...), in a "
@@ -265,7 +429,7 @@ def get_context() -> "RankContext":
 
 @contextmanager
 def running_as(context: DistributedTrainingContext) -> Iterator[None]:
-    """Makes ``context`` what :func:`get_context` gives."""
+    """Makes :func:`get_context` return ``context`` until the block ends."""
     global _running
     before, _running = _running, context
     try:
@@ -275,19 +439,20 @@ def running_as(context: DistributedTrainingContext) -> Iterator[None]:
 
 
 def run_as(context: DistributedTrainingContext, when_asked: Callable[[], None]) -> None:
-    """Like :func:`running_as`, for the rest of the process's life. :func:`get_context` also calls ``when_asked``."""
+    """Makes :func:`get_context` call ``when_asked`` and return ``context``, for the rest of the process's life."""
     global _running, _when_asked
     _running, _when_asked = context, when_asked
 
 
 def warn(text: str) -> None:
-    """Shows a warning in the log, and in a rank also in the deck."""
+    """Logs a warning. In a running rank, the warning is also shown in the task's deck."""
     (_running._client.warn if _running and _running._client else logger.warning)(text)
 
 
 def checkpoints_of(context: DistributedTrainingContext, method: str = "save_checkpoint") -> "CheckpointClient":
     context._job(method)
-    if context._checkpoints is None:  # A temporary folder would take the saves and then lose them.
+    # There is no fallback to a temporary folder, which would accept the checkpoints and then lose them.
+    if context._checkpoints is None:
         raise DistributedError(
             "The script uses checkpoints, but they have no place. Add --checkpoint-dir with a folder or a URI."
         )
@@ -301,7 +466,7 @@ def context_of(placement: Placement | RankPlace, **of_the_job: Any) -> Distribut
 
 
 def log_report(rank: int | None, step: float | None, numbers: Mapping[str, float]) -> None:
-    """What ``report()`` does where there is no deck to draw."""
+    """Logs the metrics of a ``report()`` call that is made outside a job, where there is no deck."""
     shown = numbers if step is None else {"step": step, **numbers}
     logger.info("rank %s: %s", rank, " ".join(f"{name}={value:.10g}" for name, value in shown.items()))
 
@@ -310,7 +475,7 @@ def as_number(taker: str, name: str, value: Any) -> float:
     if type(value) is float:
         return value
     try:
-        # float() of a tensor that requires a gradient warns, and that of a string parses it.
+        # A plain float(value) would warn for a tensor that requires a gradient, and would accept a string.
         return float(value.item()) if hasattr(value, "item") else float(value.__float__())
     except (AttributeError, TypeError, ValueError, OverflowError, RuntimeError):
         raise TypeError(f"{taker} takes numbers and one-element tensors, got {name}={value!r:.80}.") from None

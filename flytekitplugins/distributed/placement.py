@@ -1,4 +1,4 @@
-"""Where a process stands in a job, as far as its environment tells."""
+"""Records of a process's position in a job: its rank, its host and the master's address."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,49 +9,50 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """What detection found. A value that the environment does not tell is ``None``, and ``hosts`` is empty."""
+    """A process's rank and hosts, as detected from its environment. Unknown values are ``None`` or empty."""
 
     platform: str
-    #: "local": nobody started peers. "host": one process per host, which starts its ranks. "rank": already a rank.
+    #: How this process was started: "local" alone, "host" as the one process of a host, which has to start the host's
+    #: ranks, or "rank" as a rank of an outer launcher such as torchrun.
     role: Literal["local", "host", "rank"]
     current_host: str
     hosts: tuple[str, ...] = ()
     network_interface_name: str | None = None
     node_rank: int | None = None
     nnodes: int | None = None
-    #: With the role "host" these four describe the one process: rank == node_rank and world_size == nnodes.
+    #: With the role "host", the ranks and sizes count one process per host: rank == node_rank, world_size == nnodes.
     rank: int | None = None
     world_size: int | None = None
     local_rank: int | None = None
     local_world_size: int | None = None
     master_addr: str | None = None
     master_port: int = DEFAULT_PORT
-    #: The user or the platform chose ``master_port``, so a broadcast must not replace it with a free one.
+    #: Whether the user or the platform chose ``master_port``. If so, it must not be replaced with a free port.
     port_is_given: bool = False
-    #: Only rank 0 knows the master for certain; ``clusters.complete`` asks it over MPI.
+    #: Whether only rank 0 knows the master's address, so that ``clusters.complete`` has to broadcast it over MPI.
     needs_broadcast: bool = False
-    #: ``nnodes`` was read from a ``WORLD_SIZE``, which may count processes; ``clusters.fit`` settles it.
+    #: Whether ``nnodes`` came from a ``WORLD_SIZE`` that may count ranks and not hosts. ``clusters.fit`` decides.
     nnodes_may_count_ranks: bool = False
-    #: The role is "host", but torch's variables also number this process as a rank; ``choose_role`` settles it.
+    #: Whether a process with the role "host" also has torch's ``RANK`` variables. ``clusters.choose_role`` decides.
     may_be_rank: bool = False
     restart_count: int = 0
-    #: The same on every process of the job and different between jobs, where the platform gives one.
+    #: The platform's id for the job, if it has one. All processes of the job have the same id.
     job_id: str | None = None
     instance_type: str | None = None
-    #: The variables and files that decided, one line each.
+    #: The environment variables and files that detection relied on, one line each.
     evidence: tuple[str, ...] = ()
-    #: Signs that a launcher which detection does not understand has started several copies of this process.
+    #: Signs that an unsupported launcher has started several copies of this process.
     warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class RankPlace:
-    """Where a running rank stands in its job. Unlike a detected ``Placement``, it is complete."""
+    """A running rank's numbers, hosts and master address. Unlike a detected ``Placement``, it has no unknown values."""
 
     platform: str
     current_host: str
     hosts: tuple[str, ...]
-    #: ``None`` means that the platform prescribes no interface.
+    #: The network interface for traffic between hosts, or ``None`` if the platform prescribes none.
     network_interface_name: str | None
     node_rank: int
     nnodes: int
@@ -65,5 +66,5 @@ class RankPlace:
 
 
 def host_port(host: str, port: int) -> str:
-    """Join an address and a port, with an IPv6 literal in brackets."""
+    """Returns ``host:port``, with an IPv6 address in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

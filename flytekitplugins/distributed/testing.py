@@ -33,11 +33,24 @@ __all__ = ["fake_context", "setup_envars_for_testing"]
 def fake_context(
     stop_at: int | None = None, *, keep_checkpoints: Keep | None = None
 ) -> "AbstractContextManager[RankContext]":
-    """In the block, this process is the one rank of a job, and ``get_context()`` gives the context that is yielded.
+    """Returns a context manager that makes this process the only rank of a job, for unit tests.
 
-    Reports are logged. Checkpoints are kept as ``keep_checkpoints`` says, until the block ends.
-    ``should_stop()`` is true from its call number ``stop_at`` on, counted from 1. Calls with ``sync=False`` are not
-    counted, and are true once the next counted call would be.
+    In the block, ``get_context()`` returns the yielded context. ``report()`` logs its metrics, and checkpoints go to a
+    temporary folder that is deleted when the block ends.
+
+    Args:
+        stop_at: Simulates a stop signal: ``should_stop()`` is true from this call on, counted from 1. Calls with
+            ``sync=False`` are not counted, and are true once the next counted call would be.
+        keep_checkpoints: Which checkpoints are kept. By default the last two.
+
+    Raises:
+        ValueError: If ``stop_at`` is not a whole number from 1.
+
+    Example::
+
+        with fake_context(stop_at=3) as ctx:
+            train(steps=100)
+            assert ctx.load_checkpoint().step == 3
     """
     if stop_at is not None and (not isinstance(stop_at, int) or stop_at < 1):
         raise ValueError(f"stop_at counts the calls of should_stop() from 1, got {stop_at!r}.")
@@ -46,10 +59,16 @@ def fake_context(
 
 
 def setup_envars_for_testing() -> None:
-    """Make this process look like the first of two SageMaker hosts, ``host1`` and ``host2``.
+    """Sets environment variables that make this process look like the first of two SageMaker hosts.
 
-    A ``Distributed`` task called afterwards runs once, in this process, with that context. The variables stay set:
-    call this inside ``unittest.mock.patch.dict(os.environ)`` to have them removed.
+    The hosts are ``host1`` and ``host2``. A ``Distributed`` task that is called afterwards runs once, in this process,
+    with that context. The variables stay set unless you restore the environment.
+
+    Example::
+
+        with unittest.mock.patch.dict(os.environ):
+            setup_envars_for_testing()
+            assert DistributedTrainingContext.from_env().hosts == ["host1", "host2"]
     """
     os.environ.update(SM_CURRENT_HOST="host1", SM_HOSTS='["host1", "host2"]', SM_NETWORK_INTERFACE_NAME="nw")
     os.environ[TESTING] = "1"
@@ -70,7 +89,7 @@ def _as_the_only_rank(stop_at: int | None, keep: Keep) -> Iterator["RankContext"
 
 
 class _FakeClient:
-    """Takes the place of the rank's client in the context. It logs reports at once, and stops at a chosen call."""
+    """Replaces ``RankClient`` in ``fake_context()``: logs each report at once, and simulates a stop signal."""
 
     def __init__(self, real: RankClient, stop_at: int | None) -> None:
         self._real, self._stop_at, self._calls = real, stop_at, 0
@@ -82,13 +101,13 @@ class _FakeClient:
 
     def should_stop(self, sync: bool) -> bool:
         self._calls += sync
-        # As in a real job, the signal has come before the call at which the ranks agree to stop.
+        # As in a real job, ``sync=False`` sees the stop signal one call before the ranks agree to stop.
         return self._stop_at is not None and self._calls >= (self._stop_at if sync else self._stop_at - 1)
 
 
 @contextmanager
 def _lent_worker(config: Distributed) -> Iterator[Worker]:
-    """Runs a real job of one rank on another thread. The rank's work is to wait until the block has ended."""
+    """Runs a real job of one rank on another thread, and yields the rank's ``Worker`` to the calling thread."""
     lent: Future[Worker] = Future()
     returned = threading.Event()
 

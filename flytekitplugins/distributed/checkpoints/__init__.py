@@ -1,6 +1,6 @@
-"""Checkpoints of all ranks, in a store that is the only thing the hosts share. docs/checkpoints.md has the rules.
+"""Saves and loads checkpoints of all ranks, in a store that every host can reach. docs/checkpoints.md has the rules.
 
-Host 0's task process runs the :class:`~.service.CheckpointService`, which makes every decision about the store. The
-ranks ask it through :class:`~.ranks.Checkpoints`, write to their host's disk, and download what they load. Each host's
-task process runs an :class:`~.uploader.Uploader`, which stores what its ranks have written.
+Host 0 runs the :class:`~.service.CheckpointService`, which makes every decision about the store. Each rank sends it
+requests through a :class:`~.client.CheckpointClient`, writes to its host's disk, and downloads what it loads. Each
+host's task process runs an :class:`~.uploader.Uploader`, which uploads what the host's ranks have written.
 """

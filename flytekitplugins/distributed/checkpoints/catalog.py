@@ -1,4 +1,4 @@
-"""Reading a checkpoint location: what is in it, and which of its checkpoints count. It never writes."""
+"""Lists the checkpoints in a store, and finds out which of them are complete. This module never writes."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -24,58 +24,59 @@ from .format import (
     writers_among,
 )
 
-#: A search is repeated when another job has saved and removed checkpoints during it.
+#: How often to search for the newest checkpoint, if another job keeps adding and deleting checkpoints meanwhile.
 _MOST_SEARCHES = 3
 
 
 class State(Enum):
-    """What a read of a checkpoint's folder has shown about it."""
+    """Whether a checkpoint's folder is complete, empty, damaged or unfinished."""
 
     WHOLE = auto()
-    #: Finished, with no files. It may be meant as the marker of a step.
+    #: The checkpoint was committed with no files. The user may mean it as the marker of a step.
     EMPTY = auto()
-    #: It has a manifest, but that is unreadable, does not match the files, or says that a file's bytes are wrong.
+    #: The checkpoint's manifest is unreadable, does not match the files, or marks a file as corrupt.
     DAMAGED = auto()
-    #: It has no manifest: it is being stored, or its save or its removal was cut short.
+    #: The folder has no manifest: the checkpoint is still being uploaded, or its save or deletion was interrupted.
     UNFINISHED = auto()
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A checkpoint's folder and what a read has shown about it, in whichever process has read it."""
+    """A checkpoint's folder, with its state and the details from its manifest."""
 
     folder: Folder
     state: State
     labels: Labels = field(default_factory=Labels)
-    #: Of all its files, in bytes.
+    #: The total size of the checkpoint's files, in bytes.
     size: int = 0
-    #: The rule under which it was saved, if that is known.
+    #: The retention rule under which the checkpoint was saved, if known.
     keep: Keep | None = None
 
     @property
     def counts(self) -> bool:
+        """Whether the checkpoint can be resumed from: it is committed and not damaged."""
         return self.state in (State.WHOLE, State.EMPTY)
 
 
 @dataclass(frozen=True)
 class Contents:
-    """One listing of a checkpoint location, in whichever process has read it."""
+    """The checkpoint folders and the leases that one listing of the store has found."""
 
-    #: Newest first.
+    #: The checkpoint folders, finished or not, newest first.
     folders: list[Folder]
-    #: The jobs that have a lease there.
+    #: The jobs that have a lease file beside the checkpoints.
     writers: list[Writer]
 
 
 class Catalog:
-    """Reads what a location holds, in any process. A failure of the store is raised, and never taken for damage."""
+    """Reads the checkpoints in a store. A failed read raises, and is never mistaken for a damaged checkpoint."""
 
     def __init__(self, storage: Storage, damaged: Mapping[Folder, str] | None = None) -> None:
-        """``damaged`` has the files that this job has found to be wrong, where it may have no right to mark them."""
+        """``damaged`` maps checkpoints to the corrupt files that this job found, in case it cannot mark the store."""
         self._storage, self._damaged = storage, {} if damaged is None else damaged
 
     def contents(self, roots: Sequence[str]) -> Contents:
-        """``roots`` are newest first, and every checkpoint of a newer root outranks those of an older one."""
+        """Lists the checkpoint folders and leases in ``roots``. The roots are given, and listed, newest first."""
         listed = list(zip(roots, in_parallel(self._storage.names, roots), strict=True))
         return Contents(
             [folder for root, names in listed for folder in folders_among(root, names)],
@@ -83,7 +84,7 @@ class Catalog:
         )
 
     def newest(self, roots: Sequence[str]) -> tuple[Entry | None, list[Folder]]:
-        """Returns the newest checkpoint that counts, and all the folders that were seen."""
+        """Returns the newest complete checkpoint, or ``None``, and all the checkpoint folders that were listed."""
         folders = self.contents(roots).folders
         for _ in range(_MOST_SEARCHES):
             found, read, searched = None, [], folders
@@ -98,7 +99,7 @@ class Catalog:
         return found, searched
 
     def finished(self, folders: Sequence[Folder]) -> list[Entry]:
-        """Returns those of the folders that count or are damaged, in their order."""
+        """Reads the checkpoints in ``folders``, and returns the complete and the damaged ones in the same order."""
         _refuse_if_only_damaged(entries := in_parallel(self.entry, folders))
         return [entry for entry in entries if entry.state is not State.UNFINISHED]
 
@@ -126,7 +127,7 @@ class Catalog:
         return self._storage.absent(folder.files, {name: file["size"] for name, file in files.items()})
 
     def origin(self, uri: str) -> Origin | None:
-        """Reads a folder's origin or a writer's lease. Checkpoints count without one."""
+        """Returns the ``Origin`` in a checkpoint's origin.json or a job's lease, or ``None`` if it has no valid one."""
         if data := self._storage.read(uri):
             with suppress(ValueError):
                 return decode_origin(uri, data)
@@ -134,7 +135,7 @@ class Catalog:
 
 
 class DamagedManifest(Exception):
-    """A manifest could be read, but its content is not valid."""
+    """A checkpoint's manifest could be read, but its content is not valid."""
 
 
 def _damaged(folder: Folder, why: str, labels: Labels | None = None) -> Entry:

@@ -1,4 +1,4 @@
-"""A rank's side of saving and loading. The service on host 0 decides, and each host's uploader stores the files."""
+"""The checkpoint calls that run in a rank. Host 0's service makes the decisions, and each host uploads its files."""
 
 import math
 import operator
@@ -30,17 +30,20 @@ from .requests import Query
 if TYPE_CHECKING:
     from ..runtime.rank.worker import Worker
 
-#: Chooses a checkpoint. A number is a step.
+#: Selects a checkpoint: the latest, the best, or the one saved at a given step.
 Which = Literal["latest", "best"] | int
 
 
 class Stopwatch:
-    """Rank 0's times stand for the job's. A call within another counts once, and one on another thread not at all."""
+    """Measures the time that the job spends saving and loading checkpoints, on the thread that does rank 0's work.
+
+    A timed call that is nested in another timed call is counted once.
+    """
 
     def __init__(self, worker: "Worker") -> None:
         self._worker, self._owner = worker, (os.getpid(), threading.get_ident())
         self._is_running = False
-        #: The checkpoint that the running call has saved or found.
+        #: The step of the checkpoint that the call being timed has saved or found.
         self.step: int | None = None
 
     @contextmanager
@@ -58,33 +61,63 @@ class Stopwatch:
 
 @dataclass(eq=False)
 class _Files:
-    """The way from a user's ``Checkpoint`` to its files, in a rank. The store keeps them while this object lives."""
+    """Links a user's ``Checkpoint`` to its stored files. The job does not delete the files while this object lives."""
 
     checkpoints: "CheckpointClient"
     folder: Folder
-    #: The same on all ranks for the same call.
+    #: Identifies the load call that returned the checkpoint. All ranks have the same id for the same call.
     call: str
     is_latest: bool
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A complete checkpoint: the ``step`` and ``metrics`` it was saved with, and the ``uri`` of its folder of files."""
+    """A complete checkpoint, as ``load_checkpoint()`` and ``list_checkpoints()`` return it.
+
+    The job does not delete the checkpoint while a rank still holds this object.
+
+    Example::
+
+        if checkpoint := ctx.load_checkpoint():
+            model.load_state_dict(torch.load(checkpoint.path / "model.pt"))
+            first_step = checkpoint.step + 1
+    """
 
     step: int
+    """The training step that the checkpoint was saved with."""
     uri: str
+    """The checkpoint's folder in the store. A later save may delete it, so use :meth:`export` for a task's output."""
     metrics: dict[str, float] = field(compare=False)
+    """The metrics that rank 0 saved with the checkpoint."""
     _files: _Files = field(repr=False, compare=False)
 
     @property
     def path(self) -> Path:
-        """A local folder with every rank's files. It is downloaded on first use, once per host."""
+        """A local folder with the checkpoint's files from all ranks.
+
+        The files are downloaded on first use, once per host, and verified against their checksums. The host's ranks
+        share the folder, and it lasts until they restart.
+
+        Raises:
+            DistributedError: If the download fails or a file is corrupt. A later load skips a corrupt checkpoint.
+        """
         return self._files.checkpoints.download(self._files)
 
     def export(self) -> str:
-        """The URI of a lasting copy among the task's outputs, for ``FlyteDirectory(checkpoint.export())``.
+        """Copies the checkpoint's files to the task's raw outputs, where retention does not delete them.
 
-        Any ranks may call it, and one copy is made. A stopped attempt, whose result is discarded, makes none.
+        Any subset of the ranks may call it, and only one copy is made.
+
+        Returns:
+            The URI of the copy. After a stop signal the task's result is discarded, so no copy is made and :attr:`uri`
+                is returned.
+
+        Raises:
+            DistributedError: If the copy fails, or the caller is a process that a rank has forked.
+
+        Example::
+
+            return FlyteDirectory(ctx.load_checkpoint("best").export())
         """
         return self._files.checkpoints.export(self._files.folder)
 
@@ -97,13 +130,13 @@ class CheckpointClient:
         self._worker, self._client, self._place = worker, worker.client, worker.place
         self._downloads = Downloads(storage, worker.folder, worker.place.restart_count)
         self._pid, self._stopwatch = os.getpid(), Stopwatch(worker)
-        #: How often this rank has asked each query since the barrier with that number. Every save has barriers, so
-        #: the two numbers name a call in a way that all ranks share.
+        #: The number of barriers passed, and how often this rank has made each query since the last barrier. Every save
+        #: has barriers, so the two numbers give a load call an id that is the same on all ranks.
         self._asked: tuple[int, Counter[Query]] = (0, Counter())
         self._held: weakref.WeakSet[_Files] = weakref.WeakSet()
-        #: The step of the state that this rank has last saved or loaded.
+        #: The step that this rank last passed to ``save_state()`` or got from ``load_state()``.
         self._last_good_step: int | None = None
-        #: Whether the last ``load_state()`` would have refused what belongs to each rank at another world size.
+        #: Whether the last ``load_state()`` was strict, and so would refuse per-rank state at another world size.
         self._loads_strictly = False
 
     @contextmanager
@@ -117,18 +150,24 @@ class CheckpointClient:
         refers_to: Sequence[str] = (),
         call: str = "save_checkpoint",
     ) -> Iterator[Path]:
-        """``refers_to`` has the tags of checkpoints that must stay for as long as this one is among the last."""
+        """Yields a local folder, and stores the files that all ranks write there as one checkpoint.
+
+        Args:
+            tag: A name by which :meth:`load_tagged` can find the checkpoint.
+            refers_to: The tags of other checkpoints that must be kept while this checkpoint is among the newest.
+            call: The public method that the user called, for reports of a hang.
+        """
         client, decides, background = self._client, self._place.rank == 0, bool(background)
         with client.together():
             if not hasattr(step, "__index__") or (step := operator.index(step)) < 0:
                 raise ValueError(f"A checkpoint's step is a whole number from 0, got {step!r}.")
             labels = Labels(_checked(metrics) if decides else {}, tag, refers_to)
         client.note_metrics(labels.metrics)
-        # The hang clock runs until all ranks are here, so that it still catches one that never comes.
+        # hang_timeout is paused only after this barrier, so that it still catches a rank that never joins the save.
         client.barrier(BarrierName(f"called {call}({step})", "call"))
         with self._stopwatch.timing("saving"), client.busy(), client.together():
             try:
-                # If this fails, no rank enters the user's block, where it might wait for the others in a collective.
+                # If the save cannot begin, no rank enters the user's block, where it might hang in a collective.
                 number = client.request(r.BeginSave(step, background)) if decides else None
                 source = self._worker.folder / SAVING / str(client.broadcast(f"begun checkpoint {step}", number))
                 with storage_errors(f"make a folder for the checkpoint in {source.parent}"):
@@ -150,11 +189,8 @@ class CheckpointClient:
         self, step: int, state: Mapping[str, Any], metrics: Mapping[str, SupportsFloat] | None, background: bool
     ) -> None:
         with self.save(step, metrics, background, call="save_state") as folder:
-            from .torch_state.state import (
-                FOR_ELASTIC_STATE,  # It imports torch's compiler, for which the hang clock has to be paused.
-                refuse_in_an_elastic_job,  # It imports torch's compiler, for which the hang clock has to be paused.
-                save,  # It imports torch's compiler, for which the hang clock has to be paused.
-            )
+            # This import loads torch's compiler, which is slow, so it is done here while hang_timeout is paused.
+            from .torch_state.state import FOR_ELASTIC_STATE, refuse_in_an_elastic_job, save
 
             of_each_rank = save(state, folder, self._worker, self._last_good_step)
         self._last_good_step = operator.index(step)
@@ -189,13 +225,13 @@ class CheckpointClient:
         return step
 
     def finish(self) -> None:
-        """Call it when the rank's work has ended. It waits for the other ranks and then for the background saves."""
+        """Waits for the other ranks to return, and then for the background saves. Call it when the rank's work ends."""
         self._client.barrier(RETURNED)
         if self._place.rank == 0:
             self.await_saves()
 
     def await_saves(self) -> None:
-        """Raises the failure of a background save that no call has raised yet."""
+        """Waits for the background saves, and raises any failure of theirs that has not been raised yet."""
         with self._stopwatch.timing("saving"):
             self._client.request(r.AwaitSaves())
 
@@ -206,7 +242,7 @@ class CheckpointClient:
             except DamagedCheckpoint as damage:
                 if not self._is_forked:
                     self._client.request(r.MarkDamaged(damage.uri, damage.file))
-                    # Other ranks may have gone on with this checkpoint's step, so all have to begin again.
+                    # Other ranks may already have resumed from the damaged checkpoint, so all ranks must restart.
                     damage.needs_restart = files.is_latest
                 raise
 
@@ -218,7 +254,7 @@ class CheckpointClient:
 
     @property
     def _is_forked(self) -> bool:
-        """A DataLoader worker, for one, cannot hear the answers that its rank gets."""
+        """Whether this process is a fork of the rank, such as a DataLoader worker, which cannot query host 0."""
         return os.getpid() != self._pid
 
     def _busy(self) -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's files from the store and checks their bytes: whole, in ranges, or into an export."""
+"""Downloads and verifies a checkpoint's files: all of them, only some byte ranges, or as a copy for an export."""
 
 import os
 import shutil
@@ -19,11 +19,11 @@ from ..storage.retries import storage_errors
 from .catalog import Catalog
 from .format import Folder
 
-#: In a host's folder: the checkpoints that its ranks write, and those that they have downloaded. The newest of the
-#: former stays after its upload, under the name of its folder in the store.
+#: The subfolders of a host's folder for the checkpoints that its ranks write and that they download. The newest written
+#: checkpoint stays after its upload as a cache, renamed to its folder's name in the store.
 SAVING, LOADED = "saving", "checkpoints"
 
-#: Where something starts and ends in a file.
+#: A byte range in a file, as (start, end).
 Span = tuple[int, int]
 
 _LONGEST_REQUEST = 4 * 2**20
@@ -32,7 +32,7 @@ _LONGEST_REQUEST = 4 * 2**20
 def confirm_visible(
     storage: Storage, folder: Folder, uri: str, host: str, host_0_sees: Callable[[str], bool] = lambda uri: True
 ) -> None:
-    """Checks that this host sees ``uri``, a file of the folder that host 0 has written or read."""
+    """Waits until this host can see ``uri``, a checkpoint file that host 0 has seen, and raises if it never can."""
     deadline = storage.clock.now() + LIMITS.visibility
     with storage_errors(f"read the checkpoint at {folder.uri}"):
         while storage.size(uri) is None:
@@ -47,10 +47,10 @@ def confirm_visible(
 
 
 class Downloads:
-    """A rank's view of its host's downloaded checkpoints, which all the host's ranks share in ``cache``.
+    """Downloads whole checkpoints into a cache that all ranks of a host share.
 
-    All ranks get the same copy for the same call of ``load_checkpoint()``. A later call gets that copy only if its
-    bytes are still the saved ones. A copy lasts until the ranks restart and ask for another.
+    All ranks get the same copy for the same call of ``load_checkpoint()``. A later call reuses that copy only if its
+    files are unchanged. A copy lasts until the ranks restart and download a checkpoint again.
     """
 
     def __init__(self, storage: Storage, host_folder: Path, restart: int) -> None:
@@ -63,7 +63,7 @@ class Downloads:
             if not link.exists():
                 self._links.mkdir(exist_ok=True)
                 self._copies.mkdir(exist_ok=True)
-                link.unlink(missing_ok=True)  # The user has removed the copy.
+                link.unlink(missing_ok=True)  # The link dangles if the user has deleted the downloaded copy.
                 link.symlink_to(self._checked_copy(folder))
             return link.readlink()
 
@@ -89,12 +89,12 @@ def files_of(storage: Storage, folder: Folder) -> Listing:
 
 
 def fetch(storage: Storage, folder: Folder, name: str, files: Listing, into: Path, saved: Path | None) -> None:
-    """Puts one of ``files`` into a local folder, and checks it. If this host has it in ``saved``, that copy is used."""
+    """Downloads one checkpoint file and verifies its checksum. An intact local copy in ``saved`` is used instead."""
     (into / name).parent.mkdir(parents=True, exist_ok=True)
     with suppress(OSError):
         if saved and describe(shutil.copyfile(saved / folder.name / name, into / name)) == files[name]:
             return
-    for _ in range(2):  # The first mismatch may be the transfer's fault.
+    for _ in range(2):  # A checksum mismatch may come from the transfer, so the download is tried twice.
         try:
             storage.download(f"{folder.files}/{name}", into / name)
         except FileNotFoundError:
@@ -126,7 +126,10 @@ def removed(folder: Folder) -> DistributedError:
 
 
 class PartialCopy:
-    """Fills ``path`` in a rank. What the host has in ``saved``, or another of its ranks has fetched, is not fetched."""
+    """Downloads only the files and byte ranges of a checkpoint that a rank needs, into ``path``.
+
+    Bytes that the host still has in ``saved``, or that another of its ranks has fetched, are not downloaded again.
+    """
 
     def __init__(self, storage: Storage, folder: Folder, path: Path, saved: Path) -> None:
         self._storage, self._folder, self._saved, self.path = storage, folder, saved, path
@@ -142,7 +145,10 @@ class PartialCopy:
         return self.path / name
 
     def parts(self, spans: Mapping[str, Sequence[Span]], is_intact: Callable[[bytes], bool]) -> None:
-        """A file's checksum needs all of the file, so ``is_intact`` has to judge each span by its own content."""
+        """Downloads byte ranges of the checkpoint's files.
+
+        The manifest's checksums cover only whole files, so ``is_intact`` has to verify each range by its own content.
+        """
         if unknown := spans.keys() - self.files.keys():
             raise changed(self._folder, min(unknown))
         with storage_errors(self._doing):
@@ -161,7 +167,7 @@ class PartialCopy:
             file.touch()
         spans = lacking(spans)
         with locked(file):
-            for _ in range(2):  # The first mismatch may be the transfer's fault.
+            for _ in range(2):  # A corrupt range may come from the transfer, so the download is tried twice.
                 if not (spans := lacking(spans)):
                     return
                 in_parallel(partial(self._download, name), list(_requests(spans)))
@@ -184,7 +190,7 @@ def _read(content: BinaryIO, span: Span) -> bytes:
 
 
 def _requests(spans: Sequence[Span]) -> Iterator[Span]:
-    """Joins the sorted spans that touch, and cuts the long ones so that they can be fetched in parallel."""
+    """Yields the byte ranges to request: joins adjacent spans, and splits long ones for parallel download."""
     joined: list[list[int]] = []
     for start, end in spans:
         if joined and joined[-1][1] >= start:
@@ -196,14 +202,18 @@ def _requests(spans: Sequence[Span]) -> Iterator[Span]:
 
 
 def export(storage: Storage, folder: Folder, destination: str, is_wanted: Callable[[], bool]) -> str:
-    """Returns ``destination``, or the checkpoint's own files if the copy stops being wanted."""
+    """Copies a checkpoint's files to ``destination``, and returns ``destination``.
+
+    If ``is_wanted`` turns false meanwhile, the copy stops and the URI of the checkpoint's own files is returned.
+    """
     with storage_errors(f"export the checkpoint at {folder.uri} to {destination}", checkpoints=False):
         files, is_one_store = files_of(storage, folder), storage.is_one_store(folder.uri, destination)
 
         def copy(name: str) -> bool:
             if not is_wanted():
                 return False
-            if "://" not in destination:  # The bytes pass through this host in any case, so they are checked.
+            # A copy to a local folder passes through this host anyway, so its checksums are verified.
+            if "://" not in destination:
                 fetch(storage, folder, name, files, Path(destination), None)
                 return True
             if is_one_store:

@@ -1,4 +1,4 @@
-"""The names and documents in a checkpoint location. docs/checkpoints.md describes the format."""
+"""The folder names and JSON documents of stored checkpoints. docs/checkpoints.md describes the format."""
 
 import math
 import re
@@ -13,11 +13,11 @@ from ..config import Keep
 from ..storage.listings import Listing
 from ..storage.versioned_json import JsonFormat
 
-#: Of manifests, origins and the other small documents that are stored beside checkpoints.
+#: The JSON format of manifests, origins and the other small documents that are stored beside checkpoints.
 FORMAT = JsonFormat()
-#: In ``Origin.may_change``, it also covers the inputs that only the other run has.
+#: In ``Origin.may_change``, this wildcard lets every input differ, including inputs that only the other run has.
 ALL_INPUTS = "*"
-#: A folder's number is its writer's generation followed by six digits that count the writer's saves.
+#: A checkpoint folder's number is the generation of the job that saved it, followed by a six-digit save counter.
 _SAVES_PER_GENERATION = 10**6
 _Names = tuple[str | None, tuple[str, ...], tuple[str, ...]]
 _FOLDER = re.compile(r"([0-9]{6,})-step-([0-9]+)-([0-9a-f]{8})")
@@ -26,22 +26,23 @@ _LEASE = re.compile(r"([0-9]{6,})-writer-([0-9a-f]{8})\.json")
 
 @dataclass(frozen=True)
 class Origin:
-    """Which call of a task a checkpoint comes from. Host 0's task process stores it beside the files."""
+    """Identifies the task call that saved a checkpoint, and its inputs. It is stored beside the checkpoint's files."""
 
-    #: The same for all Flyte attempts of one call, and different for any other call.
+    #: The id of the task call. All Flyte attempts of one call share it.
     run: str
     attempt: int = 0
-    #: A hash of each input, by name.
+    #: A hash of each task input, by name.
     inputs: Mapping[str, str] = field(default_factory=dict)
-    #: For the inputs that are local files, a hash that goes by their content instead of by their paths.
+    #: For each input that is a local file, a hash of its content, which is compared in place of its path.
     contents: Mapping[str, str] = field(default_factory=dict)
-    #: The inputs in which this run may differ from the one whose checkpoints it continues.
+    #: The inputs in which this run may differ from the run whose checkpoints it resumes from.
     may_change: Sequence[str] = ()
-    #: The name of a script. An option that one of its runs leaves out has a default, and so is an input of both.
+    #: The script's name, if the job runs a script. Two runs of one script also differ in an option that only one of
+    #: them passes, since the other uses the default.
     script: str | None = None
 
     def differences_from(self, other: "Origin | None") -> list[str]:
-        """Returns the names of the inputs that keep this run from continuing the other."""
+        """Returns the names of the inputs whose differences forbid this run to resume from ``other``'s checkpoints."""
         if other is None or other.run == self.run or ALL_INPUTS in self.may_change:
             return []
 
@@ -60,14 +61,17 @@ class Origin:
 
 @dataclass(frozen=True)
 class Labels:
-    """What the ranks say of a checkpoint when they save it. Its manifest holds them, and retention goes by them."""
+    """The metrics and tags that a checkpoint is saved with.
+
+    They are stored in its manifest, and retention uses them.
+    """
 
     metrics: Mapping[str, float] = field(default_factory=dict)
-    #: The name that a trainer's callback has given it.
+    #: The name that a trainer's callback has given the checkpoint.
     tag: str | None = None
-    #: The tags of the checkpoints that are kept for as long as this one is, such as the trainer's best.
+    #: The tags of other checkpoints that are kept as long as this checkpoint is, such as the trainer's best model.
     refers_to: Sequence[str] = ()
-    #: The metrics whose last value was NaN, whether that was given to ``report()`` or to an earlier checkpoint.
+    #: The metrics whose last value, in ``report()`` or in an earlier checkpoint, was NaN.
     turned_nan: Sequence[str] = ()
 
     @property
@@ -90,22 +94,22 @@ class Labels:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The document that makes a checkpoint count, in whichever process writes or reads it."""
+    """A checkpoint's list of files and labels. It is written last, and writing it commits the checkpoint."""
 
     files: Listing
     labels: Labels = field(default_factory=Labels)
-    #: The rule under which it was saved. Manifests from before version 0.2 have none.
+    #: The retention rule under which the checkpoint was saved. Manifests from before version 0.2 have none.
     keep: Keep | None = None
-    #: The file whose stored bytes a load has found to be wrong.
+    #: The name of a file that a load has found to be corrupt, if any.
     damaged: str | None = None
 
 
 @dataclass(frozen=True)
 class Writer:
-    """One job's identity in a location. Host 0's task process holds it, so it lasts across restarts in place."""
+    """Identifies a job that saves checkpoints under ``root``. The identity lasts across restarts of the job's ranks."""
 
     root: str
-    #: Higher than that of every job that had used the location before. It orders jobs without any clock.
+    #: The job's position among all jobs that have used the root. Later jobs get higher numbers, so no clock is needed.
     generation: int
     token: str
 
@@ -120,7 +124,7 @@ class Writer:
 
 @dataclass(frozen=True, order=True)
 class Folder:
-    """A checkpoint's folder, finished or not, in any process. Within one root, a greater folder is a newer one."""
+    """A checkpoint's folder in the store, finished or not. Within one root, folders sort from oldest to newest."""
 
     number: int
     token: str
@@ -155,10 +159,10 @@ class Folder:
 
 
 def next_generation(own: Origin, others: Mapping[Writer, Origin | None]) -> int:
-    """A generation above those of all other jobs, except later attempts of the same run.
+    """Returns the generation number for a new job: above all other jobs' numbers, but below its own later attempts'.
 
-    Attempt N skips N generations: above generation 4, attempt 2 takes 7. If attempt 1 arrives only then, it takes 6.
-    Two attempts that arrive at the same moment, and do not see each other, thus still come out in order.
+    Attempt N skips N generations: above generation 4, attempt 2 takes 7. If attempt 1 arrives after that, it takes 6.
+    So two attempts that start at the same moment, and do not see each other, are still ordered correctly.
     """
     below_successors = [
         writer.generation - (other.attempt - own.attempt)
@@ -169,12 +173,12 @@ def next_generation(own: Origin, others: Mapping[Writer, Origin | None]) -> int:
 
 
 def folders_among(root: str, names: Iterable[str]) -> list[Folder]:
-    """Returns the checkpoints' folders among the names in a root, newest first."""
+    """Returns the checkpoint folders among the names listed in ``root``, newest first."""
     return sorted((Folder.at(f"{root}/{name}") for name in names if _FOLDER.fullmatch(name)), reverse=True)
 
 
 def writers_among(root: str, names: Iterable[str]) -> list[Writer]:
-    """The writers whose leases are among the names."""
+    """Returns the jobs whose lease files are among the names listed in ``root``."""
     return [Writer(root, int(match[1]), match[2]) for match in map(_LEASE.fullmatch, sorted(names)) if match]
 
 

@@ -1,8 +1,8 @@
-"""A job's lease in the store, which tells the job after it whether a checkpoint or a result may still come.
+"""A job's lease: a file in the checkpoint store that tells a retry whether to wait for a checkpoint or a result.
 
-A retry can start while its predecessor is still saving, and the store is all that the two share. A job that is saving
-or stopping rewrites its lease every few seconds. A reader therefore needs only its own clock: a lease that has
-stopped changing belongs to a job that is dead.
+A retry can start while the previous attempt is still saving, and the two share only the store. A job that is saving or
+stopping rewrites its lease every few seconds. A lease that has stopped changing therefore belongs to a dead job, and no
+two hosts' clocks have to be compared.
 """
 
 import threading
@@ -21,26 +21,27 @@ _POLL_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class _Status:
-    """What a job's lease says, as host 0's task process writes it and a later attempt's reads it."""
+    """The fields of a lease that a later attempt polls."""
 
-    #: How long the job asks its successor to wait: 0, its grace period, or what is left of that.
+    #: How many seconds a later attempt should wait: 0 while training, the grace period while saving, and what is left
+    #: of the grace period after a stop signal.
     wait: float
     stopping: bool
     renewals: int
 
 
 class Lease:
-    """This job's own lease, in host 0's task process. Any thread may use it."""
+    """Writes, renews and removes this job's own lease file. Any thread may use it."""
 
     def __init__(self, storage: Storage, origin: Origin, grace: float) -> None:
         self._storage, self._origin, self._grace = storage, origin, grace
         self._lock = threading.Lock()
-        #: Where the lease is, from its posting to its withdrawal.
+        #: The URI of the lease file, or ``None`` before it is posted and after it is withdrawn.
         self.uri: str | None = None
         self.saving = False
         self._stop_by: float | None = None
         self._renewals = 0
-        #: Whether the stored lease may have a wait above 0, which one more write has to take back.
+        #: Whether the stored lease may still ask later attempts to wait, so that one more write is needed to clear it.
         self._may_ask_to_wait = False
 
     @property
@@ -52,7 +53,7 @@ class Lease:
             self._stop_by = self._storage.clock.now() + self._grace
 
     def go_on(self) -> None:
-        """The ranks are restarting, so whatever stop they were in is over."""
+        """Clears the stopping state, because the ranks are restarting."""
         self._stop_by = None
 
     def post(self, uri: str) -> None:
@@ -61,8 +62,8 @@ class Lease:
             self.uri = uri
 
     def renew(self) -> None:
-        """Call it every ``RENEWAL_SECONDS``. It writes nothing while the job is only training."""
-        with self._lock, suppress(Exception):  # The next call tries again.
+        """Rewrites the lease if the job is saving or stopping, or has just been. Call it every ``RENEWAL_SECONDS``."""
+        with self._lock, suppress(Exception):  # The next renewal retries a failed write.
             if self.uri and (self.saving or self.stopping or self._may_ask_to_wait):
                 self._write(self._storage.with_timeout(0), self.uri)
 
@@ -72,7 +73,8 @@ class Lease:
             if uri:
                 try:
                     self._storage.with_timeout(0).remove(uri)
-                except Exception:  # The job may have the right to write and not the right to delete.
+                # The job may be allowed to write but not to delete, so the lease is overwritten with a wait of 0.
+                except Exception:
                     self._write(self._storage.with_timeout(0), uri)
 
     def _write(self, storage: Storage, uri: str) -> None:
@@ -80,7 +82,7 @@ class Lease:
         if (stop_by := self._stop_by) is not None:
             wait = max(0, stop_by - storage.clock.now())
         self._renewals += 1
-        self._may_ask_to_wait = True  # A write that reports a failure may still have happened.
+        self._may_ask_to_wait = True  # A write of the lease that raises may still have reached the store.
         storage.write(
             uri, FORMAT.encode(**asdict(self._origin), **asdict(_Status(wait, self.stopping, self._renewals)))
         )
@@ -88,9 +90,9 @@ class Lease:
 
 
 def await_save(storage: Storage, uri: str, own_lease: str | None, until: Callable[[], bool] = lambda: False) -> None:
-    """Returns once the job whose lease is at ``uri`` has saved, has ended or died, or has used up its grace period.
+    """Waits until the job whose lease is at ``uri`` has saved, has ended or died, or has used up its grace period.
 
-    ``until`` can end the wait sooner.
+    The wait also ends as soon as ``until`` returns true.
     """
     clock = storage.clock
     status = _read(storage, uri)
@@ -107,13 +109,14 @@ def await_save(storage: Storage, uri: str, own_lease: str | None, until: Callabl
         latest = _read(storage, uri)
         if latest is None or not latest.wait or until():
             return
-        # Polls are counted instead of time, so that an outage of the store is not taken for the job's silence.
+        # The lease's age is counted in polls and not in time, so that an outage of the store does not expire it.
         silence = silence + _POLL_SECONDS if latest == status else 0
         if latest.stopping and latest != status:
             deadline = clock.now() + latest.wait
         status = latest
     if status.stopping or status == first or silence >= LIMITS.lease_expiry:
-        # The job is over. Without its lease no later job waits again, and its unfinished folder can be removed.
+        # The earlier job is over. Removing its lease spares later jobs the wait, and lets them delete its unfinished
+        # checkpoint.
         with suppress(Exception):
             storage.with_timeout(0).remove(uri)
 

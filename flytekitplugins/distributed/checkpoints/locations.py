@@ -1,4 +1,4 @@
-"""Where a job's checkpoints go, and how it finds those of the attempts and the execution before it."""
+"""Says where a job saves its checkpoints, and finds the checkpoints of earlier attempts and recovered executions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,31 +14,34 @@ _HISTORY = "earlier.json"
 
 @dataclass(frozen=True)
 class Roots:
-    """The folders that hold a job's checkpoints, as found by whichever process loads. Each list is newest first."""
+    """The root folders in which a job looks for checkpoints. Each list is newest first."""
 
-    #: This execution's, beginning with the one that is written to.
+    #: The checkpoint roots of this execution's attempts. The first is the root that this attempt saves to.
     own: tuple[str, ...]
-    #: Those of the executions that this one recovers. They are read and never changed.
+    #: The checkpoint roots of the failed executions that this execution recovers. They are only read.
     recovered: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Locations:
-    """Where a job saves, as the task process tells its ranks. Without ``checkpoint_dir`` each attempt has a root."""
+    """The root folder that a job saves checkpoints to, and the links to other attempts' roots.
+
+    Without ``checkpoint_dir``, each Flyte attempt has a root of its own.
+    """
 
     root: str
-    #: The previous attempt's root.
+    #: The previous attempt's checkpoint root.
     previous: str | None = None
-    #: For a first attempt that recovers an execution, the root of that execution's last attempt.
+    #: In the first attempt of a recovered execution, the checkpoint root of the failed execution's last attempt.
     recovered: str | None = None
-    #: An older root cannot be derived from a newer one. So each attempt writes the name of its root to a pointer
-    #: file, whose place the other attempts can derive.
+    #: The file to which this attempt writes the URI of its checkpoint root. An attempt cannot derive another attempt's
+    #: root, but it can derive where that attempt's pointer file is.
     pointer: str | None = None
-    #: Newest first.
+    #: The pointer files that name the earlier attempts' checkpoint roots, newest first.
     earlier_pointers: tuple[str, ...] = ()
-    #: Where the next attempt will write its pointer.
+    #: The pointer file that the next attempt will write. If the file exists, a retry has started.
     next_pointer: str | None = None
-    #: Whether a batch job would come back to this root after a requeue.
+    #: Whether a batch job that is requeued, as by Slurm, would use this checkpoint root again.
     outlives_a_requeue: bool = False
 
     def find_roots(self, storage: Storage) -> Roots:
@@ -55,7 +58,10 @@ class Locations:
             storage.write(self.pointer, FORMAT.encode(root=self.root))
 
     def write_history(self, storage: Storage) -> None:
-        """Records the earlier roots in this one, since a recovery is told only of an execution's last attempt."""
+        """Writes the list of earlier checkpoint roots into this attempt's root.
+
+        Flyte gives a recovered execution only the last attempt's root, so that root has to lead to the others.
+        """
         if self.previous or self.recovered:
             roots = self.find_roots(storage)
             storage.write(f"{self.root}/{_HISTORY}", FORMAT.encode(own=roots.own[1:], recovered=roots.recovered))

@@ -1,6 +1,6 @@
-"""Every request of the checkpoint protocol: from a rank to the service on host 0, and from there to each uploader.
+"""The requests of the checkpoint protocol: from a rank to the service on host 0, and from the service to each host.
 
-A request's type argument is the type of its answer. Both travel as JSON, and are checked on arrival.
+A request's type argument is the type of its answer. Requests and answers travel as JSON, and are validated on arrival.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -21,14 +21,17 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Query:
-    """What a rank asks for. It makes the query, and host 0's task process answers."""
+    """Says which checkpoints a rank asks for: the latest, the best, one by step or by tag, or all."""
 
     kind: Literal["latest", "best", "step", "tag", "all"] = "latest"
-    #: The step or the tag.
+    #: The step or the tag to look for, if ``kind`` is "step" or "tag".
     value: int | str | None = None
 
     def choose(self, newest_first: Sequence[Entry], keep: Keep) -> list[Entry]:
-        """Returns the answer. It raises rather than let another checkpoint pass for the best one or for a step's."""
+        """Returns the complete checkpoints that match the query.
+
+        If the best checkpoint or the requested step's is damaged, it raises ``DistributedError`` and offers no other.
+        """
         found = self._among([each for each in newest_first if each.counts], keep)
         if self.kind == "best" or (self.kind == "step" and not found):
             damaged = [replace(each, state=State.WHOLE) for each in newest_first if each.state is State.DAMAGED]
@@ -60,45 +63,45 @@ class Request(msgspec.Struct, Generic[T], tag=True):
         return cast(T, msgspec.convert(value, kind))
 
 
-# From a rank to the service.
+# Requests from a rank to the checkpoint service on host 0.
 
 
 class FindCheckpoints(Request[list[Entry]]):
-    """Waits for the saves in flight, and finds the checkpoints that the query means."""
+    """Asks host 0 to wait for the saves in flight, and then to find the checkpoints that match the query."""
 
     query: Query
-    #: Names the call that the user's code has made. All ranks give the same name, and so get the same answer.
+    #: Identifies the user's load call. All ranks send the same id for the same call, and so get the same answer.
     call: str
 
 
 class FileExists(Request[bool]):
-    """Asks whether host 0 sees a file that this rank's host does not."""
+    """Asks whether host 0 can see a file in the store that this rank's host cannot see."""
 
     uri: str
 
 
 class MarkDamaged(Request[None]):
-    """Sets a checkpoint aside because the stored bytes of ``file`` are wrong."""
+    """Asks host 0 to mark a checkpoint as damaged, because the stored bytes of ``file`` are wrong."""
 
     uri: str
     file: str
 
 
 class Export(Request[str]):
-    """Copies a checkpoint to the task's outputs. The answer is the URI of the copy."""
+    """Asks host 0 to copy a checkpoint to the task's outputs. The answer is the URI of the copy."""
 
     folder: Folder
 
 
 class BeginSave(Request[int]):
-    """Waits for room on the hosts' disks. The answer is the number by which the hosts know the new save."""
+    """Asks host 0 to begin a save once few enough saves are in flight. The answer is the new save's number."""
 
     step: int
     background: bool
 
 
 class SubmitSave(Request[None]):
-    """Says that all ranks have written their files. Unless it is in the background, the answer waits for the commit."""
+    """Reports that all ranks have written their files. Unless ``background`` is set, the answer follows the commit."""
 
     labels: Labels
     #: The URIs of the checkpoints that some rank still holds, which must not be removed.
@@ -107,40 +110,41 @@ class SubmitSave(Request[None]):
 
 
 class AbandonSave(Request[None]):
-    """Says that the ranks will not finish writing."""
+    """Reports that the ranks will not finish writing the checkpoint that they have begun."""
 
 
 class AwaitSaves(Request[None]):
-    """Waits for the saves in flight, and fails if one of them has failed."""
+    """Asks host 0 to wait for the saves in flight. The request fails if one of the saves has failed."""
 
 
 ToService = FindCheckpoints | FileExists | MarkDamaged | Export | BeginSave | SubmitSave | AbandonSave | AwaitSaves
 
 
-# From the service to a host's uploader, in the order of their use. ``save`` is the number from ``BeginSave``.
+# Requests from the service to a host's uploader, in the order in which a save uses them. ``save`` is the number that
+# ``BeginSave`` returned.
 
 
 class MakeRoom(Request[None]):
-    """Removes the local files of all saves but those in flight."""
+    """Asks a host to delete the local files of all saves except the saves in flight."""
 
     in_flight: list[int]
 
 
 class ListFiles(Request[Listing]):
-    """Hashes the files that the host's ranks have written."""
+    """Asks a host to list and hash the checkpoint files that its ranks have written."""
 
     save: int
 
 
 class ConfirmVisible(Request[None]):
-    """Fails unless the host sees the folder that host 0 has made in the store."""
+    """Asks a host to confirm that it can see the checkpoint folder that host 0 has made in the store."""
 
     folder: Folder
     host: str
 
 
 class UploadFiles(Request[None]):
-    """Uploads those of the host's files that no lower host has too."""
+    """Asks a host to upload the named checkpoint files. A file that several hosts have is uploaded by the first."""
 
     save: int
     folder: Folder
@@ -148,19 +152,19 @@ class UploadFiles(Request[None]):
 
 
 class InterruptUpload(Request[None]):
-    """Ends the upload, because another host's has failed."""
+    """Asks a host to cancel its upload of a checkpoint, because another host's upload has failed."""
 
     save: int
 
 
 class CheckUnchanged(Request[None]):
-    """Fails if a file has changed since it was hashed."""
+    """Asks a host to confirm that no checkpoint file has changed since it was hashed."""
 
     save: int
 
 
 class RetireSave(Request[None]):
-    """Removes the save's local files, or keeps them as a cache of the checkpoint in ``keep_for``."""
+    """Asks a host to delete a save's local files, or to keep them as a cache of the checkpoint ``keep_for``."""
 
     save: int
     keep_for: Folder | None
@@ -171,11 +175,14 @@ ToUploader = MakeRoom | ListFiles | ConfirmVisible | UploadFiles | InterruptUplo
 
 @dataclass(frozen=True)
 class Host:
-    """The service's way to one host's uploader."""
+    """The checkpoint service's connection to one host's uploader."""
 
     name: str
     send: Callable[[ToUploader], Awaitable[Any]]
 
     async def ask(self, request: Request[T]) -> T:
-        """Raises ``ClusterError`` if the host is lost, and ``DistributedError`` if the uploader has failed."""
+        """Sends a request to the host's uploader, and returns the answer.
+
+        Raises ``ClusterError`` if the host is lost, and ``DistributedError`` if the uploader has failed.
+        """
         return request.read_answer(await self.send(cast(ToUploader, request)))

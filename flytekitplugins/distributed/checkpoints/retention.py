@@ -1,4 +1,4 @@
-"""Which checkpoint is the best, and which may be removed. Nothing here has an effect. Entries come newest first."""
+"""Pure functions that choose the best checkpoint and the checkpoints to delete. All take entries newest first."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from .format import Folder
 
 
 def best(entries: Sequence[Entry], keep: Keep) -> Entry | None:
-    """An empty checkpoint has no weights that its metric could describe, so it never wins."""
+    """Returns the checkpoint with the best value of ``keep``'s metric. A checkpoint with no files never wins."""
     name, sign = keep.best or "", -1 if keep.mode == "max" else 1
     rated = (each for each in reversed(entries) if not math.isnan(each.labels.metrics.get(name, math.nan)))
     whole = [each for each in rated if each.state is State.WHOLE]
@@ -19,7 +19,7 @@ def best(entries: Sequence[Entry], keep: Keep) -> Entry | None:
 
 
 def last_before_nan(entries: Sequence[Entry]) -> dict[str, Entry]:
-    """For each metric that is NaN in the newest checkpoint, returns the newest one from before it turned to NaN."""
+    """Returns, for each metric that is NaN in the newest checkpoint, the newest checkpoint in which it was not NaN."""
     whole = [each for each in entries if each.state is State.WHOLE]
     names = sorted(whole[0].labels.nan_metrics) if whole else []
     found = {name: next((each for each in whole if name not in each.labels.nan_metrics), None) for name in names}
@@ -27,19 +27,19 @@ def last_before_nan(entries: Sequence[Entry]) -> dict[str, Entry]:
 
 
 def expendable(entries: Sequence[Entry], keep: Keep) -> list[Folder]:
-    """Returns the folders that neither ``keep`` nor the rule under which each was saved has a reason to keep."""
+    """Returns the checkpoints to delete: those kept neither by ``keep`` nor by the rule that each was saved under."""
     kept = _contested(entries, keep) | {each.folder for each in entries if _is_permanent(each, keep)}
     return [each.folder for each in entries if each.folder not in kept]
 
 
 def settled(entries: Sequence[Entry], keep: Keep) -> list[Folder]:
-    """The folders that are never removed and no longer bear on any other, so that they need not be read again."""
+    """Returns the checkpoints that are kept for ever and affect no other's retention, so need not be read again."""
     contested = _contested(entries, keep)
     return [each.folder for each in entries if _is_permanent(each, keep) and each.folder not in contested]
 
 
 def doubt_about_best(entries: Sequence[Entry], keep: Keep) -> str | None:
-    """Says so if checkpoints have metrics but none has the one that ``keep`` names, which then seems misspelt."""
+    """Returns a warning that ``keep.best`` seems misspelt, if the checkpoints have metrics but none has that name."""
     names = _metric_names(entries)
     if not (keep.best and names) or keep.best in names:
         return None
@@ -47,18 +47,21 @@ def doubt_about_best(entries: Sequence[Entry], keep: Keep) -> str | None:
 
 
 def _is_permanent(entry: Entry, keep: Keep) -> bool:
-    """A checkpoint whose rule is unknown may be the best of its run."""
+    """Returns whether a checkpoint is never deleted: it is damaged, matches ``every``, or has no retention rule.
+
+    A checkpoint with no recorded rule is kept because it may be the best of its run.
+    """
     if not entry.counts:
         return entry.state is State.DAMAGED
     return entry.keep is None or any(rule.every and entry.folder.step % rule.every == 0 for rule in (keep, entry.keep))
 
 
 def _contested(entries: Sequence[Entry], keep: Keep) -> set[Folder]:
-    """The folders that are kept until a later checkpoint takes their place."""
+    """Returns the checkpoints that are kept until newer ones replace them, such as the last few and the best."""
     last, kept = [*_last(entries, keep), *last_before_nan(entries).values()], _best_of(entries, keep)
     for rule in {each.keep for each in entries if each.keep}:
         last += [each for each in _last(entries, rule) if each.keep == rule]
-        # Only a checkpoint that is itself kept for being the best can take the best one's place.
+        # The best checkpoint under one rule can be displaced only by a checkpoint saved with the same metric and mode.
         rivals = [each for each in entries if each.keep and (each.keep.best, each.keep.mode) == (rule.best, rule.mode)]
         kept += _best_of(rivals, rule)
     by_tag = {each.labels.tag: each for each in reversed(entries) if each.counts}
@@ -69,7 +72,7 @@ def _contested(entries: Sequence[Entry], keep: Keep) -> set[Folder]:
 def _last(entries: Sequence[Entry], keep: Keep) -> list[Entry]:
     last, whole, counting = [], 0, 0
     for entry in entries:
-        # An empty checkpoint can replace only another empty one.
+        # A checkpoint with no files never displaces a checkpoint that has files.
         if (counting if entry.state is State.EMPTY else whole) < keep.last and entry.state is not State.DAMAGED:
             last.append(entry)
         whole += entry.state is State.WHOLE
@@ -78,7 +81,7 @@ def _last(entries: Sequence[Entry], keep: Keep) -> list[Entry]:
 
 
 def _best_of(entries: Sequence[Entry], keep: Keep) -> list[Entry]:
-    """While the name of the metric seems misspelt, any of those that the checkpoints have may be meant."""
+    """Returns the best checkpoint in a list. If ``keep.best`` seems misspelt, returns the best by every metric."""
     rules = (
         [replace(keep, best=name) for name in _metric_names(entries) if name]
         if doubt_about_best(entries, keep)

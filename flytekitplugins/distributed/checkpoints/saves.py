@@ -1,4 +1,4 @@
-"""The saves that a job has in flight: how many there may be, in which order they are uploaded, and their failures."""
+"""Tracks a job's saves in flight: limits their number, orders their uploads, and reports their failures."""
 
 import asyncio
 import itertools
@@ -25,23 +25,25 @@ from .uploader import UNAWAITED_ADVICE
 
 T = TypeVar("T")
 
-#: One is uploaded and one waits. This bounds what the hosts' disks hold.
+#: The most saves in flight: one uploads while one waits. This limits the checkpoints on the hosts' disks.
 _MOST_IN_FLIGHT = 2
-#: The save that answers a stop signal must wait neither for those two nor for a third that was waiting for room.
+#: The limit on saves in flight after a stop signal. The final save must not wait for the two saves that are in flight,
+#: nor for a third that was already waiting to begin.
 _MOST_DURING_A_STOP = 4
 
 
 @dataclass(eq=False)
 class _Save:
-    """One checkpoint on its way from the hosts' disks to the store, as host 0's task process follows it."""
+    """One checkpoint that is on its way from the hosts' disks to the store."""
 
     number: int
     step: int
     hosts: Sequence[Host]
-    #: The store makes the folder while the ranks write.
+    #: The checkpoint's folder in the store, which is created while the ranks write their files.
     begun: "Future[Folder]"
     labels: Labels = field(default_factory=Labels)
-    #: Where its failure goes: to the ranks that wait for it, to their next call, or, once they have gone, to the log.
+    #: Whether the ranks are blocked on this save, and whether they are still running. A failed save is raised in the
+    #: blocked ranks, or else at their next checkpoint call. If the ranks have gone, it is only logged.
     is_awaited: bool = False
     has_ranks: bool = True
 
@@ -49,28 +51,28 @@ class _Save:
         return asyncio.gather(*(host.ask(request) for host in self.hosts))
 
     async def tell_all(self, request: r.Request[None]) -> None:
-        """Like :meth:`ask_all`, for a request that does not matter on a host that is lost."""
+        """Sends a request to all hosts and ignores their failures, for clean-up that does not matter on a lost host."""
         with suppress(DistributedError):
             await self.ask_all(request)
 
 
 class Saves:
-    """Takes each checkpoint from "written" to "committed", on the event loop of host 0's task process."""
+    """Uploads and commits the checkpoints that the ranks have written. It runs on host 0's event loop."""
 
     def __init__(self, threads: StoreThreads, history: History) -> None:
         self._threads, self._store, self._history = threads, threads.store, history
         self._numbers = itertools.count(1)
-        #: The save whose files the ranks are writing, and the last one that they have begun.
+        #: The save that the ranks are writing, if any, and the save that they began most recently.
         self._writing: _Save | None = None
         self._newest: _Save | None = None
-        #: The saves that are written, oldest first, with the task that stores each.
+        #: The saves that are written but not yet stored, oldest first, each with the asyncio task that stores it.
         self._in_flight: dict[_Save, asyncio.Task[DistributedError | None]] = {}
-        #: Of those, the one that has begun its upload. The others wait for it, also during a stop.
+        #: The save that is being uploaded. All other saves wait for its upload, even after a stop signal.
         self._uploading: _Save | None = None
         self._changes = Changes()
         self._failure: DistributedError | None = None
         self._held: Collection[str] = ()
-        #: The tags whose latest save has failed.
+        #: The checkpoint tags whose latest save has failed.
         self._lost: set[str | None] = set()
         #: How many hosts are leaving an elastic job, and have only their grace period to upload.
         self._departures = 0
@@ -81,20 +83,25 @@ class Saves:
 
     async def begin(self, step: int, hosts: Sequence[Host], *, background: bool) -> int:
         """Waits for room on the hosts' disks, and returns the number of the new save."""
-        self.abandon()  # A rank may have left the last block by an exception that is no error, such as SystemExit.
+        # A rank may have left the previous save unfinished, by raising SystemExit or the like in its block.
+        self.abandon()
         await self._changes.until(self._has_room)
-        # During a stop this is the last chance to save, and the earlier failure has been logged.
+        # An earlier save's failure is not raised after a stop signal: this is the last chance to save, and the failure
+        # has been logged.
         if (failure := self.take_failure()) and not self._is_stopping:
             raise failure
         begun = self._threads.submit(partial(self._store.begin, step))
         save = self._writing = self._newest = _Save(next(self._numbers), step, hosts, begun)
         await save.tell_all(r.MakeRoom([each.number for each in self._in_flight]))
         if not background:
-            await _result(begun)  # A store that cannot be written fails the save before the ranks write anything.
+            await _result(begun)  # If the store is not writable, the save fails before the ranks write anything.
         return save.number
 
     async def submit(self, labels: Labels, held: Collection[str], *, background: bool) -> None:
-        """All ranks have written their files. From here on the save does not depend on them."""
+        """Starts storing the checkpoint that all ranks have written, and waits for it unless ``background`` is set.
+
+        From this point on, the save goes on even if the ranks crash.
+        """
         save, self._writing, self._held = self._writing, None, held
         assert save
         save.labels, save.is_awaited = labels, not background
@@ -105,13 +112,16 @@ class Saves:
             raise failure
 
     def abandon(self) -> None:
-        """The ranks will not finish writing."""
+        """Gives up the save that the ranks were writing, if there is one."""
         if save := self._writing:
             self._writing = None
             self._give_up(save)
 
     def lose_ranks(self) -> None:
-        """The ranks have failed. Their finished writes are still stored, but new ranks do not answer for them."""
+        """Detaches the saves in flight from ranks that have failed.
+
+        The uploads go on, but a failed upload is only logged, and is not raised in the restarted ranks.
+        """
         self.abandon()
         self._failure = None
         for save in self._in_flight:
@@ -121,7 +131,7 @@ class Saves:
         await self._changes.until(lambda: not self._in_flight)
 
     async def wait_for_host(self, name: str) -> None:
-        """Waits for the saves that have files on a host which is leaving, and meanwhile takes the newest first."""
+        """Waits for the saves that have files on a departing host. Meanwhile the newest save is uploaded first."""
         self._departures += 1
         self.reconsider()
         try:
@@ -131,12 +141,12 @@ class Saves:
             self.reconsider()
 
     def take_failure(self) -> DistributedError | None:
-        """The failure of a background save that no call has raised yet."""
+        """Returns and clears the failure of a background save that has not been raised yet, if any."""
         failure, self._failure = self._failure, None
         return failure
 
     def reconsider(self) -> None:
-        """Wakes all that wait for room, for their turn or for the end. Call it when a stop begins or ends."""
+        """Wakes every coroutine that waits on the saves in flight. Call it also when a stop begins or ends."""
         self._changes.notify()
 
     @property
@@ -147,15 +157,16 @@ class Saves:
         return len(self._in_flight) < (_MOST_DURING_A_STOP if self._is_stopping else _MOST_IN_FLIGHT)
 
     def _has_turn(self, save: _Save) -> bool:
-        """The oldest goes first, so that it frees its disk. During a stop there may be time for only the newest.
+        """Returns whether a save may start its upload.
 
-        An upload that is running is never overtaken, since the newer one might not finish either.
+        The oldest save normally goes first, to free its disk space. After a stop signal there may be time for only one,
+        so the newest goes first. A running upload is never preempted, since the newer one might not finish either.
         """
         if self._uploading in self._in_flight:
             return False
         saves = list(self._in_flight)
         if self._is_stopping or self._departures:
-            # The newest cannot be resumed from without those that it refers to.
+            # Resuming from the newest checkpoint needs the checkpoints that it refers to, so they are uploaded first.
             saves = [each for each in saves if each is saves[-1] or each.labels.tag in saves[-1].labels.refers_to]
         return save is saves[0]
 
@@ -171,7 +182,7 @@ class Saves:
             self._lost.add(save.labels.tag)
             self._give_up(save)
             self._announce_failure(save, failure)
-        # After a restart in place, the ranks read the newest checkpoint from their own host's disk.
+        # The hosts keep the newest checkpoint's files, so that restarted ranks can load it without a download.
         await save.tell_all(r.RetireSave(save.number, keep_for=folder if save is self._newest else None))
         del self._in_flight[save]
         self.reconsider()
@@ -217,17 +228,17 @@ class Saves:
                 await host.ask(r.UploadFiles(save.number, folder, names))
             except DistributedError as error:
                 failures.append(DistributedError(f"On {host.name}: {error}", retryable=error.retryable))
-                if len(failures) == 1:  # The other hosts' files are of no use now.
+                if len(failures) == 1:  # Once one host's upload has failed, the other hosts' files are useless.
                     await save.tell_all(r.InterruptUpload(save.number))
 
-        # Every host has ended its upload before the folder is given up, so that none leaves files behind.
+        # All uploads must end before a failed checkpoint's folder is deleted, or a late upload would leave files.
         await asyncio.gather(*map(upload, save.hosts, shares))
         if failures:
             raise failures[0]
 
     def _give_up(self, save: _Save) -> None:
         def abandon() -> None:
-            # The store's thread takes its calls in order, so by now the folder has been made or has failed to be.
+            # The store's thread runs its calls in order, so the call that creates the folder has already finished.
             if save.begun.exception() is None:
                 self._store.abandon(save.begun.result())
 
@@ -243,12 +254,12 @@ class Saves:
 
 
 async def _result(begun: "Future[Folder]") -> Folder:
-    """A request that is cancelled must not cancel the store's call, which others wait for too."""
+    """Awaits the checkpoint's folder. Cancelling this wait does not cancel the folder's creation, which others need."""
     return await asyncio.shield(asyncio.wrap_future(begun))
 
 
 def assemble(hosts: Sequence[str], listings: Sequence[Listing]) -> tuple[Listing, list[list[str]]]:
-    """Returns the checkpoint's files, and for each host the names that it uploads."""
+    """Merges the hosts' listings. Returns the checkpoint's files, and for each host the names that it must upload."""
     owners, conflicts = unite(dict(enumerate(listings)))
     if conflicts:
         name, index = conflicts[0]
@@ -268,6 +279,9 @@ def assemble(hosts: Sequence[str], listings: Sequence[Listing]) -> tuple[Listing
 
 
 def _shards_without_metadata(names: Collection[str]) -> list[str]:
-    """torch writes its metadata last, and can wait for its peers before that with no file changing."""
+    """Returns the ``.distcp`` shards that have no ``.metadata`` beside them, which shows that torch had not finished.
+
+    torch writes the metadata last, and may wait for other ranks before that without changing any file.
+    """
     finished = {PurePosixPath(name).parent for name in names if name.endswith(".metadata")}
     return [name for name in names if name.endswith(".distcp") and PurePosixPath(name).parent not in finished]

@@ -1,4 +1,4 @@
-"""The checkpoint service. It answers all ranks from one place on host 0, so that they get the same answers."""
+"""The checkpoint service, which runs on host 0 and answers all ranks, so that they agree on every checkpoint."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -24,19 +24,22 @@ from .store import Store, StoreThreads
 
 
 class QueryCache:
-    """Decides each call of ``load_checkpoint()`` once, in host 0's task process, when the first rank makes it.
+    """Answers each ``load_checkpoint()`` call when the first rank makes it, and gives later ranks the same answer.
 
-    Ranks name a call by counting, so they need not wait for each other, and some may never ask.
+    Ranks identify a call by counting their calls, so they need not wait for each other, and some may never call.
     """
 
     def __init__(self, store: Store, keep: Keep) -> None:
         self._store, self._keep = store, keep
         self._given: dict[Query, dict[str, list[Entry] | DistributedError]] = {}
-        #: Why the ranks were last told that there is no best checkpoint, if the metric's name seems to be the reason.
+        #: The warning that ``Keep(best=...)`` seems misspelt, if that is why the last query for "best" found nothing.
         self.doubt_about_best: str | None = None
 
     def resolve(self, query: Query, call: str, failure: DistributedError | None = None) -> list[Entry]:
-        """``failure`` is that of an earlier save. It becomes the answer, unless the call has one."""
+        """Returns the checkpoints for a load call, from the cache if another rank has already made the call.
+
+        ``failure`` is the error of an earlier background save. If the call is new, it raises that error on all ranks.
+        """
         given = self._given.setdefault(query, {})
         if call not in given:
             earlier = [answer for answer in given.values() if not isinstance(answer, DistributedError)]
@@ -49,11 +52,11 @@ class QueryCache:
         return answer
 
     def forget(self) -> None:
-        """Drops the remembered answers. Call it at points that all ranks pass: a save's begin and end, a restart."""
+        """Clears the cached answers. Call it only where all ranks are in step: around a save, and at a restart."""
         self._given.clear()
 
     def withdraw(self, folder: Folder) -> None:
-        """Drops the answers that have a checkpoint which has turned out to be damaged."""
+        """Drops the cached answers that include a checkpoint which has turned out to be damaged."""
         for given in self._given.values():
             for call, answer in given.copy().items():
                 if isinstance(answer, list) and any(each.folder == folder for each in answer):
@@ -66,8 +69,8 @@ class QueryCache:
             found = query.choose(entries := self._store.load_all(), self._keep)
             if query.kind == "best":
                 self.doubt_about_best = retention.doubt_about_best(entries, self._keep)
-        # A rank may ask once more than its peers, so a late save of an earlier attempt must not change the answer.
-        # Another run's save does change it: a job may poll for the checkpoints that another one writes.
+        # One rank may load once more than its peers, so a late save by an earlier attempt must not change the result. A
+        # save by another run does change the result, so that a job can poll for another job's checkpoints.
         if earlier is not None:
             new = {each.folder for each in found} - {each.folder for each in earlier}
             if new and all(map(self._store.is_of_this_run, new)):
@@ -78,7 +81,7 @@ class QueryCache:
 
 
 class CheckpointService:
-    """Makes every decision about the job's checkpoints, on the event loop of host 0's task process.
+    """Handles the ranks' requests to save, find and export checkpoints. It runs on host 0's event loop.
 
     ``new_output`` returns an unused folder among the task's outputs, for an export.
     """
@@ -98,7 +101,7 @@ class CheckpointService:
         )
         self._store, self._storage, self._new_output = self._threads.store, storage, new_output
         self._queries, self._saves = QueryCache(self._store, keep), Saves(self._threads, history)
-        #: The copy of each checkpoint that has been exported, by its URI.
+        #: The asyncio task that copies each exported checkpoint, by the checkpoint's URI.
         self._exports: dict[str, asyncio.Task[str]] = {}
         self._locations, self._keep, self._origin = locations, keep, origin
         self._is_kept_for_next_attempt = bool(
@@ -107,7 +110,10 @@ class CheckpointService:
         self._is_closed = False
 
     async def answer(self, request: r.ToService, hosts: Callable[[], Sequence[r.Host]]) -> object:
-        """Answers a rank. ``hosts`` returns those of the running ranks. It is cancelled if the ranks fail meanwhile."""
+        """Handles one request from a rank, and returns the answer. The call is cancelled if the ranks fail meanwhile.
+
+        ``hosts`` returns the hosts of the ranks that are running.
+        """
         match request:
             case r.FindCheckpoints(query, call):
                 await self._saves.wait()
@@ -133,14 +139,14 @@ class CheckpointService:
         return None
 
     def restarting(self) -> None:
-        """The ranks have failed, and new ones are about to start."""
+        """Drops the state that belongs to the failed ranks, before new ranks start."""
         self._store.lease.go_on()
         self._saves.lose_ranks()
         self._saves.reconsider()
         self._threads.submit(self._queries.forget)
 
     def stopping(self) -> None:
-        """A stop signal has come, and the grace period is running."""
+        """Records in the lease that a stop signal has come, and gives the newest save priority."""
         self._store.lease.stop()
         self._threads.renew_lease()
         self._saves.reconsider()
@@ -157,11 +163,12 @@ class CheckpointService:
         await self._saves.wait_for_host(name)
 
     async def resume_hint(self, limit: float) -> str:
-        """Returns, within ``limit`` seconds, a sentence that says where another attempt would resume."""
+        """Returns, within ``limit`` seconds, a sentence that names the checkpoint that a retry would resume from."""
         newest, other_inputs = self._store.newest, list[str]()
         try:
             if newest is None:
-                # Not on the store's thread, which may be held by the very outage that has ended the job.
+                # The search gets its own thread, since the store's thread may be blocked by the outage that failed the
+                # job.
                 newest, other_inputs = await asyncio.wait_for(on_thread(partial(self._search, limit)), limit)
         except Exception as error:
             why = str(error) or "the store did not answer in time"
@@ -181,7 +188,7 @@ class CheckpointService:
         return f"Another attempt would resume from the checkpoint of step {newest.step}."
 
     def close(self) -> None:
-        """Call it when the job has ended. The next attempt then has nothing to wait for."""
+        """Withdraws the job's lease, so that the next attempt does not wait. Call it when the job has ended."""
         self._is_closed = True
         self._threads.close()
 
@@ -196,7 +203,7 @@ class CheckpointService:
             )
 
     def _search(self, limit: float) -> tuple[Folder | None, list[str]]:
-        """Returns the newest checkpoint, and the names of the inputs that keep this run from resuming from it."""
+        """Returns the newest checkpoint, and the names of any differing inputs that forbid resuming from it."""
         storage = self._storage.with_timeout(limit / 2)
         roots = self._locations.find_roots(storage)
         found, _ = (catalog := Catalog(storage)).newest((*roots.own, *roots.recovered))
@@ -206,7 +213,7 @@ class CheckpointService:
 
     async def _export(self, folder: Folder) -> str:
         def is_wanted() -> bool:
-            return not (self._store.lease.stopping or self._is_closed)  # A stopped attempt's result is discarded.
+            return not (self._store.lease.stopping or self._is_closed)  # A stopped attempt needs no export.
 
         if not is_wanted():
             return folder.files

@@ -1,4 +1,4 @@
-"""One job's use of a checkpoint location: taking its place among other jobs, loading, committing and removing."""
+"""Loads, commits and deletes one job's checkpoints, in a store that other attempts and runs may be using too."""
 
 import asyncio
 import queue
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class Store:
-    """Chooses, commits and removes a job's checkpoints, in host 0's task process. One thread at a time may call it."""
+    """Finds, commits and deletes a job's checkpoints. It runs on host 0, and only one thread at a time may call it."""
 
     def __init__(
         self,
@@ -41,21 +41,22 @@ class Store:
         warn: Callable[[str], None],
     ) -> None:
         self._locations, self._storage, self._origin, self._warn = locations, storage, origin, warn
-        #: For each checkpoint in which this job has found a wrong byte, the name of that file.
+        #: The name of the corrupt file in each checkpoint that this job has found to be damaged.
         self._damaged: dict[Folder, str] = {}
         self._catalog, self._keep = Catalog(storage, self._damaged), keep
         self.lease = Lease(storage, origin, grace)
         self._writer = Writer(locations.root, 0, secrets.token_hex(4))
         self._saves = 0
-        #: The folders that this job has tried to commit and may yet remove, newest first.
+        #: The checkpoints that this job has tried to commit and may later delete, newest first.
         self._own: list[Folder] = []
-        #: The folders that this job has begun and may still commit.
+        #: The checkpoints that this job has begun and may still commit.
         self._in_flight: list[Folder] = []
-        #: The folders that it has given up without trying to commit them. They cannot have a manifest.
+        #: The checkpoints that this job gave up before trying to commit them, so that they have no manifest.
         self._abandoned: list[Folder] = []
-        #: Other jobs' folders that were there when this job began, newest first. It removes no others of theirs.
+        #: Earlier jobs' checkpoints that this job found when it began and may delete, newest first. It never deletes
+        #: any other job's checkpoint that is not listed here.
         self._inherited: list[Folder] = []
-        #: The same folders, including those that it will never remove.
+        #: All the earlier jobs' checkpoints that this job found when it began, including those that are kept for ever.
         self._found: set[Folder] = set()
         self._earlier: list[Writer] = []
         self._origins: dict[Writer, Origin] = {}
@@ -64,7 +65,7 @@ class Store:
         self.newest: Folder | None = None
 
     def load(self) -> Entry | None:
-        """This job's newest checkpoint if it has one, and otherwise the newest of any job."""
+        """Returns this job's newest complete checkpoint, or else the newest of any job, or ``None``."""
         with storage_errors(f"look for checkpoints in {self._locations.root}"):
             for folder in self._own:
                 if (entry := self._catalog.entry(folder)).counts:
@@ -83,7 +84,7 @@ class Store:
             return found
 
     def load_all(self) -> list[Entry]:
-        """All finished checkpoints, newest first. As in :meth:`load`, this job's own come before any other's."""
+        """Returns all committed checkpoints, newest first, with this job's own before those of other jobs."""
         with storage_errors(f"look for checkpoints in {self._locations.root}"):
             self._await_earlier_jobs()
             seen = self._catalog.contents((*self._roots.own, *self._roots.recovered)).folders
@@ -102,7 +103,7 @@ class Store:
         return origin is not None and origin.run == self._origin.run
 
     def refuse_other_inputs(self, folder: Folder) -> None:
-        """Raises if the checkpoint comes from another experiment, whose result this run would pass off as its own."""
+        """Raises if the checkpoint was saved with other task inputs, since it would be another experiment's model."""
         with storage_errors(f"read the checkpoint at {folder.uri}"):
             differing = self._differences(folder)
         if differing:
@@ -116,7 +117,7 @@ class Store:
             )
 
     def mark_damaged(self, folder: Folder, file: str) -> None:
-        """From now on the checkpoint is passed over, by later jobs too if this one may write to it."""
+        """Makes this job skip a damaged checkpoint, and marks the manifest, if it can, so that later jobs skip it."""
         self._damaged[folder] = file
         self.newest = None if self.newest == folder else self.newest
         try:
@@ -126,14 +127,17 @@ class Store:
             logger.warning("The checkpoint at %s could not be marked as damaged: %s", folder.uri, error)
 
     def begin(self, step: int) -> Folder:
-        """Makes the folder of a new checkpoint, which outranks this job's earlier ones whatever its step."""
+        """Creates the folder for a new checkpoint.
+
+        It counts as newer than this job's earlier ones, whatever its step.
+        """
         with storage_errors(f"begin a checkpoint in {self._locations.root}"):
             self._join()
             if not self._saves and any(map(self._differences, self._inherited)):
-                # This job's checkpoints would outrank the other run's, so that it could no longer be resumed.
+                # Saving here would hide the checkpoints of a run with other inputs, and that run could not resume.
                 for folder in islice((each for each in self._inherited if self._catalog.entry(each).counts), 1):
                     self.refuse_other_inputs(folder)
-            self._remove_abandoned()  # First, since they may be what has filled the disk.
+            self._remove_abandoned()  # Abandoned saves are deleted first, since they may have filled the disk.
             self._saves += 1
             folder = self._writer.folder(self._saves, step)
             try:
@@ -146,14 +150,14 @@ class Store:
             return folder
 
     def abandon(self, folder: Folder) -> None:
-        """Gives up a save, unless it has been committed. Its folder is removed when the next begins or the job ends."""
+        """Gives up a save that is not committed. Its folder is deleted when the next save begins or the job ends."""
         if folder in self._in_flight:
             self._in_flight.remove(folder)
             self._abandoned.append(folder)
         self.lease.saving = bool(self._in_flight)
 
     def commit(self, folder: Folder, manifest: Manifest, held: Collection[str] = ()) -> None:
-        """Makes the checkpoint count, and then removes those that are no longer needed and not ``held``."""
+        """Commits a checkpoint by writing its manifest, then deletes the expired checkpoints that are not ``held``."""
         try:
             with storage_errors(f"store the checkpoint at {folder.uri}"):
                 if absent := self._catalog.absent(folder, manifest.files):
@@ -164,7 +168,8 @@ class Store:
                         retryable=True,
                     )
                 self._in_flight.remove(folder)
-                self._own = sorted([folder, *self._own], reverse=True)  # During a stop, the newest is committed first.
+                # Commits can be out of order, because after a stop signal the newest save is committed first.
+                self._own = sorted([folder, *self._own], reverse=True)
                 document = encode_manifest(folder.step, replace(manifest, keep=self._keep))
                 self._storage.write(folder.manifest, document)
                 self.newest = max(folder, self.newest) if self.newest and self.newest in self._own else folder
@@ -173,7 +178,7 @@ class Store:
         self._tidy(lambda storage: self._prune(storage, held))
 
     def close(self) -> None:
-        """Ends the job's use of the store. Call it when the ranks have gone."""
+        """Withdraws the lease and deletes the unfinished checkpoints. Call it when the ranks have exited."""
         self._tidy(lambda _: self.lease.withdraw())
         self._abandoned, self._in_flight = [*self._abandoned, *self._in_flight], []
         self._remove_abandoned()
@@ -189,7 +194,7 @@ class Store:
             self._earlier.pop()
 
     def _join(self, *, may_be_read_only: bool = False) -> None:
-        """Takes a generation, which is this job's once its lease shows it to later jobs."""
+        """Registers this job in the store, once: picks its generation number and posts its lease for later jobs."""
         if self.lease.uri:
             return
         contents = self._catalog.contents(self._roots.own)
@@ -214,7 +219,7 @@ class Store:
         self._found = set(self._inherited)
 
     def _others(self, contents: Contents) -> dict[Writer, Origin | None]:
-        """The jobs that have a lease or a folder among the contents."""
+        """Returns the origin of each job that has a lease or a checkpoint folder in the listing."""
         sources = {folder.writer: folder.origin for folder in reversed(contents.folders)}
         found = {writer: self._origin_of(writer, writer.lease) for writer in contents.writers}
         return found | {writer: found.get(writer) or self._origin_of(writer, uri) for writer, uri in sources.items()}
@@ -229,7 +234,11 @@ class Store:
         return [] if is_own else self._origin.differences_from(self._origin_of(folder.writer, folder.origin))
 
     def _with_rule(self, entry: Entry) -> Entry:
-        """Another experiment's checkpoint gets no rule, and so stays. One of this run's with none gets this job's."""
+        """Returns the entry with the retention rule that applies to it.
+
+        A checkpoint that was saved with other inputs gets no rule, and so is never deleted. A checkpoint of this run
+        that has no recorded rule gets this job's rule.
+        """
         if self._differences(entry.folder):
             return replace(entry, keep=None)
         return replace(entry, keep=self._keep) if not entry.keep and self.is_of_this_run(entry.folder) else entry
@@ -239,7 +248,7 @@ class Store:
         self._look_for_other_jobs(storage, catalog)
         if self._is_superseded:
             return
-        # Every state is read before anything is removed, so that a read that fails removes nothing.
+        # All checkpoints are read before any is deleted, so that a failed read deletes nothing.
         entries = [self._with_rule(catalog.entry(folder)) for folder in (*self._own, *self._inherited)]
         unfinished = (each.folder for each in entries[len(self._own) :] if each.state is State.UNFINISHED)
         in_flight = [folder for folder in unfinished if storage.read(folder.writer.lease) is not None]
@@ -252,7 +261,7 @@ class Store:
                 f"step {good.folder.step}, is kept beside them at {good.folder.uri}."
             )
         for folder in (each for each in needless if each not in in_flight):
-            # The manifest goes first, so that a removal that is cut short leaves nothing that seems to count.
+            # The manifest is deleted first, so that an interrupted deletion leaves no checkpoint that looks complete.
             storage.remove(folder.manifest)
             storage.remove_tree(folder.uri)
             self._forget(folder)
@@ -260,7 +269,7 @@ class Store:
             self._forget(folder)
 
     def _look_for_other_jobs(self, storage: Storage, catalog: Catalog) -> None:
-        # In Flyte's storage no other job writes to this root, and a retry shows itself by writing its pointer.
+        # In Flyte's storage each attempt has its own root, so a retry can be noticed only by its pointer file.
         if self._locations.next_pointer:
             self._is_superseded = self._is_superseded or storage.read(self._locations.next_pointer) is not None
             return
@@ -294,20 +303,20 @@ class Store:
 
 
 class _Closed(BaseException):
-    """Ends a wait or a series of retries when the job is over."""
+    """Raised on the checkpoint store's thread to interrupt a wait or a series of retries when the job has ended."""
 
 
 class StoreThreads:
-    """In host 0's task process, one thread makes the store's calls in order, and another renews the job's lease.
+    """Runs the calls of a ``Store`` in order on one thread, and renews the job's lease on a second thread.
 
-    They are no executor, whose threads would hold up the process's exit for as long as the store does not answer.
+    It uses no executor, because an executor's threads would block the process's exit while the store does not answer.
     """
 
     def __init__(self, make_store: Callable[[Clock], Store]) -> None:
         self._closed = threading.Event()
         self.store = make_store(Clock(sleep=self._sleep))
         self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        # Both threads start at the first call, so that a job without checkpoints has neither.
+        # The worker and lease threads start at the first call, so that a job without checkpoints starts neither.
         self._working: Future[None] | None = None
         self._renewing: Periodic | None = None
 
@@ -343,7 +352,7 @@ class StoreThreads:
                     break
                 except Exception as error:
                     future.set_exception(error)
-                self.renew_lease()  # A save may have begun or ended.
+                self.renew_lease()  # The call may have begun or ended a save, which the lease has to show.
         self.store.close()
 
     def _sleep(self, seconds: float) -> None:

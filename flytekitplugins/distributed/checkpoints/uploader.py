@@ -1,4 +1,4 @@
-"""A host's part in storing a checkpoint. Its task process does it, so that a finished write outlives its rank."""
+"""Uploads a host's checkpoint files. The task process does this, so that an upload survives the crash of a rank."""
 
 import shutil
 import threading
@@ -22,7 +22,7 @@ UNAWAITED_ADVICE = "Finish writing before the block ends; wait there for the res
 
 
 class Upload:
-    """The files that a host's ranks have written to ``source``, as its task process found them at the block's end."""
+    """Hashes and uploads the files that a host's ranks have written to ``source`` for one checkpoint."""
 
     def __init__(self, source: Path) -> None:
         self._source = source
@@ -31,13 +31,13 @@ class Upload:
             with storage_errors(f"read the checkpoint's files in {source}"):
                 self.files = list_files(source)
         except DistributedError:
-            self.check_unchanged()  # A file that has vanished explains the failure.
+            self.check_unchanged()  # If a file has vanished, report that as the cause.
             raise
 
     def send(
         self, storage: Storage, folder: Folder, names: Collection[str], on_progress: Callable[[], object] = lambda: None
     ) -> None:
-        """If ``on_progress`` raises, the upload ends."""
+        """Uploads the named files to the checkpoint's folder. If ``on_progress`` raises, the upload ends."""
 
         def send_file(name: str) -> None:
             on_progress()
@@ -71,11 +71,11 @@ def _stamp(file: Path) -> tuple[int, int] | None:
 
 
 class Uploader:
-    """Hashes and uploads what one host's ranks have written to ``host_folder``, as the service on host 0 asks."""
+    """Handles host 0's requests to hash and upload the checkpoints that one host's ranks write to ``host_folder``."""
 
     def __init__(self, storage: Storage, host_folder: Path) -> None:
         self._storage, self._host_folder = storage, host_folder
-        # Both are by the number of the save.
+        # The uploads and the events that cancel them are keyed by the save's number.
         self._uploads: dict[int, Upload] = {}
         self._interrupts: dict[int, threading.Event] = {}
         self._is_closed = False
@@ -103,13 +103,13 @@ class Uploader:
         return None
 
     def close(self) -> None:
-        """Ends the uploads that a stop signal's grace period, or Ctrl-C, has left unfinished."""
+        """Cancels the uploads that are still running, as after Ctrl-C or at the end of the grace period."""
         self._is_closed = True
         for interrupt in self._interrupts.copy().values():
             interrupt.set()
 
     def remove_local_files(self, *, has_failed: bool) -> None:
-        """Downloaded checkpoints stay after a success, because the task's outputs may refer to them."""
+        """Deletes the host's local checkpoint files. After a success, downloads stay, since outputs may use them."""
         for name in (SAVING, LOADED) if has_failed else (SAVING,):
             shutil.rmtree(self._host_folder / name, ignore_errors=True)
 
@@ -127,7 +127,7 @@ class Uploader:
         self._uploads.pop(save, None)
         self._interrupts.pop(save, None)
         source = self._source(save)
-        with suppress(OSError):  # The files are only a cache from here on.
+        with suppress(OSError):  # The local files are only a cache, so they are deleted if they cannot be renamed.
             if keep_for:
                 source.rename(source.with_name(keep_for.name))
                 return
@@ -135,6 +135,6 @@ class Uploader:
 
 
 def _remove(folders: Collection[Path]) -> None:
-    """Removes the folders in the background, since gigabytes take a while."""
+    """Deletes folders on background threads, since deleting gigabytes takes a while."""
     for folder in folders:
         start_thread(partial(shutil.rmtree, folder, ignore_errors=True))

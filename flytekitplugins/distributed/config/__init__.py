@@ -1,4 +1,4 @@
-"""What users write in ``task_config``. Everything is checked when it is built."""
+"""The classes that users pass as a task's ``task_config``. Each validates its fields when it is constructed."""
 
 from .distributed import Distributed, changeable_inputs, grace_seconds, node_range
 from .keep import Keep

@@ -1,4 +1,4 @@
-"""``Distributed``, the task's config."""
+"""Defines ``Distributed``, the config of a distributed task, and validates its fields."""
 
 import os
 import re
@@ -19,29 +19,42 @@ _SHORTEST_HOST_TIMEOUT = 3
 
 @dataclass(frozen=True, kw_only=True)
 class Distributed:
-    """Run a task's function on ``nnodes`` hosts with ``nproc_per_node`` ranks each.
+    """A task config that runs the task's function on ``nnodes`` hosts with ``nproc_per_node`` ranks each.
 
-    Durations are seconds or a ``timedelta``.
+    A local run simulates the hosts with real processes. Durations are seconds or a ``timedelta``.
 
     Args:
-        nnodes: The number of hosts, or ``"min:max"`` for elastic membership under torchrun.
-        nproc_per_node: Ranks per host. ``"auto"`` is the visible GPUs, else the Neuron cores, else 1; it is always 1
-            for TensorFlow and JAX.
-        framework: What the ranks are wired for.
-        target: Where the task runs once it is registered.
-        output_rank: Whose return value is the task's. ``-1`` is the last rank; ``"all"`` merges.
-        max_restarts: How often all ranks are restarted in place after a failure.
-        join_timeout: One limit for name look-up, connecting and joining.
-        host_timeout: How long a host may be silent before it counts as lost. A host whose connection has broken gets a
-            third of this to connect again.
-        hang_timeout: Fail when no rank has called ``report()`` for this long.
-        grace_period: The time ranks have to save after a stop signal. By default it fits the target.
-        checkpoint_dir: A path or URI that all hosts reach. By default Flyte's checkpoint storage. ``{inputs.NAME}``
-            in it stands for that input's value, and ``{inputs}`` for a hash of all inputs.
-        inputs_may_change: The inputs that may differ from those of the run which saved a checkpoint in
-            ``checkpoint_dir``, or ``True`` for all. Any other difference is refused. ``{inputs}`` leaves them out.
+        nnodes: The number of hosts, or ``"min:max"`` for elastic membership under torchrun. Elastic membership needs
+            torch, the ``Kubernetes`` target and ``max_restarts`` of 1 or more.
+        nproc_per_node: The number of ranks per host. ``"auto"`` is the number of visible GPUs, else of Neuron cores,
+            else 1; it is always 1 for TensorFlow and JAX.
+        framework: The framework to set the ranks up for: ``"torch"``, ``"tensorflow"``, ``"jax"`` or ``"mpi"``.
+        target: Where the task runs once it is registered: :class:`Kubernetes` or :class:`SageMaker`.
+        output_rank: The rank whose return value is the task's output. ``-1`` is the last rank, and ``"all"`` merges the
+            values of all ranks.
+        max_restarts: How often all ranks may be restarted on the same hosts after a failure. A restart runs the
+            function from its beginning, so load a checkpoint there.
+        join_timeout: How long the hosts may take, in all, to look up host 0, connect and join the job.
+        host_timeout: How long a host may be silent before it counts as lost; at least 3 s. A host whose connection has
+            broken gets a third of this time to reconnect.
+        hang_timeout: Fail the job when no rank has called ``report()`` for this long. The clock starts at the first
+            report. By default there is no limit.
+        grace_period: How long the ranks have to save after SIGTERM. By default 20 s, or 90 s on SageMaker.
+        checkpoint_dir: A path or URI for checkpoints that all hosts can reach. By default Flyte's checkpoint storage.
+            ``{inputs.NAME}`` in it stands for that input's value, and ``{inputs}`` for a hash of all inputs.
+        inputs_may_change: The task inputs that may differ when a run resumes from another run's checkpoint, or ``True``
+            for all. A difference in any other input is an error. ``{inputs}`` does not hash these inputs.
         keep_checkpoints: Which checkpoints are kept. By default the last two.
-        log_ranks: The ranks whose output is shown. By default all.
+        log_ranks: The ranks whose printed output is shown. By default all.
+
+    Raises:
+        ValueError: If a value is invalid, or two values do not go together.
+
+    Example::
+
+        @task(task_config=Distributed(nnodes=2, nproc_per_node=8, max_restarts=1), retries=3)
+        def train() -> int:
+            return get_context().world_size
     """
 
     nnodes: int | str = 1
@@ -136,7 +149,7 @@ def _checked_location(given: object) -> str:
     text = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not (isinstance(text, str) and text.strip()) or re.search(r"[\x00-\x1f]", text):
         raise ValueError(f"checkpoint_dir must be a path or a URI, with no control characters, got {given!r}.")
-    # Any of these would be taken for a folder in the working directory, which a pod takes with it.
+    # A mistyped URI such as "s3:/bucket" would be taken for a local folder, and the checkpoints lost with the pod.
     is_mistyped = re.match(r"\s*([a-z][a-z0-9+.-]+:[/\\]|(s3a?|gs|gcs|abfss?|az)(:|//))", text, re.IGNORECASE)
     if (is_mistyped or "://" in text) and not re.match(
         r"file:///|[a-z][a-z0-9+.-]*://[^/\s]|(?!s3|gs|gcs|abfs|az)\w+:///", text
@@ -150,13 +163,13 @@ def _checked_location(given: object) -> str:
 
 
 def changeable_inputs(config: Distributed, names: Iterable[str]) -> set[str]:
-    """Returns those of a task's inputs that ``inputs_may_change`` covers."""
+    """Returns the input names, among ``names``, that ``inputs_may_change`` allows to differ between runs."""
     allowed = config.inputs_may_change
     return {name for name in names if (allowed if isinstance(allowed, bool) else name in allowed)}
 
 
 def node_range(config: Distributed) -> tuple[int, int]:
-    """The fewest and the most hosts. They differ only with elastic membership."""
+    """Returns the minimum and maximum number of hosts. The two differ only with elastic membership."""
     if match := re.fullmatch(r"([0-9]+)(?::([0-9]+))?", str(config.nnodes)):
         fewest, most = int(match[1]), int(match[2] or match[1])
         if 1 <= fewest <= most:

@@ -1,4 +1,4 @@
-"""The inputs that a config names. ``checkpoint_dir`` has ``{inputs}`` and ``{inputs.NAME}``; other braces are text."""
+"""Checks and fills in the placeholders ``{inputs}`` and ``{inputs.NAME}`` in ``checkpoint_dir``."""
 
 import hashlib
 import re
@@ -8,12 +8,12 @@ from urllib.parse import quote
 from .distributed import Distributed
 
 _FIELD = re.compile(r"\{inputs(?:\.([^{}]*))?\}")
-#: A file system allows 255 bytes for a name, which may hold several fields.
+#: The most characters for one placeholder's value. A folder name has at most 255 bytes, and may hold several values.
 _LONGEST_PART = 100
 
 
 def fields_in(template: str) -> list[str | None]:
-    """The name of the input in each field, and ``None`` for ``{inputs}``."""
+    """Returns the input name of each ``{inputs.NAME}`` in the template, and ``None`` for each ``{inputs}``."""
     return [match[1] for match in _FIELD.finditer(template)]
 
 
@@ -22,7 +22,7 @@ def fill(template: str, text_of: Callable[[str | None], str]) -> str:
 
 
 def _as_path_part(text: str) -> str:
-    """Different texts give different parts, and none of them can leave its folder or vanish from the path."""
+    """Encodes text as one path component. Different texts stay different, and none becomes ``.``, ``..`` or empty."""
     part = quote(text, safe="", errors="surrogatepass").replace("~", "%7E")
     if not part.strip("."):
         return part.replace(".", "%2E") or "%"
@@ -32,7 +32,10 @@ def _as_path_part(text: str) -> str:
 
 
 def check_fields(config: Distributed, task: str, is_usable: Mapping[str, bool]) -> None:
-    """Refuses a config that names an input which the task lacks, or in ``checkpoint_dir`` one with no short text."""
+    """Raises ``ValueError`` if ``inputs_may_change`` or ``checkpoint_dir`` names an input that the task lacks.
+
+    ``is_usable`` says for each of the task's inputs whether its type may be used in ``checkpoint_dir``.
+    """
     changeable, template = config.inputs_may_change, config.checkpoint_dir
     for unknown in () if isinstance(changeable, bool) else sorted({*changeable} - {*is_usable}):
         raise ValueError(

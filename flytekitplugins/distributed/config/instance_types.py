@@ -1,4 +1,4 @@
-"""Which instance types SageMaker trains on, according to the installed botocore."""
+"""Checks a SageMaker instance type against the list in the installed botocore."""
 
 import difflib
 import functools
@@ -9,7 +9,7 @@ import re
 def check_instance_type(value: object) -> None:
     if not isinstance(value, str) or not re.fullmatch(r"ml\.[a-z][a-z0-9-]*\.[a-z0-9]+", value):
         raise ValueError(f"instance_type must look like 'ml.g5.12xlarge', got {value!r}.")
-    # A task that is already running passed this check when it was registered, and its image's botocore may be older.
+    # A running task's instance type was checked at registration, and the botocore in its image may not know the type.
     if "FLYTE_INTERNAL_EXECUTION_ID" in os.environ:
         return
     if (known := _known_types()) and value not in known:

@@ -1,4 +1,4 @@
-"""``Keep``, which says what a task's checkpoints are retained for."""
+"""Defines ``Keep``, the retention rule for a task's checkpoints."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,14 +8,21 @@ from .values import check_int
 
 @dataclass(frozen=True, kw_only=True)
 class Keep:
-    """Which checkpoints are kept, for ``Distributed(keep_checkpoints=...)``. One reason to keep a checkpoint is enough.
+    """The retention rule for checkpoints. A checkpoint is kept if any of ``last``, ``best`` and ``every`` selects it.
 
     Args:
-        last: The number of newest ones.
-        best: The name of a metric. The best checkpoint by it is kept, and is what ``load_checkpoint("best")`` gives.
-            The earlier one wins a tie, and a NaN never wins.
-        mode: Whether the best has the lowest or the highest value. ``best`` needs it.
-        every: Those whose step is a multiple of this.
+        last: How many of the newest checkpoints are kept.
+        best: The name of a metric that saves pass in ``metrics=``. The checkpoint with the best value is kept, and
+            ``load_checkpoint("best")`` returns it. The earlier checkpoint wins a tie, and a NaN never wins.
+        mode: ``"min"`` if the lowest value of the metric is the best, or ``"max"``. It is required with ``best``.
+        every: Keep each checkpoint whose step is a multiple of this number.
+
+    Raises:
+        ValueError: If a value is invalid, or only one of ``best`` and ``mode`` is given.
+
+    Example::
+
+        Distributed(keep_checkpoints=Keep(last=3, best="val_loss", mode="min"))
     """
 
     last: int = 2

@@ -1,15 +1,15 @@
-"""``Kubernetes``, the options for a task that runs on the Flyte cluster itself."""
+"""Defines ``Kubernetes``, the options for a task that runs on the Flyte cluster itself."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal, get_args
 
 from .values import Duration, check_duration, seconds
 
-#: Flyte's run policy holds seconds in 32 bits.
+#: The largest number that Flyte's run policy can hold, since its fields have 32 bits.
 LONGEST = 2**31 - 1
-#: Seconds between the end of the ranks' grace period and SIGKILL, for storing the error.
+#: The seconds between the end of the ranks' grace period and SIGKILL, in which the task stores its error.
 TIME_TO_REPORT = 10
-#: Flyte polls a job, and takes one that has vanished for a failure.
+#: The fewest seconds that a finished PyTorchJob is kept. Flyte polls the job, and fails the task if the job is gone.
 SHORTEST_TTL = 300
 
 CleanPodPolicy = Literal["running", "none", "all"]
@@ -17,16 +17,26 @@ CleanPodPolicy = Literal["running", "none", "all"]
 
 @dataclass(frozen=True, kw_only=True)
 class Kubernetes:
-    """Run a registered task on the Flyte cluster itself: a pod for one host, a PyTorchJob for several.
+    """A target that runs a registered task on the Flyte cluster: as a pod for one host, as a PyTorchJob for several.
+
+    Durations are seconds or a ``timedelta``.
 
     Args:
-        ttl_after_finished: How long a finished PyTorchJob and its pods are kept; at least five minutes, so that Flyte
-            can read the job. Flyte itself removes a single pod.
-        active_deadline: How long an attempt may run before it is stopped as by SIGTERM, with time to save.
-        clean_pod_policy: Which pods of a finished PyTorchJob are deleted, and their logs with them.
+        ttl_after_finished: How long a finished PyTorchJob and its pods are kept. Less than five minutes counts as five,
+            so that Flyte can read the job's result. It does nothing for a single pod, which Flyte removes.
+        active_deadline: How long an attempt may run. It is then stopped as by SIGTERM, with time to save.
+        clean_pod_policy: Which pods of a finished PyTorchJob are deleted, along with their logs: ``"running"``,
+            ``"none"`` or ``"all"``.
+
+    Raises:
+        ValueError: If a value is invalid.
+
+    Example::
+
+        Distributed(nnodes=4, target=Kubernetes(active_deadline=timedelta(days=2)))
     """
 
-    #: A pod has 30 s between SIGTERM and SIGKILL; the rest is for storing the error.
+    #: The default ``grace_period``. A pod has 30 s between SIGTERM and SIGKILL, and 10 s are left to store the error.
     _default_grace: ClassVar[float] = 20
 
     ttl_after_finished: Duration | None = None

@@ -1,4 +1,4 @@
-"""``SageMaker``, the options for a task that runs as a training job."""
+"""Defines ``SageMaker``, the options for a task that runs as a SageMaker training job."""
 
 import logging
 import re
@@ -15,7 +15,7 @@ LONGEST_RUN = timedelta(days=28)
 _LONGEST_KEEP_ALIVE = timedelta(hours=6)
 _LARGEST_VOLUME_GB = 16384
 
-#: field: (pattern, longest, what it looks like). Patterns and lengths are those of the CreateTrainingJob API.
+#: For each text field: its pattern, its maximum length and an example. The limits are those of CreateTrainingJob.
 _TEXTS = {
     "role_arn": (r"arn:aws[a-z-]*:iam::[0-9]{12}:role/?[\w+=,.@/-]+", 2048, "arn:aws:iam::111122223333:role/NAME"),
     "region": (r"[a-z]+(-[a-z]+)+-[0-9]+", 32, "us-east-1"),
@@ -34,35 +34,44 @@ _CHANNEL_CHOICES = {
 
 @dataclass(frozen=True, kw_only=True)
 class SageMaker:
-    """Run a registered task as a SageMaker training job, with one instance per host.
+    """A target that runs a registered task as a SageMaker training job, with one instance per host.
 
-    The role, VPC, KMS key and tags fall back to the SageMaker SDK's defaults file on the machine that submits.
+    The role, VPC, KMS key and tags fall back to the SageMaker SDK's defaults file on the machine that submits the job.
+    Durations are seconds or a ``timedelta``.
 
     Args:
-        instance_type: Such as ``"ml.g5.12xlarge"``.
+        instance_type: The instance type of every host, such as ``"ml.g5.12xlarge"``.
         role_arn: The IAM role that the job runs as.
-        region: By default that of the machine that submits.
-        volume_size_gb: Each instance's disk. Instances with local NVMe disks use those instead.
-        max_run: SageMaker stops the job after this long; at most 28 days.
+        region: The AWS region. By default the region of the machine that submits the job.
+        volume_size_gb: The size of each instance's disk. Instances with local NVMe disks use those disks instead.
+        max_run: How long the job may run before SageMaker stops it; at most 28 days.
         spot: Use managed spot instances. An interrupted job starts again and resumes from its last checkpoint.
-        max_wait: With ``spot``, the limit on waiting and running together. By default twice ``max_run``.
-        keep_alive_period: Keep the instances, billed, as a warm pool for the next job.
-        subnets: The VPC's subnets, given together with ``security_group_ids``.
-        security_group_ids: The groups must admit traffic from their own members.
-        kms_key: Encrypts SageMaker's output archives, and the volume where the instance type has one.
-        tags: The job's tags.
+        max_wait: With ``spot``, the limit on waiting for instances and running, together. By default twice ``max_run``.
+        keep_alive_period: How long the instances are kept, and billed, as a warm pool for the next job.
+        subnets: The ids of the VPC's subnets. Give them together with ``security_group_ids``.
+        security_group_ids: The ids of the VPC's security groups, which must admit traffic from their own members.
+        kms_key: The key that encrypts SageMaker's output archives, and the volume if the instance type has one.
+        tags: The training job's AWS tags.
         channels: Data that SageMaker puts in ``/opt/ml/input/data/NAME``. Each name maps to an S3 prefix, or to a
             dictionary of ``uri`` and any of ``input_mode``, ``distribution`` and ``content_type``.
-        metric_definitions: Each metric's name maps to a regular expression that finds its value in the log.
-        training_plan_arn: Reserved capacity to run on.
-        log_level: The level of flytekit's log in the container, and ``SM_LOG_LEVEL``.
-        job_name_prefix: How the job's name starts.
-        shell: Turn on SageMaker's remote debugging.
+        metric_definitions: Maps each metric's name to a regular expression that finds its value in the log.
+        training_plan_arn: The training plan whose reserved capacity the job runs on.
+        log_level: The level of flytekit's log in the container. It also sets ``SM_LOG_LEVEL``.
+        job_name_prefix: The start of the training job's name; at most 32 characters.
+        shell: Turn on SageMaker's remote debugging, so that you can open a shell in the job; see ``shell_targets``.
         shell_hosts: How many hosts, counted from the first, are offered for a shell.
-        shell_wait: With ``shell``, how long the job waits before training starts, unless it is released earlier.
+        shell_wait: With ``shell``, how long the job waits before training starts, unless you release it earlier.
+
+    Raises:
+        ValueError: If a value is outside SageMaker's limits, or two values do not go together.
+
+    Example::
+
+        Distributed(nnodes=2, target=SageMaker(instance_type="ml.g5.12xlarge", spot=True))
     """
 
-    #: SageMaker has 120 s between SIGTERM and SIGKILL; the rest is for ending the ranks and storing the error.
+    #: The default and the longest ``grace_period``. SageMaker sends SIGKILL 120 s after SIGTERM, and ending the ranks
+    #: and storing the error take part of that time.
     _default_grace: ClassVar[float] = 90
     _longest_grace: ClassVar[float] = 110
 
@@ -92,7 +101,7 @@ class SageMaker:
         for name, rule in _TEXTS.items():
             if (value := getattr(self, name)) is not None:
                 _check_text(name, value, *rule)
-        # The rest of the 63 characters tell the execution, the task and the attempt.
+        # A training job's name has at most 63 characters, and must also identify the execution, task and attempt.
         _check_text("job_name_prefix", self.job_name_prefix, "[a-zA-Z0-9][a-zA-Z0-9-]*", 32, "team-1")
         for name in ("spot", "shell"):
             if not isinstance(getattr(self, name), bool):
@@ -205,7 +214,7 @@ def _metrics(value: object) -> dict[str, str]:
     metrics = _mapping("metric_definitions", value, 40)
     for name, regex in metrics.items():
         _check_text("A name in metric_definitions", name, ".+", 255, "train:loss")
-        # Not compiled here: SageMaker's dialect of regular expressions is not Python's.
+        # A metric's regular expression is not compiled to check it, because SageMaker's dialect is not Python's.
         _check_text(f"metric_definitions[{name!r}]", regex, r"[^\n(]*\(.*\).*", 500, "loss=([0-9.]+), with a group,")
     return metrics
 

@@ -1,10 +1,11 @@
-"""A task's config as text, on its way from registration to the container.
+"""Serializes a task's config at registration, and reads it back in the task's container.
 
-The container imports the task's module again and could build another config there, for instance from a variable that
-was set only where the task was registered. The backend has sized the job by the registered one, so that one counts.
+The container imports the task's module again and could build a different config, for instance from a variable that was
+set only at registration. The backend has sized the job by the registered config, so the registered config is used.
 
-The text is JSON: ``{"version": 1, "task": NAME, "config": VALUE}``. A value that JSON lacks is an object whose one
-key is its type. Fields at their default are left out, so an older image can run what a newer release has registered.
+The text is JSON: ``{"version": 1, "task": NAME, "config": VALUE}``. A value of a type that JSON lacks is an object
+whose one key names the type. Fields at their default are left out, so that an older image can run a task that a newer
+release has registered.
 """
 
 import json
@@ -29,12 +30,12 @@ _FORMAT = JsonFormat(key="version", advice=_ADVICE)
 
 def dump_config(task: str, config: Distributed) -> str:
     text = json.dumps(_FORMAT.stamp(task=task, config=_encode(config)), separators=(",", ":"))
-    # Kubernetes expands $(NAME) and $$ in a variable's value.
+    # Kubernetes expands $(NAME) and $$ in an environment variable's value, so dollar signs are escaped.
     return text.replace("$", "\\u0024")
 
 
 def load_config(task: str, text: str) -> Distributed | None:
-    """The config in ``text``, or ``None`` if it belongs to another task."""
+    """Returns the config that ``text`` holds, or ``None`` if it was registered for another task."""
     try:
         document = _FORMAT.decode(f"The registered config in {CONFIG_VARIABLE}", text)
         if document["task"] != task:
@@ -93,6 +94,6 @@ def _decode(value: Any) -> Any:
 
 
 def _config_class(name: str) -> type | None:
-    """Only the dataclasses that the config package exports are ever built from text."""
+    """Returns the config dataclass with this name, or ``None``. Serialized text may not construct any other class."""
     found = getattr(import_module(__name__.rpartition(".")[0]), name, None)
     return found if isinstance(found, type) and is_dataclass(found) else None

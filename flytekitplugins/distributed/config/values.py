@@ -1,4 +1,4 @@
-"""Checks shared by the config classes."""
+"""Validation of the numbers and durations in the config classes."""
 
 import math
 from datetime import timedelta

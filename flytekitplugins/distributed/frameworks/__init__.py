@@ -1,4 +1,7 @@
-"""All that is particular to a framework. A new one is a module here with a ``FRAMEWORK``, and a ``FrameworkName``."""
+"""The code that is specific to torch, TensorFlow, JAX or MPI.
+
+To add a framework, add a module here that defines ``FRAMEWORK``, and add the module's name to ``FrameworkName``.
+"""
 
 from importlib import import_module
 from typing import Any, get_args
@@ -11,11 +14,11 @@ FRAMEWORKS: dict[str, type[Framework]] = {
     name: import_module(f".{name}", __name__).FRAMEWORK for name in get_args(FrameworkName)
 }
 
-# A task may use another framework beside the one that its config names, so the functions below ask all of them.
+# A task may use other frameworks than the one in its config, so the functions below consult every framework.
 
 
 def recognise(class_names: set[str], text: str) -> KnownError | None:
-    """Looks up an exception by the names of its base classes and its text."""
+    """Returns the known framework error that matches an exception's class names and text, or ``None``."""
     known = (error for each in FRAMEWORKS.values() for error in each.known_errors)
     return next((error for error in known if error.matches(class_names, text)), None)
 
@@ -38,7 +41,8 @@ def reseed() -> None:
 
 
 def portable(value: Any) -> Any:
-    """Returns a task's output in a form that works outside the job, or raises if it has none."""
-    for convert in dict.fromkeys(each.portable for each in FRAMEWORKS.values()):  # A subclass may inherit its hook.
+    """Returns a task's output in a form that works outside the job, such as without DDP, or raises if there is none."""
+    # A framework may inherit this hook from another, so duplicates are dropped.
+    for convert in dict.fromkeys(each.portable for each in FRAMEWORKS.values()):
         value = convert(value)
     return value

@@ -1,9 +1,10 @@
-"""What a framework has recorded of a rank's collectives, in a form that is the same for any framework."""
+"""Framework-neutral records of a rank's recent collectives, for diagnosing hangs and stragglers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-#: By group, the number of each recent collective and the time at which the rank entered it, by its host's clock.
+#: For each process group, the sequence number of each recent collective and when the rank entered it, by its host's
+#: clock.
 Arrivals = dict[str, list[tuple[int, float]]]
 
 
@@ -11,45 +12,45 @@ Arrivals = dict[str, list[tuple[int, float]]]
 class Collective:
     """One call of a collective by one rank."""
 
-    #: The members of a group must call the same collectives in the same order, and each of them counts its calls.
+    #: The collective's sequence number in its process group. All members must make the same call at the same number.
     number: int
     operation: str
-    #: For a reader, such as "1,024 x Float". It is empty if no tensor is passed.
+    #: The input's size for display, such as "1,024 x Float". It is empty if no tensor is passed.
     size: str = ""
-    #: Equal on all members if their calls fit together. It is empty if that cannot be told.
+    #: A text that is equal on all ranks whose calls of the collective are compatible. It is empty if unknown.
     signature: str = ""
-    #: The file and line of the user's call, if they are known.
+    #: The file and line at which the user's code called the collective, if known.
     line: str = ""
-    #: Whether it has yet to finish.
+    #: Whether the collective has not finished yet.
     is_open: bool = False
-    #: Whether the user's function is seen to wait for it. It may also have left it running, or to another thread.
+    #: Whether the user's function is blocked on the collective, and has not left it running asynchronously.
     is_awaited: bool = False
-    #: Whether the function has queued it on a GPU. The rank cannot exit without it, wherever the function is now.
+    #: Whether the user's function has queued the collective on a GPU, so that the rank cannot exit until it ends.
     holds_device: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupRecord:
-    """One rank's recent calls in one process group."""
+    """One rank's recent collectives in one process group."""
 
-    #: For a reader, such as "the default group".
+    #: The process group's name for display, such as "the default group".
     title: str
-    #: ``None`` stands for all ranks. They are known only if one of the collectives is open.
+    #: The ranks in the process group, or ``None`` for all ranks. The list is empty unless a collective is unfinished.
     members: Sequence[int] | None
     last_number: int
-    #: A few around the oldest open one, or else the last few.
+    #: A few collectives around the oldest unfinished one, or the last few if all have finished.
     collectives: Sequence[Collective]
 
 
 @dataclass(frozen=True)
 class CollectiveRecord:
-    """One rank's recent collectives at one moment. A rank makes it, and the coordinator compares it with the others."""
+    """A snapshot of one rank's recent collectives. The coordinator compares all ranks' snapshots to find deadlocks."""
 
-    #: By a name that is the same on all members.
+    #: The record of each process group, under a name that is the same on all of the group's ranks.
     groups: Mapping[str, GroupRecord]
-    #: False once old calls have been forgotten, so that the rank may have used a group that is not listed.
+    #: False once the recorder has dropped old collectives, so that the rank may have used a group that is not listed.
     is_complete: bool
-    #: Whether another thread than the function's is running code that may yet call a collective.
+    #: Whether a background thread of the rank is running code that may still call a collective.
     has_users_thread: bool = False
 
     @property
@@ -58,17 +59,20 @@ class CollectiveRecord:
 
 
 class Recorder:
-    """Reads a framework's record in a rank, on any thread. This base class stands for a framework that keeps none."""
+    """Reads a framework's record of a rank's collectives, from any thread. This base class records nothing."""
 
     def counters(self) -> object:
-        """A value that is cheap to read, and changes whenever a collective begins or ends."""
+        """Returns a value that is cheap to read, and changes whenever a collective begins or ends."""
         return None
 
     def may_have_open(self) -> bool:
         return False
 
     def read(self, *, has_failed: bool = False) -> CollectiveRecord | None:
-        """A collective that fails counts as finished. With ``has_failed``, the last one is given as open."""
+        """Returns a snapshot of the rank's recent collectives, or ``None`` if there is no record.
+
+        A failed collective is recorded as finished, so ``has_failed`` reports the last collective as unfinished.
+        """
         return None
 
     def arrivals(self) -> Arrivals:

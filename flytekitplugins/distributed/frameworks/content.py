@@ -1,4 +1,4 @@
-"""Hashes by which ranks compare values that may hold tensors, wherever those tensors are."""
+"""Hashes values that may hold CPU or GPU tensors, so that ranks can compare them without sending them."""
 
 import os
 import sys
@@ -11,16 +11,17 @@ import xxhash
 if TYPE_CHECKING:
     import torch
 
-#: In words of eight bytes. It is a prime, so that a tensor's own rows do not line up with these.
+#: The row length, in 8-byte words, for condensing a tensor. It is prime, so that it does not align with the tensor's
+#: rows.
 _ROW_LENGTH = 8191
 
 
 def content_hash(value: object) -> str:
-    """Returns a text that is equal for equal values on any host."""
+    """Returns a hash that is equal for equal values on any host."""
     digest = xxhash.xxh3_128()
     try:
         pickler = _ContentPickler(SimpleNamespace(write=digest.update))
-        pickler.fast = True  # Otherwise the bytes depend on which equal parts are one object.
+        pickler.fast = True  # Fast mode turns off pickle's memo, which would make the bytes depend on object identity.
         pickler.dump(value)
     except Exception:
         return unique_hash()
@@ -28,12 +29,12 @@ def content_hash(value: object) -> str:
 
 
 def unique_hash() -> str:
-    """For a value that cannot be read, and so is not known to equal any other."""
+    """Returns a random hash, for a value that cannot be read and so must not compare equal to any other."""
     return f"unreadable-{os.urandom(8).hex()}"
 
 
 def tensor_hash(tensor: "torch.Tensor") -> str:
-    """Hashes the bits of a dense tensor. One on a GPU is condensed there first, so that it need not be copied."""
+    """Hashes the bits of a dense tensor. A GPU tensor is first condensed on the GPU, to avoid copying it all."""
     data = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
     if data.stride(0) != 1:
         data = data.new_empty(data.shape).copy_(data)
@@ -43,10 +44,10 @@ def tensor_hash(tensor: "torch.Tensor") -> str:
 
 
 def condense(data: "torch.Tensor") -> "torch.Tensor":
-    """Returns the sums of the rows and of the columns of ``data``'s bytes, and the bytes that fill no whole row.
+    """Shrinks a byte tensor for hashing: views it as an int64 matrix, and returns the row and column sums.
 
-    The sums are of integers, so no change is rounded away. One sum of everything would miss values that have swapped
-    places.
+    Bytes that fill no whole row are appended. The sums are of integers, so no change is rounded away. A single sum of
+    everything would miss values that have swapped places.
     """
     import torch
 
@@ -59,7 +60,7 @@ def condense(data: "torch.Tensor") -> "torch.Tensor":
 
 
 class _ContentPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Leaves out what differs between equal values: a tensor's address, and the order of a set."""
+    """A pickler whose output is equal for equal values: it ignores a tensor's address and the order of a set."""
 
     def persistent_id(self, value: Any) -> object:
         if type(value) in (set, frozenset):
@@ -71,5 +72,5 @@ class _ContentPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         if value.is_quantized:
             return ["quantized", value.int_repr(), value.dequantize()]
-        # Any other tensor, such as a sparse one, is pickled as the dense tensors of which it is made.
+        # A tensor that is not strided, such as a sparse one, is pickled as the dense tensors that it is made of.
         return tensor_hash(value) if value.layout is torch.strided else None

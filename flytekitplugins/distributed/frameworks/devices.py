@@ -1,7 +1,7 @@
-"""The one place that decides which GPUs a rank has, and checks that its framework can use them.
+"""Decides which GPUs a rank has, and checks that its framework can use them.
 
-A task process finds its host's GPUs and checks them before it joins. The coordinator tells every rank which ranks see
-the same GPUs, and from that each rank works out its own.
+Each task process finds and checks its host's GPUs before it joins the job. The coordinator then sends every rank the
+list of ranks that see the same GPUs, from which each rank works out its own GPU.
 """
 
 import functools
@@ -21,48 +21,51 @@ from ..limits import LIMITS
 
 @dataclass(frozen=True)
 class UsableGpus:
-    """What a framework says of the GPUs, in a process that exists only to ask it."""
+    """How many GPUs a framework can use, as reported by a probe subprocess."""
 
     count: int
-    #: Its name and version, and what it was built for.
+    #: The framework's name and version, and the accelerator that it was built for.
     build: str
     is_built_for_gpus: bool
-    #: Why there are none, in the framework's words.
+    #: The framework's own explanation of why it can use no GPU, if it gives one.
     reason: str = ""
 
 
 @dataclass(frozen=True)
 class GpuShare:
-    """A rank's place among the ``sharers`` ranks of its host that see the same GPUs as it does."""
+    """A rank's ``index`` among the ``sharers`` ranks of its host that see the same set of GPUs."""
 
-    #: How many GPUs those ranks see.
+    #: The number of GPUs that the rank can see.
     visible: int = 0
     index: int = 0
     sharers: int = 1
-    #: Whether every rank of the job has a GPU to itself, without which NCCL cannot run.
+    #: Whether every rank of the job has a GPU to itself, which NCCL requires.
     has_each_rank_its_own: bool = False
 
 
 def find(framework: str, env: Mapping[str, str]) -> Gpus:
-    """This host's GPUs. If neither a vendor's tool nor a variable tells of them, the framework is asked."""
+    """Returns this host's GPUs, from the vendor's tool or environment variables, or else from the framework."""
     if (gpus := accelerators.find_gpus(env)) is not None:
         return gpus
     if torch := sys.modules.get("torch"):
-        return Gpus.numbered(torch.cuda.device_count())  # This asks the management library, and does not start CUDA.
+        return Gpus.numbered(torch.cuda.device_count())  # device_count() uses NVML, and so does not initialize CUDA.
     usable = _ask(framework, frozenset(env.items())) if accelerators.has_gpu_driver() else None
     return Gpus.numbered(usable.count if isinstance(usable, UsableGpus) else 0)
 
 
 def auto_ranks(gpus: Gpus, env: Mapping[str, str]) -> int:
-    """Ranks per host for ``nproc_per_node="auto"``. Never the CPUs, of which a container sees more than it may use."""
+    """Returns the ranks per host for ``nproc_per_node="auto"``: the GPUs, else the Neuron cores, else 1.
+
+    CPUs are never counted, since a container sees more of them than it may use.
+    """
     return len(gpus) or accelerators.neuron_cores(env) or 1
 
 
 def check(framework: str, gpus: Gpus, env: Mapping[str, str], *, are_required: bool) -> tuple[Gpus, str | None]:
-    """Returns those of a host's GPUs that the framework can use, and a warning if that is less than expected.
+    """Returns the host's GPUs that the framework can use, and a warning if they are fewer than expected.
 
-    ``are_required`` means that a registered task has asked for GPUs. If its framework is built for them and can use
-    none, the task would pay for them and train on the CPU, so that is an error.
+    ``are_required`` means that a registered task has asked for GPUs. If a GPU build of the framework can then use none
+    of the host's GPUs, it raises ``ClusterError``, since the task would pay for GPUs and train on the CPU.
     """
     usable = _ask(framework, frozenset(env.items())) if gpus or are_required else None
     if usable is None:
@@ -88,7 +91,10 @@ def check(framework: str, gpus: Gpus, env: Mapping[str, str], *, are_required: b
 
 
 def share_of(rank: int, views: Sequence[tuple[int, int]]) -> GpuShare:
-    """``views`` has, for each rank, a number that is the same for ranks that see the same GPUs, and their count."""
+    """Returns a rank's position among the ranks that see the same GPUs.
+
+    ``views`` has, for each rank, an id of the set of GPUs that it sees, and the number of GPUs in that set.
+    """
     ranks_by_view: dict[tuple[int, int], list[int]] = {}
     for each, view in enumerate(views):
         ranks_by_view.setdefault(view, []).append(each)
@@ -98,14 +104,14 @@ def share_of(rank: int, views: Sequence[tuple[int, int]]) -> GpuShare:
 
 
 def guess_share(visible: int, local_rank: int, local_ranks: int, env: Mapping[str, str]) -> GpuShare:
-    """For a context outside a job of this plugin, which has no way to compare the ranks' GPUs."""
+    """Guesses a rank's GPU from its local rank, outside a job, where the ranks' visible GPUs cannot be compared."""
     if accelerators.are_bound_to_the_task(env):
         return GpuShare(visible, has_each_rank_its_own=visible > 0)
     return GpuShare(visible, local_rank, local_ranks, visible >= local_ranks)
 
 
 def hide_other_ranks_gpus(share: GpuShare) -> None:
-    """TensorFlow and JAX claim most of the memory of every GPU that they see, so their ranks must not share any."""
+    """Hides the other ranks' GPUs, because TensorFlow and JAX claim most of the memory of every GPU that they see."""
     if 1 < share.sharers <= share.visible:
         gpus, size = accelerators.find_gpus(os.environ) or Gpus.numbered(share.visible), share.visible // share.sharers
         os.environ.update(gpus.part(share.index * size, size).as_variables())
@@ -113,10 +119,10 @@ def hide_other_ranks_gpus(share: GpuShare) -> None:
 
 @functools.cache
 def _ask(framework: str, env: frozenset[tuple[str, str]]) -> UsableGpus | str | None:
-    """Returns the framework's answer, or why there is none, or ``None`` if the framework is not installed.
+    """Asks the framework, in a subprocess, which GPUs it can use.
 
-    It is asked in a process of its own. Asking starts the GPU's driver, after which a process can neither fork nor
-    choose other GPUs.
+    Returns the answer, or a text that says why there is none, or ``None`` if the framework is not installed. Asking
+    initializes the GPU driver, after which a process can neither fork nor choose other GPUs.
     """
     variables = {**dict(env), "PYTHONPATH": os.pathsep.join(sys.path), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     command = [sys.executable, "-m", f"{__package__}.gpu_probe", framework]

@@ -1,4 +1,4 @@
-"""What the runtime asks of a framework. Each hook does nothing unless a framework overrides it."""
+"""The base class of the hooks by which the runtime sets up torch, TensorFlow, JAX or MPI."""
 
 import os
 import socket
@@ -20,20 +20,21 @@ def missing(package: str, extra: str) -> DistributedError:
 
 
 class Framework:
-    """An instance connects one rank to its peers, in the rank's process.
+    """Connects one rank to its peers through a framework. By default each hook does nothing.
 
-    Of the class's hooks, only :meth:`usable_gpus` imports the package.
-    ``addresses[rank]`` is the address and the reserved port of each rank. If an outer launcher has started
-    the process, it may already have used the framework.
+    Among the static hooks, only :meth:`usable_gpus` may import the framework's package.
+
+    ``addresses[rank]`` is the address and the reserved port of each rank. If an outer launcher has started the process,
+    the process may already have used the framework.
     """
 
-    #: The package without which no rank can start, and the extra that brings it.
+    #: The package that the ranks need in order to start, and the name of the pip extra that installs it.
     requires: ClassVar[tuple[str, str] | None] = None
-    #: Whether one process usually drives all of a host's accelerators.
+    #: Whether one process of this framework usually drives all of a host's accelerators.
     one_rank_per_host: ClassVar[bool] = False
     #: Whether only mpirun can start the ranks.
     needs_mpirun: ClassVar[bool] = False
-    #: The beginnings of the names of the variables that the preloaded modules read once, as they load.
+    #: The prefixes of the environment variables that the framework's preloaded modules read once, at import.
     read_at_import: ClassVar[tuple[str, ...]] = ()
     known_errors: ClassVar[tuple[KnownError, ...]] = ()
 
@@ -49,39 +50,39 @@ class Framework:
 
     @staticmethod
     def preload() -> tuple[str, ...]:
-        """The modules for the fork server to import, if the task's module imports the first of them.
+        """Returns the modules for the fork server to preload, if the task's module imports the first of them.
 
-        A package that starts threads as it loads, as TensorFlow and JAX do, cannot be preloaded.
+        A package that starts threads at import, as TensorFlow and JAX do, cannot be preloaded.
         """
         return ()
 
     @staticmethod
     def preload_when_idle() -> tuple[str, ...]:
-        """Asked in the fork server: modules that restarted ranks probably need, but no short job should wait for."""
+        """Returns the modules that the fork server imports only once it is idle, so that restarts are faster."""
         return ()
 
     @staticmethod
     def binds_late() -> bool:
-        """Whether the user's code may start the framework's server on a rank's port, so that it has to be held."""
+        """Returns whether the user's code may bind the rank's port later, so that the port has to stay reserved."""
         return False
 
     @staticmethod
     def usable_gpus() -> UsableGpus | None:
-        """Asked in a process that does nothing else. ``None`` means that the package is not installed."""
+        """Returns the GPUs that the framework can use, or ``None`` if it is not installed. It runs in a subprocess."""
         return None
 
     @staticmethod
     def is_safe_to_fork() -> bool:
-        """Asked in the fork server, after its imports."""
+        """Returns whether the fork server can still fork after its imports, which it cannot once CUDA has started."""
         return True
 
     @staticmethod
     def reseed() -> None:
-        """Called in a forked rank, which would otherwise draw the same random numbers as its siblings."""
+        """Reseeds the framework's random generator in a forked rank, so that ranks do not draw the same numbers."""
 
     @staticmethod
     def is_connected() -> bool:
-        """Whether this process has already joined a group of its own, which holds the master port."""
+        """Returns whether this process has already joined a process group, which then holds the master port."""
         return False
 
     @staticmethod
@@ -90,20 +91,23 @@ class Framework:
 
     @staticmethod
     def recorder(rank: int, world_size: int) -> Recorder:
-        """The reader of a rank's collectives."""
+        """Returns the reader of the framework's record of this rank's collectives."""
         return Recorder()
 
     def start(self, reserved: socket.socket) -> None:
-        """Runs before the task's module is imported. ``reserved`` is bound to this rank's port and may be taken."""
+        """Sets up the framework in a rank, before the task's module is imported.
+
+        ``reserved`` is a socket that is bound to this rank's port. The framework may use it or close it.
+        """
 
     def finish(self) -> None:
-        """Runs after the job has succeeded."""
+        """Shuts the framework down in a rank, after the job has succeeded."""
 
     def abandon(self) -> None:
-        """Runs after the job has failed, when the other ranks may have gone."""
+        """Cleans up in a rank after the job has failed. It must not wait for other ranks, which may have exited."""
 
     def _bypass_proxy(self) -> None:
-        # gRPC sends even loopback traffic to a proxy, and then waits for ever.
+        # gRPC would send even loopback traffic to an HTTP proxy and then hang, so the peers are added to no_proxy.
         peers = list(dict.fromkeys(address for address, _ in self.addresses))
         present = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
         for name in ("no_proxy", "NO_PROXY", "no_grpc_proxy"):

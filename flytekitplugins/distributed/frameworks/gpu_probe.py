@@ -1,4 +1,4 @@
-"""A short-lived process, started by a task process, that prints which GPUs a framework can use."""
+"""A subprocess that prints, as JSON, which GPUs a framework can use."""
 
 import os
 import sys
@@ -9,6 +9,6 @@ from . import FRAMEWORKS
 
 if __name__ == "__main__":
     answer = FRAMEWORKS[sys.argv[1]].usable_gpus()
-    # The zero byte sets the answer apart from what the framework has printed, and nothing can follow it.
+    # A zero byte separates the answer from the framework's own output, and _exit() keeps any more from following.
     os.write(1, b"\0" + msgspec.json.encode(answer))
     os._exit(0)

@@ -1,4 +1,4 @@
-"""JAX: each rank calls ``jax.distributed.initialize`` before the task's module is imported."""
+"""JAX support: each rank calls ``jax.distributed.initialize`` before the task's module is imported."""
 
 import socket
 from importlib.util import find_spec

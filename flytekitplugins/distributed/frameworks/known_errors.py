@@ -1,4 +1,4 @@
-"""How a framework describes the errors that it is known to give."""
+"""The classes that describe a framework's known errors: how to recognize each, whom to blame, and what to advise."""
 
 import re
 from collections.abc import Set
@@ -7,27 +7,27 @@ from enum import Enum, auto
 
 
 class Blame(Enum):
-    """Whose fault an error shows."""
+    """Which rank is at fault for an error."""
 
-    #: The rank that has the error. An error that no framework knows is always that.
+    #: The rank that raised the error is at fault. This is assumed for every error that is not recognized.
     OWN = auto()
-    #: Another rank, which did not come in time or has closed its connection.
+    #: Another rank is at fault: it did not enter a collective in time, or has closed its connection.
     PEER = auto()
-    #: The ranks disagree about a collective, and the one that notices need not be the one that is wrong.
+    #: The ranks made mismatched calls of a collective, and the rank that noticed may not be the one at fault.
     MISMATCH = auto()
 
 
 @dataclass(frozen=True)
 class KnownError:
-    """One error of a framework, as a rank raises it or as native code prints it before it aborts the rank."""
+    """Describes a framework error that a rank raises, or that native code prints before it aborts the rank."""
 
-    #: A regular expression, searched for in the error's text without regard to case or line ends.
+    #: A regular expression to search for in the error's text. It ignores case, and ``.`` matches line ends.
     pattern: str
     blame: Blame
     advice: str = ""
-    #: For a rank's own error, whether it may well not happen on other hosts.
+    #: Whether a retry may succeed although the rank itself is at fault, as after a hardware failure.
     retryable: bool = False
-    #: The error is an instance of one of these classes. Native code that aborts counts as a ``RuntimeError``.
+    #: The names of the exception classes that can match. An abort in native code counts as a ``RuntimeError``.
     classes: tuple[str, ...] = ("RuntimeError",)
 
     def matches(self, class_names: Set[str], text: str) -> bool:

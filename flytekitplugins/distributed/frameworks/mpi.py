@@ -1,4 +1,4 @@
-"""mpi4py, for which mpirun starts and connects the ranks."""
+"""MPI support through mpi4py. mpirun starts and connects the ranks."""
 
 import sys
 
@@ -7,7 +7,7 @@ from .torch import Torch
 
 
 class Mpi(Torch):
-    """Prepares a rank for torch as well, since programs often use the two together."""
+    """Sets up an MPI rank. It also sets the rank up for torch, since programs often use the two together."""
 
     requires = ("mpi4py", "mpi")
     needs_mpirun = True
@@ -18,7 +18,7 @@ class Mpi(Torch):
         if "mpi4py.MPI" in sys.modules:
             from mpi4py.run import set_abort_status
 
-            set_abort_status(1)  # Otherwise the exit calls MPI_Finalize, which waits for all ranks.
+            set_abort_status(1)  # Without an abort status, exiting calls MPI_Finalize, which waits for all ranks.
 
 
 FRAMEWORK = Mpi

@@ -1,4 +1,4 @@
-"""TensorFlow: each rank gets a ``TF_CONFIG`` before the task's module is imported."""
+"""TensorFlow support: each rank gets a ``TF_CONFIG`` before the task's module is imported."""
 
 import json
 import os
@@ -42,11 +42,13 @@ class TensorFlow(Framework):
 
     def start(self, reserved: socket.socket) -> None:
         if find_spec("tf_keras"):
-            # Keras 3 cannot fit under MultiWorkerMirroredStrategy.
+            # Keras 3's fit() does not work under MultiWorkerMirroredStrategy.
             os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
         self._bypass_proxy()
         if json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster"):
-            return  # An outer launcher's, which may have roles that are not ranks. Forked ranks never inherit it.
+            # An outer launcher's TF_CONFIG is kept, since it may have roles that are not ranks. Ranks that the plugin
+            # forks never inherit one.
+            return
         if len(self.addresses) > 1 and _runtime_has_started():
             raise DistributedError(
                 "TensorFlow started before TF_CONFIG could be set, so each worker would train alone: this process was "
@@ -58,7 +60,7 @@ class TensorFlow(Framework):
 
 
 def _runtime_has_started() -> bool:
-    # TensorFlow has no public way to ask.
+    # TensorFlow has no public API that says whether its runtime has started.
     eager = sys.modules.get("tensorflow.python.eager.context")
     return bool(eager and getattr(eager.context_safe(), "_initialized", False))
 

@@ -1,4 +1,4 @@
-"""Callbacks with which a trainer library reports, saves, stops and resumes through the plugin."""
+"""Callbacks that give Lightning's and Hugging Face's trainers the plugin's metrics, checkpoints and graceful stops."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 __all__ = ["HuggingFaceCallback", "LightningCallback"]
 
-# Names load on first use, so that one trainer library works without the other.
+# The callbacks are imported on first use, so that either trainer library works without the other installed.
 _HOMES = {"HuggingFaceCallback": ".huggingface", "LightningCallback": ".lightning"}
 
 if not TYPE_CHECKING:

@@ -16,10 +16,23 @@ from .trainer_job import Overrides, TrainerJob, copy, files_of, place
 
 
 class HuggingFaceCallback(TrainerCallback):
-    """Reports the Trainer's logs, stores a checkpoint whenever it saves and on a stop signal, and resumes exactly.
+    """A Hugging Face ``Trainer`` callback that reports metrics, stores checkpoints, and resumes exactly.
 
-    Give it to the ``Trainer`` on every rank, and call ``trainer.train(resume_from_checkpoint=callback.resume_path)``.
-    After a stop signal ``train`` raises ``SystemExit``.
+    Create it inside the task on every rank, and leave all of the task's saves to it. Whenever the trainer saves, the
+    callback uploads that checkpoint in the background. The checkpoint with the best model is always kept, so
+    ``load_best_model_at_end`` works after a retry.
+
+    On a stop signal the callback saves and raises ``SystemExit`` from ``train()``, so that the code after training
+    never sees a half-trained model.
+
+    ``train()`` raises ``ValueError`` with ``save_only_model=True``, or on CPU ranks without ``use_cpu=True``. It raises
+    ``DistributedError`` if the task has a checkpoint and the trainer was not given :attr:`resume_path`.
+
+    Example::
+
+        callback = HuggingFaceCallback()
+        trainer = Trainer(model=model, args=args, train_dataset=data, callbacks=[callback])
+        trainer.train(resume_from_checkpoint=callback.resume_path)
     """
 
     def __init__(self) -> None:
@@ -29,19 +42,25 @@ class HuggingFaceCallback(TrainerCallback):
 
     def _reset(self) -> None:
         self._overrides.undo()
-        #: The name of the trainer's best checkpoint folder, which is also its tag in the store.
+        #: The name of the trainer's best checkpoint folder, which is also that checkpoint's tag in the store.
         self._best: str | None = None
         self._stored_step: int | None = None
         self._is_finished = False
         self._has_ended_epoch = False
         #: Whether the trainer is about to save only because of a stop signal.
         self._is_extra_save = False
-        #: It is set while an evaluation can be abandoned.
+        #: The random state from before the running evaluation. It is set while a stop signal may abort that evaluation.
         self._random_before_evaluation: dict[str, Any] | None = None
 
     @property
     def resume_path(self) -> str | None:
-        """The ``resume_from_checkpoint`` for ``trainer.train``, or ``None`` on a first run."""
+        """The local path to pass as ``trainer.train(resume_from_checkpoint=...)``, or ``None`` on a first run.
+
+        The first use downloads the newest checkpoint.
+
+        Raises:
+            DistributedError: If the newest checkpoint was not saved by a ``HuggingFaceCallback``.
+        """
         resumption = self._job.resumption
         return str(resumption.folder) if resumption else None
 
@@ -52,7 +71,7 @@ class HuggingFaceCallback(TrainerCallback):
         self._reset()
         loop = self._loop = TrainingLoop(self._overrides)
         resumption = self._job.begin(loop.resumes_from, "resume_from_checkpoint")
-        if self._job.should_stop():  # Nothing has been trained yet, so there is nothing to save.
+        if self._job.should_stop():  # A stop before the first step needs no checkpoint.
             self._job.stop()
         if resumption:
             loop.after_other_callbacks(lambda: self._resume(args, state, control, resumption.note))
@@ -79,7 +98,7 @@ class HuggingFaceCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self._job.report(state.global_step)
-        # The ranks gather their losses after every batch, so they all come here equally often.
+        # The ranks gather their losses after every evaluation batch, so all call should_stop() equally often here.
         if self._loop and self._random_before_evaluation and control.should_evaluate and self._job.should_stop():
             set_random_state(self._random_before_evaluation)
             self._loop.save()
@@ -92,13 +111,13 @@ class HuggingFaceCallback(TrainerCallback):
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
         self._job.report(state.global_step, kw["logs"])
-        # The summary is the last event before the trainer loads its best model, which every rank reads from disk.
+        # The final summary log is the last event before the trainer loads its best model from each rank's disk.
         if self._loop and "train_runtime" in kw["logs"]:
             is_here = get_context().nnodes == 1 and self._best and Path(str(args.output_dir), self._best).is_dir()
             self._restore_best(args, state, fetch=get_context().local_rank == 0 and not is_here)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        # An undisturbed run would not have the folder of an extra save, and so could not end with it as its best.
+        # A save made only for a stop signal must not become the best model, since an uninterrupted run lacks it.
         if state.best_global_step == state.global_step and (not self._is_extra_save or args.save_strategy == "best"):
             self._best = _folder_name(state)
         stopping = self._job.should_stop()
@@ -130,15 +149,15 @@ class HuggingFaceCallback(TrainerCallback):
         }
         best = [self._best] if self._best else []
         with self._job.save(state.global_step, note, tag=name, best=best, stopping=stopping) as folder:
-            # Other hosts add only what rank 0 lacks. On a shared disk that is nothing, and with save_on_each_node it
-            # leaves out their versions of rank 0's files, whose bytes differ.
+            # Other hosts add only the files that rank 0 lacks. On a shared disk there are none. With save_on_each_node
+            # this skips their versions of rank 0's files, whose bytes differ.
             own = files_of(source) if context.local_rank == 0 else []
             of_rank_0 = [own]
             if context.world_size > 1:
                 torch.distributed.broadcast_object_list(of_rank_0)
             for file in own if context.is_main else set(own) - set(of_rank_0[0]):
                 if file == Path(TRAINER_STATE_NAME):
-                    # The path means nothing on another disk, where the trainer would warn that the model is lost.
+                    # The best model's path is cleared, since on another disk the trainer would warn that it is missing.
                     fields = {**json.loads((source / file).read_text()), "best_model_checkpoint": None}
                     (folder / file).write_text(json.dumps(fields, indent=2))
                 else:
@@ -148,7 +167,10 @@ class HuggingFaceCallback(TrainerCallback):
     def _resume(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, note: dict[str, Any]
     ) -> None:
-        """Does what was left to do at the checkpoint's step. The trainer itself would go straight to the next one."""
+        """Finishes the evaluation, save or end of epoch that was pending at the checkpoint's step.
+
+        The trainer itself would skip them and go straight to the next step.
+        """
         assert self._loop
         self._best, self._has_ended_epoch = note["best"], note["has_ended_epoch"]
         self._restore_best(args, state, fetch=args.should_save)
@@ -165,7 +187,7 @@ class HuggingFaceCallback(TrainerCallback):
             self._loop.skip_training()
 
     def _restore_best(self, args: TrainingArguments, state: TrainerState, *, fetch: bool) -> None:
-        """All ranks call it, and those with ``fetch`` put the best checkpoint into their ``output_dir``."""
+        """Points the trainer at its best checkpoint. All ranks call it, and ranks with ``fetch`` download it first."""
         state.best_model_checkpoint = None
         if self._best is None:
             return
@@ -182,7 +204,10 @@ def _folder_name(state: TrainerState) -> str:
 
 
 def _await_uploads() -> None:
-    """For when the trainer may write a folder again. An upload in flight holds hard links to that folder's files."""
+    """Waits for the background uploads, before the trainer overwrites a checkpoint folder.
+
+    An upload in flight reads hard links to that folder's files.
+    """
     get_context().load_checkpoint()
 
 

@@ -1,4 +1,4 @@
-"""What Hugging Face's ``Trainer`` does not offer its callbacks. All its private names are in this file."""
+"""Controls Hugging Face's ``Trainer`` in ways that callbacks cannot. All uses of its private names are in this file."""
 
 import inspect
 import time
@@ -14,10 +14,10 @@ from .trainer_job import Overrides
 
 
 class TrainingLoop:
-    """The call of ``Trainer.train()`` that is running a callback's event."""
+    """A handle on the running ``Trainer.train()`` call, through which a callback can save, evaluate or end an epoch."""
 
     def __init__(self, overrides: Overrides) -> None:
-        # An event gets neither the trainer nor the arguments of train(), so they are read from the stack.
+        # A callback's event gets neither the trainer nor the arguments of train(), so they are read from the stack.
         frame = inspect.currentframe()
         while frame and not {"self", "resume_from_checkpoint"} <= frame.f_locals.keys():
             frame = frame.f_back
@@ -31,23 +31,26 @@ class TrainingLoop:
         self._overrides = overrides
 
     def after_other_callbacks(self, action: Callable[[], None]) -> None:
-        """Call it in ``on_train_begin``. The action runs once the callbacks later in the list have had that event."""
+        """Runs ``action`` after all other callbacks have had ``on_train_begin``. Call it during that event."""
         self._trainer.add_callback(_LastToBegin(self._trainer, action))
 
     def save(self) -> None:
-        """Writes the trainer's checkpoint folder now, which a callback could otherwise ask for only after a step."""
+        """Writes the trainer's checkpoint folder at once. The public API lets a callback save only after a step."""
         self._trainer._save_checkpoint(self._trainer.model_wrapped, None)
 
     def load_random_state(self) -> None:
         self._trainer._load_rng_state(self.resumes_from)
 
     def keep_random_state(self) -> None:
-        """The trainer loads the checkpoint's random state later, which would undo what an evaluation has drawn."""
+        """Makes the trainer keep the current random state when it later restores the checkpoint's.
+
+        Restoring the checkpoint's state would undo the random draws of an evaluation that was repeated on resuming.
+        """
         state = random_state()
         self._overrides.replace(self._trainer, "_load_rng_state", lambda checkpoint: set_random_state(state))
 
     def evaluate(self, *, save: bool) -> None:
-        """Evaluates as after a step, so that the result counts for the best model, schedulers and early stopping."""
+        """Evaluates as if after a step, so that the result counts for the best model, schedulers and early stopping."""
         self._set_flags(evaluate=True, save=save)
         self._act_on_flags()
 
@@ -58,7 +61,7 @@ class TrainingLoop:
         self._act_on_flags()
 
     def skip_training(self) -> None:
-        """The trainer looks at ``should_training_stop`` only after a step, so it would train one step too many."""
+        """Gives the trainer no more batches, since it checks ``should_training_stop`` only after another step."""
         self._overrides.replace(self._trainer, "get_batch_samples", lambda *args, **kwargs: ([], None))
 
     def _set_flags(self, *, evaluate: bool, save: bool) -> None:
@@ -75,7 +78,7 @@ class TrainingLoop:
 
 
 class _LastToBegin(TrainerCallback):
-    """Is appended to the trainer's callbacks while they get ``on_train_begin``, runs once, and removes itself."""
+    """A callback that is appended during ``on_train_begin`` so that it runs last. It runs once and removes itself."""
 
     def __init__(self, trainer: Any, action: Callable[[], None]) -> None:
         self._trainer, self._action = trainer, action

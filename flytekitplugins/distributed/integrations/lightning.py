@@ -17,10 +17,23 @@ _TRAINER_FILE = "trainer.ckpt"
 
 
 class LightningCallback(Callback):
-    """Reports Lightning's metrics, stores a checkpoint whenever it saves and on a stop signal, and resumes exactly.
+    """A Lightning callback that reports metrics, stores checkpoints, and resumes exactly, even in mid-epoch.
 
-    Give it to the ``Trainer`` on every rank, and call ``trainer.fit(..., ckpt_path=callback.resume_path)``. After a
-    stop signal ``fit`` raises ``SystemExit``.
+    Create it inside the task on every rank, and leave all of the task's saves to it. Whenever the trainer saves, the
+    callback uploads a checkpoint in the background. The checkpoint with the best model is always kept, so
+    ``best_model_path`` works after a retry. Resuming is exact only at the same world size.
+
+    On a stop signal the callback saves and raises ``SystemExit`` from ``fit()``, so that the code after training never
+    sees a half-trained model.
+
+    ``fit()`` raises ``ValueError`` with ``AsyncCheckpointIO``. It raises ``DistributedError`` if the task has a
+    checkpoint and the trainer was not given :attr:`resume_path`.
+
+    Example::
+
+        ctx, callback = get_context(), LightningCallback()
+        trainer = Trainer(num_nodes=ctx.nnodes, devices=ctx.local_world_size, callbacks=[callback])
+        trainer.fit(model, loader, ckpt_path=callback.resume_path)
     """
 
     def __init__(self) -> None:
@@ -29,16 +42,22 @@ class LightningCallback(Callback):
         self._saves = 0
         #: The step of each file that the trainer has saved since the last stored checkpoint, by its path.
         self._unstored: dict[str, int] = {}
-        #: For each ``ModelCheckpoint``, the tag of the stored checkpoint with its best model, and the name in there.
+        #: For each ``ModelCheckpoint``: the tag of the stored checkpoint that has its best model, and the file's name.
         self._best: dict[str, tuple[str, str]] = {}
-        #: Rank 0's ``best_model_path`` of each ``ModelCheckpoint`` that points at a download on this rank.
+        #: The original ``best_model_path`` of each ``ModelCheckpoint`` whose path was redirected to a download.
         self._redirected: dict[str, str] = {}
         self._reported: dict[str, Any] = {}
         self._may_abandon_validation = False
 
     @property
     def resume_path(self) -> str | None:
-        """The ``ckpt_path`` for ``trainer.fit``, or ``None`` on a first run."""
+        """The local path to pass as ``trainer.fit(ckpt_path=...)``, or ``None`` on a first run.
+
+        The first use downloads the newest checkpoint.
+
+        Raises:
+            DistributedError: If the newest checkpoint was not saved by a ``LightningCallback``.
+        """
         resumption = self._job.resumption
         return str(resumption.folder / _TRAINER_FILE) if resumption else None
 
@@ -50,7 +69,8 @@ class LightningCallback(Callback):
             )
         disarm_sigterm(trainer, self._overrides)
         if stage == "fit":
-            for saver in savers(trainer):  # The ranks must agree on this path, or their collectives would differ.
+            # During a fit, all ranks must have the same best_model_path, or they would call different collectives.
+            for saver in savers(trainer):
                 saver.best_model_path = self._redirected.pop(saver.state_key, saver.best_model_path)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -77,7 +97,7 @@ class LightningCallback(Callback):
             self._unstored[str(filepath)] = trainer.global_step
 
         self._overrides.replace(trainer, "save_checkpoint", save_and_note)
-        # Some strategies load the checkpoint after this hook, so the rest waits until the fit loop is about to run.
+        # Some strategies load the checkpoint after this hook, so resuming waits until the fit loop is about to run.
         run = trainer.fit_loop.run
 
         def resume_and_run() -> None:
@@ -87,11 +107,11 @@ class LightningCallback(Callback):
         self._overrides.replace(trainer.fit_loop, "run", resume_and_run)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._job.should_stop():  # Nothing has been trained yet, so there is nothing to save.
+        if self._job.should_stop():  # A stop before the first step needs no checkpoint.
             self._job.stop()
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        # Reading a metric waits for the GPU, so it is done only as often as Lightning does it for its loggers.
+        # Reading a metric synchronizes with the GPU, so metrics are read only as often as Lightning logs them.
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         is_due = every and trainer.global_step % every == 0 and self._loops and not self._loops.is_accumulating
         self._job.report(trainer.global_step, self._new_metrics(trainer) if is_due else None)
@@ -122,7 +142,7 @@ class LightningCallback(Callback):
         self._job.report(trainer.global_step)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Lets every rank read the best model, as ``trainer.test(ckpt_path="best")`` does. Only rank 0 wrote it."""
+        """Downloads the best model on the hosts that lack it, so that ``trainer.test(ckpt_path="best")`` works."""
         for saver in savers(trainer):
             if saver.state_key not in self._best:
                 continue
@@ -140,7 +160,7 @@ class LightningCallback(Callback):
         note, own = resumption.note, None
         self._saves = note["saves"]
         if note["world_size"] == trainer.world_size:
-            # A loader's state can hold any object.
+            # weights_only is off, because a loader's state can hold any object.
             own = torch.load(resumption.folder / _rank_file(trainer), map_location="cpu", weights_only=False)
             own["metrics"] = {name: _on_device(value, trainer) for name, value in own["metrics"].items()}
             self._reported = dict(own["metrics"])
@@ -173,9 +193,10 @@ class LightningCallback(Callback):
         tag = f"save-{self._saves}-step-{step}"
         for number, saver in enumerate(savers(trainer)):
             path = saver.best_model_path
-            if path not in self._unstored or "://" in path:  # A file in a remote store outlasts the host by itself.
+            # A best model that Lightning saved to a remote store survives the host, and needs no copy.
+            if path not in self._unstored or "://" in path:
                 continue
-            # A model that was saved during gradient accumulation has older weights than this checkpoint.
+            # A best model from an earlier step, as one saved during gradient accumulation, needs a file of its own.
             name = _TRAINER_FILE if self._unstored[path] == step else f"best-{number}.ckpt"
             self._best[saver.state_key], copies[name] = (tag, name), Path(path)
         copies.pop(_TRAINER_FILE, None)
@@ -197,7 +218,10 @@ class LightningCallback(Callback):
         self._job.record_validation(trainer.global_step, metrics)
 
     def _new_metrics(self, trainer: Trainer) -> dict[str, Any]:
-        """Lightning keeps the last value of every metric, however old. One that is logged again is a new object."""
+        """Returns the metrics that have been logged since the last call.
+
+        Lightning keeps every metric's last value, however old. A metric that has been logged again is a new object.
+        """
         earlier, self._reported = self._reported, dict(trainer.callback_metrics)
         return {name: value for name, value in self._reported.items() if value is not earlier.get(name)}
 
@@ -211,7 +235,7 @@ def _on_device(value: Any, trainer: Trainer) -> Any:
 
 
 def _move_paths(state: dict[str, Any], folder: str) -> None:
-    """A ``ModelCheckpoint`` forgets its scores if its folder has another path than in the checkpoint."""
+    """Rewrites the paths in a ``ModelCheckpoint``'s saved state to ``folder``, or it would forget its best scores."""
     old = str(state["dirpath"])
     if "://" in old or "://" in folder:
         return
@@ -224,13 +248,16 @@ def _move_paths(state: dict[str, Any], folder: str) -> None:
 
 
 def _validates_other_weights(trainer: Trainer) -> bool:
-    """``WeightAveraging``, in the versions that have it, swaps its average into the model for each validation."""
+    """Returns whether the trainer has ``WeightAveraging``, which swaps averaged weights in during each validation."""
     averaging = getattr(callbacks, "WeightAveraging", ())
     return any(isinstance(callback, averaging) for callback in trainer.callbacks)  # type: ignore[attr-defined]
 
 
 def _ranks_have_equal_validations(trainer: Trainer) -> bool:
-    """All ranks must call ``should_stop()`` equally often. A collective tells whether their batches allow that."""
+    """Returns whether all ranks have equally many validation batches, and so can call ``should_stop()`` on each.
+
+    It runs a collective, so all ranks must call it.
+    """
     batches = sum(trainer.num_val_batches)
     count = torch.tensor(batches if math.isfinite(batches) else -1, device=trainer.strategy.root_device)
     counts = trainer.strategy.all_gather(count)

@@ -1,8 +1,8 @@
-"""Points at which Lightning's fit loop can be saved and continued exactly. All its private names are in this file.
+"""Saves and resumes Lightning's fit loop between batches and between epochs, by way of Lightning's private names.
 
-Every hook of a callback runs in the middle of a batch or an epoch, when some of the loop's counters, schedulers and
-other callbacks have moved on and some have not. Resuming from there, Lightning skips or repeats some of that work. So
-the loop's own methods are wrapped, to reach the moments between two batches and between two epochs.
+Every callback hook runs in the middle of a batch or an epoch, when only some of the loop's counters, schedulers and
+other callbacks have advanced. Resuming from such a point, Lightning skips or repeats some of that work. So this file
+wraps the loop's own methods, to reach the points between two batches and between two epochs.
 """
 
 import warnings
@@ -17,12 +17,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from ..frameworks.torch.generators import random_state, set_random_state
 from .trainer_job import Overrides
 
-#: These decide when a ``ModelCheckpoint`` saves next, and its ``state_dict()`` leaves them out.
+#: The fields that decide when a ``ModelCheckpoint`` saves next, and that its ``state_dict()`` leaves out.
 _SAVER_FIELDS = ("_last_global_step_saved", "_defer_save_until_validation")
 
 
 class Boundary(str, Enum):
-    """Where the loop stands in a checkpoint."""
+    """The point in Lightning's fit loop at which a checkpoint was saved."""
 
     AFTER_BATCH = "after batch"
     BEFORE_VALIDATION = "before validation"
@@ -30,27 +30,27 @@ class Boundary(str, Enum):
 
 
 class ValidationAbandoned(BaseException):
-    """A hook raises this to leave a validation, which puts the loop at ``Boundary.BEFORE_VALIDATION``."""
+    """Raised by a callback hook to abort a validation, so that the loop can be saved as it was before validating."""
 
 
 def disarm_sigterm(trainer: Trainer, overrides: Overrides) -> None:
-    """Lightning's handler starts a collective wherever the signal lands, and then raises before anything is saved."""
+    """Disables Lightning's SIGTERM handler, which starts a collective at any moment and raises before saving."""
     overrides.replace(trainer._signal_connector, "_sigterm_notifier_fn", lambda number, frame: None)
 
 
 def drop_loader_states(checkpoint: dict[str, Any]) -> None:
-    """Lightning would give every rank the state of rank 0's loaders."""
+    """Removes the loaders' states from a Lightning checkpoint, since Lightning would give every rank rank 0's."""
     checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
 
 
 class FitLoops:
-    """Calls ``at_boundary`` wherever a checkpoint resumes exactly, and continues from such a checkpoint."""
+    """Wraps Lightning's fit loop to call ``at_boundary`` at each point that can be resumed exactly, and resumes it."""
 
     def __init__(self, trainer: Trainer, overrides: Overrides, at_boundary: Callable[[Boundary], None]) -> None:
         self._trainer, self._at_boundary = trainer, at_boundary
         self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._random_at_epoch_start = self._random_before_validation = random_state()
-        #: The results of ``shared_state()`` and ``rank_state()`` that the loop is about to continue from.
+        #: The saved ``shared_state()`` and ``rank_state()`` that the loop is about to resume from.
         self._resumed: tuple[dict[str, Any], dict[str, Any] | None] | None = None
         self._max_steps = self._epoch.max_steps
         self._show_life: Callable[[], None] = lambda: None
@@ -65,11 +65,11 @@ class FitLoops:
 
     @property
     def is_accumulating(self) -> bool:
-        """Whether there are gradients that the optimizer has not used yet. A checkpoint would lose them."""
+        """Whether there are accumulated gradients that the optimizer has not applied. A checkpoint would lose them."""
         return self._epoch._should_accumulate()
 
     def shared_state(self, boundary: Boundary) -> dict[str, Any]:
-        """What all ranks have in common and Lightning's checkpoint lacks, as JSON values."""
+        """Returns, as JSON values, the loop state that is equal on all ranks and that Lightning's checkpoint lacks."""
         return {
             "boundary": boundary.value,
             "should_stop": bool(self._trainer.should_stop),
@@ -86,21 +86,24 @@ class FitLoops:
             "random": self._random_before_validation if boundary is Boundary.BEFORE_VALIDATION else random_state(),
             "random_at_epoch_start": self._random_at_epoch_start,
             "loaders": [loader.state_dict() for loader in loaders],
-            # Lightning reads one batch ahead of a loader with no length, whose state then counts that batch as used.
+            # Lightning prefetches a batch from a loader with no length, and the loader's state counts it as used.
             "read_ahead": getattr(self._fit._data_fetcher, "batches", []) if loaders else [],
-            # Reading the public property during a validation would compute that validation's metrics.
+            # Reading the public callback_metrics during a validation would compute that validation's metrics.
             "metrics": dict(self._trainer._logger_connector._callback_metrics),
         }
 
     def resume(self, shared: dict[str, Any], own: dict[str, Any] | None, show_life: Callable[[], None]) -> None:
-        """Call it before the loop runs. ``own`` is ``None`` if the ranks' states do not fit this job."""
+        """Prepares the fit loop to continue from a saved state. Call it before the loop runs.
+
+        ``own`` is this rank's saved state, or ``None`` if the world size has changed.
+        """
         self._resumed, self._show_life = (shared, own), show_life
         for saver in savers(self._trainer):
             vars(saver).update(shared["savers"].get(saver.state_key, {}))
         if shared["boundary"] != Boundary.BEFORE_VALIDATION:
             self._trainer.should_stop = shared["should_stop"]
         elif self._max_steps != -1:
-            # After the last step Lightning would take the run for finished, and never get to its last validation.
+            # max_steps is raised temporarily, or after the last step Lightning would skip the pending validation.
             self._epoch.max_steps += 1
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
@@ -114,7 +117,7 @@ class FitLoops:
                     self._load_used_up_loaders(own["loaders"])
                     set_random_state(own["random"])
             else:
-                # Its warning that a plain loader cannot resume in mid-epoch does not hold with this callback.
+                # Lightning warns that a plain loader cannot resume in mid-epoch, but with this callback it can.
                 warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
         start()
 
@@ -153,22 +156,22 @@ class FitLoops:
         self._at_boundary(Boundary.AFTER_EPOCH)
 
     def _forget_restart(self) -> None:
-        """Makes the loops go on as if they had never been interrupted, with none of their rules for a restart."""
+        """Clears Lightning's "restarting" flags, so that its loops continue as if they had never been interrupted."""
         self._resumed = None
         for loop in (self._fit, self._epoch, self._epoch.val_loop):
             loop.on_iteration_done()
 
     def _stateful_loaders(self) -> list[Any]:
-        """All training loaders if all can save their state, or else none, since they are replayed together."""
+        """Returns the training loaders if all of them can save their state, or else none, so that all are replayed."""
         assert self._fit._combined_loader is not None
         loaders = self._fit._combined_loader.flattened
         return loaders if all(hasattr(loader, "load_state_dict") for loader in loaders) else []
 
     def _load_used_up_loaders(self, states: list[Any]) -> None:
-        """A loader's state at the end of an epoch decides the order of the next one."""
+        """Restores loaders that were saved at the end of an epoch, since their state decides the next epoch's order."""
         for loader, state in zip(self._stateful_loaders(), states, strict=False):
             loader.load_state_dict(state)
-            # Lightning stops at a loader's length without asking for more, so the loader still has to find its end.
+            # Lightning stops at a loader's length without exhausting it, so the loader is run to its end here.
             if _has_length(loader):
                 next(iter(loader), None)
 
@@ -177,20 +180,21 @@ class FitLoops:
         for loader, state in zip(self._stateful_loaders(), own["loaders"], strict=False):
             loader.load_state_dict(state)
         depth, fetcher.prefetch_batches = getattr(fetcher, "prefetch_batches", 0), 0
-        if self._trainer.current_epoch == 0:  # In later epochs, start() makes the iterator.
+        if self._trainer.current_epoch == 0:  # In later epochs, Lightning's on_run_start() creates the iterator.
             iter(fetcher)
         start(fetcher)
         fetcher.prefetch_batches, fetcher.batches = depth, own["read_ahead"]
 
     def _replay_loader(self, start: Callable[[Any], None], fetcher: Any, own: dict[str, Any] | None) -> None:
-        """Starts the epoch as it was started before, and reads past the batches that have been trained on."""
+        """Restarts the epoch with its saved random state, and skips the batches that were already trained on."""
         if own:
             self._random_at_epoch_start = own["random_at_epoch_start"]
             set_random_state(self._random_at_epoch_start)
         start(fetcher)
         progress = self._epoch.batch_progress
         if not progress.is_last_batch:
-            fetcher.fetched -= progress.current.ready  # start() has counted them without reading them.
+            # Lightning has counted the batches to skip as fetched, without reading them.
+            fetcher.fetched -= progress.current.ready
             for _ in range(progress.current.ready):
                 next(fetcher, None)
                 self._show_life()

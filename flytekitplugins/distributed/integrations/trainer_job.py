@@ -1,4 +1,4 @@
-"""The job as a trainer's callback uses it, in a rank: reports, checkpoints with a note on how to resume, and stops."""
+"""The code that the Lightning and Hugging Face callbacks share: reporting metrics, saving, resuming and stopping."""
 
 import json
 import os
@@ -24,18 +24,18 @@ _NOTE, _FORMAT = "callback.json", JsonFormat()
 
 @dataclass(frozen=True)
 class Resumption:
-    """The newest checkpoint: a local folder with its files, and what the callback noted when it saved them."""
+    """The checkpoint to resume from: a local folder with its files, and the data that the callback saved with them."""
 
     folder: Path
     note: dict[str, Any]
 
 
 class TrainerJob:
-    """One callback's link to the running job. ``callback`` is the name of the callback's class."""
+    """Reports, saves and loads on behalf of one trainer callback. ``callback`` is the name of the callback's class."""
 
     def __init__(self, callback: str) -> None:
         self._callback = callback
-        #: The metrics of the last validation, and the step whose weights they were measured on.
+        #: The metrics of the last validation, and the step at which it ran.
         self._measured: dict[str, float] = {}
         self._measured_step = -1
         self._has_trained = False
@@ -56,7 +56,11 @@ class TrainerJob:
         return Resumption(folder, note)
 
     def begin(self, path: object, argument: str) -> Resumption | None:
-        """Returns what the trainer is resuming from, if ``path``, which it got as ``argument``, is the callback's."""
+        """Returns the checkpoint that training resumes from, or ``None`` if there is none or the callback has trained.
+
+        ``path`` is the value of the trainer's resume argument, whose name is ``argument``. If there is a checkpoint and
+        ``path`` does not point into it, this raises, since the trainer would start over.
+        """
         is_first, self._has_trained, self._measured_step = not self._has_trained, True, -1
         if is_first and (resumption := self.resumption):
             if isinstance(path, str | Path) and Path(path).is_relative_to(resumption.folder):
@@ -72,7 +76,7 @@ class TrainerJob:
         get_context().report(step, **_numbers(metrics or {}))
 
     def record_validation(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """A checkpoint gets these metrics only if it is saved at the same step."""
+        """Remembers a validation's metrics, which become a checkpoint's metrics if it is saved at the same step."""
         earlier = self._measured if step == self._measured_step else {}
         self._measured, self._measured_step = {**earlier, **_numbers(metrics)}, step
 
@@ -80,7 +84,10 @@ class TrainerJob:
     def save(
         self, step: int, note: Mapping[str, Any], *, tag: str, best: Iterable[str], stopping: bool
     ) -> Iterator[Path]:
-        """``best`` has the tags of the checkpoints with the trainer's best models, which the store then keeps."""
+        """Yields a folder for the trainer's files, and stores it as a checkpoint with ``note`` in callback.json.
+
+        ``best`` has the tags of the checkpoints with the trainer's best models, which the store then keeps.
+        """
         context = get_context()
         metrics = self._measured if step == self._measured_step else None
         refers_to = sorted(set(best) - {tag})
@@ -101,7 +108,7 @@ class TrainerJob:
         return get_context().should_stop()
 
     def stop(self) -> NoReturn:
-        """Leaves the trainer. If it returned instead, the code after it would take its model for a finished one."""
+        """Raises ``SystemExit``, so that the code after the trainer does not take its model for a finished one."""
         raise SystemExit(128 + signal.SIGTERM)
 
     def warn(self, text: str) -> None:
@@ -110,7 +117,7 @@ class TrainerJob:
 
 
 class Overrides:
-    """Methods that are replaced on single objects, for as long as a trainer runs."""
+    """Replaces methods on individual objects while a trainer runs, and restores them afterwards."""
 
     def __init__(self) -> None:
         self._replaced: list[tuple[object, str, Any]] = []
@@ -125,7 +132,7 @@ class Overrides:
         setattr(owner, name, method)
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-        """``wrapper`` gets the method that it replaces as its first argument."""
+        """Replaces a method with ``wrapper``, which gets the original method as its first argument."""
         self.replace(owner, name, partial(wrapper, getattr(owner, name, None)))
 
     def undo(self) -> None:
@@ -138,31 +145,32 @@ class Overrides:
 
 
 def files_of(path: Path) -> list[Path]:
-    """The files in a folder and its subfolders, or the file itself, as paths relative to ``path``."""
+    """Returns the files in a folder and its subfolders, or the file itself, as paths relative to ``path``."""
     return [file.relative_to(path) for file in [path, *sorted(path.rglob("*"))] if file.is_file()]
 
 
 def copy(source: Path, target: Path) -> None:
-    """Copies a file or a folder. A trainer can overwrite a file in place, so links would not do."""
+    """Copies a file or a folder. It makes no hard links, because a trainer can overwrite a file in place."""
     for name in files_of(source):
         place(source / name, target / name, link=False)
 
 
 def place(source: Path, target: Path, *, link: bool) -> None:
-    """Puts a file's bytes at ``target`` in one piece, since hosts that share a disk may do so at the same time."""
+    """Copies or hard-links a file atomically, since hosts that share a disk may write ``target`` at the same time."""
     target.parent.mkdir(parents=True, exist_ok=True)
     unfinished = target.with_name(f".{target.name}.{get_context().rank}.partial")
     unfinished.unlink(missing_ok=True)
     try:
         (os.link if link else shutil.copyfile)(source, unfinished)
-    except OSError:  # A link cannot cross file systems, and some have none. Any other failure happens again here.
+    except OSError:  # Hard links fail across file systems and on some of them. Any other failure recurs in the copy.
         shutil.copyfile(source, unfinished)
     unfinished.replace(target)
-    unfinished.unlink(missing_ok=True)  # A rename between two links to one file leaves both.
+    # Renaming one hard link onto another link to the same file leaves both in place.
+    unfinished.unlink(missing_ok=True)
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Trainers also log texts and arrays. The names "step" and "self" would clash with the arguments of report()."""
+    """Returns the metrics that are numbers, except for "step" and "self", which clash with ``report()``'s arguments."""
     return {
         name: float(value)
         for name, value in metrics.items()

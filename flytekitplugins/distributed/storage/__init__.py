@@ -1,1 +1,1 @@
-"""Files in a folder or an object store. Checkpoints, outputs, logs and records all go through here."""
+"""Access to files in a folder or an object store, for checkpoints, outputs, logs and the job's record."""

@@ -1,4 +1,4 @@
-"""File operations on a folder or an object store, with retries, literal names and no trust in a single answer."""
+"""File operations on a folder or an object store. Failures are retried, and names are never taken for globs."""
 
 import glob
 import os
@@ -18,12 +18,12 @@ from .retries import Clock, retrying
 T = TypeVar("T")
 
 _PART_BYTES, _PARTS_AT_ONCE = 8 * 2**20, 4
-#: S3 takes 10,000 parts for one object.
+#: The most parts in a multipart upload. It leaves a margin below S3's limit of 10,000.
 _MOST_PARTS = 9_000
 
 
 def _plain_filesystem(uri: str) -> Any:
-    import fsspec  # It is slow to import, and a script that saves nothing never needs it.
+    import fsspec  # fsspec is slow to import, and a script that saves nothing never needs it.
 
     protocol = fsspec.utils.get_protocol(uri)
     return fsspec.filesystem(protocol, **({"auto_mkdir": True} if protocol == "file" else {}))
@@ -31,19 +31,19 @@ def _plain_filesystem(uri: str) -> Any:
 
 @dataclass(frozen=True)
 class Storage:
-    """File operations with retries."""
+    """Reads and writes files through fsspec, and retries each failing call for up to ``timeout`` seconds."""
 
-    #: Gives the fsspec file system for a URI. The default has fsspec's own settings and credentials.
+    #: Returns the fsspec file system for a URI. The default uses fsspec's own settings and credentials.
     filesystem: Callable[[str], Any] = _plain_filesystem
     clock: Clock = field(default_factory=Clock)
     timeout: float = field(default_factory=lambda: LIMITS.store_timeout)
 
     def with_timeout(self, timeout: float) -> "Storage":
-        """The same storage, for work that is not worth a long wait."""
+        """Returns a copy that stops retrying after at most ``timeout`` seconds, for work not worth a long wait."""
         return replace(self, timeout=min(timeout, self.timeout))
 
     def names(self, folder: str) -> set[str]:
-        """The names in a folder. It is listed twice, since a listing can omit entries without reporting an error."""
+        """Returns the names in a folder. It lists the folder twice, since a listing can silently omit entries."""
 
         def listed(fs: Any) -> set[str]:
             with suppress(FileNotFoundError):
@@ -53,7 +53,7 @@ class Storage:
         return self._call(folder, listed) | self._call(folder, listed)
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """The size of each file in a folder and its subfolders, by its path there."""
+        """Returns the size of each file in a folder and its subfolders, by relative path."""
 
         def listed(fs: Any) -> dict[str, int]:
             start = f"{fs._strip_protocol(folder)}/"
@@ -64,9 +64,9 @@ class Storage:
         return self._call(folder, listed)
 
     def absent(self, folder: str, sizes: Mapping[str, int]) -> list[str]:
-        """Those of the files that are missing from the folder or have another size."""
+        """Returns the names in ``sizes`` whose files are missing from the folder or have a different size."""
         found = self.sizes(folder) if sizes else {}
-        # fsspec's find() skips a subfolder that it cannot read, so only asking for the file itself proves its absence.
+        # fsspec's find() skips a subfolder that it cannot read, so each file that seems missing is checked singly.
         doubtful = [name for name, size in sizes.items() if found.get(name) != size]
         confirmed = in_parallel(lambda name: self.size(f"{folder}/{name}"), doubtful)
         return [name for name, size in zip(doubtful, confirmed, strict=True) if size != sizes[name]]
@@ -82,14 +82,15 @@ class Storage:
         return None
 
     def modified(self, uri: str) -> datetime:
-        """For people to read. Nothing is decided by it."""
+        """Returns a file's modification time. It is only for display, since hosts' clocks may differ."""
         stamp: datetime = self._call(uri, lambda fs: fs.modified(uri))
         return stamp
 
     def age(self, uri: str, newer: str) -> float:
-        """How many seconds before ``newer`` a file was written, by an object store's own clock; 0 if unknown.
+        """Returns how many seconds older one file is than the file ``newer``, by the object store's clock.
 
-        A folder always gives 0, because some shared file systems take a file's time from the host that writes it.
+        It returns 0 if the age is unknown. It also returns 0 on a file system, because some shared file systems take a
+        file's time from the clock of the host that writes it.
         """
         if not _is_folder(uri):
             with suppress(Exception):
@@ -98,7 +99,7 @@ class Storage:
         return 0
 
     def write(self, uri: str, data: bytes) -> None:
-        """Writes a small file, so that it appears whole or not at all."""
+        """Writes a small file atomically."""
         if not _is_folder(uri):
             self._call(uri, lambda fs: fs.pipe_file(uri, data))
             return
@@ -112,7 +113,7 @@ class Storage:
         self._call(uri, write_and_rename)
 
     def upload(self, file: Path, uri: str, on_progress: Callable[[], object] = lambda: None) -> None:
-        """An object store calls ``on_progress`` after each part of a large file. If that raises, the upload ends."""
+        """Uploads a local file, calling ``on_progress`` after each part. If ``on_progress`` raises, the upload ends."""
         from fsspec.callbacks import Callback
 
         options = {"callback": Callback(hooks={"progress": lambda *_, **__: on_progress()})}
@@ -129,7 +130,7 @@ class Storage:
         self._call(uri, lambda fs: fs.cp_file(source, uri))
 
     def make_folder(self, uri: str) -> None:
-        if _is_folder(uri):  # An object store has none.
+        if _is_folder(uri):  # An object store has no folders to make.
             self._call(uri, lambda fs: fs.makedirs(uri, exist_ok=True))
 
     def is_one_store(self, first: str, second: str) -> bool:
@@ -149,14 +150,15 @@ class Storage:
         with suppress(FileNotFoundError):
             if _is_folder(folder) or not glob.has_magic(folder):
                 self._call(folder, lambda fs: fs.rm(folder, recursive=True))
-            else:  # An object store's rm() would take the name for a pattern.
+            else:  # An object store's rm() would take a name with *, ? or [ for a glob pattern.
                 paths = self._call(folder, lambda fs: fs.find(folder))
                 in_parallel(lambda path: self._call(folder, lambda fs: fs.rm_file(path)), paths)
 
     def _call(self, uri: str, operation: Callable[[Any], T]) -> T:
         def attempt() -> T:
             try:
-                fs = self.filesystem(uri.partition("::")[0])  # fsspec would take that for a chain of protocols.
+                # fsspec would take a "::" in a file's name for a chain of protocols.
+                fs = self.filesystem(uri.partition("::")[0])
             except (ImportError, ValueError) as error:
                 raise DistributedError(f"{uri} cannot be opened: {error}. Check the URI's scheme.") from error
             fs.invalidate_cache()  # A cached listing would miss what other hosts have written.
@@ -170,18 +172,18 @@ def _is_folder(uri: str) -> bool:
 
 
 def _parts_for_s3(file: Path) -> dict[str, int]:
-    """By its own defaults, s3fs holds up to 500 MiB of each file in memory."""
+    """Returns multipart upload options that limit memory. By default s3fs holds up to 500 MiB of each file."""
     return {"chunksize": max(_PART_BYTES, file.stat().st_size // _MOST_PARTS), "max_concurrency": _PARTS_AT_ONCE}
 
 
 def _flush(fs: Any, uri: str) -> None:
-    """Otherwise a power cut could lose the newest checkpoints after the older ones have been removed."""
+    """Syncs a file to disk, so that a power cut cannot lose a new checkpoint after the older ones were deleted."""
     with open(fs._strip_protocol(uri), "rb") as file:
         os.fsync(file.fileno())
 
 
 def as_root(given: str) -> str:
-    """The form in which a path or a URI is used, whatever the working directory of the process that uses it."""
+    """Returns a path made absolute, or a URI without its trailing slash, so that any process can use it."""
     return given.rstrip("/") if "://" in given else os.path.abspath(os.path.expanduser(given))
 
 

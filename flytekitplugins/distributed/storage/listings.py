@@ -1,4 +1,4 @@
-"""Listings of local folders, and the union of several hosts' listings, for checkpoints and for merged outputs."""
+"""Lists local folders with checksums, and merges several hosts' listings, for checkpoints and merged outputs."""
 
 import fcntl
 import hashlib
@@ -37,9 +37,9 @@ def list_files(folder: Path) -> Listing:
 
 
 def unite(listings: Mapping[int, Listing]) -> tuple[dict[str, int], list[tuple[str, int]]]:
-    """Returns the lowest rank that has each name, and each (name, rank) that does not fit into the union.
+    """Merges the ranks' file listings. Returns the lowest rank that has each file, and the conflicts as (name, rank).
 
-    A file does not fit if a lower rank has other bytes under its name, or if another rank has a folder of that name.
+    A file conflicts if a lower rank has different bytes under its name, or if another rank has a folder of that name.
     """
     subfolders = parents_of({name for listing in listings.values() for name in listing})
     owners: dict[str, int] = {}
@@ -57,7 +57,7 @@ def parents_of(names: Collection[str]) -> set[str]:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keeps the host's other processes from ``path``. The kernel releases the lock if its holder is killed."""
+    """Holds a lock on ``path`` against the host's other processes. The kernel releases it if the holder is killed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{path}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,4 +1,4 @@
-"""Which failures of a store are worth another try, how long they are tried, and how the rest are reported."""
+"""Retries failed calls to a file store, and turns the failures that remain into errors for the user."""
 
 import errno
 import time
@@ -21,35 +21,35 @@ _TRIES_FOR_A_MISSING_FILE = 2
 _LASTING_NUMBERS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP}
 _LASTING_CLASSES = (
     *(PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError),
-    # The file system cannot do this, or was given an argument or a name that it cannot take.
+    # These errors mean that the file system does not support the operation, an argument or a file name.
     *(NotImplementedError, TypeError, UnicodeEncodeError),
 )
 
 
 @dataclass(frozen=True)
 class Clock:
-    """Measures waits within one process. Its readings are never stored or compared with another host's."""
+    """The time source for retries and waits. Its readings are never stored or compared between hosts."""
 
     now: Callable[[], float] = time.monotonic
     sleep: Callable[[float], object] = time.sleep
 
 
 def is_lasting(error: BaseException) -> bool:
-    """Whether the failure is one of permission, space or a wrong path, which waiting does not cure."""
+    """Returns whether retrying is pointless, because the error is about permissions, disk space or a wrong path."""
     if isinstance(error, DistributedError):
         return not error.retryable
     return (
         isinstance(error, (*_LASTING_CLASSES, FileNotFoundError))
         or getattr(error, "errno", None) in _LASTING_NUMBERS
-        or type(error).__name__ == "ParamValidationError"  # botocore's, for a bucket name that cannot exist.
-        # adlfs and gcsfs do not translate a refusal to PermissionError, as s3fs does.
+        or type(error).__name__ == "ParamValidationError"  # botocore raises it for an invalid bucket name.
+        # Unlike s3fs, adlfs and gcsfs do not turn "access denied" into PermissionError.
         or getattr(error, "status_code", None) in (401, 403)
         or (isinstance(error, OSError) and str(error).startswith("Forbidden:"))
     )
 
 
 def retrying(call: Callable[[], T], uri: str, clock: Clock, timeout: float) -> T:
-    """Calls until it succeeds, fails in a lasting way, or has been failing for ``timeout`` seconds."""
+    """Retries ``call`` until it succeeds, fails permanently, or has been failing for ``timeout`` seconds."""
     failures: list[BaseException] = []
     deadline = 0.0
 
@@ -70,14 +70,14 @@ def retrying(call: Callable[[], T], uri: str, clock: Clock, timeout: float) -> T
     def pause(state: tenacity.RetryCallState) -> float:
         return 0 if isinstance(_failure(state), FileNotFoundError) else backoff(state)
 
-    # The random part keeps the hosts of a large job from returning to a throttled store all at once.
+    # Jitter keeps the hosts of a large job from retrying against a throttled store all at once.
     backoff = tenacity.wait_random_exponential(multiplier=0.2, max=_LONGEST_PAUSE_SECONDS, min=0.1)
     return tenacity.Retrying(stop=gives_up, wait=pause, sleep=clock.sleep, reraise=True)(call)  # type: ignore[arg-type]
 
 
 @contextmanager
 def storage_errors(doing: str, *, checkpoints: bool = True) -> Iterator[None]:
-    """Turns a failure in the block into a ``DistributedError``, which is retryable unless the failure is lasting."""
+    """Turns an exception in the block into a ``DistributedError``, which is retryable unless the cause is permanent."""
     try:
         yield
     except DistributedError:

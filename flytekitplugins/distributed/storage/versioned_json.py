@@ -1,4 +1,4 @@
-"""JSON documents that one release stores and another may read. Each names the version of its format."""
+"""Reads and writes JSON documents that carry a format version, since another release may read them later."""
 
 import json
 from collections.abc import Mapping
@@ -9,30 +9,31 @@ from ..errors import DistributedError
 
 
 class InvalidDocument(DistributedError, ValueError):
-    """The document is damaged, or was not written by this plugin."""
+    """A stored JSON document is damaged, or was not written by this plugin."""
 
 
 @dataclass(frozen=True)
 class JsonFormat:
-    """One kind of document. This release writes ``version``, and reads every version up to it."""
+    """Encodes and validates one kind of JSON document. It writes ``version``, and reads every version up to that."""
 
     version: int = 1
-    #: The field that holds the version.
+    #: The name of the JSON field that holds the format version.
     key: str = "format"
-    #: What to do about a document of a later version.
+    #: The advice in the error for a document whose version is too new to read.
     advice: str = "Upgrade flytekitplugins-distributed."
 
     def stamp(self, **fields: object) -> dict[str, Any]:
         return {self.key: self.version, **fields}
 
     def check(self, name: str, document: object, /, **kinds: Any) -> Mapping[str, Any]:
-        """Returns the document if this release reads its version, and each field in ``kinds`` is of that type.
+        """Validates a parsed document's format version and field types, and returns the document.
 
         Args:
-            name: The subject of an error's sentence, such as the document's URI.
+            name: What error messages call the document, such as its URI.
+            **kinds: The required fields, each with its type.
 
         Raises:
-            InvalidDocument: If the version or one of the fields is missing, or a field is of another type.
+            InvalidDocument: If the version or a required field is missing, or a field has the wrong type.
             DistributedError: If the version is unknown.
         """
         if not isinstance(document, Mapping) or self.key not in document:
@@ -49,5 +50,5 @@ class JsonFormat:
         return json.dumps(self.stamp(**fields), indent=1).encode()
 
     def decode(self, name: str, data: bytes | str, /, **kinds: Any) -> Mapping[str, Any]:
-        """Like :meth:`check`, for a document's text. It raises ``ValueError`` if that is not JSON."""
+        """Parses JSON text and validates it with :meth:`check`. Raises ``ValueError`` if the text is not JSON."""
         return self.check(name, json.loads(data), **kinds)

@@ -1,8 +1,9 @@
-"""The order in which DDP sums its gradients, which a resumed run needs in order to equal an undisturbed one.
+"""Saves and restores the order of DDP's gradient buckets, so that a resumed run equals an uninterrupted run.
 
-DDP takes its first step with one grouping of the gradients, and then regroups them in the order in which they became
-ready. On more than two ranks the grouping decides how the sums are rounded. A resumed run would take one more step with
-the first grouping, so it is first shown the order. That needs private names of DDP, which are all in this file.
+DDP takes its first step with an initial bucketing, and then rebuilds its buckets in the order in which the gradients
+became ready. On more than two ranks, the bucketing affects the rounding of the all-reduce. A resumed run would take one
+more step with the initial bucketing, so the saved order is replayed to DDP first. That needs private names of DDP,
+which are all in this file.
 """
 
 import re
@@ -13,12 +14,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def orders_in(module: torch.nn.Module) -> list[list[int]]:
-    """Returns the order of each DDP wrapper in the module. It is empty where there is none to be restored."""
+    """Returns the gradient order of each DDP wrapper in the module, with an empty list where none needs restoring."""
     return [_order_of(each) if _regroups(each) else [] for each in _wrappers(module)]
 
 
 def show_orders(module: torch.nn.Module, orders: list[list[int]]) -> None:
-    """All ranks call it, since it takes one all-reduce of zeros."""
+    """Replays saved gradient orders to the module's DDP wrappers.
+
+    All ranks must call it, since it all-reduces zeros.
+    """
     for ddp, order in zip(_wrappers(module), orders, strict=False):
         if order and _regroups(ddp) and not _order_of(ddp):
             has_sparse_gradients = any(getattr(each, "sparse", False) is True for each in ddp.modules())
@@ -32,7 +36,10 @@ def _wrappers(module: torch.nn.Module) -> list[Any]:
 
 
 def _regroups(ddp: Any) -> bool:
-    """A communication hook may have state, which an extra all-reduce would change, so such a model is left alone."""
+    """Returns whether a DDP wrapper's bucket order affects its results and can safely be replayed.
+
+    A model with a communication hook is left alone, because the replay's all-reduce could change the hook's state.
+    """
     is_usual = not (ddp.find_unused_parameters or ddp.static_graph or getattr(ddp, "_comm_hooks", True))
     has_reducer = hasattr(getattr(ddp, "reducer", None), "_autograd_hook") and not getattr(
         ddp, "_use_python_reducer", 0
@@ -42,7 +49,8 @@ def _regroups(ddp: Any) -> bool:
 
 def _order_of(ddp: Any) -> list[int]:
     if "rebuilt_per_bucket_param_indices" not in ddp._get_ddp_logging_data():
-        ddp.logger.set_runtime_stats_and_log()  # DDP itself would do that only as the next step begins.
+        # DDP itself would log its bucket order only at the start of the next step.
+        ddp.logger.set_runtime_stats_and_log()
     logged = ddp._get_ddp_logging_data()
     text = logged.get("rebuilt_per_bucket_param_indices") or logged.get("prev_iteration_grad_ready_order_indices", "")
     return [int(each) for each in re.findall(r"[0-9]+", text)]
@@ -58,7 +66,8 @@ def _show(reducer: Any, order: list[int], parameters: list[torch.Tensor]) -> Non
         each.grad = None
     reducer.prepare_for_forward()
     reducer.prepare_for_backward([])
-    # The reducer finishes only at the end of a backward pass. This one reaches no parameter, so none of their hooks.
+    # DDP's reducer finishes only at the end of a backward pass. This dummy pass reaches no parameter, so it runs no
+    # parameter's hooks.
     stand_in = torch.zeros((), device=parameters[0].device, requires_grad=True)
     stand_in.register_hook(mark_ready)
     stand_in.backward()

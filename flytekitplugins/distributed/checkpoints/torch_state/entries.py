@@ -1,4 +1,4 @@
-"""The simple kinds of entry, a tensor and an object with a ``state_dict()``, and what all kinds have in common."""
+"""The base class for saving one object of a state, and the subclasses for tensors, generators and other objects."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -9,12 +9,12 @@ import torch
 from .reading import StoredEntry
 from .trees import DTensor, Layout, Leaves, Path, around_shards, is_dense, walk
 
-#: Puts the values that have been read into the user's object.
+#: A function that puts the values read from a checkpoint into the user's object.
 Restore = Callable[[], object]
 
 
 class StateEntry(ABC):
-    """One name in a rank's state, and its object."""
+    """Saves and restores one named object of the ``state`` that the user passes to ``save_state()``."""
 
     kind: ClassVar[str]
 
@@ -23,19 +23,22 @@ class StateEntry(ABC):
 
     @abstractmethod
     def collect(self, leaves: Leaves) -> Layout:
-        """Adds the object's present values to ``leaves``."""
+        """Adds the object's current values to ``leaves``, to be saved, and returns their layout."""
 
     @abstractmethod
     def prepare(self, stored: StoredEntry) -> Restore:
-        """Asks ``stored`` for what is needed, and tells it what does not fit. The object is not changed yet."""
+        """Requests the object's saved values from ``stored``, and returns the function that will restore them.
+
+        Whatever cannot be restored is reported to ``stored``. The object is not changed yet.
+        """
 
     def tensors(self) -> Iterable[tuple[str, torch.Tensor]]:
-        """The tensors that the object is known to have, such as its parameters, by their stored keys."""
+        """Returns the object's own tensors, such as a module's parameters, with their keys in the checkpoint."""
         return ()
 
 
 class TensorEntry(StateEntry):
-    """A tensor, plain or sharded."""
+    """Saves and restores a tensor, plain or sharded."""
 
     kind = "tensor"
 
@@ -52,7 +55,7 @@ class TensorEntry(StateEntry):
             return want_parameter(stored, (), tensor) if fits else nothing
 
         def restore() -> None:
-            """The run has given the tensor another shape or type, as when a history grows."""
+            """Replaces the tensor's data, because the saved tensor has another shape or dtype, as when it grew."""
             value = stored.value(()).to(tensor.device)
             if type(tensor) is torch.Tensor and not is_dense(tensor):
                 torch.utils.swap_tensors(tensor, value)
@@ -66,13 +69,13 @@ class TensorEntry(StateEntry):
 
 
 class ObjectEntry(StateEntry):
-    """An object with ``state_dict()`` and ``load_state_dict()``, such as a scheduler."""
+    """Saves and restores an object with ``state_dict()`` and ``load_state_dict()``, such as a scheduler."""
 
     kind = "object"
 
     def collect(self, leaves: Leaves) -> Layout:
         state = self.value.state_dict()
-        # This key is in the state of a StatefulDataLoader, also of one that is inside an object of the user's.
+        # The key "_iterator_finished" reveals a StatefulDataLoader, even one nested in the user's own object.
         counts_batches = any(isinstance(each, dict) and "_iterator_finished" in each for each in walk(state))
         layout = Layout(self.kind, details={"counts_batches": counts_batches})
         leaves.add_item(layout, self.name, (), state, around_shards)
@@ -87,7 +90,10 @@ class ObjectEntry(StateEntry):
 
 
 class GeneratorEntry(StateEntry):
-    """A ``torch.Generator``. If the ranks had different ones, it is left as it is at another world size."""
+    """Saves and restores a ``torch.Generator``.
+
+    If it differed between ranks, another world size leaves it unchanged.
+    """
 
     kind = "object"
 
@@ -109,24 +115,25 @@ FOR_A_LOADER = (
 
 
 def nothing() -> None:
-    """Restores an entry that cannot be restored, or that has been read in place."""
+    """Does nothing. It is the restore function of an entry that is read in place, or that cannot be restored."""
 
 
 def want_parameter(stored: StoredEntry, item: Path, parameter: torch.Tensor) -> Restore:
-    """Has the item read into ``parameter`` itself, if it has the same shape."""
+    """Requests that a saved tensor be read straight into ``parameter``, or records a mismatch of their shapes."""
     if (saved := stored.tensor(item)) and saved.size != parameter.shape:
         stored.reshaped.add(id(parameter))
         stored.misfit(
             f"{stored.key_of(item)} has the shape {list(parameter.shape)}, and {list(saved.size)} in the checkpoint"
         )
     elif stored.want(item, target_for=lambda *_: parameter.detach()) and not saved:
-        return lambda: parameter.detach().copy_(stored.value(item))  # It was not dense, and so was pickled.
+        # A saved tensor that was not dense was pickled, and so has to be copied into the parameter.
+        return lambda: parameter.detach().copy_(stored.value(item))
     return nothing
 
 
 def has_nan(tensor: torch.Tensor) -> bool:
-    """Looks at this rank's part alone."""
+    """Returns whether a tensor has a NaN. Of a sharded tensor, only this rank's shard is checked."""
     part = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
     if is_dense(part) and part.numel() and part.is_floating_point() and part.element_size() > 1:
-        part = part.amax()  # It is NaN if any element is, and needs no second tensor.
+        part = part.amax()  # The maximum is NaN if any element is, and needs no temporary tensor.
     return bool((part if is_dense(part) else part.to_sparse_coo().coalesce().values()).isnan().any())

@@ -1,4 +1,4 @@
-"""The layouts of a state in format 1, which stored none. They follow from the paths that torch keeps for its keys."""
+"""Reads ``save_state()`` checkpoints in format 1, which has no layouts, by rebuilding them from torch's key paths."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -13,11 +13,14 @@ from .trees import Layout, Leaves, Path, keys_in
 def read_layouts(
     reading: Reading, index: Mapping[str, Any], rank_file: Any, entries: Sequence[StateEntry]
 ) -> dict[str, Layout]:
-    """``rank_file`` has the objects of this rank, or at another world size of rank 0."""
+    """Returns the layout of each entry in a format 1 checkpoint, by name.
+
+    ``rank_file`` is the content of this rank's rank-N.pt, or of rank 0's at another world size.
+    """
     kinds = index["kinds"]
     layouts = {name: Layout(kind, details={"counts_batches": False, "groups": []}) for name, kind in kinds.items()}
     for key, (name, *path) in reading.metadata.planner_data.items():
-        layout = layouts.setdefault(name, Layout("tensor"))  # Only rank 0's names were listed.
+        layout = layouts.setdefault(name, Layout("tensor"))  # The index of format 1 lists only rank 0's names.
         depth = {"module": 1, "optimizer": 2 if path[:1] in (["state"], ["param_groups"]) else 1}.get(layout.kind, 0)
         if layout.kind == "optimizer" and path[0] == "param_groups" and path[2] in MEMBERS:
             layout.details["groups"] += [{"params": []}] if path[2] == "params" else []
@@ -35,7 +38,10 @@ def read_layouts(
 
 
 def _with_containers_of(present: Any, stored: Any) -> Any:
-    """The paths show neither empty containers nor the types of dicts and keys, so the module's present ones count."""
+    """Completes a stored tree with the empty containers, dict types and key types of the module's current state.
+
+    Format 1 recorded none of the three.
+    """
     if isinstance(present, list) and isinstance(stored, list):
         return [*map(_with_containers_of, present, stored), *stored[len(present) :]]
     if not (isinstance(present, dict) and isinstance(stored, dict)):
@@ -49,7 +55,7 @@ def _with_containers_of(present: Any, stored: Any) -> Any:
 
 
 def _put(container: Any, path: Path, key: str) -> None:
-    """A number in the path stands for a place in a list, and anything else for a key."""
+    """Puts ``key`` into nested containers at ``path``, creating a list for an int and a dict for any other index."""
     at, *rest = path
     if isinstance(at, int):
         container.extend([None] * (at + 1 - len(container)))

@@ -1,9 +1,9 @@
-"""A loader that knows its position, such as torchdata's ``StatefulDataLoader``, in a state.
+"""Saves and restores a data loader that knows its position, such as torchdata's ``StatefulDataLoader``.
 
-A loader that was saved on an epoch's last batch comes back with that epoch still open and no batch left in it. A loop
-that keeps its own epoch number needs that: it enters the same epoch again, finds it empty, and moves on. A loop that
-computes the epoch from the step is already in the next one, and would find that one empty. So the first pass over a
-restored loader has to tell the two apart.
+A loader that was saved on an epoch's last batch is restored with that epoch still open and no batch left in it. A loop
+that saves its own epoch number relies on this: it enters the same epoch again, finds it empty, and moves on. A loop
+that computes the epoch from the step is already in the next epoch, and must not find it empty. So the first pass over a
+restored loader has to tell the two kinds of loop apart.
 """
 
 import re
@@ -19,12 +19,12 @@ from .entries import FOR_A_LOADER, ObjectEntry, Restore
 from .reading import StoredEntry
 from .trees import Layout, Leaves
 
-#: The path of an epoch number, as opposed to ``warmup_epochs``, ``steps_per_epoch`` or ``best_epoch``.
+#: Matches the name of an epoch counter, but not names such as ``warmup_epochs``, ``steps_per_epoch`` or ``best_epoch``.
 _EPOCH = re.compile(r"(?<!per_)(?<!best_)epoch(?!s)|epochs_(done|completed|trained)", re.IGNORECASE)
 
 
 class LoaderEntry(ObjectEntry):
-    """A ``DataLoader`` with a ``state_dict()``. Its state leaves out the epoch by which its sampler shuffles."""
+    """Saves and restores a ``DataLoader``'s ``state_dict()``, and also its sampler's epoch, which that leaves out."""
 
     def __init__(self, name: str, value: Any) -> None:
         super().__init__(name, value)
@@ -48,18 +48,21 @@ class LoaderEntry(ObjectEntry):
                 self._sampler.set_epoch(epoch)
             if self._is_restored:
                 self.value.load_state_dict(stored.value(()))
-                # This makes the loader's iterator, which draws a seed. If that were left to the training loop, every
-                # random number after it would differ from those of a run that was never interrupted.
+                # state_dict() creates the loader's iterator, which draws a random seed. If the training loop drew that
+                # seed, all later random numbers would differ from those of an uninterrupted run.
                 self.value.state_dict()
 
         return restore
 
     def expect_first_pass(self, step: int, state: Any) -> None:
-        """Call it once all of ``state`` has been restored to ``step``."""
+        """Makes the restored loader's first pass skip a finished epoch if the training loop has already left it.
+
+        Call it once all of ``state`` has been restored to ``step``.
+        """
         if not self._is_restored:
             return
         last_epoch = None
-        with suppress(TypeError, ZeroDivisionError):  # The loader may have no length.
+        with suppress(TypeError, ZeroDivisionError):  # len() fails or is 0 for some data loaders.
             last_epoch = step // len(self.value) - 1
         numbers = dict(_numbers_in(state, ""))
         names_the_epoch, may_hold_it = any(map(_EPOCH.search, numbers)), last_epoch in numbers.values()
@@ -79,11 +82,11 @@ class LoaderEntry(ObjectEntry):
 
 
 class _SavedEpoch(int):
-    """An epoch whose identity shows whether the loop has called ``set_epoch()``, even with the same number."""
+    """An epoch number whose object identity shows whether ``set_epoch()`` was called, even with the same number."""
 
 
 def _numbers_in(value: Any, name: str) -> Iterator[tuple[str, float]]:
-    """Yields the numbers that could count a loop's epochs, with their paths."""
+    """Yields each number in a state that could be the training loop's epoch counter, with its dotted name."""
     if isinstance(value, torch.Tensor):
         if type(value) is torch.Tensor and value.numel() == 1:
             yield name, value.item()
@@ -92,7 +95,8 @@ def _numbers_in(value: Any, name: str) -> Iterator[tuple[str, float]]:
     elif isinstance(value, dict):
         for key, each in value.items():
             yield from _numbers_in(each, f"{name}.{key}")
-    elif isinstance(value, LRScheduler):  # Its last_epoch may count steps, so only the value can tell.
+    # A scheduler's last_epoch may count steps, so it is given a name that does not suggest an epoch counter.
+    elif isinstance(value, LRScheduler):
         yield f"{name}.count", value.last_epoch
     elif isinstance(value, torch.nn.Module) or (
         hasattr(value, "state_dict") and not any(each.__module__.startswith("torch") for each in type(value).__mro__)
@@ -101,7 +105,7 @@ def _numbers_in(value: Any, name: str) -> Iterator[tuple[str, float]]:
 
 
 def _wrap_first_pass(loader: Any, is_in_next_epoch: Callable[[bool], bool]) -> None:
-    """Has the loader's next pass go on to a new epoch if it turns out empty and the loop has left the old one."""
+    """Patches the loader's next pass: if it is empty and ``is_in_next_epoch`` is true, it yields the next epoch."""
     original: Any = getattr(type(loader), "_unwrapped", type(loader))
     has_asked_for_length = False
 
@@ -114,7 +118,7 @@ def _wrap_first_pass(loader: Any, is_in_next_epoch: Callable[[bool], bool]) -> N
         self.__class__ = original
         return _with_next_epoch(self, iter(self)) if is_in_next_epoch(has_asked_for_length) else iter(self)
 
-    # Python looks these methods up on the class, so the loader gets a subclass until then.
+    # Python looks up __len__ and __iter__ on the class, so the loader gets a subclass until its first pass.
     methods = {"__len__": length, "__iter__": first_pass, "_unwrapped": original}
     loader.__class__ = type(original)(original.__name__, (original,), methods)
 

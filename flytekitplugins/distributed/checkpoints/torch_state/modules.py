@@ -1,4 +1,4 @@
-"""A module in a state. Its keys are stored without those of its wrappers, so it loads with or without them."""
+"""Saves and restores an ``nn.Module``. Its keys are stored without wrappers' prefixes, so it loads wrapped or not."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,15 +12,15 @@ from .entries import Restore, StateEntry, want_parameter
 from .reading import StoredEntry
 from .trees import Layout, Leaves, around_shards, as_torch_does, is_dense
 
-#: The attributes under which torch.compile and activation checkpointing hold the module that they wrap. The latter
-#: leaves its own out of a state dict.
+#: The attributes in which torch.compile and activation checkpointing hold the module that they wrap. Activation
+#: checkpointing leaves its attribute out of a state dict's keys.
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
-#: Begins the items that hold the running totals of torchmetrics' metrics, which a state dict leaves out.
+#: The key prefix for the running totals of torchmetrics' metrics, which a module's state dict leaves out.
 _METRIC = "@metric"
 
 
 class ModuleEntry(StateEntry):
-    """A module: plain, compiled, or under DDP, FSDP2 or tensor parallelism."""
+    """Saves and restores a module: plain, compiled, or under DDP, FSDP2 or tensor parallelism."""
 
     kind = "module"
 
@@ -31,18 +31,18 @@ class ModuleEntry(StateEntry):
                 f"state[{name!r}] uses FullyShardedDataParallel, whose flattened parameters cannot be saved here. "
                 "Use fully_shard(), or call torch.distributed.checkpoint.save() inside save_checkpoint()."
             )
-        # This comes first because FSDP2 then puts its sharded parameters back, which are the ones an optimizer has.
+        # state_dict() is called first, because it makes FSDP2 put back the sharded parameters that optimizers hold.
         self._state_dict = value.state_dict()
         submodules = list(_submodules(value))
-        #: By the prefix of its stored keys, each submodule and the prefix of its keys in the state dict.
+        #: Maps each submodule's key prefix in the checkpoint to its prefix in the state dict, and to the submodule.
         self._owners = {stored: (own, module) for own, stored, module in submodules}
         prefixes = {own: stored for own, stored, _ in submodules}
-        #: The state dict's keys, by the keys under which they are stored.
+        #: Maps each key in the checkpoint to the key in the module's state dict, which may have wrappers' prefixes.
         self._keys: dict[str, str] = {}
         for key in self._state_dict:
             prefix = _longest_prefix(key, prefixes)
             self._keys[prefixes[prefix] + key.removeprefix(prefix)] = key
-        #: After :meth:`prepare`, the stored keys for which this rank has no use.
+        #: The keys in the checkpoint that this rank's module lacks. :meth:`prepare` sets it.
         self.unused: list[str] = []
         self._ddp_orders: list[list[int]] = []
 
@@ -54,7 +54,7 @@ class ModuleEntry(StateEntry):
                 if self._is_buffer(key):
                     layout.buffers.append((key,))
         for prefix, (_, module) in self._owners.items():
-            # The state dict leaves out a buffer that is None, which a new module's may not be.
+            # A state dict omits buffers that are None. They are recorded, since a new module may have them set.
             unset = (prefix + name for name, each in module._buffers.items() if each is None)
             layout.details["unset"] += filter(self._can_add_buffer, unset)
         for prefix, metric in self._metrics():
@@ -66,7 +66,7 @@ class ModuleEntry(StateEntry):
         for key in new_buffers:
             stored.want((key,))
         unset = [key for key in stored.layout.details.get("unset", ()) if key in self._keys and self._is_buffer(key)]
-        # If the module's precision has been changed, its buffers keep the new one, as with torch's load_state_dict().
+        # If the module has been cast to another precision, its buffers keep that dtype, as in load_state_dict().
         is_cast = any(self._has_another_type(stored, key) for key in self._keys if not self._is_buffer(key))
         in_place = [key for key in self._keys if key not in unset and self._want(stored, key, is_cast)]
         for prefix, _ in self._metrics():
@@ -78,7 +78,7 @@ class ModuleEntry(StateEntry):
         return lambda: self._restore(stored, known.difference(in_place), unset)
 
     def regroup_gradients(self) -> None:
-        """All ranks call it after the module has been restored."""
+        """Restores DDP's gradient bucket order. All ranks must call it, after the module has been restored."""
         ddp_buckets.show_orders(self.value, self._ddp_orders)
 
     def tensors(self) -> Iterable[tuple[str, torch.Tensor]]:
@@ -92,7 +92,7 @@ class ModuleEntry(StateEntry):
         return bool(saved and is_dense(present) and saved.properties.dtype != present.dtype)
 
     def _want(self, stored: StoredEntry, key: str, is_cast: bool) -> bool:
-        """Returns whether the value is read into the module's own tensor, if it is read at all."""
+        """Requests one key of the module from the checkpoint, and returns whether it will be read in place."""
         present, item = self._state_dict[self._keys[key]], (key,)
         if item not in stored.items:
             if not is_lazy(present):
@@ -105,7 +105,8 @@ class ModuleEntry(StateEntry):
             is_another_layer = not stored.reshaped.isdisjoint(map(id, owner._parameters.values()))
             if attribute in owner._parameters or ((fits or is_another_layer) and self._is_buffer(key)):
                 want_parameter(stored, item, present)
-                if id(present) in stored.reshaped:  # An optimizer knows the parameter itself.
+                # The optimizer holds the parameter itself and not the state dict's tensor, so mark the parameter too.
+                if id(present) in stored.reshaped:
                     stored.reshaped.add(id(getattr(owner, attribute)))
                 return True
         stored.want(item, present)
@@ -119,14 +120,14 @@ class ModuleEntry(StateEntry):
             value, prefix = stored.value((key,)), _longest_prefix(key, self._owners)
             (own_prefix, owner), attribute = self._owners[prefix], key.removeprefix(prefix)
             if key not in self._keys or self._is_buffer(key):
-                # The run has made this buffer or has changed its shape, as quantization's observers do.
+                # The saved run created this buffer or changed its shape, as quantization observers do.
                 present = getattr(owner, attribute, None)
                 owner.register_buffer(attribute, value if present is None else value.to(present.device))
             self._state_dict[own_prefix + attribute] = value
         self.value.load_state_dict(self._state_dict)
         for prefix, metric in self._metrics():
             if stored.has((_METRIC, prefix)):
-                metric.reset()  # This drops the result that it may have cached.
+                metric.reset()  # reset() drops any result that the metric has cached.
                 for name, total in stored.value((_METRIC, prefix)).items():
                     setattr(metric, name, total)
 
@@ -151,7 +152,7 @@ class ModuleEntry(StateEntry):
 
 
 def _totals_of(metric: Any) -> dict[str, Any]:
-    """Wrappers such as ``Running`` and ``MinMaxMetric`` keep counters and tensors beside the declared state."""
+    """Returns a torchmetrics metric's state, plus the extra counters and tensors of wrappers such as ``Running``."""
     others = {
         name: each
         for name, each in vars(metric).items()
@@ -161,9 +162,10 @@ def _totals_of(metric: Any) -> dict[str, Any]:
 
 
 def _submodules(module: nn.Module, own: str = "", stored: str = "") -> Iterator[tuple[str, str, nn.Module]]:
-    """Yields each submodule, a wrapper before what it wraps, after the prefixes of its own and of its stored keys."""
+    """Yields (prefix in the state dict, prefix in the checkpoint, submodule) for all submodules, outermost first."""
     yield own, stored, module
-    for name, child in module._modules.items():  # named_children() would leave out a module's second name.
+    # named_children() would skip a module that is registered under a second name.
+    for name, child in module._modules.items():
         is_wrapped = name in (COMPILED, CHECKPOINTED) or isinstance(module, nn.parallel.DistributedDataParallel)
         if child is not None:
             yield from _submodules(
@@ -172,7 +174,7 @@ def _submodules(module: nn.Module, own: str = "", stored: str = "") -> Iterator[
 
 
 def _longest_prefix(key: str, prefixes: Any) -> str:
-    """A module's own hooks may put further dots into its keys."""
+    """Returns the longest of ``prefixes`` that ``key`` starts with. State dict hooks may add dots to a key."""
     prefix = key
     while (prefix := prefix[: prefix.rfind(".", 0, -1) + 1]) not in prefixes:
         pass

@@ -1,7 +1,7 @@
-"""An optimizer in a state. As in torch's ``get_state_dict()``, its parameters are known by name instead of by number.
+"""Saves and restores an optimizer, with its parameters identified by name, as in torch's ``get_state_dict()``.
 
-That function is not used, because it makes an optimizer that has no state take a step. Adam would then count one step
-too many, and a parameter that has never had a gradient would get state that no checkpoint has.
+``get_state_dict()`` itself is not used, because it makes an optimizer that has no state take a step. Adam would then
+count one step too many, and a parameter that has never had a gradient would get state that no checkpoint has.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -18,9 +18,9 @@ from .modules import CHECKPOINTED, COMPILED
 from .reading import StoredEntry
 from .trees import DTensor, Layout, Leaves, as_torch_does, is_dense, keys_in, map_leaves
 
-#: The keys of a parameter group that list its parameters. The others are its options, such as the learning rate.
+#: The keys of a parameter group that list its parameters. All other keys are options, such as the learning rate.
 MEMBERS = ("params", "param_names")
-#: Begins the name of a parameter that is in no module of the state, such as a master weight. Its number follows.
+#: A parameter that is in no module of the state, such as a master weight, is named by this prefix and its index.
 _UNNAMED = "#"
 _UNSAVED = (
     "Pass the same modules in state as the run that saved it. If that run had version 0.1, which left such parameters "
@@ -30,14 +30,14 @@ _REBUILD = "Build the optimizer as it was when the checkpoint was saved, and pas
 
 
 class OptimizerEntry(StateEntry):
-    """An optimizer. ``state`` has the modules and tensors after which its parameters are named."""
+    """Saves and restores an optimizer. Its parameters are named after the modules and tensors in ``state``."""
 
     kind = "optimizer"
 
     def __init__(self, name: str, value: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
         super().__init__(name, value)
         self._state = state
-        # A ZeroRedundancyOptimizer has all parameters, and leaves this rank's share of them to an ordinary optimizer.
+        # A ZeroRedundancyOptimizer lists all parameters, but an inner optimizer holds the state of this rank's share.
         is_zero = any(each.__name__ == "ZeroRedundancyOptimizer" for each in type(value).__mro__)
         self._local: torch.optim.Optimizer = value.optim if is_zero else value  # type: ignore[attr-defined]
 
@@ -55,13 +55,15 @@ class OptimizerEntry(StateEntry):
             layout.details["like_parameter"].update(
                 key for key in keys_in(layout.items[item]) if _is_like(leaves.values[key], parameters[index], key)
             )
-        # A scheduler changes the groups of a ZeroRedundancyOptimizer, which passes that on only at its next step.
+        # A scheduler changes a ZeroRedundancyOptimizer's own groups, and the inner optimizer gets the new options only
+        # at the next step. So the outer options take precedence.
         for index, (packed, group) in enumerate(zip(plain["param_groups"], self.value.param_groups, strict=True)):
             options = packed if self._local is self.value else {**packed, **group}
             members = {key: group[key] for key in MEMBERS if key in group}
             members["params"] = [names[id(each)] for each in group["params"]]
             add(("param_groups", index), {key: each for key, each in options.items() if key not in MEMBERS})
-            for key, each in members.items():  # Only dcp.load() reads these.
+            # The lists of parameters are stored only so that a plain dcp.load() works.
+            for key, each in members.items():
                 add(("param_groups", index, key), each)
             layout.details["groups"].append(members)
         for key in plain.keys() - {"state", "param_groups"}:
@@ -84,7 +86,7 @@ class OptimizerEntry(StateEntry):
                 copies.append(want_parameter(stored, ("parameters", name), parameter))
             else:
                 stored.misfit(f"it has no value for {self.name}'s parameter {name}, which is in no module", _UNSAVED)
-        # This rank's own parameters have the state that they had on this rank, which may be none.
+        # A parameter that this rank saved gets this rank's saved state, even if only other ranks had state for it.
         own = {name for group in stored.own.details["groups"] for name in group["params"]} if stored.own else set()
         parameters = [*_parameters_of(self._local), *(each for group in new_groups for each in group["params"])]
         for parameter in (each for each in parameters if id(each) not in stored.reshaped):
@@ -121,7 +123,7 @@ class OptimizerEntry(StateEntry):
         plain |= {item[0]: stored.value(item) for item in stored.items if len(item) == 1 and stored.has(item)}
         self._local.load_state_dict(plain)
 
-        # torch has converted every tensor to its parameter's type, and has garbled every string.
+        # load_state_dict() casts every tensor to its parameter's dtype and garbles strings, so both are undone here.
         for index, parameter in enumerate(parameters):
             if index in plain["state"] and parameter in self._local.state:
                 self._local.state[parameter] = map_leaves(
@@ -131,7 +133,10 @@ class OptimizerEntry(StateEntry):
     def _groups_to_add(
         self, stored: StoredEntry, names: Mapping[int, str], by_name: Mapping[str, torch.Tensor]
     ) -> list[dict[str, Any]] | None:
-        """Returns the groups that the run added with ``add_param_group()``, or ``None`` if the optimizer is another."""
+        """Returns the parameter groups that the saved run had added with ``add_param_group()``.
+
+        If the saved optimizer does not match this optimizer, it records the mismatch and returns ``None``.
+        """
         groups, layouts = self.value.param_groups, [stored.own] if stored.own else stored.layouts
         present = {names[id(each)]: index for index, group in enumerate(groups) for each in group["params"]}
         saved = [each for layout in layouts for each in enumerate(layout.details["groups"])]
@@ -139,7 +144,7 @@ class OptimizerEntry(StateEntry):
         known = {name for name, _ in places} | {item[1] for item in stored.items if item[0] == "state"}
         added: dict[int, Any] = {}
         for index, group in saved:
-            # Without a layout of its own, a rank also sees the groups of a pipeline's other stages.
+            # At another world size, a rank also sees the saved parameter groups of other pipeline stages.
             if index >= len(groups) and (stored.own or by_name.keys() & group["params"]):
                 added.setdefault(index, group)
 
@@ -153,7 +158,7 @@ class OptimizerEntry(StateEntry):
         elif moved:
             stored.misfit(f"its {self.name!r} has {moved[0]} in another parameter group", _REBUILD)
         else:
-            # The run may have put more parameters into a group, or have made a new optimizer for more of them.
+            # The saved run may have trained more parameters than this optimizer has, for example after unfreezing.
             kept = (name for name, index in places if index < count and (stored.own or name in by_name))
             if dropped := sorted(set(kept) - present.keys()):
                 stored.misfit(f"its {self.name!r} trains more parameters, such as {dropped[0]}", _REBUILD)
@@ -164,24 +169,27 @@ class OptimizerEntry(StateEntry):
 
     @staticmethod
     def _slot_for(parameter: torch.Tensor, key: str, saved: TensorStorageMetadata, layout: Layout) -> Any:
-        """Returns a tensor that follows the parameter's sharding and precision, if the saved one did."""
+        """Returns an empty tensor to read one of a parameter's optimizer states into, or ``None`` for the default.
+
+        The tensor has the parameter's sharding and dtype, if the saved tensor had those of the saved parameter.
+        """
         like, dtype = layout.details.get("like_parameter"), saved.properties.dtype
         if is_lazy(parameter) or not is_dense(parameter):
             return None
         if saved.size == parameter.shape and (not key.endswith(".step") if like is None else key in like):
             return torch.empty_like(parameter)
-        # The parameter has been sharded since, and the optimizer will compute with both.
+        # A parameter that was saved unsharded may be a DTensor here, and then its optimizer state must be one too.
         return parameter.new_empty(saved.size, dtype=dtype) if saved.size and not layout.shardings else None
 
     def _owners(self) -> list[str]:
-        """The names of the modules that have any of the optimizer's parameters."""
+        """Returns the names of the state's modules that hold any of the optimizer's parameters."""
         own, modules = set(map(id, _parameters_of(self.value))), self._modules()
         return [name for name in sorted(modules) if not own.isdisjoint(map(id, modules[name].parameters()))]
 
     def _names(self, owners: Collection[str]) -> dict[int, str]:
-        """Names for parameters, by their ids, that no wrapper and no world size changes.
+        """Returns a name for each parameter, by its ``id()``. The names depend on neither wrappers nor the world size.
 
-        With one owner, these are the names that torch's own ``get_state_dict()`` gives.
+        If one module holds all parameters, the names are those that torch's ``get_state_dict()`` gives.
         """
         modules = [(owner, module) for owner, module in sorted(self._modules().items()) if owner in owners]
         several = len(owners) > 1
@@ -193,7 +201,7 @@ class OptimizerEntry(StateEntry):
         names: dict[int, str] = {}
         taken = set()
         for name, parameter in candidates:
-            while name in taken:  # A tensor of the state may be called "bias" too.
+            while name in taken:  # Names can clash: a tensor in the state may be called "bias", like a parameter.
                 name += "'"
             taken.add(names.setdefault(id(parameter), name))
         return names

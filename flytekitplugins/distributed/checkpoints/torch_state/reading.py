@@ -1,4 +1,7 @@
-"""Reads one rank's part of a stored state. Entries first ask for their items, so that a refusal changes nothing."""
+"""Reads one rank's part of a ``save_state()`` checkpoint.
+
+All values are requested and checked before any is read, so that a refused load changes none of the user's objects.
+"""
 
 import io
 import math
@@ -27,7 +30,7 @@ ANOTHER_SIZE = (
 
 
 class Files(Protocol):
-    """A checkpoint's files, which come into the local folder ``path`` as they are asked for."""
+    """A checkpoint's files, which are downloaded on demand into the local folder ``path``."""
 
     path: Any
 
@@ -38,17 +41,17 @@ class Files(Protocol):
 
 @dataclass(frozen=True)
 class Misfit:
-    """A part of the state that cannot be restored."""
+    """Describes a part of the state that cannot be restored from the checkpoint, with advice for the user."""
 
     what: str
     advice: str
 
 
 class Reading:
-    """One rank's reading of a checkpoint.
+    """Collects the keys that one rank needs from a checkpoint, downloads their bytes, and reads them.
 
-    ``differing`` has the keys whose values differed between the ranks. At the same world size, ``own_keys`` says under
-    which key this rank's value for each is stored.
+    ``differing`` has the keys whose values differed between the ranks. At the same world size, ``own_keys`` maps each
+    of them to the key under which this rank's value is stored.
     """
 
     def __init__(self, files: Files, differing: Collection[str], own_keys: Mapping[str, str]) -> None:
@@ -57,15 +60,15 @@ class Reading:
         self.metadata = self._reader.read_metadata()
         self._reader.set_up_storage_reader(self.metadata, False)
         self.differing, self.own_keys = set(differing), own_keys
-        #: By stored key, the tensors that are read into and the values that have been read.
+        #: For each requested checkpoint key, the tensor to read into or the value that has been read.
         self.values: dict[str, Any] = {}
         self._wanted: list[ReadItem] = []
         self.misfits: list[Misfit] = []
-        #: The ids of the parameters that have another shape in the checkpoint.
+        #: The ids of the parameters whose shape differs from their shape in the checkpoint.
         self.reshaped: set[int] = set()
 
     def layouts(self, names: Collection[str]) -> dict[str, dict[str, Layout]]:
-        """Returns the different layouts that the ranks had for each entry, by stored key, the lowest rank's first."""
+        """Returns, for each named entry, the distinct layouts that the ranks saved, by key and lowest rank first."""
         names_by_key = {layout_key(name): name for name in names}
         keys = [key for key in self.metadata.state_dict_metadata if key.rpartition(OF_RANK)[0] in names_by_key]
         keys = [*(key for key in names_by_key if key in self.metadata.state_dict_metadata), *keys]
@@ -87,7 +90,7 @@ class Reading:
         return create_default_local_load_plan({key: storable(target)}, self.metadata).items
 
     def fetch(self) -> None:
-        """Brings the bytes of all that is wanted to this host, and checks them."""
+        """Downloads the bytes of all requested keys to this host, and verifies their checksums."""
         spans = defaultdict(list)
         for place in (self.metadata.storage_data[item.storage_index] for item in self._wanted):
             spans[place.relative_path].append((place.offset, place.offset + place.length))
@@ -99,10 +102,10 @@ class Reading:
 
 
 class StoredEntry:
-    """One entry as this rank sees it in a checkpoint.
+    """One named object's saved data in a checkpoint, from which this rank requests the items that it needs.
 
-    ``own`` is the layout that this rank saved, if the world size is the same. The items of the other ranks' ``layouts``
-    are there too, since the stages of a pipeline may have been cut elsewhere.
+    ``own`` is the layout that this rank saved, if the world size is unchanged. Items in the other ranks' ``layouts``
+    can be requested too, since a pipeline may have been split into different stages.
     """
 
     def __init__(
@@ -125,13 +128,13 @@ class StoredEntry:
         self._reading.misfits.append(Misfit(what, advice))
 
     def is_shared(self, item: Path) -> bool:
-        """Whether all ranks that had the item had the same."""
+        """Returns whether all ranks that saved the item saved the same value."""
         tree = self._sources[item].items[item]
         is_alike = all(layout.items.get(item, tree) == tree for layout in self.layouts)
         return is_alike and self._reading.differing.isdisjoint(keys_in(tree))
 
     def tensor(self, item: Path) -> TensorStorageMetadata | None:
-        """Describes the item, if it is one dense tensor and this rank can have it."""
+        """Returns the saved item's shape and dtype if it is a single dense tensor that this rank can read."""
         tree = self._sources[item].items[item]
         return self._tensor(tree) if isinstance(tree, str) else None
 
@@ -141,10 +144,10 @@ class StoredEntry:
         present: Any = None,
         target_for: Callable[[str, TensorStorageMetadata, Layout], torch.Tensor | None] = lambda *_: None,
     ) -> bool:
-        """Asks for an item, and returns whether it can be had. If not, it is noted as a misfit.
+        """Requests an item from the checkpoint, and returns whether it can be restored. If not, a misfit is recorded.
 
-        ``target_for`` may give the tensor that a leaf is read into. Any other is read into a new one, which is sharded
-        like its counterpart in ``present``, or else as it was.
+        ``target_for`` may return the tensor that a leaf is read into. Otherwise the leaf is read into a new tensor,
+        which is sharded like its counterpart in ``present``, or else as it was when saved.
         """
         layout = self._sources[item]
         if not (layout is self.own or item in layout.buffers or self.is_shared(item)):
@@ -168,7 +171,7 @@ class StoredEntry:
         return True
 
     def has(self, item: Path) -> bool:
-        """Whether the item has been asked for, and can be had."""
+        """Returns whether the item has been requested and can be restored."""
         return item in self._wanted
 
     def value(self, item: Path) -> Any:
@@ -181,7 +184,8 @@ class StoredEntry:
         if key in layout.shardings:
             ranks, names, placements = layout.shardings[key]
             fitting = [mesh for mesh in self._meshes if mesh.mesh.tolist() == ranks]
-            fitting += [mesh for mesh in self._meshes if mesh.mesh_dim_names == names]  # At another world size.
+            # At another world size, the device mesh can be matched only by the names of its dimensions.
+            fitting += [mesh for mesh in self._meshes if mesh.mesh_dim_names == names]
             for mesh in fitting:
                 if mesh.ndim == len(placements_ := pickle.loads(placements)):
                     return empty(stored.size, dtype=dtype, device_mesh=mesh, placements=placements_)
@@ -197,7 +201,10 @@ class StoredEntry:
         return stored if isinstance(stored, TensorStorageMetadata) else None
 
     def _is_covered(self, key: str, target: torch.Tensor | None) -> bool:
-        """A rank's own value may be only its shard, and torch would leave the rest of a larger target as it is."""
+        """Returns whether the stored data fills all of this rank's part of ``target``.
+
+        A per-rank value may be only one shard, and torch would silently leave the rest of a larger target unchanged.
+        """
         if target is None or not (OF_RANK in key or key in self._reading.differing):
             return True
         local = target.to_local() if isinstance(target, DTensor) else target
@@ -205,7 +212,7 @@ class StoredEntry:
 
 
 def unpickle(file: Any) -> Any:
-    """Like ``torch.load``, but what was on any GPU goes to this rank's, or to the CPU if it has none."""
+    """Loads a file with ``torch.load``, putting GPU tensors on this rank's GPU, or on the CPU if it has none."""
 
     def to_own_device(storage: Any, location: str) -> Any:
         return storage.cuda() if location.startswith("cuda") and torch.cuda.is_available() else storage
@@ -214,14 +221,14 @@ def unpickle(file: Any) -> Any:
 
 
 def is_intact(item: bytes) -> bool:
-    """Each stored item is a zip archive, with checksums that ``torch.load`` itself does not look at."""
-    with suppress(Exception):  # Damage to the archive's directory can cause almost any error.
+    """Returns whether a stored item, which is a zip archive, passes its CRC checks. ``torch.load`` skips them."""
+    with suppress(Exception):  # A corrupt zip directory can cause almost any error.
         return zipfile.ZipFile(io.BytesIO(item)).testzip() is None
     return False
 
 
 class _Filler(DefaultLoadPlanner):
-    """Has torch's reader put what it reads into ``values``."""
+    """A load planner that makes torch's checkpoint reader put what it reads into the flat dict ``values``."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         super().__init__(flatten_state_dict=False)

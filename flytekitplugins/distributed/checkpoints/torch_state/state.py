@@ -1,4 +1,4 @@
-"""``save_state()`` and ``load_state()`` in a rank: what all ranks do together around torch's reading and writing."""
+"""Implements ``save_state()`` and ``load_state()``: the steps that all ranks take together around torch's file I/O."""
 
 import shutil
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -39,7 +39,7 @@ FOR_ELASTIC_STATE = (
 
 
 def entries_of(state: Mapping[str, Any], world_size: int) -> list[StateEntry]:
-    """Checks the state, and returns its entries in the order in which they are restored."""
+    """Validates the user's state, and returns its entries in the order in which they are restored."""
     if not (isinstance(state, Mapping) and state and all(isinstance(name, str) for name in state)):
         raise TypeError(f'state maps names to objects, as in {{"model": model}}, got {state!r:.80}.')
     if (ranks := torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1) != world_size:
@@ -78,20 +78,23 @@ def _entry(name: str, value: Any, state: Mapping[str, Any]) -> StateEntry:
     )
 
 
-@torch.no_grad()  # Otherwise each look at a DTensor's shard goes through autograd.
+@torch.no_grad()  # With gradients on, each access to a DTensor's shard would go through autograd.
 def save(state: Mapping[str, Any], folder: Path, worker: "Worker", last_good_step: int | None) -> list[str]:
-    """Writes the state into ``folder``. Rank 0 gets the names of what could not be loaded at another world size."""
+    """Writes this rank's part of the state into ``folder``.
+
+    On rank 0, it returns the names of the entries that could not be loaded at another world size.
+    """
     client, rank, world_size = worker.client, worker.place.rank, worker.place.world_size
     entries, leaves = entries_of(state, world_size), Leaves()
     check = partial(_refuse_nan, entries, last_good_step)
     layouts = {entry.name: entry.collect(leaves) for entry in entries}
-    # A rank that has failed so far will not come to torch's collectives, so its peers must hear of that first.
+    # This gather raises if another rank has already failed, so that no rank hangs in torch's collectives below.
     kinds = client.gather("collected its state", {name: each.kind for name, each in layouts.items()})
 
     try:
         if written := write(leaves, layouts, folder, rank, check):
             with (folder / _rank_file(rank)).open("wb") as file:
-                # The generators are read last, because a loader draws from them when it is first asked for its state.
+                # The random state is read last, because a loader's first state_dict() call draws random numbers.
                 torch.save({"entries": list(layouts), "keys": written.own_keys, "random": random_state()}, file)
         if written and rank == 0:
             all_kinds = {name: kind for each in reversed(kinds) for name, kind in each.items()}
@@ -105,7 +108,7 @@ def save(state: Mapping[str, Any], folder: Path, worker: "Worker", last_good_ste
     except OSError:
         with storage_errors(f"write the state to {folder}"):
             raise
-    # If another rank could not write, this one gets its error at the save's next barrier.
+    # If another rank failed to write, this rank gets that error at the save's next barrier.
     differing = set(written.differing if written else ())
     tied = [each.name for each in entries if _is_tied_to_the_size(each, layouts[each.name], differing)]
     return [*tied, *sorted(set().union(*kinds) - {*layouts})]
@@ -126,7 +129,7 @@ def _refuse_nan(entries: Sequence[StateEntry], last_good_step: int | None, keys:
 
 def _is_tied_to_the_size(entry: StateEntry, saved: Layout, differing: set[str]) -> bool:
     items = saved.items.keys() - {*saved.buffers}
-    # An optimizer's lists of parameters differ between the stages of a pipeline, and are not read.
+    # An optimizer's lists of parameters are skipped: they differ between pipeline stages, but are never loaded.
     keys = (key for item in items if len(item) < 3 for key in keys_in(saved.items[item]))
     return not isinstance(entry, GeneratorEntry) and (
         saved.details.get("counts_batches") or not differing.isdisjoint(keys)
@@ -144,7 +147,10 @@ def refuse_in_an_elastic_job(names: Sequence[str], advice: str = FOR_A_LOADER) -
 def load(
     state: Mapping[str, Any], find: Callable[[], Folder | None], storage: Storage, worker: "Worker", *, strict: bool
 ) -> int | None:
-    """Restores the checkpoint that ``find`` gives. If any rank finds it damaged, all ask ``find`` again."""
+    """Restores the state from the checkpoint that ``find`` returns, and returns its step or ``None``.
+
+    If any rank finds the checkpoint corrupt, it is marked as damaged, and all ranks call ``find`` again.
+    """
     client, place = worker.client, worker.place
     entries = entries_of(state, place.world_size)
     if strict and worker.is_elastic:
@@ -169,7 +175,7 @@ def load(
             loading.judge([_Report(**each) for each in reports], strict=strict)
         if client.broadcast("checked the state", is_whole):
             break
-        # Only now, or else a rank that is slow to ask would get another checkpoint than its peers.
+        # The damage is marked only after all ranks have called find(), or a slow rank would get another checkpoint.
         if damage:
             client.request(MarkDamaged(damage.uri, damage.file))
         client.gather("set a damaged checkpoint aside")
@@ -177,7 +183,7 @@ def load(
     if loading:
         loading.restore(state)
     names = client.gather("restored its state", [each.name for each in entries])
-    # A collective needs every member, so a module that only some ranks have named goes without.
+    # Restoring DDP's bucket order is a collective, so it is skipped for a module that only some ranks have.
     on_all_ranks = client.broadcast("compared the names in its state", [*set(state).intersection(*names)])
     for entry in entries:
         if isinstance(entry, ModuleEntry) and entry.name in on_all_ranks:
@@ -189,15 +195,15 @@ def load(
 
 @dataclass(frozen=True)
 class _Report:
-    """What one rank tells rank 0 before anything is restored."""
+    """What a rank cannot restore from a checkpoint. Each rank sends it to rank 0 before anything is restored."""
 
-    #: By the name of each of the rank's entries, the stored keys for which the rank has no use.
+    #: For each of the rank's entries, by name, the checkpoint's keys that the rank does not use.
     unused: dict[str, list[str]] = field(default_factory=dict)
     misfits: list[str] = field(default_factory=list)
 
 
 class _Loading:
-    """One rank's load of one checkpoint. Making it fetches and checks the bytes, and changes none of the objects."""
+    """One rank's load of one checkpoint. The constructor downloads and verifies; only ``restore`` changes objects."""
 
     def __init__(self, entries: Sequence[StateEntry], copy: PartialCopy, folder: Folder, worker: "Worker") -> None:
         self._entries, self._folder, self._worker = entries, folder, worker
@@ -239,10 +245,10 @@ class _Loading:
             raise DistributedError(f"{self._subject} cannot be loaded: {name_some(alike, 4)}. {misfits[0].advice}")
 
     def judge(self, reports: Sequence[_Report], *, strict: bool) -> None:
-        """On rank 0: refuses or names what is in the checkpoint and would be restored by no rank."""
+        """Looks, on rank 0, for saved values that no rank would restore. Raises if ``strict``, and otherwise warns."""
         names = {name for each in reports for name in each.unused}
         for name in sorted(names):
-            # The stages of a pipeline each use a part of a module's keys.
+            # Each pipeline stage uses only some of a module's keys, so a key is surplus only if no rank uses it.
             if surplus := set.intersection(*(set(each.unused[name]) for each in reports if name in each.unused)):
                 what = f"it has {name_some(sorted(surplus))}, which the model lacks"
                 self._reading.misfits.append(Misfit(what, ANOTHER_MODEL))
@@ -272,7 +278,7 @@ class _Loading:
         return f"The checkpoint at {self._folder.uri}{'' if self._is_same_size else sizes}"
 
     def _read_layouts(self) -> dict[str, tuple[list[Layout], Layout | None]]:
-        """Returns by name the layouts of all ranks, and this rank's own if it has one."""
+        """Returns, for each entry by name, the layouts that all ranks saved and this rank's own layout, if any."""
         reading = self._reading
         if self._index["format"] == 1:
             found = format_1.read_layouts(reading, self._index, self._rank_file, self._entries)
@@ -290,7 +296,7 @@ def _read_index(copy: PartialCopy, folder: Folder) -> Mapping[str, Any]:
             uri, data = f"{folder.files}/{_INDEX}", copy.whole(_INDEX).read_bytes()
             return _FORMAT.decode(uri, data, world_size=int, kinds=dict)
     except ValueError:
-        pass  # The name may be that of a file of the user's own.
+        pass  # An invalid state.json may be the user's own file from save_checkpoint().
     raise DistributedError(
         f"The checkpoint at {folder.uri} was not saved by save_state(). Read its files from load_checkpoint().path."
     )

@@ -1,7 +1,7 @@
-"""Takes an entry's nested values apart into a layout and leaves, and puts them together again.
+"""Splits nested dicts and lists into a layout (the structure) and leaves (the values), and joins them again.
 
-torch.distributed.checkpoint can do that itself, but it turns every key into a string, and it reads only into a
-structure that already exists. A new optimizer or module often does not have the structure that was saved.
+torch.distributed.checkpoint can flatten a state itself, but it turns every key into a string, and it reads only into a
+structure that already exists. A new optimizer or module often lacks the structure that was saved.
 """
 
 import copy
@@ -15,12 +15,12 @@ import torch
 
 try:
     from torch.distributed.tensor import DTensor, Replicate, empty
-except ImportError:  # Before torch 2.5.
+except ImportError:  # Before torch 2.5, the DTensor module is private.
     from torch.distributed._tensor import DTensor, Replicate, empty  # type: ignore[attr-defined]
 
 __all__ = ["DTensor", "empty"]
 
-#: Where an item is in its entry, or a leaf in the state.
+#: The keys and indices that lead to a value in nested dicts and lists.
 Path = tuple[Any, ...]
 
 _DICTS = (dict, OrderedDict, defaultdict, Counter)
@@ -28,39 +28,45 @@ _DICTS = (dict, OrderedDict, defaultdict, Counter)
 
 @dataclass
 class Layout:
-    """One rank's entry without its leaves. It is stored as a dict, so that no checkpoint names a class of ours."""
+    """The structure of one saved object on one rank, without its tensors and other values.
+
+    It is stored as a plain dict, so that no checkpoint's pickles refer to this plugin's classes.
+    """
 
     kind: str
-    #: Each item's tree, with a key in the place of each leaf.
+    #: Each item's nested dicts and lists, with every value replaced by its key in the checkpoint.
     items: dict[Path, Any] = field(default_factory=dict)
-    #: The items that are buffers. At another world size, all ranks get the lowest rank's.
+    #: The items that are module buffers. At another world size, all ranks get the lowest rank's buffers.
     buffers: list[Path] = field(default_factory=list)
-    #: By key, the type of device of each tensor that was not on the CPU.
+    #: The device type of each saved tensor that was not on the CPU, by key.
     devices: dict[str, str] = field(default_factory=dict)
-    #: By key, the ranks and the dimensions' names of each DTensor's mesh, and its pickled placements.
+    #: For each DTensor, by key: its mesh's ranks, its mesh's dimension names, and its pickled placements.
     shardings: dict[str, tuple[Any, Any, bytes]] = field(default_factory=dict)
-    #: What else this kind of entry needs to be restored.
+    #: Extra data that this kind of object needs to be restored, such as an optimizer's parameter groups.
     details: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class Leaves:
-    """All that one rank saves, under the keys that torch's own flattening would give."""
+    """All tensors and values that one rank saves, under the flat keys that torch.distributed.checkpoint would use."""
 
     values: dict[str, Any] = field(default_factory=dict)
     paths: dict[str, Path] = field(default_factory=dict)
-    #: Describing a mesh is slow, and most tensors have the same.
+    #: A cache of sharding descriptions. Describing a device mesh is slow, and most tensors share one.
     _shardings: dict[tuple[int, Any], tuple[Any, Any, bytes]] = field(default_factory=dict)
 
     def add_item(self, layout: Layout, name: str, item: Path, value: Any, opens: Callable[[Any], bool]) -> None:
-        """Adds the leaves of ``value``, and its tree to ``layout``. ``opens`` says which containers are no leaves."""
+        """Flattens ``value`` into these leaves, and records its structure in ``layout``.
+
+        ``opens`` says which containers are flattened further. Any other container is stored as a single leaf.
+        """
 
         def add(value: Any, path: Path) -> Any:
             if _is_container(value) and opens(value):
                 is_dict = isinstance(value, dict)
                 return _rebuilt(value, [add(each, (*path, str(at) if is_dict else at)) for at, each in _parts(value)])
             key = ".".join(map(str, path))
-            while key in self.values:  # The keys 0 and "0" are written alike, for example.
+            while key in self.values:  # Flat keys can clash: the dict keys 0 and "0", for example, give the same text.
                 key += "'"
             self.values[key], self.paths[key] = value, path
             if is_dense(value):
@@ -81,7 +87,7 @@ class Leaves:
 
 
 def is_dense(value: Any) -> bool:
-    """Whether the value is a tensor that torch can store in shards. Any other leaf is pickled."""
+    """Returns whether the value is a dense tensor, which torch can store in shards. Any other value is pickled."""
     return (
         isinstance(value, torch.Tensor)
         and value.layout is torch.strided
@@ -90,7 +96,10 @@ def is_dense(value: Any) -> bool:
 
 
 def storable(value: Any) -> Any:
-    """torch stores no DTensor that is a sum of the ranks' terms. As copies that differ, the terms can be stored."""
+    """Relabels a DTensor's ``Partial`` placements as ``Replicate``, and returns any other value unchanged.
+
+    torch cannot store a partial DTensor. Once it is relabelled, each rank's term of the sum is stored as its own value.
+    """
     if not (isinstance(value, DTensor) and any(each.is_partial() for each in value.placements)):
         return value
     placements = [Replicate() if each.is_partial() else each for each in value.placements]
@@ -100,12 +109,12 @@ def storable(value: Any) -> Any:
 
 
 def as_torch_does(container: Any) -> bool:
-    """Opens the containers that ``dcp.load()`` expects to be opened, so that it can read the files by itself."""
+    """Returns whether the container holds dicts or tensors, in which case ``dcp.load()`` expects it flattened."""
     return any(isinstance(each, dict | torch.Tensor) for each in walk(container))
 
 
 def around_shards(container: Any) -> bool:
-    """Opens as few containers as possible, since each leaf costs time: only those that hold a part of a tensor."""
+    """Returns whether the container holds a DTensor. Flattening only these keeps the leaves few and the save fast."""
     return any(isinstance(each, DTensor) for each in walk(container))
 
 
@@ -121,9 +130,9 @@ def keys_in(tree: Any) -> list[str]:
 
 
 def map_leaves(function: Callable[[Any, Any], Any], tree: Any, other: Any = None) -> Any:
-    """Returns ``tree`` with ``function(leaf, counterpart)`` for each leaf.
+    """Returns a copy of ``tree`` in which each leaf is replaced by ``function(leaf, counterpart)``.
 
-    The counterpart is what ``other`` has in the same place, or ``None``.
+    The counterpart is the value that ``other`` has in the same place, or ``None``.
     """
     if not _is_container(tree):
         return function(tree, other)
@@ -144,7 +153,7 @@ def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
 def _rebuilt(container: Any, values: list[Any]) -> Any:
     if not isinstance(container, dict):
         return type(container)(values)
-    rebuilt = copy.copy(container)  # This keeps a defaultdict's factory and a state dict's versions.
+    rebuilt = copy.copy(container)  # copy() keeps a defaultdict's factory and a state dict's version metadata.
     for key, value in zip(container, values, strict=True):
         rebuilt[key] = value
     return rebuilt

@@ -1,8 +1,8 @@
-"""Writes all ranks' leaves as one torch.distributed.checkpoint, in which nothing is stored twice or mixed up.
+"""Writes all ranks' values as one torch.distributed.checkpoint, storing equal values once and keeping others apart.
 
-torch takes two ranks' tensors for copies of each other if they have the same key, and stores either. That is wrong for
-experts, pipeline stages and counters. So each rank hashes what it has, and a key whose values differ is stored once for
-each different value, as ``KEY@rank-N``, where N is the lowest rank that has that value.
+torch assumes that two ranks' tensors with the same key are replicas, and stores only one. That is wrong for experts,
+pipeline stages and counters. So each rank hashes its values, and a key whose values differ is stored once for each
+distinct value, as ``KEY@rank-N``, where N is the lowest rank that has that value.
 """
 
 import io
@@ -38,11 +38,11 @@ OF_RANK = "@rank-"
 
 
 class _Piece(NamedTuple):
-    """A value or a shard that one rank has. torch's own description of it takes several times as long to send."""
+    """Describes one value or shard that a rank holds. It is several times faster to send than torch's ``WriteItem``."""
 
     key: str
     digest: str
-    #: The tensor's type and shape, and the offsets and sizes of the shard. A pickled value has none.
+    #: The tensor's dtype and full shape, and the shard's offsets and sizes. They are empty for a pickled value.
     dtype: torch.dtype | None = None
     shape: tuple[int, ...] = ()
     offsets: tuple[int, ...] = ()
@@ -50,17 +50,17 @@ class _Piece(NamedTuple):
 
     @property
     def cost(self) -> int:
-        """In bytes. Writing even an empty piece takes about as long as a quarter of a MiB."""
+        """The cost of writing the piece, in bytes. Even an empty piece takes about as long as a quarter of a MiB."""
         return 2**18 + (math.prod(self.sizes) * self.dtype.itemsize if self.dtype else 0)
 
 
 @dataclass(frozen=True)
 class Written:
-    """What the ranks have found to differ between them."""
+    """The keys whose values a save has found to differ between the ranks."""
 
-    #: For each such key of this rank's, the key under which this rank's value is stored.
+    #: Maps each of this rank's keys that differed between ranks to the key under which its value is stored.
     own_keys: dict[str, str]
-    #: All such keys. Only rank 0 knows them.
+    #: All keys whose values differed between ranks. The list is filled only on rank 0.
     differing: list[str]
 
 
@@ -71,9 +71,10 @@ def layout_key(name: str) -> str:
 def write(
     leaves: Leaves, layouts: Mapping[str, Layout], folder: Path, rank: int, check: Callable[[Collection[str]], None]
 ) -> Written | None:
-    """All ranks call it together. A rank that fails raises its own error, and the others then return ``None``.
+    """Writes this rank's share of the checkpoint into ``folder``. All ranks must call it together.
 
-    ``check`` gets the keys that this rank is about to write, so that a value which all ranks have is checked once.
+    A rank that fails raises its own error, and the other ranks return ``None``. ``check`` is called with the keys that
+    this rank is about to write, so that a value which all ranks hold is checked only once.
     """
     values = {**leaves.values, **{layout_key(name): vars(layout) for name, layout in layouts.items()}}
     buffers = [key for layout in layouts.values() for item in layout.buffers for key in keys_in(layout.items[item])]
@@ -81,9 +82,10 @@ def write(
     try:
         with _checksums_on(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            # The files are only on their way to the store, so they need not be flushed to the disk.
+            # These local files are about to be uploaded, so they need no fsync.
             save({}, storage_writer=FileSystemWriter(folder, sync_files=False), planner=planner)
-    except CheckpointException as error:  # It holds every rank's failure, and `except Exception` does not catch it.
+    # CheckpointException holds every rank's failure, and `except Exception` does not catch it.
+    except CheckpointException as error:
         if rank in error.failures:
             raise error.failures[rank][0] from error
         return None
@@ -91,10 +93,10 @@ def write(
 
 
 class _Planner(SavePlanner):
-    """Hashes each rank's values, and then decides on rank 0 which rank writes which, and under what key.
+    """A save planner that hashes each rank's values, and decides on rank 0 which rank writes each, under which key.
 
-    The lowest rank's value for a key of ``with_default`` keeps that key, so that any reader finds one there. For any
-    other key that differs, a reader that does not know its rank finds nothing rather than the wrong value.
+    If a key in ``with_default`` differs between ranks, the lowest rank's value keeps the plain key, so that any reader
+    finds a value. Any other differing key gets only per-rank keys, so that no reader gets another rank's value.
     """
 
     def __init__(
@@ -111,7 +113,7 @@ class _Planner(SavePlanner):
         self._original_keys: dict[str, str] = {}
 
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
-        """The values do not come through ``save()``, which would replace one that has a ``state_dict()`` method."""
+        """Ignores ``state_dict``. The values bypass ``dcp.save()``, which would call any ``state_dict()`` method."""
 
     def create_local_plan(self) -> SavePlan:
         tensors = {key: value for key, value in self._values.items() if is_dense(value)}
@@ -183,7 +185,7 @@ class _Planner(SavePlanner):
 
 
 def _is_split_among_all_ranks(value: Any) -> bool:
-    """Whether no other rank can have a copy of this rank's part, as under FSDP2, so that it need not be hashed."""
+    """Returns whether a DTensor is sharded over all ranks, as under FSDP2, so that it has no replicas to hash."""
     return (
         isinstance(value, DTensor)
         and value.device_mesh.size() == torch.distributed.get_world_size()
@@ -192,7 +194,7 @@ def _is_split_among_all_ranks(value: Any) -> bool:
 
 
 def _are_one_value(distinct: Collection[_Piece]) -> bool:
-    """Whether the ranks have copies of one value, or shards that agree and make up exactly one tensor."""
+    """Returns whether the ranks' pieces are replicas of one value, or consistent shards of exactly one tensor."""
     wholes = {(piece.dtype, piece.shape) for piece in distinct}
     if len(wholes) > 1 or len({(piece.offsets, piece.sizes) for piece in distinct}) < len(distinct):
         return False
@@ -200,15 +202,15 @@ def _are_one_value(distinct: Collection[_Piece]) -> bool:
 
 
 def _share_out(holders: Mapping[_Piece, Mapping[int, int]], world_size: int) -> list[list[int]]:
-    """Gives each piece to one of the ranks that hold it, so that all write about as much.
+    """Assigns each piece to one of the ranks that hold it, so that all ranks write about the same amount.
 
-    ``holders`` and the result know a rank's pieces by their positions in its plan. Every rank reads all the scalars,
-    such as Adam's steps. The lowest rank writes those side by side, so that one request can fetch them.
+    ``holders`` and the result identify a rank's pieces by their positions in its save plan. Every rank reads all the
+    scalars, such as Adam's steps, so the lowest rank writes them side by side and one request can fetch them.
     """
     small: list[list[int]] = [[] for _ in range(world_size)]
     large: list[list[int]] = [[] for _ in range(world_size)]
     loads = [0] * world_size
-    # The pieces that leave no choice come first, and then the large ones, so that small ones can even out the rest.
+    # Pieces with only one possible writer are assigned first, then the largest, so that small ones even out the load.
     for piece in sorted(holders, key=lambda each: (bool(each.shape) and len(holders[each]) > 1, -each.cost)):
         rank = min(holders[piece], key=loads.__getitem__) if piece.shape else min(holders[piece])
         (large if piece.shape else small)[rank].append(holders[piece][rank])
@@ -225,13 +227,16 @@ def _metadata_of(pieces: Iterable[_Piece], paths: Mapping[str, Any]) -> Metadata
         if piece.key not in stored:
             stored[piece.key] = TensorStorageMetadata(TensorProperties(piece.dtype), torch.Size(piece.shape), [])
         stored[piece.key].chunks.append(ChunkStorageMetadata(torch.Size(piece.offsets), torch.Size(piece.sizes)))
-    # torch's tools for converting a checkpoint nest its values by these paths.
+    # torch's tools for converting a checkpoint use these paths to rebuild the nested state.
     return Metadata(stored, planner_data={key: paths.get(key, (key,)) for key in stored})
 
 
 @contextmanager
 def _checksums_on() -> Iterator[None]:
-    """From torch 2.6 a program can switch them off, and its checkpoints would then seem damaged."""
+    """Turns on ``torch.save``'s CRC checksums in the block. Without them a checkpoint would load as damaged.
+
+    From torch 2.6 on, the user's program can switch them off.
+    """
     is_off = hasattr(torch.serialization, "get_crc32_options") and not torch.serialization.get_crc32_options()
     try:
         if is_off:

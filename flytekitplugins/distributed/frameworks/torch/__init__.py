@@ -1,4 +1,4 @@
-"""PyTorch: the store for its process group, and its devices."""
+"""PyTorch support: serves the rendezvous store, chooses each rank's device, and starts the process group."""
 
 import os
 import re
@@ -33,7 +33,7 @@ def has_process_group() -> bool:
 
 
 class Torch(Framework):
-    """Gives rank 0 a store that is already listening. Every framework's ranks get torchrun's variables."""
+    """Sets up a torch rank. Rank 0 serves the rendezvous ``TCPStore`` on the port that was reserved for it."""
 
     read_at_import = ("TORCH", "PYTORCH", "ATEN_", "C10_")
     known_errors = KNOWN_ERRORS
@@ -47,7 +47,7 @@ class Torch(Framework):
 
     @staticmethod
     def preload_when_idle() -> tuple[str, ...]:
-        # The first optimizer or DDP model imports it, which takes as long as torch itself.
+        # The first optimizer or DDP model imports torch._dynamo, which takes as long as importing torch.
         return ("torch._dynamo",) if sys.modules.get("torch") else ()
 
     @staticmethod
@@ -92,19 +92,20 @@ class Torch(Framework):
     def start(self, reserved: socket.socket) -> None:
         self._found_group, self._patches = has_process_group(), ExitStack()
         if self.place.world_size != 1 and not (self.gpus.visible or _is_for_another_accelerator()):
-            # Without it accelerate lets every CPU rank train alone, silently.
+            # Without this variable, Accelerate silently lets every CPU rank train alone.
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")
         patches, is_loaded = self._patches, bool(sys.modules.get("torch"))
         own = patches.enter_context(reserved.dup()) if self.place.rank == 0 and self.binds_late() else None
 
         def patch(torch: ModuleType) -> None:
-            has_ended = self._patches is not patches  # A task process that was itself a rank goes on after its work.
+            # torch may be imported only after the job, if the task process was itself a rank and lives on.
+            has_ended = self._patches is not patches
             if has_ended or "torch.distributed" not in sys.modules or not torch.distributed.is_available():
                 return
             patches.callback(keep_groups_beyond_models(torch.nn.parallel.DistributedDataParallel))
             if own and not self._found_group:
                 patches.enter_context(stores_on(torch, own))
-                # It is served before the user's code asks for it, if it can be, so that no rank has to dial twice.
+                # If torch is already imported, the store starts at once, so that no rank has to retry its connection.
                 self._store = serve_store(self.place) if is_loaded else None
 
         if is_loaded:
@@ -127,7 +128,7 @@ FRAMEWORK = Torch
 
 
 def serve_store(place: RankPlace) -> object:
-    """For rank 0. Returns a store on the master port, which is served for as long as the result is held."""
+    """Starts a ``TCPStore`` server on the master port, for rank 0. It runs for as long as the result is referenced."""
     return _torch().distributed.TCPStore(place.master_addr, place.master_port, is_master=True, wait_for_workers=False)
 
 
@@ -136,7 +137,7 @@ def share_outside_a_job(local_rank: int, local_ranks: int) -> GpuShare:
 
 
 def device(share: GpuShare) -> "torch.device":
-    gpus = _count_gpus()  # The user's code may have hidden some since the job began.
+    gpus = _count_gpus()  # The GPUs are counted again, since the user's code may have hidden some.
     return cast("torch.device", _torch().device(f"cuda:{share.index % gpus}" if gpus else "cpu"))
 
 
@@ -147,7 +148,7 @@ def init_process_group(backend: str | None, share: GpuShare, arguments: Mapping[
     if has_process_group():
         return
     if backend is None:
-        # With NCCL alone, a collective on CPU tensors that works on a laptop would fail on the cluster.
+        # gloo is added for CPU tensors, or a CPU collective that works on a laptop would fail on the cluster.
         backend = "cpu:gloo,cuda:nccl" if has_gpu and share.has_each_rank_its_own else "gloo"
         if has_gpu and backend == "gloo" and share.index == 0:
             logger.warning(
@@ -160,7 +161,7 @@ def init_process_group(backend: str | None, share: GpuShare, arguments: Mapping[
 
 @contextmanager
 def loading_onto_own_gpu(share: GpuShare) -> Iterator[None]:
-    """In the block, what ``torch.load`` is told to put on ``cuda:0`` goes to this rank's GPU instead."""
+    """In the block, ``torch.load(map_location="cuda:0")`` loads onto this rank's GPU instead."""
     if not (share.index and share.visible and sys.modules.get("torch")):
         yield
         return
@@ -179,7 +180,7 @@ def loading_onto_own_gpu(share: GpuShare) -> Iterator[None]:
 
 @contextmanager
 def noticing_late_variables(warn: Callable[[str], None]) -> Iterator[None]:
-    """Warns if the block sets a variable that torch has already read."""
+    """Warns if the block sets an environment variable that torch has already read, such as ``OMP_NUM_THREADS``."""
     before = dict(os.environ) if sys.modules.get("torch") else None
     try:
         yield
@@ -194,7 +195,7 @@ def noticing_late_variables(warn: Callable[[str], None]) -> Iterator[None]:
 
 
 def _is_for_another_accelerator() -> bool:
-    """Whether torch may find a device that nothing here counts."""
+    """Returns whether torch is set up for Intel XPUs or for XLA, whose devices this plugin does not count."""
     with suppress(metadata.PackageNotFoundError):
         return metadata.version("torch").endswith("+xpu") or find_spec("torch_xla") is not None
     return False

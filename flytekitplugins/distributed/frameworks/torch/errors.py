@@ -1,7 +1,7 @@
-"""What torch, CUDA, NCCL and gloo say when they fail. The first entry that matches counts.
+"""The known error messages of torch, CUDA, NCCL and gloo. The first entry that matches an error is used.
 
-The wording is that of torch 2.13 with NCCL 2.29, and of public reports from torch 2.1 on. A class says little, since
-torch raises ``DistBackendError`` both for a rank's own mistake and for a peer that has gone.
+The wording is that of torch 2.13 with NCCL 2.29, and of public reports from torch 2.1 on. An exception's class is not
+enough, since torch raises ``DistBackendError`` both for a rank's own mistake and for a peer that has exited.
 """
 
 from ..known_errors import Blame, KnownError
@@ -11,7 +11,7 @@ _WRAPPED = ("RuntimeError", "CheckpointException")
 _FIND_THE_KERNEL = "Kernels run later than the lines that start them, so set CUDA_LAUNCH_BLOCKING=1 to get the line."
 
 KNOWN_ERRORS: tuple[KnownError, ...] = (
-    # From torch's allocator, from CUDA or cuBLAS, or as the "Last error" of an ncclUnhandledCudaError.
+    # "Out of memory" comes from torch's allocator, CUDA or cuBLAS, or as the "Last error" of an ncclUnhandledCudaError.
     KnownError(
         r"(CUDA|HIP)( error:| failure[ \d]*)? '?out of memory|Failed to CUDA [cm]alloc|CUBLAS_STATUS_ALLOC_FAILED",
         Blame.OWN,
@@ -30,21 +30,21 @@ KNOWN_ERRORS: tuple[KnownError, ...] = (
         "The GPU's hardware has failed. If it happens again on this host, take the host out of service.",
         retryable=True,
     ),
-    # The "Last error" of an ncclInvalidUsage.
+    # NCCL reports a duplicate GPU as the "Last error" of an ncclInvalidUsage.
     KnownError(
         "Duplicate GPU detected",
         Blame.OWN,
         "Two ranks use one GPU. Call ctx.init_process_group() or torch.cuda.set_device(ctx.local_rank) before the "
         "first collective, and run no more ranks on a host than it has GPUs.",
     ),
-    # The "Last error" of an ncclSystemError, and two ways in which a DataLoader's worker meets the same.
+    # A full /dev/shm shows as the "Last error" of an ncclSystemError, or as one of two errors in a DataLoader worker.
     KnownError(
         r"creating shared memory segment|failed to extend /dev/shm|out of shared memory|</torch_\w+>: No space left",
         Blame.OWN,
         "/dev/shm is full. Raise the task's shared_memory, or use fewer DataLoader workers.",
     ),
     KnownError("ncclUnhandledCudaError|ncclInvalidUsage|ncclInvalidArgument|CUDA error", Blame.OWN),
-    # gloo aborts a rank that is sent more than it has room for.
+    # gloo aborts a rank that receives a larger tensor than it expects.
     KnownError(
         r"op\.preamble\.length <= op\.nbytes",
         Blame.MISMATCH,
@@ -56,19 +56,20 @@ KNOWN_ERRORS: tuple[KnownError, ...] = (
         classes=_WRAPPED,
     ),
     KnownError("(failed to pass|timed out in|successfully reached) monitoredBarrier", Blame.PEER),
-    # The watchdog's timeout, and what the rank's other threads and the other ranks say after it.
+    # These messages are the NCCL watchdog's timeout, and the errors that follow it in other threads and ranks.
     KnownError(
         "Watchdog caught collective operation timeout|NCCL communicator was aborted|dump signal|NCCL timeout",
         Blame.PEER,
         classes=_WRAPPED,
     ),
-    # Before NCCL 2.14 a closed connection is an ncclSystemError, and some still are.
+    # Before NCCL 2.14 every closed connection is reported as an ncclSystemError, and later some still are.
     KnownError(
         "ncclRemoteError|NCCL.*(remote process exit|connection (closed|reset|refused|timed out))",
         Blame.PEER,
         classes=_WRAPPED,
     ),
-    # The store, through which ranks find each other and NCCL passes its id. Older releases raise a plain RuntimeError.
+    # These are timeouts and closed connections of the rendezvous store. Older torch raises a plain RuntimeError for
+    # them.
     KnownError(
         r"wait timeout after|(^|got error: )Socket Timeout|seconds waiting for clients"
         r"|failed to (recv|send), \w+ 0 bytes",
@@ -76,7 +77,7 @@ KNOWN_ERRORS: tuple[KnownError, ...] = (
         classes=_WRAPPED,
     ),
     KnownError("timed out|connection (reset|closed)|broken pipe", Blame.PEER, classes=("DistError",)),
-    # A second thread of torch's ends the process when the watchdog has not come round for eight minutes.
+    # torch's monitor thread aborts the process when the NCCL watchdog has been stuck for eight minutes.
     KnownError(
         "watchdog got stuck|watchdog hang",
         Blame.OWN,

@@ -1,4 +1,4 @@
-"""The random generators that a rank's training draws from unless it names one: for dropout and shuffling, say."""
+"""Saves and restores the global random generators of Python, NumPy, torch and CUDA, which dropout and shuffling use."""
 
 import random
 import sys
@@ -9,9 +9,9 @@ import torch
 
 
 def random_state() -> dict[str, Any]:
-    """It holds only tensors and plain values, so ``torch.load(weights_only=True)`` can read it."""
+    """Returns the state of the global random generators, in a form that ``torch.load(weights_only=True)`` accepts."""
     state = {"python": random.getstate(), "torch": torch.get_rng_state()}
-    if numpy := sys.modules.get("numpy"):  # torch imports it if it is installed.
+    if numpy := sys.modules.get("numpy"):  # torch has already imported NumPy if it is installed.
         kind, keys, *rest = numpy.random.get_state()
         state["numpy"] = (kind, keys.tolist(), *rest)
     if torch.cuda.is_initialized():

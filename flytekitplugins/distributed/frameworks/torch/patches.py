@@ -1,11 +1,11 @@
-"""The two patches of torch that a rank applies.
+"""The two patches that a rank applies to torch.
 
-The first is for the store through which the ranks find each other, which torch would serve on every address.
+The first makes the rendezvous ``TCPStore`` listen on the socket reserved for it, and not on every address.
 
 The second keeps a rank from hanging as it frees a DDP model whose process group has been destroyed. The model's reducer
-then has the last reference to the group, and drops it with Python's lock held. gloo waits for its threads as it is
-freed, and one that has just finished a collective may be waiting for that lock. If the last reference is Python's own,
-torch releases the lock first.
+then holds the last reference to the group, and drops it with the GIL held. gloo's destructor waits for its threads, and
+a thread that has just finished a collective may be waiting for the GIL. If the last reference is a Python one, torch
+releases the GIL first.
 """
 
 import functools
@@ -25,9 +25,9 @@ _PARAMETERS = (
 
 @contextmanager
 def stores_on(torch: Any, reserved: socket.socket) -> Iterator[None]:
-    """In the block, a ``TCPStore`` that this process serves on the socket's port uses that socket.
+    """In the block, a ``TCPStore`` server on the reserved socket's port listens on that very socket.
 
-    The port is then never free, and in a local run the store listens on loopback alone.
+    So no other process can take the port in between, and in a local run the store listens only on loopback.
     """
     kind, port = torch.distributed.TCPStore, reserved.getsockname()[1]
     original = vars(kind)["__init__"]
@@ -36,9 +36,9 @@ def stores_on(torch: Any, reserved: socket.socket) -> Iterator[None]:
         named = {**dict(zip(_PARAMETERS, arguments, strict=False)), **options}
         if named.get("port") == port and named.get("is_master") and named.get("master_listen_fd") is None:
             reserved.listen(socket.SOMAXCONN)
-            # Stores in one process share a server only if each is multi-tenant, as that of init_process_group() is.
+            # Stores in one process share a server only if all are multi-tenant, as init_process_group()'s store is.
             arguments, options = (), {**named, "multi_tenant": True, "master_listen_fd": os.dup(reserved.fileno())}
-            if torch.__version__ < (2, 8):  # In those releases that backend may refuse a socket.
+            if torch.__version__ < (2, 8):  # Before torch 2.8, the libuv backend may refuse an existing socket.
                 options["use_libuv"] = False
         original.__get__(store)(*arguments, **options)
 
@@ -50,9 +50,9 @@ def stores_on(torch: Any, reserved: socket.socket) -> Iterator[None]:
 
 
 def keep_groups_beyond_models(ddp: Any) -> Callable[[], None]:
-    """From now on, each new model's group is freed just after its reducer. Returns a function that undoes this.
+    """Patches DDP so that each new model's process group is freed just after its reducer. Returns the undo function.
 
-    Keeping a group any longer would keep its store, in which the next ``init_process_group()`` finds old addresses.
+    A group that lived longer would keep its store, in which the next ``init_process_group()`` would find old addresses.
     """
     original = ddp.__init__
 
@@ -67,4 +67,4 @@ def keep_groups_beyond_models(ddp: Any) -> Callable[[], None]:
 
 
 def _let_go(group: object) -> None:
-    time.sleep(0.01)  # torch 2.4 keeps the lock even then, so gloo's threads get a turn with it first.
+    time.sleep(0.01)  # torch 2.4 holds the GIL while it frees a group, so gloo's threads get a chance to run first.

@@ -1,7 +1,7 @@
-"""Reads torch's flight recorder, which keeps a rank's last 2,000 collectives. Its reader is private to torch.
+"""Reads torch's flight recorder, which keeps a rank's last 2,000 collectives, through torch's private API.
 
-From torch 2.8 on there is one recorder for gloo and one for NCCL. If they are off, or torch is older or has changed
-its reader, there is no record, and hangs are explained by stacks alone.
+From torch 2.8 on there is one recorder for gloo and one for NCCL. If they are off, or torch is older or has changed the
+API, there is no record, and hangs are diagnosed from the Python stacks alone.
 """
 
 import linecache
@@ -21,27 +21,30 @@ from typing import Any
 from ..collectives import Arrivals, Collective, CollectiveRecord, GroupRecord, Recorder
 
 _Entry = Mapping[str, Any]
-#: File and line. Lists of these are innermost first.
+#: A stack frame, as (file, line). Lists of frames have the innermost first.
 _Frame = tuple[str, int]
 
 _BACKENDS = ("gloo", "nccl")
-#: How many collectives are passed on from before the oldest open one, and from that one on.
+#: How many collectives a snapshot includes on each side of the oldest unfinished collective.
 _AROUND = 8
 _MOST_ARRIVALS = 256
 _PACKAGE = str(Path(__file__).parents[2])
 _LIBRARIES = (_PACKAGE, "<", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
-#: NCCL has several names for each of these, and calls with different ones can fit together.
+#: NCCL has several names for each of these operations, and calls under different names can be compatible.
 _FAMILY = re.compile("allreduce|allgather|reducescatter|alltoall")
-#: The other collectives may be given tensors of different sizes.
+#: The collectives that need tensors of the same size on all ranks.
 _OF_ONE_SIZE = ("allreduce", "broadcast", "reduce")
 
 
 class FlightRecorder(Recorder):
-    """Made by the thread that does a rank's work. No failure to read the record is allowed to harm the job."""
+    """Reads a rank's collectives from torch's flight recorder. A failed read returns nothing and never raises.
+
+    Construct it on the thread that runs the user's function.
+    """
 
     def __init__(self, rank: int, world_size: int) -> None:
         self._place, self._worker = (rank, world_size), threading.current_thread()
-        #: Whether torch numbers the ranks as the job does. The user's code may have made smaller worlds of its own.
+        #: Whether torch's rank and world size equal the job's. The user's code may have made a smaller world.
         self._has_jobs_ranks = False
 
     def counters(self) -> list[tuple[int, int]] | None:
@@ -52,14 +55,15 @@ class FlightRecorder(Recorder):
         return None
 
     def may_have_open(self) -> bool:
-        # gloo's two threads can finish in the other order, so the counters may also differ when nothing is open.
+        # gloo's two threads can finish out of order, so the counters may differ even when no collective is running.
         return any(begun != ended for begun, ended in self.counters() or ())
 
     def read(self, *, has_failed: bool = False) -> CollectiveRecord | None:
         with suppress(Exception):
-            # This is asked first, because a thread could enter a collective and end while the record is being read.
+            # The threads are checked first, since one could enter a collective and exit while the record is read.
             has_users_thread = self._has_users_thread()
-            # For the frames torch imports its compiler, which would take seconds and race with the user's own imports.
+            # Stack frames are read only if torch's compiler is already imported. Reading them imports it, which would
+            # take seconds and race with the user's own imports.
             has_compiler = "_inductor" in vars(sys.modules["torch"])
             dumps = [_entries(backend, with_frames=has_compiler) for backend in _BACKENDS]
             last = max((entries[-1] for entries in dumps if entries), key=_entered_at, default=None)
@@ -76,7 +80,7 @@ class FlightRecorder(Recorder):
 
     def arrivals(self) -> Arrivals:
         with suppress(Exception):
-            # Reading NCCL's record queries CUDA events, which would break the capture of a CUDA graph.
+            # Reading NCCL's flight recorder queries CUDA events, which would break the capture of a CUDA graph.
             may_capture = sys.modules["torch"].cuda.graph.default_capture_stream is not None
             return {
                 name: [(each["collective_seq_id"], _entered_at(each)) for each in entries]
@@ -87,7 +91,7 @@ class FlightRecorder(Recorder):
         return {}
 
     def _is_jobs_world(self) -> bool:
-        # Until there is a group the recorder is left alone, because it reads its settings when it is first used.
+        # The recorder is not touched until a process group exists, because it reads its settings at its first use.
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_initialized():
             self._has_jobs_ranks = (distributed.get_rank(), distributed.get_world_size()) == self._place
@@ -122,14 +126,18 @@ class FlightRecorder(Recorder):
             operation=operation,
             size=size,
             signature="" if "coalesced" in operation else f"{family} {size if family in _OF_ONE_SIZE else ''}",
-            line=_users_line(called or now),  # The line at which the rank waits is the next best.
+            # If the line of the call is unknown, the line at which the rank is waiting is used.
+            line=_users_line(called or now),
             is_open=is_open,
             is_awaited=is_workers and (entry["retired"] or _is_waiting(called, now)),
             holds_device=is_workers and backend == "nccl",
         )
 
     def _has_users_thread(self) -> bool:
-        """Libraries keep threads too, for progress bars and queues, and those must not stand in the way of a proof."""
+        """Returns whether a background thread may still call a collective, in which case a deadlock cannot be proved.
+
+        Threads that libraries keep for progress bars and queues do not count.
+        """
         frames = sys._current_frames()
         for thread in threading.enumerate():
             if thread is not self._worker and (innermost := frames.get(thread.ident or 0)):
@@ -143,16 +151,23 @@ class FlightRecorder(Recorder):
         return [(frame.f_code.co_filename, line) for frame, line in walked]
 
     def _is_in_background(self, entry: _Entry) -> bool:
-        """On a GPU, DDP's collectives come from autograd's native thread, for which the worker waits."""
+        """Returns whether a collective was called by a Python thread other than that of the user's function.
+
+        On a GPU, DDP's collectives come from autograd's native thread. The function waits for those, so they count as
+        its own.
+        """
         threads = [each for each in threading.enumerate() if not isinstance(each, threading._DummyThread)]
         if "thread_id" in entry:
             return entry["thread_id"] in {str(each.ident) for each in threads if each is not self._worker}
-        frames = entry.get("frames")  # Older releases do not record the thread.
+        frames = entry.get("frames")  # Older torch does not record the thread, so the stack frames have to show it.
         return frames is None or any(each["filename"].endswith("/threading.py") for each in frames)
 
 
 def _dump(backend: str, *, with_entries: bool = False, with_frames: bool = False) -> Any:
-    """Raises if torch is not loaded or is too old. The pickle is made by this process's own torch."""
+    """Returns the flight recorder's dump for one backend. Raises if torch is not imported or is too old.
+
+    Unpickling the dump is safe, since this process's own torch has made it.
+    """
     torch = sys.modules["torch"]
     readers = torch._C._distributed_c10d
     if backend == "gloo":
@@ -161,7 +176,7 @@ def _dump(backend: str, *, with_entries: bool = False, with_frames: bool = False
         return {}
     if not with_entries:
         return pickle.loads(readers._dump_nccl_trace(False, False, False))
-    # A new thread's device is GPU 0, where its first call to CUDA would take hundreds of megabytes.
+    # A new thread's current device is GPU 0, where a first CUDA call would allocate hundreds of megabytes.
     used = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
     with torch.cuda.device(used[-1] if used else -1):
         return pickle.loads(readers._dump_nccl_trace(True, with_frames, False))
@@ -172,18 +187,18 @@ def _entries(backend: str, *, with_frames: bool = False) -> list[_Entry]:
 
 
 def _by_group(backend: str, entries: Sequence[_Entry]) -> Iterator[tuple[str, list[_Entry]]]:
-    """Sends and receives are left out, since the members of a group need not agree on those."""
+    """Groups the recorded collectives by process group. Sends and receives are left out, since ranks differ in them."""
     groups: dict[tuple[str, int], dict[int, _Entry]] = {}
     for each in entries:
         if not each["is_p2p"]:
-            # The calls of one coalesced batch share a number, and only the last entry shows when the batch has ended.
+            # The calls of a coalesced batch share a sequence number, and only the last entry shows the batch's end.
             groups.setdefault((each["process_group"][0], each["pg_id"]), {})[each["collective_seq_id"]] = each
-    # Names are used again after destroy_process_group(), and then the later group takes the earlier one's place.
+    # Group names are reused after destroy_process_group(), so a later group replaces an earlier one of its name.
     yield from {f"{backend}:{name}": list(numbered.values()) for (name, _), numbered in groups.items()}.items()
 
 
 def _group_named(name: str) -> Any:
-    """``None`` for a group that has been destroyed, or that was made without ``new_group()``."""
+    """Returns the process group with this name, or ``None`` if it is destroyed or was not made by ``new_group()``."""
     names = sys.modules["torch.distributed"].distributed_c10d._world.pg_names
     return next((group for group, its_name in list(names.items()) if its_name == name), None)
 
@@ -194,23 +209,31 @@ def _members(name: str) -> list[int]:
 
 
 def _has_been_replaced(name: str) -> bool:
-    """Whether the group that now has this name is still unused, so that the entries are of a destroyed one."""
-    with suppress(RuntimeError):  # A backend need not count its calls.
+    """Returns whether this process group name was reused by a new, still unused group, so its entries are stale."""
+    with suppress(RuntimeError):  # Some backends do not count their collectives.
         return (group := _group_named(name)) is not None and group._get_sequence_number_for_group() == 0
     return False
 
 
 def _is_waiting(called: Sequence[_Frame] | None, now: Sequence[_Frame]) -> bool:
-    """Whether a thread is in ``wait()``, or still in the call. ``called`` is ``None`` if no frames were read."""
+    """Returns whether a thread, whose stack is ``now``, is blocked in a collective's call or in a ``wait()``.
+
+    ``called`` is the stack at which the collective was called, or ``None`` if it was not recorded.
+    """
     if re.search(r"\.wait\(\)", linecache.getline(*now[0])):
         return True
     if called is None:
         return "/torch/distributed/" in now[0][0] or "/torch/autograd/" in now[0][0]
-    return not called or _users_line(called) == _users_line(now)  # Autograd's own thread has no frames.
+    # A collective that autograd's native thread has called has no Python frames.
+    return not called or _users_line(called) == _users_line(now)
 
 
 def _may_call_a_collective(frame: FrameType) -> bool:
-    """The user's code may be an installed package, so any library that has imported torch counts as well."""
+    """Returns whether a stack frame is in code that may call a collective.
+
+    That is the user's code, torch.distributed, or any library that imports torch, since the user's code may be an
+    installed package.
+    """
     file, torch = frame.f_code.co_filename, sys.modules["torch"]
     if file.startswith((_PACKAGE, "<frozen")):
         return False
@@ -221,7 +244,7 @@ def _may_call_a_collective(frame: FrameType) -> bool:
 
 
 def _users_line(frames: Sequence[_Frame]) -> str:
-    """If the user's code is itself an installed package, torch's caller is given."""
+    """Returns "file:line" of the innermost frame in the user's code, or else of the innermost frame outside torch."""
     users = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
     users += [frame for frame in frames if "/torch/" not in frame[0]]
     return "{}:{}".format(*users[0]) if users else ""

@@ -1,4 +1,4 @@
-"""torch values that make sense only inside the process group, and so cannot be a task's output."""
+"""Checks a task's output for torch objects that work only inside the process group, such as DDP models and DTensors."""
 
 import copy
 import os
@@ -10,7 +10,7 @@ import cloudpickle
 
 from ...errors import DistributedError
 
-#: By class name, since importing these to compare with would take seconds.
+#: The names of torch's sharded classes. They are matched by name, since importing them would take seconds.
 _SHARDED = {
     "DTensor",
     "FlatParameter",
@@ -23,11 +23,11 @@ _BOUND_TO_THE_GROUP = {"DeviceMesh", "DistributedDataParallel", "ProcessGroup"}
 
 
 def portable(value: Any) -> Any:
-    """Returns the value without its DDP wrappers. Raises if a part of it is sharded or needs the process group."""
+    """Returns the value without its DDP wrappers. Raises if any part of it is sharded or needs the process group."""
     if "torch.distributed" not in sys.modules:
         return value
     value = _unwrapped(value)
-    # Pickling reaches what would be stored, however it is nested. If it fails, flytekit will say so itself.
+    # A trial pickling visits every nested part of the output. Other pickling errors are left for flytekit to report.
     with open(os.devnull, "wb") as nowhere, suppress(Exception):
         (search := _Search(nowhere)).dump(value)
     if search.refusal:
@@ -51,9 +51,12 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _stored_parts(checkpoint: Any) -> list[Any]:
-    """flytekit stores the state dicts of a ``PyTorchCheckpoint``, which can be whole although their owners are not."""
+    """Returns the parts of a ``PyTorchCheckpoint`` that flytekit would store: its state dicts and hyperparameters.
+
+    A state dict can be usable outside the job even if its module or optimizer is not.
+    """
     modules = checkpoint.module.modules() if checkpoint.module is not None else ()
-    # Asking a sharded module for its state dict may start a collective, which the other ranks would never join.
+    # Calling state_dict() on a sharded module may start a collective, which the other ranks would never join.
     if sharded := [module for module in modules if _torch_classes(module) & _SHARDED]:
         return sharded
     owners = [each for each in (checkpoint.module, checkpoint.optimizer) if each is not None]
@@ -65,7 +68,7 @@ def _torch_classes(value: object) -> set[str]:
 
 
 class _Search(cloudpickle.Pickler):  # type: ignore[misc]
-    """A pickler that stops at the first torch object that cannot leave the job, and copies no tensor's data."""
+    """A pickler that raises at the first torch object that is unusable outside the job. It copies no tensor data."""
 
     refusal: str | None = None
 
