@@ -107,7 +107,7 @@ class Catalog:
         try:
             if (manifest := self.manifest(folder)) is None:
                 return Entry(folder, State.UNFINISHED)
-        except DamagedManifest as damage:
+        except _DamagedManifest as damage:
             return _damaged(folder, str(damage))
         if file := manifest.damaged or self._damaged.get(folder):
             return _damaged(folder, f"{file} has changed since it was saved", manifest.labels)
@@ -121,7 +121,7 @@ class Catalog:
         try:
             return None if data is None else decode_manifest(folder.manifest, data)
         except ValueError as error:
-            raise DamagedManifest(error) from error
+            raise _DamagedManifest(error) from error
 
     def absent(self, folder: Folder, files: Listing) -> list[str]:
         return self._storage.absent(folder.files, {name: file["size"] for name, file in files.items()})
@@ -134,7 +134,7 @@ class Catalog:
         return None
 
 
-class DamagedManifest(Exception):
+class _DamagedManifest(Exception):
     """A checkpoint's manifest could be read, but its content is not valid."""
 
 

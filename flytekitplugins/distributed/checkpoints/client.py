@@ -34,31 +34,6 @@ if TYPE_CHECKING:
 Which = Literal["latest", "best"] | int
 
 
-class Stopwatch:
-    """Measures the time that the job spends saving and loading checkpoints, on the thread that does rank 0's work.
-
-    A timed call that is nested in another timed call is counted once.
-    """
-
-    def __init__(self, worker: "Worker") -> None:
-        self._worker, self._owner = worker, (os.getpid(), threading.get_ident())
-        self._is_running = False
-        #: The step of the checkpoint that the call being timed has saved or found.
-        self.step: int | None = None
-
-    @contextmanager
-    def timing(self, activity: Literal["saving", "loading"]) -> Iterator[None]:
-        if self._is_running or self._worker.place.rank != 0 or self._owner != (os.getpid(), threading.get_ident()):
-            yield
-            return
-        self._is_running, self.step, began = True, None, time.monotonic()
-        try:
-            yield
-        finally:
-            self._is_running = False
-            self._worker.client.spent(activity, time.monotonic() - began, self.step)
-
-
 @dataclass(eq=False)
 class _Files:
     """Links a user's ``Checkpoint`` to its stored files. The job does not delete the files while this object lives."""
@@ -129,7 +104,7 @@ class CheckpointClient:
         self._storage, self._locations, self._keep = storage, locations, keep
         self._worker, self._client, self._place = worker, worker.client, worker.place
         self._downloads = Downloads(storage, worker.folder, worker.place.restart_count)
-        self._pid, self._stopwatch = os.getpid(), Stopwatch(worker)
+        self._pid, self._stopwatch = os.getpid(), _Stopwatch(worker)
         #: The number of barriers passed, and how often this rank has made each query since the last barrier. Every save
         #: has barriers, so the two numbers give a load call an id that is the same on all ranks.
         self._asked: tuple[int, Counter[Query]] = (0, Counter())
@@ -313,6 +288,31 @@ class CheckpointClient:
             else:
                 entries = catalog.finished(catalog.contents(roots).folders)
         return query.choose(entries, self._keep)
+
+
+class _Stopwatch:
+    """Measures the time that the job spends saving and loading checkpoints, on the thread that does rank 0's work.
+
+    A timed call that is nested in another timed call is counted once.
+    """
+
+    def __init__(self, worker: "Worker") -> None:
+        self._worker, self._owner = worker, (os.getpid(), threading.get_ident())
+        self._is_running = False
+        #: The step of the checkpoint that the call being timed has saved or found.
+        self.step: int | None = None
+
+    @contextmanager
+    def timing(self, activity: Literal["saving", "loading"]) -> Iterator[None]:
+        if self._is_running or self._worker.place.rank != 0 or self._owner != (os.getpid(), threading.get_ident()):
+            yield
+            return
+        self._is_running, self.step, began = True, None, time.monotonic()
+        try:
+            yield
+        finally:
+            self._is_running = False
+            self._worker.client.spent(activity, time.monotonic() - began, self.step)
 
 
 def _checked(metrics: Mapping[str, SupportsFloat] | None) -> dict[str, float]:

@@ -190,7 +190,7 @@ class Saves:
 
     async def _store_files(self, save: _Save) -> Folder:
         listings = await save.ask_all(r.ListFiles(save.number))
-        files, shares = assemble([host.name for host in save.hosts], listings)
+        files, shares = _assemble([host.name for host in save.hosts], listings)
         folder = await _result(save.begun)
         await self._confirm_visible(save, folder)
         await self._upload_in_turn(save, folder, shares)
@@ -258,7 +258,7 @@ async def _result(begun: "Future[Folder]") -> Folder:
     return await asyncio.shield(asyncio.wrap_future(begun))
 
 
-def assemble(hosts: Sequence[str], listings: Sequence[Listing]) -> tuple[Listing, list[list[str]]]:
+def _assemble(hosts: Sequence[str], listings: Sequence[Listing]) -> tuple[Listing, list[list[str]]]:
     """Merges the hosts' listings. Returns the checkpoint's files, and for each host the names that it must upload."""
     owners, conflicts = unite(dict(enumerate(listings)))
     if conflicts:

@@ -23,63 +23,6 @@ from .saves import Saves
 from .store import Store, StoreThreads
 
 
-class QueryCache:
-    """Answers each ``load_checkpoint()`` call when the first rank makes it, and gives later ranks the same answer.
-
-    Ranks identify a call by counting their calls, so they need not wait for each other, and some may never call.
-    """
-
-    def __init__(self, store: Store, keep: Keep) -> None:
-        self._store, self._keep = store, keep
-        self._given: dict[Query, dict[str, list[Entry] | DistributedError]] = {}
-        #: The warning that ``Keep(best=...)`` seems misspelt, if that is why the last query for "best" found nothing.
-        self.doubt_about_best: str | None = None
-
-    def resolve(self, query: Query, call: str, failure: DistributedError | None = None) -> list[Entry]:
-        """Returns the checkpoints for a load call, from the cache if another rank has already made the call.
-
-        ``failure`` is the error of an earlier background save. If the call is new, it raises that error on all ranks.
-        """
-        given = self._given.setdefault(query, {})
-        if call not in given:
-            earlier = [answer for answer in given.values() if not isinstance(answer, DistributedError)]
-            try:
-                given[call] = failure or self._decide(query, earlier[-1] if earlier else None)
-            except DistributedError as error:
-                given[call] = error
-        if isinstance(answer := given[call], DistributedError):
-            raise answer
-        return answer
-
-    def forget(self) -> None:
-        """Clears the cached answers. Call it only where all ranks are in step: around a save, and at a restart."""
-        self._given.clear()
-
-    def withdraw(self, folder: Folder) -> None:
-        """Drops the cached answers that include a checkpoint which has turned out to be damaged."""
-        for given in self._given.values():
-            for call, answer in given.copy().items():
-                if isinstance(answer, list) and any(each.folder == folder for each in answer):
-                    del given[call]
-
-    def _decide(self, query: Query, earlier: list[Entry] | None) -> list[Entry]:
-        if query.kind == "latest":
-            found = [latest] if (latest := self._store.load()) else []
-        else:
-            found = query.choose(entries := self._store.load_all(), self._keep)
-            if query.kind == "best":
-                self.doubt_about_best = retention.doubt_about_best(entries, self._keep)
-        # One rank may load once more than its peers, so a late save by an earlier attempt must not change the result. A
-        # save by another run does change the result, so that a job can poll for another job's checkpoints.
-        if earlier is not None:
-            new = {each.folder for each in found} - {each.folder for each in earlier}
-            if new and all(map(self._store.is_of_this_run, new)):
-                return earlier
-        for entry in found:
-            self._store.refuse_other_inputs(entry.folder)
-        return found
-
-
 class CheckpointService:
     """Handles the ranks' requests to save, find and export checkpoints. It runs on host 0's event loop.
 
@@ -230,3 +173,60 @@ class CheckpointService:
     async def _set_aside(self, folder: Folder, file: str) -> None:
         self._threads.submit(partial(self._queries.withdraw, folder))
         await self._threads.run(partial(self._store.mark_damaged, folder, file))
+
+
+class QueryCache:
+    """Answers each ``load_checkpoint()`` call when the first rank makes it, and gives later ranks the same answer.
+
+    Ranks identify a call by counting their calls, so they need not wait for each other, and some may never call.
+    """
+
+    def __init__(self, store: Store, keep: Keep) -> None:
+        self._store, self._keep = store, keep
+        self._given: dict[Query, dict[str, list[Entry] | DistributedError]] = {}
+        #: The warning that ``Keep(best=...)`` seems misspelt, if that is why the last query for "best" found nothing.
+        self.doubt_about_best: str | None = None
+
+    def resolve(self, query: Query, call: str, failure: DistributedError | None = None) -> list[Entry]:
+        """Returns the checkpoints for a load call, from the cache if another rank has already made the call.
+
+        ``failure`` is the error of an earlier background save. If the call is new, it raises that error on all ranks.
+        """
+        given = self._given.setdefault(query, {})
+        if call not in given:
+            earlier = [answer for answer in given.values() if not isinstance(answer, DistributedError)]
+            try:
+                given[call] = failure or self._decide(query, earlier[-1] if earlier else None)
+            except DistributedError as error:
+                given[call] = error
+        if isinstance(answer := given[call], DistributedError):
+            raise answer
+        return answer
+
+    def forget(self) -> None:
+        """Clears the cached answers. Call it only where all ranks are in step: around a save, and at a restart."""
+        self._given.clear()
+
+    def withdraw(self, folder: Folder) -> None:
+        """Drops the cached answers that include a checkpoint which has turned out to be damaged."""
+        for given in self._given.values():
+            for call, answer in given.copy().items():
+                if isinstance(answer, list) and any(each.folder == folder for each in answer):
+                    del given[call]
+
+    def _decide(self, query: Query, earlier: list[Entry] | None) -> list[Entry]:
+        if query.kind == "latest":
+            found = [latest] if (latest := self._store.load()) else []
+        else:
+            found = query.choose(entries := self._store.load_all(), self._keep)
+            if query.kind == "best":
+                self.doubt_about_best = retention.doubt_about_best(entries, self._keep)
+        # One rank may load once more than its peers, so a late save by an earlier attempt must not change the result. A
+        # save by another run does change the result, so that a job can poll for another job's checkpoints.
+        if earlier is not None:
+            new = {each.folder for each in found} - {each.folder for each in earlier}
+            if new and all(map(self._store.is_of_this_run, new)):
+                return earlier
+        for entry in found:
+            self._store.refuse_other_inputs(entry.folder)
+        return found

@@ -38,46 +38,6 @@ FOR_ELASTIC_STATE = (
 )
 
 
-def entries_of(state: Mapping[str, Any], world_size: int) -> list[StateEntry]:
-    """Validates the user's state, and returns its entries in the order in which they are restored."""
-    if not (isinstance(state, Mapping) and state and all(isinstance(name, str) for name in state)):
-        raise TypeError(f'state maps names to objects, as in {{"model": model}}, got {state!r:.80}.')
-    if (ranks := torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1) != world_size:
-        raise DistributedError(
-            f"The ranks need a process group of all {world_size} for their state, and torch's has {ranks}. Call "
-            "init_process_group() first."
-        )
-    entries = [_entry(name, value, state) for name, value in state.items()]
-    for name, tensor in (each for entry in entries for each in entry.tensors()):
-        if tensor.is_meta:
-            raise TypeError(f"{name} is on the meta device, where it has no values. Call to_empty() on its module.")
-    order = {ModuleEntry: 0, TensorEntry: 0, LoaderEntry: 2}
-    return sorted(entries, key=lambda each: order.get(type(each), 1))
-
-
-def _entry(name: str, value: Any, state: Mapping[str, Any]) -> StateEntry:
-    if isinstance(value, torch.nn.Module):
-        return ModuleEntry(name, value)
-    if isinstance(value, torch.optim.Optimizer):
-        return OptimizerEntry(name, value, state)
-    if isinstance(value, torch.Tensor):
-        return TensorEntry(name, value)
-    if isinstance(value, torch.Generator):
-        return GeneratorEntry(name, value)
-    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        return LoaderEntry(name, value) if isinstance(value, DataLoader) else ObjectEntry(name, value)
-    if isinstance(value, DataLoader):
-        raise TypeError(
-            f"state[{name!r}] is a DataLoader, which does not know its position, so a resumed run would see its "
-            "samples again. Use StatefulDataLoader from torchdata.stateful_dataloader, with the same arguments."
-        )
-    raise TypeError(
-        f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place. Pass a module, an "
-        "optimizer, a tensor, a torch.Generator, or an object with state_dict() and load_state_dict(). Pass the "
-        "object itself and not its state_dict(), and a number as a tensor."
-    )
-
-
 @torch.no_grad()  # With gradients on, each access to a DTensor's shard would go through autograd.
 def save(state: Mapping[str, Any], folder: Path, worker: "Worker", last_good_step: int | None) -> list[str]:
     """Writes this rank's part of the state into ``folder``.
@@ -85,7 +45,7 @@ def save(state: Mapping[str, Any], folder: Path, worker: "Worker", last_good_ste
     On rank 0, it returns the names of the entries that could not be loaded at another world size.
     """
     client, rank, world_size = worker.client, worker.place.rank, worker.place.world_size
-    entries, leaves = entries_of(state, world_size), Leaves()
+    entries, leaves = _entries_of(state, world_size), Leaves()
     check = partial(_refuse_nan, entries, last_good_step)
     layouts = {entry.name: entry.collect(leaves) for entry in entries}
     # This gather raises if another rank has already failed, so that no rank hangs in torch's collectives below.
@@ -152,7 +112,7 @@ def load(
     If any rank finds the checkpoint corrupt, it is marked as damaged, and all ranks call ``find`` again.
     """
     client, place = worker.client, worker.place
-    entries = entries_of(state, place.world_size)
+    entries = _entries_of(state, place.world_size)
     if strict and worker.is_elastic:
         refuse_in_an_elastic_job([each.name for each in entries if isinstance(each, LoaderEntry)])
 
@@ -288,6 +248,46 @@ class _Loading:
             name: (list(by_key.values()), by_key[reading.own_keys.get(own[name], own[name])] if name in own else None)
             for name, by_key in reading.layouts([each.name for each in self._entries]).items()
         }
+
+
+def _entries_of(state: Mapping[str, Any], world_size: int) -> list[StateEntry]:
+    """Validates the user's state, and returns its entries in the order in which they are restored."""
+    if not (isinstance(state, Mapping) and state and all(isinstance(name, str) for name in state)):
+        raise TypeError(f'state maps names to objects, as in {{"model": model}}, got {state!r:.80}.')
+    if (ranks := torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1) != world_size:
+        raise DistributedError(
+            f"The ranks need a process group of all {world_size} for their state, and torch's has {ranks}. Call "
+            "init_process_group() first."
+        )
+    entries = [_entry(name, value, state) for name, value in state.items()]
+    for name, tensor in (each for entry in entries for each in entry.tensors()):
+        if tensor.is_meta:
+            raise TypeError(f"{name} is on the meta device, where it has no values. Call to_empty() on its module.")
+    order = {ModuleEntry: 0, TensorEntry: 0, LoaderEntry: 2}
+    return sorted(entries, key=lambda each: order.get(type(each), 1))
+
+
+def _entry(name: str, value: Any, state: Mapping[str, Any]) -> StateEntry:
+    if isinstance(value, torch.nn.Module):
+        return ModuleEntry(name, value)
+    if isinstance(value, torch.optim.Optimizer):
+        return OptimizerEntry(name, value, state)
+    if isinstance(value, torch.Tensor):
+        return TensorEntry(name, value)
+    if isinstance(value, torch.Generator):
+        return GeneratorEntry(name, value)
+    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        return LoaderEntry(name, value) if isinstance(value, DataLoader) else ObjectEntry(name, value)
+    if isinstance(value, DataLoader):
+        raise TypeError(
+            f"state[{name!r}] is a DataLoader, which does not know its position, so a resumed run would see its "
+            "samples again. Use StatefulDataLoader from torchdata.stateful_dataloader, with the same arguments."
+        )
+    raise TypeError(
+        f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place. Pass a module, an "
+        "optimizer, a tensor, a torch.Generator, or an object with state_dict() and load_state_dict(). Pass the "
+        "object itself and not its state_dict(), and a number as a tensor."
+    )
 
 
 def _read_index(copy: PartialCopy, folder: Folder) -> Mapping[str, Any]:

@@ -27,11 +27,6 @@ if TYPE_CHECKING:
     import torch
 
 
-def has_process_group() -> bool:
-    distributed = sys.modules.get("torch.distributed")
-    return bool(distributed and distributed.is_available() and distributed.is_initialized())
-
-
 class Torch(Framework):
     """Sets up a torch rank. Rank 0 serves the rendezvous ``TCPStore`` on the port that was reserved for it."""
 
@@ -79,7 +74,7 @@ class Torch(Framework):
 
     @staticmethod
     def is_connected() -> bool:
-        return has_process_group()
+        return _has_process_group()
 
     @staticmethod
     def portable(value: Any) -> Any:
@@ -90,7 +85,7 @@ class Torch(Framework):
         return FlightRecorder(rank, world_size)
 
     def start(self, reserved: socket.socket) -> None:
-        self._found_group, self._patches = has_process_group(), ExitStack()
+        self._found_group, self._patches = _has_process_group(), ExitStack()
         if self.place.world_size != 1 and not (self.gpus.visible or _is_for_another_accelerator()):
             # Without this variable, Accelerate silently lets every CPU rank train alone.
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")
@@ -114,7 +109,7 @@ class Torch(Framework):
             wrapt.register_post_import_hook(patch, "torch")
 
     def finish(self) -> None:
-        if has_process_group() and not self._found_group:
+        if _has_process_group() and not self._found_group:
             _torch().distributed.destroy_process_group()
         Torch.abandon(self)
 
@@ -145,7 +140,7 @@ def init_process_group(backend: str | None, share: GpuShare, arguments: Mapping[
     torch, has_gpu = _torch(), _count_gpus() > 0
     if has_gpu:
         torch.cuda.set_device(device(share))
-    if has_process_group():
+    if _has_process_group():
         return
     if backend is None:
         # gloo is added for CPU tensors, or a CPU collective that works on a laptop would fail on the cluster.
@@ -192,6 +187,11 @@ def noticing_late_variables(warn: Callable[[str], None]) -> Iterator[None]:
                     f"The script set {name}={value} too late, since torch had been imported before it began. Set it "
                     "with @task(environment=...), or do not import torch in the task's file."
                 )
+
+
+def _has_process_group() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_available() and distributed.is_initialized())
 
 
 def _is_for_another_accelerator() -> bool:
