@@ -40,7 +40,7 @@ async def on_thread(call: Callable[[], T]) -> T:
 
 def in_parallel(function: Callable[[T], R], items: Collection[T]) -> list[R]:
     """Maps ``function`` over the items, a few at a time, and returns the results in their order."""
-    if len(items) <= 1 or _AT_ONCE == 1:
+    if min(len(items), _AT_ONCE) <= 1:
         return list(map(function, items))
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         return list(pool.map(function, items))

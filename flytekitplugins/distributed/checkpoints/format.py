@@ -1,4 +1,4 @@
-"""The folder names and JSON documents of stored checkpoints. docs/checkpoints.md describes the format."""
+"""The folder names and JSON documents of stored checkpoints. docs/internals/formats.md describes them."""
 
 import math
 import re

@@ -63,7 +63,7 @@ def interfaces(placement: Placement, env: Mapping[str, str], present: list[str])
     added = network.defaults(placement, env)
     if (named := placement.network_interface_name) and named not in present:
         yield Finding("warn", "interface", f"{placement.platform} names {named}, which does not exist. {choices}")
-    settings = {name: env.get(name) or added.get(name) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+    settings = {name: env.get(name) or added.get(name) for name in sorted(network.INTERFACE_VARIABLES)}
     for name, value in settings.items():
         if not value:
             continue

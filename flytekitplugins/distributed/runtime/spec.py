@@ -161,7 +161,7 @@ _calls = itertools.count()
 
 
 def make_key(job: JobSpec) -> bytes:
-    """Returns the key with which the job's hosts authenticate each other. See "Trust" in docs/architecture.md."""
+    """Returns the key with which the hosts authenticate each other. See "Trust" in docs/internals/architecture.md."""
     plan, place = job.plan, job.plan.placement
     if plan.alone:
         return secrets.token_bytes(32)

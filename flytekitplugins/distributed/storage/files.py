@@ -92,7 +92,7 @@ class Storage:
         It returns 0 if the age is unknown. It also returns 0 on a file system, because some shared file systems take a
         file's time from the clock of the host that writes it.
         """
-        if not _is_folder(uri):
+        if is_remote(uri):
             with suppress(Exception):
                 difference = self.with_timeout(0)._call(uri, lambda fs: fs.modified(newer) - fs.modified(uri))
                 return max(0.0, float(difference.total_seconds()))
@@ -100,7 +100,7 @@ class Storage:
 
     def write(self, uri: str, data: bytes) -> None:
         """Writes a small file atomically."""
-        if not _is_folder(uri):
+        if is_remote(uri):
             self._call(uri, lambda fs: fs.pipe_file(uri, data))
             return
         partial = f"{uri}.{secrets.token_hex(4)}.partial"
@@ -120,7 +120,7 @@ class Storage:
 
         def put(fs: Any) -> None:
             fs.put_file(str(file), uri, **options, **(_parts_for_s3(file) if "s3" in fs.protocol else {}))
-            if _is_folder(uri):
+            if not is_remote(uri):
                 _flush(fs, uri)
 
         self._call(uri, put)
@@ -130,7 +130,7 @@ class Storage:
         self._call(uri, lambda fs: fs.cp_file(source, uri))
 
     def make_folder(self, uri: str) -> None:
-        if _is_folder(uri):  # An object store has no folders to make.
+        if not is_remote(uri):  # An object store has no folders to make.
             self._call(uri, lambda fs: fs.makedirs(uri, exist_ok=True))
 
     def is_one_store(self, first: str, second: str) -> bool:
@@ -148,7 +148,7 @@ class Storage:
 
     def remove_tree(self, folder: str) -> None:
         with suppress(FileNotFoundError):
-            if _is_folder(folder) or not glob.has_magic(folder):
+            if not is_remote(folder) or not glob.has_magic(folder):
                 self._call(folder, lambda fs: fs.rm(folder, recursive=True))
             else:  # An object store's rm() would take a name with *, ? or [ for a glob pattern.
                 paths = self._call(folder, lambda fs: fs.find(folder))
@@ -165,10 +165,6 @@ class Storage:
             return operation(fs)
 
         return retrying(attempt, uri, self.clock, self.timeout)
-
-
-def _is_folder(uri: str) -> bool:
-    return "://" not in uri or uri.startswith("file://")
 
 
 def _parts_for_s3(file: Path) -> dict[str, int]:

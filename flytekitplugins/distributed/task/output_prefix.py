@@ -252,7 +252,7 @@ def _is_error(name: str) -> bool:
     return name.startswith("error") and name.endswith(".pb")
 
 
-def _packed(result: JobResult) -> str | None:
+def packed_outputs(result: JobResult) -> str | None:
     """Returns the task's serialised outputs, or ``None`` if the task raised ``IgnoreOutputs``."""
     (returned,) = result.results.values()
     packed: str | None = returned["outputs"]
@@ -300,9 +300,9 @@ class PodEnding:
         if self._index == 0 and result.verdict is None:
             # The SDK uploads the outputs after the task has returned. After IgnoreOutputs there is no outputs.pb,
             # so the other hosts must not wait for one.
-            atexit.register(result.close, is_result_stored=_packed(result) is None)
+            atexit.register(result.close, is_result_stored=packed_outputs(result) is None)
             atexit.register(signals.ignore_sigterm)
-            return _packed(result)
+            return packed_outputs(result)
         code = self._conclude(result)
         signals.ignore_sigterm()
         sys.exit(code)

@@ -198,7 +198,7 @@ def _is_found_by_name(module: str, file: str) -> bool:
 
 
 @dataclass(frozen=True)
-class _Imported:
+class _SourceFile:
     """A source file as it was when the task process imported it."""
 
     #: The module's spec, kept to detect ``importlib.reload()``, which replaces it.
@@ -207,7 +207,7 @@ class _Imported:
     digest: bytes | None
 
 
-_imported: dict[str, _Imported] = {}
+_imported: dict[str, _SourceFile] = {}
 
 
 def record_imports() -> None:
@@ -221,7 +221,7 @@ def record_imports() -> None:
         file, spec = attributes.get("__file__"), attributes.get("__spec__")
         is_users = isinstance(file, str) and file.endswith(".py") and not file.startswith(_NOT_THE_USERS)
         if is_users and (name not in _imported or _imported[name].spec is not spec):
-            _imported[name] = _Imported(spec, str(file), _digest(str(file)))
+            _imported[name] = _SourceFile(spec, str(file), _digest(str(file)))
 
 
 def edited_files() -> list[str]:

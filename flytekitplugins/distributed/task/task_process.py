@@ -33,7 +33,7 @@ from ..runtime.spec import Deadline, JobSpec
 from ..storage.files import as_root, is_remote
 from ..storage.retries import storage_errors
 from .input_hashes import hash_by_content, short_hash
-from .output_prefix import OutputPrefix, PodEnding, _packed
+from .output_prefix import OutputPrefix, PodEnding, packed_outputs
 from .requeues import BatchPlace
 from .sdk import RankSettings, TaskCall
 from .task_loader import edited_files, imports
@@ -270,4 +270,4 @@ def _return_or_raise(call: TaskCall, result: JobResult, rank: int | None) -> str
     result.close()
     if verdict:
         raise call.error_for(verdict, result.own_error if verdict.cause.rank == rank else None)
-    return _packed(result)
+    return packed_outputs(result)

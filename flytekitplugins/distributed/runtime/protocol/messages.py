@@ -1,4 +1,4 @@
-"""Defines every message that the processes of a job exchange. docs/architecture.md shows their order.
+"""Defines every message that the processes of a job exchange. docs/internals/messages.md shows their order.
 
 A rank never talks to the coordinator directly. Its host's agent wraps the rank's messages in ``FromRank``, and unwraps
 ``ToRanks`` for it. A ``restart`` field holds the number of restarts so far, by which stale messages are dropped.

@@ -98,6 +98,7 @@ class ScriptWork:
         os.environ.update(self.variables)
         if self.serves_store:
             os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+            # The store is served only for as long as this variable refers to it.
             _store = serve_store(worker.place) if worker.place.rank == 0 else None
         survive_sigterm, has_asked = end_on_sigterm(), threading.Event()
 
