@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat, cast
 
 from . import clusters
-from .clusters import sagemaker_job
+from .clusters import sagemaker
 from .errors import ClusterError, DistributedError
 from .frameworks import torch as pytorch
 from .frameworks.devices import GpuShare
@@ -121,7 +121,7 @@ class DistributedTrainingContext:
         Raises:
             KeyError: If a variable is still missing after the last try.
         """
-        return context_of(sagemaker_job.from_variables(os.environ, tries=tries, delay=delay))
+        return context_of(sagemaker.from_variables(os.environ, tries=tries, delay=delay))
 
     @classmethod
     def from_sagemaker_context_file(cls, *, tries: int = 10, delay: float = 1) -> "DistributedTrainingContext":
@@ -136,7 +136,7 @@ class DistributedTrainingContext:
         Raises:
             FileNotFoundError: If the file is still missing after the last try.
         """
-        return context_of(sagemaker_job.from_file(os.environ, tries=tries, delay=delay))
+        return context_of(sagemaker.from_file(os.environ, tries=tries, delay=delay))
 
     @classmethod
     def local_execute(cls) -> "DistributedTrainingContext":

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from . import clusters, job
 from .checkpoints.locations import Locations
-from .clusters.sagemaker_job import TESTING
+from .clusters.sagemaker import TESTING
 from .concurrency import start_thread
 from .config import Distributed, Keep
 from .context import checkpoints_of, get_context, log_report, running_as

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from flytekitplugins.distributed.cli.run_placement import _read_endpoint
+from flytekitplugins.distributed.cli.run import _read_endpoint
 from flytekitplugins.distributed.placement import host_port
 from tests.rigs.commands import run_here, without_torch, write
 from tests.rigs.mpirun import mpirun

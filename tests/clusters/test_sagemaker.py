@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flytekitplugins.distributed.clusters import detect, resourceconfig, sagemaker_job
+from flytekitplugins.distributed.clusters import detect, sagemaker
 from flytekitplugins.distributed.errors import ClusterError
 from flytekitplugins.distributed.testing import setup_envars_for_testing
 
@@ -86,7 +86,7 @@ def test_the_toolkits_training_environment(env, hosts):
 )
 def test_other_spellings_of_one_file(env, write, content):
     write(content)
-    found = sagemaker_job.from_file(env)
+    found = sagemaker.from_file(env)
     assert place(found) == (("algo-1", "algo-2"), 1, 2, "algo-1")
     assert (found.current_host, found.network_interface_name) == ("algo-2", "ethwe")
 
@@ -100,7 +100,7 @@ def test_a_processing_job_has_another_path_and_no_interface(env, write):
 
 def test_the_job_is_this_hosts_instance_group(env, write):
     copied = {"SM_CURRENT_HOST": "algo-3", "SM_HOSTS": json.dumps(GROUPS["hosts"])}
-    from_variables = sagemaker_job.from_variables({**copied, "SM_RESOURCE_CONFIG": json.dumps(GROUPS)})
+    from_variables = sagemaker.from_variables({**copied, "SM_RESOURCE_CONFIG": json.dumps(GROUPS)})
     write(GROUPS)
     for found in (detect(env), from_variables):
         assert place(found) == (("algo-2", "algo-3"), 1, 2, "algo-2")
@@ -111,11 +111,11 @@ def test_the_job_is_this_hosts_instance_group(env, write):
 @given(st.permutations(range(1, 13)))
 def test_twelve_hosts_get_one_order_however_they_are_listed(numbers):
     hosts = [f"algo-{n}" for n in numbers]
-    found = sagemaker_job.from_variables({"SM_CURRENT_HOST": hosts[0], "SM_HOSTS": json.dumps(hosts)})
+    found = sagemaker.from_variables({"SM_CURRENT_HOST": hosts[0], "SM_HOSTS": json.dumps(hosts)})
     assert place(found) == (tuple(f"algo-{n}" for n in range(1, 13)), numbers[0] - 1, 12, "algo-1")
 
 
-@pytest.mark.parametrize("read", [detect, sagemaker_job.from_file])
+@pytest.mark.parametrize("read", [detect, sagemaker.from_file])
 def test_a_late_and_then_half_written_file_is_waited_for(env, write, sleep, read):
     stages = iter([b"", json.dumps(TWO).encode()[:30], TWO])
     sleep.side_effect = lambda _: write(next(stages))
@@ -126,16 +126,16 @@ def test_a_late_and_then_half_written_file_is_waited_for(env, write, sleep, read
 def test_late_variables_are_waited_for(sleep):
     env = {"SM_CURRENT_HOST": "algo-2"}
     sleep.side_effect = lambda _: env.update(VARIABLES)
-    assert sagemaker_job.from_variables(env).node_rank == 1
+    assert sagemaker.from_variables(env).node_rank == 1
 
 
 def test_what_never_comes_is_named(env, sleep):
     with pytest.raises(KeyError, match="SM_HOSTS is not set"):
-        sagemaker_job.from_variables({"SM_CURRENT_HOST": "algo-1"})
+        sagemaker.from_variables({"SM_CURRENT_HOST": "algo-1"})
     assert sleep.call_args_list == [mock.call(1)] * 9
     sleep.reset_mock()
     with pytest.raises(FileNotFoundError, match=f"{env['SAGEMAKER_BASE_DIR']}/input/config/resourceconfig.json"):
-        sagemaker_job.from_file(env, tries=3, delay=0.5)
+        sagemaker.from_file(env, tries=3, delay=0.5)
     assert sleep.call_args_list == [mock.call(0.5)] * 2
     with pytest.raises(ClusterError, match=r"TRAINING_JOB_NAME=job.*resourceconfig\.json.*SM_HOSTS"):
         detect({**env, "TRAINING_JOB_NAME": "job"})
@@ -144,7 +144,7 @@ def test_what_never_comes_is_named(env, sleep):
 @pytest.mark.parametrize("tries", [0, -1, 1.5])
 def test_a_number_of_tries_that_would_never_end_is_refused(tries):
     with pytest.raises(ValueError, match="tries"):
-        sagemaker_job.from_variables({}, tries=tries)
+        sagemaker.from_variables({}, tries=tries)
 
 
 def test_a_notebook_is_local_at_once(env, tmp_path, sleep):
@@ -182,14 +182,14 @@ def test_a_wrong_file_is_refused_at_once(env, write, sleep, content, message):
 )
 def test_broken_json_names_the_file(env, write, content):
     with pytest.raises(ClusterError, match=f"{write(content)} is not valid JSON"):
-        sagemaker_job.from_file(env)
+        sagemaker.from_file(env)
 
 
 def test_wrong_variables_are_named_with_their_values():
     with pytest.raises(ClusterError, match=r"SM_HOSTS.*'algo-1,algo-2'"):
-        sagemaker_job.from_variables({**VARIABLES, "SM_HOSTS": "algo-1,algo-2"})
+        sagemaker.from_variables({**VARIABLES, "SM_HOSTS": "algo-1,algo-2"})
     with pytest.raises(ClusterError, match=r"SM_CURRENT_HOST.*'algo-7'"):
-        sagemaker_job.from_variables({**VARIABLES, "SM_CURRENT_HOST": "algo-7"})
+        sagemaker.from_variables({**VARIABLES, "SM_CURRENT_HOST": "algo-7"})
 
 
 JSON = st.recursive(
@@ -206,7 +206,7 @@ JSON = st.recursive(
 @given(st.sampled_from([*GROUPS, "network_interface_name", "current_instance_type"]), JSON)
 def test_any_value_is_read_or_refused(key, value):
     try:
-        config = resourceconfig.parse({**GROUPS, key: value}, "the source")
+        config = sagemaker.parse({**GROUPS, key: value}, "the source")
     except ClusterError as error:
         assert "the source" in str(error)
     else:
@@ -239,7 +239,7 @@ def test_the_environment_for_unit_tests():
     with mock.patch.dict(os.environ, clear=True):
         setup_envars_for_testing()
         assert detect().platform == "testing"
-        for found in (detect(), sagemaker_job.from_variables(os.environ)):
+        for found in (detect(), sagemaker.from_variables(os.environ)):
             assert (found.current_host, found.hosts, found.network_interface_name) == (
                 "host1",
                 ("host1", "host2"),

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from flytekitplugins.distributed import log
-from flytekitplugins.distributed.monitor import writer
+from flytekitplugins.distributed.monitor import console
 from tests.rigs.commands import python, run, without_torch, write
 from tests.rigs.components import PATH
 from tests.rigs.processes import DEADLINE, wait_until
@@ -72,8 +72,8 @@ def test_what_waits_for_a_paused_reader_is_written_in_order_when_it_is_back(monk
     written, is_back = [], threading.Event()
     monkeypatch.setattr(log, "write", lambda stream, text: is_back.wait() and written.append(text))
     time_limits(log_stall=0.01)
-    monkeypatch.setattr(writer, "_MOST_WAITING", 3)
-    output = writer.OutputWriter()
+    monkeypatch.setattr(console, "_MOST_WAITING", 3)
+    output = console.OutputWriter()
     for line in ("1\n", "2\n", "3\n", "4\n"):
         output.put("stdout", line)
     assert not output.close(DEADLINE, 0.01)

@@ -1,8 +1,7 @@
 """Detects the cluster that this process runs in. Each platform's module maps the environment to a ``Placement``."""
 
 from .broadcast import complete
-from .detection import choose_role, detect
-from .inheritance import without_launcher
+from .detection import choose_role, detect, without_launcher
 from .kubeflow import fit
 from .shapes import local
 

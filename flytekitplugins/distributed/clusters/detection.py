@@ -1,9 +1,11 @@
 """Detects the cluster by trying each platform in order.
 
-The innermost launcher determines the ranks, and the platform around it determines the hosts.
+The innermost launcher determines the ranks, and the platform around it determines the hosts. This module also warns of
+launchers that it does not support, and removes a launcher's variables from the environment of the plugin's own ranks.
 """
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -20,18 +22,61 @@ from . import (
     mpi_launchers,
     pbs,
     philly,
-    sagemaker_job,
+    sagemaker,
     shapes,
     skypilot,
     slurm,
     tf_config,
     torchrun,
-    unknown_launchers,
     vertex,
 )
 from .variables import Env, excerpt, quoted, text
 
 OVERRIDE = "FLYTE_DISTRIBUTED_PLATFORM"
+
+#: Maps each launcher's variable for a process's index (from 0) to its variable for the count, if it has one.
+_NUMBERINGS = {
+    "RANK": "WORLD_SIZE",
+    "LOCAL_RANK": "LOCAL_WORLD_SIZE",
+    "NODE_RANK": None,
+    "PET_NODE_RANK": "PET_NNODES",
+    "HOROVOD_RANK": "HOROVOD_SIZE",
+    "OMPI_COMM_WORLD_RANK": None,
+    "MV2_COMM_WORLD_RANK": None,
+    "PMI_RANK": None,
+    "PMI_ID": None,  # MPICH's mpiexec sets PMI_ID with -pmi-port.
+    "PMIX_RANK": None,
+    "SLURM_PROCID": None,
+    "FLUX_TASK_RANK": "FLUX_JOB_SIZE",
+    "ALPS_APP_PE": None,  # Cray's aprun sets ALPS_APP_PE.
+    "_CONDOR_PROCNO": "_CONDOR_NPROCS",  # HTCondor's parallel universe sets these two variables.
+    "PALS_RANKID": "PALS_LOCAL_SIZE",
+    "PBS_VNODENUM": None,
+    "JSM_NAMESPACE_RANK": "JSM_NAMESPACE_SIZE",
+    "SKYPILOT_NODE_RANK": "SKYPILOT_NUM_NODES",
+    "JOB_COMPLETION_INDEX": None,  # A Kubernetes Indexed Job or JobSet sets JOB_COMPLETION_INDEX.
+    "LWS_WORKER_INDEX": "LWS_GROUP_SIZE",  # A Kubernetes LeaderWorkerSet sets the LWS variables.
+    "AWS_BATCH_JOB_NODE_INDEX": None,
+    "AZ_BATCHAI_TASK_INDEX": None,
+}
+
+# Matches only variables that identify a process. Settings such as OMPI_MCA_btl, PMIX_MCA_*, I_MPI_*, MV2_USE_CUDA and
+# SLURM_JOB_ID are passed on to the ranks.
+_LAUNCHER = re.compile(
+    "|".join(
+        (
+            r"(LOCAL_|GROUP_|NODE_|ROLE_|CROSS_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|(LOCAL|CROSS)_SIZE|ROLE_NAME",
+            r"MASTER_(ADDR|PORT)|PET_.*|TORCHELASTIC_.*|TF_CONFIG",
+            r"OMPI_(COMM_WORLD_.*|UNIVERSE_SIZE|WORLD_.*|APP_CTX_NUM_PROCS|NUM_APP_CTX|FIRST_RANKS|FILE_LOCATION)",
+            r"OMPI_MCA_(ess.*|pmix|num_procs|initial_wdir|orte_(ess_.*|.*_uri|launch|num_nodes|app_num|.*_session_dir))",
+            r"PMI_.*|PMIX_(?!MCA_|INSTALL_PREFIX).*|PRTE_LAUNCHED|MPI_LOCAL(RANKID|NRANKS)|MV2_COMM_WORLD_.*",
+            r"SLURM_(PROCID|LOCALID|NODEID|GTIDS|NTASKS|NPROCS|NTASKS_PER_NODE|STEPID|STEP_(?!GPUS).*)",
+            r"PALS_(RANKID|NODEID|LOCAL_RANKID|LOCAL_SIZE|APID|APINFO)|PBS_(NODENUM|VNODENUM|TASKNUM)",
+            r"JSM_NAMESPACE_.*|LSF_PM_TASKID|SKYPILOT_NODE_RANK",
+            OVERRIDE,
+        )
+    )
+)
 
 
 def detect(env: Env | None = None) -> Placement:
@@ -52,7 +97,7 @@ def detect(env: Env | None = None) -> Placement:
     if not alone and text(env, "SLURM_JOB_ID"):
         alone = shapes.local(*quoted(env, "SLURM_JOB_ID"), "this is a Slurm job, but srun has started no peers")
     alone = alone or shapes.local()
-    return replace(alone, warnings=alone.warnings or unknown_launchers.warnings(env))
+    return replace(alone, warnings=alone.warnings or warnings(env))
 
 
 def choose_role(placement: Placement, fewest_hosts: int, most_hosts: int) -> Placement:
@@ -84,7 +129,7 @@ def _site(env: Env) -> Placement | None:
     The launcher already gives the ranks, so a missing or unreadable platform config is ignored and not waited for.
     """
     with suppress(ClusterError):
-        return sagemaker_job.detect(env, wait=False) or slurm.detect(env) or vertex.detect(env)
+        return sagemaker.detect(env, wait=False) or slurm.detect(env) or vertex.detect(env)
     return None
 
 
@@ -121,7 +166,7 @@ def _mpi(env: Env) -> Placement | None:
         return None
     site = _site(env)
     if site and site.platform == "sagemaker":
-        return sagemaker_job.under_mpi(ranks, site, env)
+        return sagemaker.under_mpi(ranks, site, env)
     from_srun = not text(env, "OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID") and _same_process(ranks, site)
     return site if from_srun else ranks
 
@@ -138,7 +183,7 @@ def _plain(env: Env) -> Placement | None:
 
 ORDER: dict[str, Callable[[Env], Placement | None]] = {
     "torchrun": _torchrun,
-    "testing": sagemaker_job.detect_testing,
+    "testing": sagemaker.detect_testing,
     # Philly, AMLK8S and Azure ML start ranks with MPI, so they precede "mpi". The first two may also have Azure ML's
     # variables.
     "philly": philly.detect,
@@ -147,7 +192,7 @@ ORDER: dict[str, Callable[[Env], Placement | None]] = {
     "mpi": _mpi,
     "env": _plain,
     "slurm": slurm.detect,
-    "sagemaker": sagemaker_job.detect,
+    "sagemaker": sagemaker.detect,
     # Vertex AI precedes Kubeflow and TF_CONFIG, since it sets their variables too.
     "vertex": vertex.detect,
     "kubeflow": kubeflow.detect,
@@ -159,3 +204,33 @@ ORDER: dict[str, Callable[[Env], Placement | None]] = {
     "lsf": lsf.detect,
     "skypilot": skypilot.detect,
 }
+
+
+def warnings(env: Env) -> tuple[str, ...]:
+    """Returns a warning if the variables suggest that this local run is one of several launched copies.
+
+    It is not an error, since the independent elements of an array job have the same variables.
+    """
+    names = ["LSF_PM_TASKID"] if _exceeds(env, "LSF_PM_TASKID", 1) else []
+    for index, count in _NUMBERINGS.items():
+        if _exceeds(env, index, 0) or (count and text(env, index) and _exceeds(env, count, 1)):
+            names += [index, count] if count else [index]
+    if not names:
+        return ()
+    return (
+        f"A launcher seems to have started several copies of this command ({', '.join(quoted(env, *names))}), but its "
+        "variables do not describe a whole job, so each copy is on its own. To make them one job, give "
+        "every copy RANK, WORLD_SIZE and MASTER_ADDR, and also LOCAL_RANK if each copy is a rank and not a host. If "
+        "they are meant to be separate, set FLYTE_DISTRIBUTED_PLATFORM=local.",
+    )
+
+
+def _exceeds(env: Env, name: str, limit: int) -> bool:
+    """Returns whether a variable is a whole number above ``limit``. Values such as LOCAL_RANK=-1 do not count."""
+    value = text(env, name) or ""
+    return bool(re.fullmatch(r"[0-9]{1,18}", value)) and int(value) > limit
+
+
+def without_launcher(env: Env) -> dict[str, str]:
+    """Returns a copy of ``env`` without the variables by which a launcher identifies a process and its job."""
+    return {name: value for name, value in env.items() if not _LAUNCHER.fullmatch(name)}

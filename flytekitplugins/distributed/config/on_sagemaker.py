@@ -1,6 +1,9 @@
 """Defines ``SageMaker``, the options for a task that runs as a SageMaker training job."""
 
+import difflib
+import functools
 import logging
+import os
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -8,7 +11,6 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, ClassVar
 
-from .instance_types import check_instance_type
 from .values import Duration, check_duration, check_int, is_int, seconds
 
 LONGEST_RUN = timedelta(days=28)
@@ -224,3 +226,25 @@ def _level(value: object) -> int | None:
     if level is None or (isinstance(level, int) and is_int(level) and level >= 0):
         return level
     raise ValueError(f'log_level must be a level of the logging module, such as "INFO" or 20, got {value!r}.')
+
+
+def check_instance_type(value: object) -> None:
+    if not isinstance(value, str) or not re.fullmatch(r"ml\.[a-z][a-z0-9-]*\.[a-z0-9]+", value):
+        raise ValueError(f"instance_type must look like 'ml.g5.12xlarge', got {value!r}.")
+    # A running task's instance type was checked at registration, and the botocore in its image may not know the type.
+    if "FLYTE_INTERNAL_EXECUTION_ID" in os.environ:
+        return
+    if (known := _known_types()) and value not in known:
+        nearest = ", ".join(difflib.get_close_matches(value, known, cutoff=0))
+        raise ValueError(
+            f"instance_type {value!r} is not one that SageMaker trains on. The nearest are {nearest}. "
+            "If AWS has added it lately, upgrade botocore."
+        )
+
+
+@functools.cache
+def _known_types() -> tuple[str, ...]:
+    import botocore.session
+
+    shape = botocore.session.get_session().get_service_model("sagemaker").shape_for("TrainingInstanceType")
+    return tuple(shape.enum)

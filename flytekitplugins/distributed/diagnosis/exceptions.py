@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from .. import frameworks
 from ..errors import DistributedError
-from ..frameworks.known_errors import Blame, KnownError
+from ..frameworks.framework import Blame, KnownError
 from .exception_records import class_names, frames_of, members_of, record, text_of
 from .faults import Fault, Kind, as_known, left, of_stop, shorten
 

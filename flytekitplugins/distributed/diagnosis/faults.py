@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Literal
 
-from ..frameworks.known_errors import Blame, KnownError
+from ..frameworks.framework import Blame, KnownError
 
 #: The most bytes kept of a traceback, and of the ranks' stacks. Flyte cuts the middle out of errors over 100 KiB.
 _MOST_DETAIL = 16_000

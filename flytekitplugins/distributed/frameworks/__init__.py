@@ -7,8 +7,7 @@ from importlib import import_module
 from typing import Any, get_args
 
 from ..config.distributed import FrameworkName
-from .framework import Framework
-from .known_errors import KnownError
+from .framework import Framework, KnownError
 
 FRAMEWORKS: dict[str, type[Framework]] = {
     name: import_module(f".{name}", __name__).FRAMEWORK for name in get_args(FrameworkName)

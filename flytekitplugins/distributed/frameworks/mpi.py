@@ -2,7 +2,7 @@
 
 import sys
 
-from .known_errors import Blame, KnownError
+from .framework import Blame, KnownError
 from .torch import Torch
 
 

@@ -11,8 +11,7 @@ from importlib.util import find_spec
 from ..errors import DistributedError
 from ..placement import host_port
 from .devices import UsableGpus, hide_other_ranks_gpus
-from .framework import Framework
-from .known_errors import Blame, KnownError
+from .framework import Blame, Framework, KnownError
 
 
 def tf_config(addresses: Sequence[tuple[str, int]], rank: int) -> str:

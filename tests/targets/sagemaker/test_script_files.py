@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flytekitplugins.distributed.targets.sagemaker.container.failure import write_failure
-from flytekitplugins.distributed.targets.sagemaker.container.hyperparameters import decode
+from flytekitplugins.distributed.targets.sagemaker.container.toolkit_variables import decode_hyperparameters
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
@@ -17,26 +17,26 @@ values = st.recursive(
 
 
 def test_quoted_and_bare_hyperparameters_read_the_same():
-    assert decode('{"k":"v"}') == decode(r'{"k":"\"v\""}') == {"k": "v"}
+    assert decode_hyperparameters('{"k":"v"}') == decode_hyperparameters(r'{"k":"\"v\""}') == {"k": "v"}
 
 
 @pytest.mark.parametrize(
     "text", ["two words", 'it\'s "so"', "a\nb", "", "False", "1.10", "1e-3", "007", " 1", "[" * 9999]
 )
 def test_bare_text_is_kept_exactly(text):
-    assert decode(json.dumps({"k": text})) == {"k": text}
+    assert decode_hyperparameters(json.dumps({"k": text})) == {"k": text}
 
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(values)
 def test_what_the_sdk_quotes_comes_back_exactly(value):
-    assert repr(decode(json.dumps({"k": json.dumps(value)}))["k"]) == repr(value)
+    assert repr(decode_hyperparameters(json.dumps({"k": json.dumps(value)}))["k"]) == repr(value)
 
 
 @pytest.mark.parametrize("text", ["", "{", "[1]", "null"])
 def test_anything_but_an_object_is_refused(text):
     with pytest.raises(ValueError, match="The hyperparameters"):
-        decode(text)
+        decode_hyperparameters(text)
 
 
 def test_the_first_reason_is_kept(tmp_path):

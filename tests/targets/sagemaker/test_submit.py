@@ -120,7 +120,7 @@ def test_what_cannot_be_submitted_is_refused(monkeypatch, config, advice):
 
 
 def test_the_log_is_this_jobs_alone_and_no_line_comes_twice(aws):
-    from flytekitplugins.distributed.targets.sagemaker.submitting.logs import LogTail
+    from flytekitplugins.distributed.targets.sagemaker.submitting.follow import LogTail
 
     tail = LogTail("job", "ap-south-1")
     assert list(tail.new_lines()) == []

@@ -4,7 +4,7 @@ The wording is that of torch 2.13 with NCCL 2.29, and of public reports from tor
 enough, since torch raises ``DistBackendError`` both for a rank's own mistake and for a peer that has exited.
 """
 
-from ..known_errors import Blame, KnownError
+from ..framework import Blame, KnownError
 
 # torch.distributed.checkpoint wraps a collective's error in a CheckpointException.
 _WRAPPED = ("RuntimeError", "CheckpointException")

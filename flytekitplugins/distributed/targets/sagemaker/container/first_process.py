@@ -80,7 +80,7 @@ def _run(init: _Init, arguments: Sequence[str]) -> tuple[int, str]:
     storage = S3Objects(LONG_TIMEOUTS)
     payload = _fetch(storage, from_arguments(arguments))
     env = {**os.environ, **payload.environment}
-    place = clusters.sagemaker_job.from_file(env)
+    place = clusters.sagemaker.from_file(env)
     env = _with_defaults(env, {**_region(os.environ), **toolkit_variables(place, env)})
     # Without FLYTE_FAIL_ON_ERROR a failed task exits 0, and SageMaker calls the job Completed.
     env = {"PYTHONUNBUFFERED": "1", **env, "FLYTE_FAIL_ON_ERROR": "true"}

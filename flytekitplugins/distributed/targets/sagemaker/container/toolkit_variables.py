@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 from ....clusters import accelerators
 from ....placement import Placement
-from . import hyperparameters
 from .failure import base_dir, failure_path
 
 #: The value of SM_MASTER_PORT in AWS's toolkits. The plugin uses another port, so a script may use this one.
@@ -24,7 +23,7 @@ def toolkit_variables(place: Placement, env: Mapping[str, str]) -> dict[str, str
 
     input_data = json.loads(config("inputdataconfig.json"))
     channels = {name: str(base / "input" / "data" / name) for name in input_data}
-    parameters = hyperparameters.decode(config("hyperparameters.json"))
+    parameters = decode_hyperparameters(config("hyperparameters.json"))
     # Each fact becomes both an SM_* variable and a key of SM_TRAINING_ENV.
     facts = {
         "current_host": place.current_host,
@@ -67,3 +66,25 @@ def toolkit_variables(place: Placement, env: Mapping[str, str]) -> dict[str, str
         for name, value in values.items()
         if value is not None
     }
+
+
+def decode_hyperparameters(raw_json: str) -> dict[str, object]:
+    """Parses hyperparameters.json or ``SM_HPS``: ``{"k": "v"}`` and ``{"k": "\\"v\\""}`` both give the string v."""
+    try:
+        values = json.loads(raw_json)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"The hyperparameters are not JSON ({error}): {raw_json[:200]!r}") from None
+    if not isinstance(values, dict):
+        raise ValueError(f"The hyperparameters must be a JSON object, got {raw_json[:200]!r}.")
+    return {key: _value(value) if isinstance(value, str) else value for key, value in values.items()}
+
+
+def _value(text: str) -> object:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    # A scalar is decoded only if it encodes back to the same text, so that the version "1.10" does not become 1.1.
+    if isinstance(value, str | list | dict) or json.dumps(value) == text:
+        return value
+    return text
