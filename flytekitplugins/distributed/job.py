@@ -21,7 +21,7 @@ from .concurrency import start_thread
 from .frameworks import FRAMEWORKS
 from .limits import LIMITS
 from .log import logger
-from .monitor.guard import guarded
+from .monitor.display_errors import guarded
 from .monitor.history import History
 from .monitor.record import RecordKeeper
 from .runtime.control_thread import ControlThread

@@ -43,7 +43,8 @@ class TimeLimits:
     checkpoint: float = 3600
     #: How long a job may have no progress and no output before its stacks are logged, if its step time is unknown.
     quiet: float = 600
-    #: The shortest silence after which stacks are logged, if the step time is known or some ranks wait for others.
+    #: The least time without progress or output before the ranks' stacks are logged. It replaces ``quiet`` once the
+    #: time per step is known, or while some ranks wait for others.
     least_quiet: float = 45
     #: How long a rank may stay in one collective or at one barrier before the coordinator looks for a deadlock.
     standstill: float = 5

@@ -62,7 +62,7 @@ class Lease:
             self.uri = uri
 
     def renew(self) -> None:
-        """Rewrites the lease if the job is saving or stopping, or has just been. Call it every ``RENEWAL_SECONDS``."""
+        """Renews the lease while the job is saving or stopping, and once afterwards so that a retry stops waiting."""
         with self._lock, suppress(Exception):  # The next renewal retries a failed write.
             if self.uri and (self.saving or self.stopping or self._may_ask_to_wait):
                 self._write(self._storage.with_timeout(0), self.uri)

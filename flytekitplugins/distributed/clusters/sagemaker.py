@@ -71,7 +71,7 @@ def from_file(env: Env, *, tries: int = 10, delay: float = 1) -> Placement:
 def _retried(read: Callable[[Env], Placement], env: Env, *, tries: int, delay: float) -> Placement:
     from retry.api import retry_call
 
-    # The retry package would return None for tries=0, and retry for ever for a negative number.
+    # The arguments are checked here because retry_call() skips the call for tries=0, and never stops for tries < 0.
     if not isinstance(tries, int) or tries < 1 or delay < 0:
         raise ValueError(f"tries must be a whole number from 1 and delay at least 0, got {tries!r} and {delay!r}.")
     late = (KeyError, FileNotFoundError, IncompleteError)

@@ -17,7 +17,7 @@ _ROW_LENGTH = 8191
 
 
 def content_hash(value: object) -> str:
-    """Returns a hash that is equal for equal values on any host."""
+    """Returns a hash that is equal for equal values on any host. A value that cannot be pickled gets a random one."""
     digest = xxhash.xxh3_128()
     try:
         pickler = _ContentPickler(SimpleNamespace(write=digest.update))

@@ -1,4 +1,4 @@
-"""The callback for Lightning's ``Trainer``."""
+"""The callback with which Lightning's ``Trainer`` reports progress, stores its checkpoints and resumes from them."""
 
 import math
 import os

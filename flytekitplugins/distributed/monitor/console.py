@@ -29,7 +29,7 @@ from rich.text import Text
 from .. import log
 from ..limits import LIMITS
 from ..log import logger
-from .guard import DisplayWarning
+from .display_errors import DisplayWarning
 
 #: A line of output is split after this many characters, so that memory stays bounded.
 _LONGEST = 2**20

@@ -38,7 +38,7 @@ class Member:
 class Membership:
     """The members that a job expects. It is the same on every host."""
 
-    #: A name for each member, which messages use until that member has joined.
+    #: The name of each member in logs and errors, until that member has joined and given its own.
     names: tuple[str, ...]
     #: The minimum number of hosts of an elastic job. It is ``None`` if the number of hosts is fixed.
     elastic_minimum: int | None = None

@@ -207,10 +207,7 @@ class Agent:
             await asyncio.gather(ending, self.starter.end_round(succeeded, ending))
 
     async def _time_to_exit(self, succeeded: bool) -> None:
-        """Sleeps for as long as the ranks may take to exit.
-
-        SIGTERM cuts that short, so the result is stored in time.
-        """
+        """Acts as the timeout for the ranks' exit. SIGTERM shortens it, so that the result is stored before SIGKILL."""
         with suppress(asyncio.TimeoutError):
             limit = None if self._job.work_ends_at_exit else LIMITS.exit_handlers
             await asyncio.wait_for(self._was_signalled.wait(), limit if succeeded else LIMITS.exit_after_failure)

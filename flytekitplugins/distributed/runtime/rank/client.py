@@ -252,7 +252,8 @@ class RankClient:
                 self._send(m.StopCalls(self._stop_calls))
                 self._signal_worker()  # Run the user's SIGTERM handler on every rank, not only the signalled one.
             case m.PassSignal(stops=True):
-                # Code that polls should_stop() must survive to save, so it gets SIGTERM unless it handles this signal.
+                # A stop signal that has no handler would kill a rank that polls should_stop() before it could save.
+                # Such a rank gets SIGTERM instead, which the plugin catches.
                 survives = self._asks_to_stop and not has_users_handler(order.number)
                 self._signal_worker(signal.SIGTERM if survives else order.number)
             case m.PassSignal():

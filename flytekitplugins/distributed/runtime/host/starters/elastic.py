@@ -34,7 +34,7 @@ class TorchrunStarter(Starter):
 
     async def start(self, order: Start) -> None:
         if self._launcher:
-            return  # torchrun has seen its workers fail, and has already begun a new rendezvous.
+            return  # On a restart, the torchrun that is already running starts the new workers itself.
         job, member = self.host.job, self.host.member
         limit = round(seconds(job.config.join_timeout)) + 1
         settings = f"is_host={int(member.index == 0)},last_call_timeout={LIMITS.last_call}"
