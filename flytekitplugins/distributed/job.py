@@ -87,29 +87,29 @@ def run(
         history: Records the job's events on host 0.
         alongside: A context manager that is entered before the ranks start, and left before ``end`` is called.
     """
-    FRAMEWORKS[job.config.framework].check_installed()
     _fill_standard_descriptors()
     history = history or History()
-    with ExitStack() as last_uploads, ExitStack() as running:
+    with ExitStack() as after_end, ExitStack() as running:
         running.enter_context(alongside or nullcontext())
+        FRAMEWORKS[job.config.framework].check_installed()
         events = guarded(history)
         if service := _checkpoint_service(job, events):
             running.callback(service.close)
         folders = [job.folder / member.host for member in job.plan.members]
         uploaders = [running.enter_context(closing(Uploader(job.storage, folder))) for folder in folders]
-        record = last_uploads.enter_context(closing(RecordKeeper(job, history)))
+        record = after_end.enter_context(closing(RecordKeeper(job, history)))
         if job.on_late_stop:
             job = replace(job, on_late_stop=_marking_urgent(record, job.on_late_stop))
 
         def finish(result: JobResult) -> T:
             has_failed = result.verdict is not None
-            with last_uploads:  # A rank that is stuck in user code never leaves the outer `with` block.
+            with after_end:  # A rank that is stuck in user code never leaves the outer `with` block.
                 if job.on_late_stop and job.plan.leads and not has_failed:
                     signals.forward_sigterm(job.on_late_stop)  # The deck and the outputs are still to be uploaded.
                 record.job_ended(has_failed=has_failed)
                 running.close()
                 for uploader in uploaders:
-                    uploader.remove_local_files(has_failed=has_failed)
+                    after_end.callback(uploader.remove_local_files, has_failed=has_failed)
                 return end(result)
 
         return finish(_await_result(job, ControlThread(job, events, service, uploaders), finish))

@@ -218,7 +218,8 @@ def _input_name(option: str) -> str:
 def _exit_with(history: History, result: job.JobResult) -> NoReturn:
     tell_time_split(history.snapshot().attempts)
     code = _tell(result)
-    result.close()
+    if not result.is_stuck:  # Closing waits for the other hosts, and the launcher waits for this process.
+        result.close()
     sys.exit(code)
 
 

@@ -8,10 +8,6 @@ from typing import Any
 from ..errors import DistributedError
 
 
-class InvalidDocument(DistributedError, ValueError):
-    """A stored JSON document is damaged, or was not written by this plugin."""
-
-
 @dataclass(frozen=True)
 class JsonFormat:
     """Encodes and validates one kind of JSON document. It writes ``version``, and reads every version up to that."""
@@ -33,17 +29,17 @@ class JsonFormat:
             **kinds: The required fields, each with its type.
 
         Raises:
-            InvalidDocument: If the version or a required field is missing, or a field has the wrong type.
+            ValueError: If the version or a required field is missing, or a field has the wrong type.
             DistributedError: If the version is unknown.
         """
         if not isinstance(document, Mapping) or self.key not in document:
-            raise InvalidDocument(f"{name} names no format")
+            raise ValueError(f"{name} names no format")
         if document[self.key] not in range(1, self.version + 1):
             raise DistributedError(
                 f"{name} has format {document[self.key]!r}, and this release reads format {self.version}. {self.advice}"
             )
         if wrong := [field for field, kind in kinds.items() if not isinstance(document.get(field, ...), kind)]:
-            raise InvalidDocument(f"{name} has no valid {wrong[0]!r}")
+            raise ValueError(f"{name} has no valid {wrong[0]!r}")
         return document
 
     def encode(self, **fields: object) -> bytes:

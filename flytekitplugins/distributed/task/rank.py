@@ -1,11 +1,12 @@
 """Calls the task's function in a rank, waits for the other ranks, and chooses the value that the task returns."""
 
 import asyncio
+import contextvars
 import inspect
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..concurrency import start_thread
 from ..context import checkpoints_of
 from ..errors import ClusterError, DistributedError
 from ..frameworks import portable
@@ -128,5 +129,7 @@ def _awaited(value: Any) -> Any:
     except RuntimeError:
         pass
     else:  # An event loop is already running on this thread, so the coroutine needs a thread of its own.
-        return start_thread(lambda: asyncio.run(value)).result()
+        # It is no daemon thread, because the threads that the user's code starts would inherit that.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(contextvars.copy_context().run, asyncio.run, value).result()
     return asyncio.run(value)

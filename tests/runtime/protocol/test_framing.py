@@ -116,3 +116,13 @@ def test_a_checkpoint_request_and_its_answer_keep_their_types():
     listing = {"\udcff": {"size": 1, "sha256": "0"}}
     for request, answer in [(requests.FindCheckpoints(Query(), "call"), [entry]), (requests.ListFiles(1), listing)]:
         assert request.read_answer(framing.decode(framing.encode(m.Reply(1, answer)), m.ToCoordinator).value) == answer
+
+
+def test_a_users_subclass_of_str_arrives_as_a_plain_one():
+    class Name(str):
+        pass
+
+    run = m.Run("id", None, Keep(best=Name("loss"), mode=Name("min")))
+    assert framing.decode(framing.encode(m.Assignment(run, [], [])), m.Assignment).run == run
+    submit = m.ServiceRequest(1, requests.SubmitSave(Labels({Name("loss"): 1.0}, Name("tag"), [], []), [], False))
+    assert round_trip(submit) == submit

@@ -28,13 +28,21 @@ class Garbled(Closed):
 
 def encode(message: Message) -> bytes:
     # msgspec's JSON encoder would turn a NaN metric into null, and reject a file name that is not UTF-8.
-    body = json.dumps(msgspec.to_builtins(message), separators=(",", ":")).encode()
+    body = json.dumps(msgspec.to_builtins(message, enc_hook=_as_builtin), separators=(",", ":")).encode()
     if len(body) > LIMIT:
         raise DistributedError(
             f"A result takes {len(body) >> 20} MiB, and the limit is {LIMIT >> 20} MiB. Return large values as "
             "a FlyteFile, a FlyteDirectory or a data frame."
         )
     return body
+
+
+def _as_builtin(value: object) -> object:
+    """Converts a subclass of a built-in type that a user has passed in, such as NumPy's string as a metric's name."""
+    for kind in (str, int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    raise TypeError(f"A {type(value).__name__} cannot be sent in a message.")
 
 
 def decode(body: bytes, expected: Any) -> Any:

@@ -44,7 +44,7 @@ def dump_template(config: Distributed) -> dict[str, Any]:
 
 
 def load_template(custom: Mapping[str, Any]) -> Template:
-    return msgspec.convert(_whole(_FORMAT.check("The registered task", custom)), Template)
+    return msgspec.convert(_whole(_FORMAT.check("The registered task", {"version": None, **custom})), Template)
 
 
 def has_local_disks(instance_type: str) -> bool:
