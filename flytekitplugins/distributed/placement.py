@@ -12,8 +12,8 @@ class Placement:
     """A process's rank and hosts, as detected from its environment. Unknown values are ``None`` or empty."""
 
     platform: str
-    #: How this process was started: "local" alone, "host" as the one process of a host, which has to start the host's
-    #: ranks, or "rank" as a rank of an outer launcher such as torchrun.
+    #: How this process was started. "local": on its own, with no cluster. "host": as the only process on its host, so
+    #: it has to start the host's ranks. "rank": as one rank, by an outer launcher such as torchrun.
     role: Literal["local", "host", "rank"]
     current_host: str
     hosts: tuple[str, ...] = ()
@@ -31,9 +31,11 @@ class Placement:
     port_is_given: bool = False
     #: Whether only rank 0 knows the master's address, so that ``clusters.complete`` has to broadcast it over MPI.
     needs_broadcast: bool = False
-    #: Whether ``nnodes`` came from a ``WORLD_SIZE`` that may count ranks and not hosts. ``clusters.fit`` decides.
+    #: Whether ``nnodes`` was read from ``WORLD_SIZE``, which may count ranks instead of hosts. If so, ``clusters.fit``
+    #: compares it with the task's config and corrects it.
     nnodes_may_count_ranks: bool = False
-    #: Whether a process with the role "host" also has torch's ``RANK`` variables. ``clusters.choose_role`` decides.
+    #: Whether this process, a Slurm step's only task on its node, also has torch's ``RANK`` variables. It could then be
+    #: either a host's launcher or a rank, and ``clusters.choose_role`` decides which.
     may_be_rank: bool = False
     restart_count: int = 0
     #: The platform's id for the job, if it has one. All processes of the job have the same id.

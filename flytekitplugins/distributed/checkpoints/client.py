@@ -105,13 +105,14 @@ class CheckpointClient:
         self._worker, self._client, self._place = worker, worker.client, worker.place
         self._downloads = Downloads(storage, worker.folder, worker.place.restart_count)
         self._pid, self._stopwatch = os.getpid(), _Stopwatch(worker)
-        #: The number of barriers passed, and how often this rank has made each query since the last barrier. Every save
-        #: has barriers, so the two numbers give a load call an id that is the same on all ranks.
+        #: The number of barriers that this rank has passed, and how often it has made each checkpoint query since the
+        #: last one. Together they give each load call an id that is the same on all ranks. Every save passes a barrier.
         self._asked: tuple[int, Counter[Query]] = (0, Counter())
         self._held: weakref.WeakSet[_Files] = weakref.WeakSet()
         #: The step that this rank last passed to ``save_state()`` or got from ``load_state()``.
         self._last_good_step: int | None = None
-        #: Whether the last ``load_state()`` was strict, and so would refuse per-rank state at another world size.
+        #: Whether the last ``load_state()`` had ``strict=True``. Such a load refuses per-rank state at another world
+        #: size, so in an elastic job ``save_state()`` then raises for per-rank state.
         self._loads_strictly = False
 
     @contextmanager

@@ -19,8 +19,8 @@ from ..storage.retries import storage_errors
 from .catalog import Catalog
 from .format import Folder
 
-#: The subfolders of a host's folder for the checkpoints that its ranks write and that they download. The newest written
-#: checkpoint stays after its upload as a cache, renamed to its folder's name in the store.
+#: The names of two local folders on each host: for the checkpoints that its ranks write, and for those that they
+#: download. After its upload, the newest checkpoint stays in the first as a cache, under the name it has in the store.
 SAVING, LOADED = "saving", "checkpoints"
 
 #: A byte range in a file, as (start, end).

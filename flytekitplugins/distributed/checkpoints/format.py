@@ -37,8 +37,8 @@ class Origin:
     contents: Mapping[str, str] = field(default_factory=dict)
     #: The inputs in which this run may differ from the run whose checkpoints it resumes from.
     may_change: Sequence[str] = ()
-    #: The script's name, if the job runs a script. Two runs of one script also differ in an option that only one of
-    #: them passes, since the other uses the default.
+    #: The script's name, if the job runs a script. When two runs of the same script are compared, an option that only
+    #: one of them passes counts as a differing input, since the other run uses the option's default.
     script: str | None = None
 
     def differences_from(self, other: "Origin | None") -> list[str]:

@@ -82,7 +82,9 @@ class Lease:
         if (stop_by := self._stop_by) is not None:
             wait = max(0, stop_by - storage.clock.now())
         self._renewals += 1
-        self._may_ask_to_wait = True  # A write of the lease that raises may still have reached the store.
+        # A write that raises may still have reached the store. So until the write succeeds, assume that the stored
+        # lease tells retries to wait.
+        self._may_ask_to_wait = True
         storage.write(
             uri, FORMAT.encode(**asdict(self._origin), **asdict(_Status(wait, self.stopping, self._renewals)))
         )
@@ -109,7 +111,8 @@ def await_save(storage: Storage, uri: str, own_lease: str | None, until: Callabl
         latest = _read(storage, uri)
         if latest is None or not latest.wait or until():
             return
-        # The lease's age is counted in polls and not in time, so that an outage of the store does not expire it.
+        # Only successful polls add to the time for which the lease has been unchanged. With elapsed time, an outage of
+        # the store would make a live job look dead.
         silence = silence + _POLL_SECONDS if latest == status else 0
         if latest.stopping and latest != status:
             deadline = clock.now() + latest.wait

@@ -33,7 +33,10 @@ def expendable(entries: Sequence[Entry], keep: Keep) -> list[Folder]:
 
 
 def settled(entries: Sequence[Entry], keep: Keep) -> list[Folder]:
-    """Returns the checkpoints that are kept for ever and affect no other's retention, so need not be read again."""
+    """Returns the checkpoints that later pruning can ignore.
+
+    They are never deleted, and are not among the last few or the best, so they do not decide which others are kept.
+    """
     contested = _contested(entries, keep)
     return [each.folder for each in entries if _is_permanent(each, keep) and each.folder not in contested]
 
@@ -61,7 +64,8 @@ def _contested(entries: Sequence[Entry], keep: Keep) -> set[Folder]:
     last, kept = [*_last(entries, keep), *last_before_nan(entries).values()], _best_of(entries, keep)
     for rule in {each.keep for each in entries if each.keep}:
         last += [each for each in _last(entries, rule) if each.keep == rule]
-        # The best checkpoint under one rule can be displaced only by a checkpoint saved with the same metric and mode.
+        # Checkpoints may have been saved under different Keep rules. Each rule's best checkpoint is chosen only among
+        # those that were saved with the same metric and mode.
         rivals = [each for each in entries if each.keep and (each.keep.best, each.keep.mode) == (rule.best, rule.mode)]
         kept += _best_of(rivals, rule)
     by_tag = {each.labels.tag: each for each in reversed(entries) if each.counts}
@@ -81,7 +85,10 @@ def _last(entries: Sequence[Entry], keep: Keep) -> list[Entry]:
 
 
 def _best_of(entries: Sequence[Entry], keep: Keep) -> list[Entry]:
-    """Returns the best checkpoint in a list. If ``keep.best`` seems misspelt, returns the best by every metric."""
+    """Returns a list that holds the best checkpoint, if any.
+
+    If ``keep.best`` seems misspelt, the list has the best checkpoint for each saved metric, so that none is deleted.
+    """
     rules = (
         [replace(keep, best=name) for name in _metric_names(entries) if name]
         if doubt_about_best(entries, keep)

@@ -27,8 +27,8 @@ T = TypeVar("T")
 
 #: The most saves in flight: one uploads while one waits. This limits the checkpoints on the hosts' disks.
 _MOST_IN_FLIGHT = 2
-#: The limit on saves in flight after a stop signal. The final save must not wait for the two saves that are in flight,
-#: nor for a third that was already waiting to begin.
+#: The limit on saves in flight after a stop signal. It lets the final save begin at once, even if two saves are in
+#: flight and a third was already waiting to begin.
 _MOST_DURING_A_STOP = 4
 
 

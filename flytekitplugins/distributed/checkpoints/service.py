@@ -156,7 +156,8 @@ class CheckpointService:
 
     async def _export(self, folder: Folder) -> str:
         def is_wanted() -> bool:
-            return not (self._store.lease.stopping or self._is_closed)  # A stopped attempt needs no export.
+            # After a stop signal the task's result is discarded, so the checkpoint need not be copied to its outputs.
+            return not (self._store.lease.stopping or self._is_closed)
 
         if not is_wanted():
             return folder.files
@@ -221,8 +222,9 @@ class QueryCache:
             found = query.choose(entries := self._store.load_all(), self._keep)
             if query.kind == "best":
                 self.doubt_about_best = retention.doubt_about_best(entries, self._keep)
-        # One rank may load once more than its peers, so a late save by an earlier attempt must not change the result. A
-        # save by another run does change the result, so that a job can poll for another job's checkpoints.
+        # Ranks may repeat a load unequally often, and must still get the same checkpoint. So a repeated load ignores a
+        # checkpoint that an earlier attempt of this run has committed meanwhile. It does return a new checkpoint of
+        # another run, so that a job can poll for another job's checkpoints.
         if earlier is not None:
             new = {each.folder for each in found} - {each.folder for each in earlier}
             if new and all(map(self._store.is_of_this_run, new)):

@@ -134,7 +134,8 @@ class Store:
         with storage_errors(f"begin a checkpoint in {self._locations.root}"):
             self._join()
             if not self._saves and any(map(self._differences, self._inherited)):
-                # Saving here would hide the checkpoints of a run with other inputs, and that run could not resume.
+                # The root has checkpoints of a run with other inputs. If this job saved newer ones there, that run
+                # could no longer resume, so the save is refused.
                 for folder in islice((each for each in self._inherited if self._catalog.entry(each).counts), 1):
                     self.refuse_other_inputs(folder)
             self._remove_abandoned()  # Abandoned saves are deleted first, since they may have filled the disk.
@@ -269,7 +270,8 @@ class Store:
             self._forget(folder)
 
     def _look_for_other_jobs(self, storage: Storage, catalog: Catalog) -> None:
-        # In Flyte's storage each attempt has its own root, so a retry can be noticed only by its pointer file.
+        # A job needs to know whether a retry has replaced it. In Flyte's storage the retry saves to another root, so
+        # the only sign of it is the pointer file in which it records that root.
         if self._locations.next_pointer:
             self._is_superseded = self._is_superseded or storage.read(self._locations.next_pointer) is not None
             return
@@ -352,7 +354,9 @@ class StoreThreads:
                     break
                 except Exception as error:
                     future.set_exception(error)
-                self.renew_lease()  # The call may have begun or ended a save, which the lease has to show.
+                # The store call that has just run may have begun or ended a save. The lease tells a retry whether this
+                # job is saving, so it is updated now.
+                self.renew_lease()
         self.store.close()
 
     def _sleep(self, seconds: float) -> None:

@@ -31,7 +31,8 @@ class Upload:
             with storage_errors(f"read the checkpoint's files in {source}"):
                 self.files = list_files(source)
         except DistributedError:
-            self.check_unchanged()  # If a file has vanished, report that as the cause.
+            # The read may have failed because a file was changed or deleted meanwhile. If so, that is raised instead.
+            self.check_unchanged()
             raise
 
     def send(
@@ -109,7 +110,10 @@ class Uploader:
             interrupt.set()
 
     def remove_local_files(self, *, has_failed: bool) -> None:
-        """Deletes the host's local checkpoint files. After a success, downloads stay, since outputs may use them."""
+        """Deletes the host's local checkpoint files.
+
+        If the job has succeeded, downloaded checkpoints are kept, since the task's outputs may point to them.
+        """
         for name in (SAVING, LOADED) if has_failed else (SAVING,):
             shutil.rmtree(self._host_folder / name, ignore_errors=True)
 

@@ -35,7 +35,8 @@ class GroupRecord:
 
     #: The process group's name for display, such as "the default group".
     title: str
-    #: The ranks in the process group, or ``None`` for all ranks. The list is empty unless a collective is unfinished.
+    #: The ranks in the process group, or ``None`` if it has all ranks. If the group has no unfinished collective, the
+    #: ranks are not needed and the list is left empty.
     members: Sequence[int] | None
     last_number: int
     #: A few collectives around the oldest unfinished one, or the last few if all have finished.
@@ -71,7 +72,8 @@ class Recorder:
     def read(self, *, has_failed: bool = False) -> CollectiveRecord | None:
         """Returns a snapshot of the rank's recent collectives, or ``None`` if there is no record.
 
-        A failed collective is recorded as finished, so ``has_failed`` reports the last collective as unfinished.
+        The framework records a collective that failed as finished. Pass ``has_failed`` after the rank has failed, so
+        that its last collective is reported as unfinished.
         """
         return None
 

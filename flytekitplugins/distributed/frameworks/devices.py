@@ -33,7 +33,7 @@ class UsableGpus:
 
 @dataclass(frozen=True)
 class GpuShare:
-    """A rank's ``index`` among the ``sharers`` ranks of its host that see the same set of GPUs."""
+    """Says how a rank shares GPUs: ``sharers`` ranks on its host see the same GPUs, and it is number ``index``."""
 
     #: The number of GPUs that the rank can see.
     visible: int = 0

@@ -80,9 +80,10 @@ class Framework:
 
     @staticmethod
     def preload() -> tuple[str, ...]:
-        """Returns the modules for the fork server to preload, if the task's module imports the first of them.
+        """Returns the modules that the fork server imports before forking ranks, with the framework's package first.
 
-        A package that starts threads at import, as TensorFlow and JAX do, cannot be preloaded.
+        They are preloaded only if the task's module imports that package. A package that starts threads at import, as
+        TensorFlow and JAX do, cannot be preloaded.
         """
         return ()
 

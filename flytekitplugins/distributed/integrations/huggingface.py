@@ -111,7 +111,8 @@ class HuggingFaceCallback(TrainerCallback):
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
         self._job.report(state.global_step, kw["logs"])
-        # The final summary log is the last event before the trainer loads its best model from each rank's disk.
+        # With load_best_model_at_end, each rank reads the best checkpoint from its disk right after the trainer logs
+        # its final summary. So that log event is the last chance to download the checkpoint.
         if self._loop and "train_runtime" in kw["logs"]:
             is_here = get_context().nnodes == 1 and self._best and Path(str(args.output_dir), self._best).is_dir()
             self._restore_best(args, state, fetch=get_context().local_rank == 0 and not is_here)
@@ -149,8 +150,8 @@ class HuggingFaceCallback(TrainerCallback):
         }
         best = [self._best] if self._best else []
         with self._job.save(state.global_step, note, tag=name, best=best, stopping=stopping) as folder:
-            # Other hosts add only the files that rank 0 lacks. On a shared disk there are none. With save_on_each_node
-            # this skips their versions of rank 0's files, whose bytes differ.
+            # Rank 0 adds all files of the trainer's checkpoint. Other hosts add only the files that rank 0 lacks,
+            # because with save_on_each_node their copies of rank 0's files have different bytes and would conflict.
             own = files_of(source) if context.local_rank == 0 else []
             of_rank_0 = [own]
             if context.world_size > 1:

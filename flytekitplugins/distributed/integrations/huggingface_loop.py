@@ -42,9 +42,10 @@ class TrainingLoop:
         self._trainer._load_rng_state(self.resumes_from)
 
     def keep_random_state(self) -> None:
-        """Makes the trainer keep the current random state when it later restores the checkpoint's.
+        """Makes the trainer continue from the current random state, instead of the one in the checkpoint.
 
-        Restoring the checkpoint's state would undo the random draws of an evaluation that was repeated on resuming.
+        An evaluation that is run on resuming may draw random numbers. The trainer loads the checkpoint's random state
+        only afterwards, which would undo those draws.
         """
         state = random_state()
         self._overrides.replace(self._trainer, "_load_rng_state", lambda checkpoint: set_random_state(state))
@@ -61,7 +62,10 @@ class TrainingLoop:
         self._act_on_flags()
 
     def skip_training(self) -> None:
-        """Gives the trainer no more batches, since it checks ``should_training_stop`` only after another step."""
+        """Makes the trainer fetch no more batches.
+
+        Setting ``should_training_stop`` is not enough, since the trainer would take another step before checking it.
+        """
         self._overrides.replace(self._trainer, "get_batch_samples", lambda *args, **kwargs: ([], None))
 
     def _set_flags(self, *, evaluate: bool, save: bool) -> None:

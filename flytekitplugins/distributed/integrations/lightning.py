@@ -196,7 +196,8 @@ class LightningCallback(Callback):
             # A best model that Lightning saved to a remote store survives the host, and needs no copy.
             if path not in self._unstored or "://" in path:
                 continue
-            # A best model from an earlier step, as one saved during gradient accumulation, needs a file of its own.
+            # If the best model is from this step, the checkpoint's main file already holds it. A best model from an
+            # earlier step, such as one saved during gradient accumulation, is copied in as an extra file.
             name = _TRAINER_FILE if self._unstored[path] == step else f"best-{number}.ckpt"
             self._best[saver.state_key], copies[name] = (tag, name), Path(path)
         copies.pop(_TRAINER_FILE, None)

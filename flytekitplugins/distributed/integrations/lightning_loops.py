@@ -103,7 +103,8 @@ class FitLoops:
         if shared["boundary"] != Boundary.BEFORE_VALIDATION:
             self._trainer.should_stop = shared["should_stop"]
         elif self._max_steps != -1:
-            # max_steps is raised temporarily, or after the last step Lightning would skip the pending validation.
+            # The checkpoint was saved just before a validation. If that was at the last step, Lightning would consider
+            # the fit done and skip the validation, so max_steps is increased by one for now.
             self._epoch.max_steps += 1
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
@@ -162,16 +163,23 @@ class FitLoops:
             loop.on_iteration_done()
 
     def _stateful_loaders(self) -> list[Any]:
-        """Returns the training loaders if all of them can save their state, or else none, so that all are replayed."""
+        """Returns the training loaders if all of them can save their position, or else an empty list.
+
+        With an empty list, resuming restarts the epoch and skips the batches that were already trained on.
+        """
         assert self._fit._combined_loader is not None
         loaders = self._fit._combined_loader.flattened
         return loaders if all(hasattr(loader, "load_state_dict") for loader in loaders) else []
 
     def _load_used_up_loaders(self, states: list[Any]) -> None:
-        """Restores loaders that were saved at the end of an epoch, since their state decides the next epoch's order."""
+        """Restores the data loaders from a checkpoint that was saved between two epochs.
+
+        They have no batches left, but their state determines how the next epoch is shuffled.
+        """
         for loader, state in zip(self._stateful_loaders(), states, strict=False):
             loader.load_state_dict(state)
-            # Lightning stops at a loader's length without exhausting it, so the loader is run to its end here.
+            # Lightning ends an epoch after len(loader) batches, before the iterator raises StopIteration. The restored
+            # loader is therefore still in the old epoch, and one more next() ends it.
             if _has_length(loader):
                 next(iter(loader), None)
 
@@ -180,7 +188,9 @@ class FitLoops:
         for loader, state in zip(self._stateful_loaders(), own["loaders"], strict=False):
             loader.load_state_dict(state)
         depth, fetcher.prefetch_batches = getattr(fetcher, "prefetch_batches", 0), 0
-        if self._trainer.current_epoch == 0:  # In later epochs, Lightning's on_run_start() creates the iterator.
+        if self._trainer.current_epoch == 0:
+            # Lightning's on_run_start() creates the data iterator in every epoch but the first, so only epoch 0 needs
+            # it here.
             iter(fetcher)
         start(fetcher)
         fetcher.prefetch_batches, fetcher.batches = depth, own["read_ahead"]
@@ -193,7 +203,8 @@ class FitLoops:
         start(fetcher)
         progress = self._epoch.batch_progress
         if not progress.is_last_batch:
-            # Lightning has counted the batches to skip as fetched, without reading them.
+            # On resuming, Lightning counts the batches already trained on as fetched, but does not advance the loader.
+            # So the count is taken back, and those batches are read and discarded.
             fetcher.fetched -= progress.current.ready
             for _ in range(progress.current.ready):
                 next(fetcher, None)

@@ -56,7 +56,7 @@ class TrainerJob:
         return Resumption(folder, note)
 
     def begin(self, path: object, argument: str) -> Resumption | None:
-        """Returns the checkpoint that training resumes from, or ``None`` if there is none or the callback has trained.
+        """Returns the checkpoint to resume from, or ``None`` if there is none or this is not the callback's first run.
 
         ``path`` is the value of the trainer's resume argument, whose name is ``argument``. If there is a checkpoint and
         ``path`` does not point into it, this raises, since the trainer would start over.
@@ -162,10 +162,12 @@ def place(source: Path, target: Path, *, link: bool) -> None:
     unfinished.unlink(missing_ok=True)
     try:
         (os.link if link else shutil.copyfile)(source, unfinished)
-    except OSError:  # Hard links fail across file systems and on some of them. Any other failure recurs in the copy.
+    except OSError:
+        # A hard link fails across file systems, or where links are unsupported, so the file is copied instead. If the
+        # error had another cause, the copy raises it again.
         shutil.copyfile(source, unfinished)
     unfinished.replace(target)
-    # Renaming one hard link onto another link to the same file leaves both in place.
+    # If the target already was a hard link to the same file, the rename does nothing and leaves the temporary name.
     unfinished.unlink(missing_ok=True)
 
 

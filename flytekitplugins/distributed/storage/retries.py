@@ -41,7 +41,8 @@ def is_lasting(error: BaseException) -> bool:
     return (
         isinstance(error, (*_LASTING_CLASSES, FileNotFoundError))
         or getattr(error, "errno", None) in _LASTING_NUMBERS
-        or type(error).__name__ == "ParamValidationError"  # botocore raises it for an invalid bucket name.
+        # botocore raises ParamValidationError for an invalid bucket name.
+        or type(error).__name__ == "ParamValidationError"
         # Unlike s3fs, adlfs and gcsfs do not turn "access denied" into PermissionError.
         or getattr(error, "status_code", None) in (401, 403)
         or (isinstance(error, OSError) and str(error).startswith("Forbidden:"))

@@ -92,7 +92,7 @@ class ObjectEntry(StateEntry):
 class GeneratorEntry(StateEntry):
     """Saves and restores a ``torch.Generator``.
 
-    If it differed between ranks, another world size leaves it unchanged.
+    If the ranks saved different generator states and the world size has changed, the generator is not restored.
     """
 
     kind = "object"
@@ -126,7 +126,7 @@ def want_parameter(stored: StoredEntry, item: Path, parameter: torch.Tensor) -> 
             f"{stored.key_of(item)} has the shape {list(parameter.shape)}, and {list(saved.size)} in the checkpoint"
         )
     elif stored.want(item, target_for=lambda *_: parameter.detach()) and not saved:
-        # A saved tensor that was not dense was pickled, and so has to be copied into the parameter.
+        # Only dense tensors are read in place. Others, such as sparse ones, were pickled and have to be copied in.
         return lambda: parameter.detach().copy_(stored.value(item))
     return nothing
 
@@ -135,5 +135,6 @@ def has_nan(tensor: torch.Tensor) -> bool:
     """Returns whether a tensor has a NaN. Of a sharded tensor, only this rank's shard is checked."""
     part = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
     if is_dense(part) and part.numel() and part.is_floating_point() and part.element_size() > 1:
-        part = part.amax()  # The maximum is NaN if any element is, and needs no temporary tensor.
+        # amax() returns NaN if any element is NaN. Unlike isnan(), it allocates no mask as large as the tensor.
+        part = part.amax()
     return bool((part if is_dense(part) else part.to_sparse_coo().coalesce().values()).isnan().any())

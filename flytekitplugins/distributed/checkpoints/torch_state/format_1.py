@@ -20,7 +20,8 @@ def read_layouts(
     kinds = index["kinds"]
     layouts = {name: Layout(kind, details={"counts_batches": False, "groups": []}) for name, kind in kinds.items()}
     for key, (name, *path) in reading.metadata.planner_data.items():
-        layout = layouts.setdefault(name, Layout("tensor"))  # The index of format 1 lists only rank 0's names.
+        # In checkpoint format 1, state.json lists only rank 0's entries. Any other entry is treated as a tensor.
+        layout = layouts.setdefault(name, Layout("tensor"))
         depth = {"module": 1, "optimizer": 2 if path[:1] in (["state"], ["param_groups"]) else 1}.get(layout.kind, 0)
         if layout.kind == "optimizer" and path[0] == "param_groups" and path[2] in MEMBERS:
             layout.details["groups"] += [{"params": []}] if path[2] == "params" else []

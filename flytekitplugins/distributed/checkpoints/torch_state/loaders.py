@@ -55,9 +55,10 @@ class LoaderEntry(ObjectEntry):
         return restore
 
     def expect_first_pass(self, step: int, state: Any) -> None:
-        """Makes the restored loader's first pass skip a finished epoch if the training loop has already left it.
+        """Makes the restored loader start the next epoch if its saved epoch is used up and the loop has moved on.
 
-        Call it once all of ``state`` has been restored to ``step``.
+        Without this, the training loop's first epoch after resuming would have no batches. Call it once all of
+        ``state`` has been restored to ``step``.
         """
         if not self._is_restored:
             return
@@ -82,7 +83,10 @@ class LoaderEntry(ObjectEntry):
 
 
 class _SavedEpoch(int):
-    """An epoch number whose object identity shows whether ``set_epoch()`` was called, even with the same number."""
+    """Marks the epoch number that was restored into a sampler.
+
+    ``set_epoch()`` replaces this object, so a call of it can be detected even if it sets the same number.
+    """
 
 
 def _numbers_in(value: Any, name: str) -> Iterator[tuple[str, float]]:
@@ -95,7 +99,8 @@ def _numbers_in(value: Any, name: str) -> Iterator[tuple[str, float]]:
     elif isinstance(value, dict):
         for key, each in value.items():
             yield from _numbers_in(each, f"{name}.{key}")
-    # A scheduler's last_epoch may count steps, so it is given a name that does not suggest an epoch counter.
+    # A number whose name contains "epoch" may be taken for the loop's epoch counter. An LR scheduler's last_epoch often
+    # counts steps, so it is reported as "count".
     elif isinstance(value, LRScheduler):
         yield f"{name}.count", value.last_epoch
     elif isinstance(value, torch.nn.Module) or (
@@ -105,7 +110,10 @@ def _numbers_in(value: Any, name: str) -> Iterator[tuple[str, float]]:
 
 
 def _wrap_first_pass(loader: Any, is_in_next_epoch: Callable[[bool], bool]) -> None:
-    """Patches the loader's next pass: if it is empty and ``is_in_next_epoch`` is true, it yields the next epoch."""
+    """Patches the loader's next iteration, so that it goes on to the next epoch if the restored one has no batch left.
+
+    It does so only if ``is_in_next_epoch`` says that the training loop has already moved on to that epoch.
+    """
     original: Any = getattr(type(loader), "_unwrapped", type(loader))
     has_asked_for_length = False
 
@@ -118,7 +126,8 @@ def _wrap_first_pass(loader: Any, is_in_next_epoch: Callable[[bool], bool]) -> N
         self.__class__ = original
         return _with_next_epoch(self, iter(self)) if is_in_next_epoch(has_asked_for_length) else iter(self)
 
-    # Python looks up __len__ and __iter__ on the class, so the loader gets a subclass until its first pass.
+    # Python looks up __len__ and __iter__ on the class, so they cannot be patched on the instance. The loader's class
+    # is swapped for a subclass instead, until the loader is first iterated.
     methods = {"__len__": length, "__iter__": first_pass, "_unwrapped": original}
     loader.__class__ = type(original)(original.__name__, (original,), methods)
 

@@ -54,7 +54,8 @@ class ModuleEntry(StateEntry):
                 if self._is_buffer(key):
                     layout.buffers.append((key,))
         for prefix, (_, module) in self._owners.items():
-            # A state dict omits buffers that are None. They are recorded, since a new module may have them set.
+            # A state dict omits buffers that are None. Their names are saved separately, so that a load can set them to
+            # None in a newly built module that has values for them.
             unset = (prefix + name for name, each in module._buffers.items() if each is None)
             layout.details["unset"] += filter(self._can_add_buffer, unset)
         for prefix, metric in self._metrics():
@@ -105,7 +106,8 @@ class ModuleEntry(StateEntry):
             is_another_layer = not stored.reshaped.isdisjoint(map(id, owner._parameters.values()))
             if attribute in owner._parameters or ((fits or is_another_layer) and self._is_buffer(key)):
                 want_parameter(stored, item, present)
-                # The optimizer holds the parameter itself and not the state dict's tensor, so mark the parameter too.
+                # The state dict's tensor is a different object from the parameter. Optimizers look up the parameter, so
+                # it too is recorded as having another shape than in the checkpoint.
                 if id(present) in stored.reshaped:
                     stored.reshaped.add(id(getattr(owner, attribute)))
                 return True
@@ -120,7 +122,8 @@ class ModuleEntry(StateEntry):
             value, prefix = stored.value((key,)), _longest_prefix(key, self._owners)
             (own_prefix, owner), attribute = self._owners[prefix], key.removeprefix(prefix)
             if key not in self._keys or self._is_buffer(key):
-                # The saved run created this buffer or changed its shape, as quantization observers do.
+                # The checkpoint's buffer is missing from the module or has another shape or dtype, so it is registered
+                # anew. Quantization observers, for example, resize their buffers during training.
                 present = getattr(owner, attribute, None)
                 owner.register_buffer(attribute, value if present is None else value.to(present.device))
             self._state_dict[own_prefix + attribute] = value

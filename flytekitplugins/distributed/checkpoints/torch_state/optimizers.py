@@ -62,7 +62,8 @@ class OptimizerEntry(StateEntry):
             members = {key: group[key] for key in MEMBERS if key in group}
             members["params"] = [names[id(each)] for each in group["params"]]
             add(("param_groups", index), {key: each for key, each in options.items() if key not in MEMBERS})
-            # The lists of parameters are stored only so that a plain dcp.load() works.
+            # load_state() does not read these lists of each group's parameters. They are stored so that users can also
+            # load the checkpoint with torch's own dcp.load().
             for key, each in members.items():
                 add(("param_groups", index, key), each)
             layout.details["groups"].append(members)
@@ -86,7 +87,8 @@ class OptimizerEntry(StateEntry):
                 copies.append(want_parameter(stored, ("parameters", name), parameter))
             else:
                 stored.misfit(f"it has no value for {self.name}'s parameter {name}, which is in no module", _UNSAVED)
-        # A parameter that this rank saved gets this rank's saved state, even if only other ranks had state for it.
+        # If this rank's optimizer had a parameter at the save, the parameter gets only the state that this rank saved.
+        # So if only other ranks had state for it, it gets none.
         own = {name for group in stored.own.details["groups"] for name in group["params"]} if stored.own else set()
         parameters = [*_parameters_of(self._local), *(each for group in new_groups for each in group["params"])]
         for parameter in (each for each in parameters if id(each) not in stored.reshaped):
@@ -144,7 +146,8 @@ class OptimizerEntry(StateEntry):
         known = {name for name, _ in places} | {item[1] for item in stored.items if item[0] == "state"}
         added: dict[int, Any] = {}
         for index, group in saved:
-            # At another world size, a rank also sees the saved parameter groups of other pipeline stages.
+            # Saved parameter groups beyond this optimizer's own are added to it. At another world size, the saved
+            # groups include those of other pipeline stages, so only groups with this rank's parameters are added.
             if index >= len(groups) and (stored.own or by_name.keys() & group["params"]):
                 added.setdefault(index, group)
 
@@ -169,9 +172,10 @@ class OptimizerEntry(StateEntry):
 
     @staticmethod
     def _slot_for(parameter: torch.Tensor, key: str, saved: TensorStorageMetadata, layout: Layout) -> Any:
-        """Returns an empty tensor to read one of a parameter's optimizer states into, or ``None`` for the default.
+        """Returns an empty tensor into which one optimizer state of a parameter, such as ``exp_avg``, is read.
 
-        The tensor has the parameter's sharding and dtype, if the saved tensor had those of the saved parameter.
+        If the state matched its parameter's sharding and dtype when it was saved, the tensor matches the current
+        parameter's. ``None`` leaves it to the reader to allocate the tensor.
         """
         like, dtype = layout.details.get("like_parameter"), saved.properties.dtype
         if is_lazy(parameter) or not is_dense(parameter):

@@ -68,7 +68,10 @@ class Reading:
         self.reshaped: set[int] = set()
 
     def layouts(self, names: Collection[str]) -> dict[str, dict[str, Layout]]:
-        """Returns, for each named entry, the distinct layouts that the ranks saved, by key and lowest rank first."""
+        """Returns the saved layouts of the named state entries, as ``{entry name: {checkpoint key: layout}}``.
+
+        An entry has several layouts if its structure differed between the ranks. The lowest rank's comes first.
+        """
         names_by_key = {layout_key(name): name for name in names}
         keys = [key for key in self.metadata.state_dict_metadata if key.rpartition(OF_RANK)[0] in names_by_key]
         keys = [*(key for key in names_by_key if key in self.metadata.state_dict_metadata), *keys]
@@ -144,10 +147,11 @@ class StoredEntry:
         present: Any = None,
         target_for: Callable[[str, TensorStorageMetadata, Layout], torch.Tensor | None] = lambda *_: None,
     ) -> bool:
-        """Requests an item from the checkpoint, and returns whether it can be restored. If not, a misfit is recorded.
+        """Requests a saved item, and returns whether it can be restored. If not, the reason is recorded.
 
-        ``target_for`` may return the tensor that a leaf is read into. Otherwise the leaf is read into a new tensor,
-        which is sharded like its counterpart in ``present``, or else as it was when saved.
+        Each saved tensor of the item is read into the tensor that ``target_for`` returns. If that is ``None``, a new
+        tensor is made. It is sharded like the matching tensor in ``present``, the item's current value, or else as it
+        was when saved.
         """
         layout = self._sources[item]
         if not (layout is self.own or item in layout.buffers or self.is_shared(item)):

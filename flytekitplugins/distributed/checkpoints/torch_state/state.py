@@ -89,7 +89,8 @@ def _refuse_nan(entries: Sequence[StateEntry], last_good_step: int | None, keys:
 
 def _is_tied_to_the_size(entry: StateEntry, saved: Layout, differing: set[str]) -> bool:
     items = saved.items.keys() - {*saved.buffers}
-    # An optimizer's lists of parameters are skipped: they differ between pipeline stages, but are never loaded.
+    # The length check skips an optimizer's lists of parameter names. They differ between pipeline stages, but are never
+    # loaded, so they do not prevent a load at another world size.
     keys = (key for item in items if len(item) < 3 for key in keys_in(saved.items[item]))
     return not isinstance(entry, GeneratorEntry) and (
         saved.details.get("counts_batches") or not differing.isdisjoint(keys)
@@ -135,7 +136,8 @@ def load(
             loading.judge([_Report(**each) for each in reports], strict=strict)
         if client.broadcast("checked the state", is_whole):
             break
-        # The damage is marked only after all ranks have called find(), or a slow rank would get another checkpoint.
+        # The checkpoint is marked as damaged only now that all ranks have looked it up. If it were marked earlier, a
+        # slow rank's lookup would skip it, and the ranks would be loading different checkpoints.
         if damage:
             client.request(MarkDamaged(damage.uri, damage.file))
         client.gather("set a damaged checkpoint aside")
@@ -296,7 +298,8 @@ def _read_index(copy: PartialCopy, folder: Folder) -> Mapping[str, Any]:
             uri, data = f"{folder.files}/{_INDEX}", copy.whole(_INDEX).read_bytes()
             return _FORMAT.decode(uri, data, world_size=int, kinds=dict)
     except ValueError:
-        pass  # An invalid state.json may be the user's own file from save_checkpoint().
+        # The file is not save_state()'s index. The user may have written their own state.json in save_checkpoint().
+        pass
     raise DistributedError(
         f"The checkpoint at {folder.uri} was not saved by save_state(). Read its files from load_checkpoint().path."
     )

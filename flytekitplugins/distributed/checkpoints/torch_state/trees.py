@@ -114,7 +114,10 @@ def as_torch_does(container: Any) -> bool:
 
 
 def around_shards(container: Any) -> bool:
-    """Returns whether the container holds a DTensor. Flattening only these keeps the leaves few and the save fast."""
+    """Returns whether a container holds a DTensor, and so must be flattened for its shards to be stored.
+
+    Other containers are pickled whole, which keeps the checkpoint's keys few and the save fast.
+    """
     return any(isinstance(each, DTensor) for each in walk(container))
 
 

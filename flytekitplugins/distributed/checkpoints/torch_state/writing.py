@@ -50,7 +50,7 @@ class _Piece(NamedTuple):
 
     @property
     def cost(self) -> int:
-        """The cost of writing the piece, in bytes. Even an empty piece takes about as long as a quarter of a MiB."""
+        """The estimated cost of writing this value or shard: its bytes, plus a fixed overhead worth 256 KiB."""
         return 2**18 + (math.prod(self.sizes) * self.dtype.itemsize if self.dtype else 0)
 
 
@@ -113,7 +113,10 @@ class _Planner(SavePlanner):
         self._original_keys: dict[str, str] = {}
 
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
-        """Ignores ``state_dict``. The values bypass ``dcp.save()``, which would call any ``state_dict()`` method."""
+        """Does nothing, since this planner got the values to save in its constructor.
+
+        They are not passed through ``dcp.save()``, which would call ``state_dict()`` on any value that has it.
+        """
 
     def create_local_plan(self) -> SavePlan:
         tensors = {key: value for key, value in self._values.items() if is_dense(value)}

@@ -93,14 +93,16 @@ class Torch(Framework):
         own = patches.enter_context(reserved.dup()) if self.place.rank == 0 and self.binds_late() else None
 
         def patch(torch: ModuleType) -> None:
-            # torch may be imported only after the job, if the task process was itself a rank and lives on.
+            # This import hook stays registered after the job. If the task process was itself a rank, it may import
+            # torch after the job has ended, and then nothing must be patched.
             has_ended = self._patches is not patches
             if has_ended or "torch.distributed" not in sys.modules or not torch.distributed.is_available():
                 return
             patches.callback(keep_groups_beyond_models(torch.nn.parallel.DistributedDataParallel))
             if own and not self._found_group:
                 patches.enter_context(stores_on(torch, own))
-                # If torch is already imported, the store starts at once, so that no rank has to retry its connection.
+                # If torch is already imported, the rendezvous TCPStore starts now, so that no rank has to retry its
+                # connection. Otherwise init_process_group() starts it.
                 self._store = serve_store(self.place) if is_loaded else None
 
         if is_loaded:

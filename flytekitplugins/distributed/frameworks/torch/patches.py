@@ -36,7 +36,8 @@ def stores_on(torch: Any, reserved: socket.socket) -> Iterator[None]:
         named = {**dict(zip(_PARAMETERS, arguments, strict=False)), **options}
         if named.get("port") == port and named.get("is_master") and named.get("master_listen_fd") is None:
             reserved.listen(socket.SOMAXCONN)
-            # Stores in one process share a server only if all are multi-tenant, as init_process_group()'s store is.
+            # With multi_tenant, TCPStores in one process share the server on a port. init_process_group() sets it on
+            # its own store, and the sharing works only if every store sets it.
             arguments, options = (), {**named, "multi_tenant": True, "master_listen_fd": os.dup(reserved.fileno())}
             if torch.__version__ < (2, 8):  # Before torch 2.8, the libuv backend may refuse an existing socket.
                 options["use_libuv"] = False
@@ -52,7 +53,8 @@ def stores_on(torch: Any, reserved: socket.socket) -> Iterator[None]:
 def keep_groups_beyond_models(ddp: Any) -> Callable[[], None]:
     """Patches DDP so that each new model's process group is freed just after its reducer. Returns the undo function.
 
-    A group that lived longer would keep its store, in which the next ``init_process_group()`` would find old addresses.
+    The group must not live longer than that. It keeps its rendezvous store alive, and the next ``init_process_group()``
+    would find stale peer addresses there.
     """
     original = ddp.__init__
 
@@ -67,4 +69,6 @@ def keep_groups_beyond_models(ddp: Any) -> Callable[[], None]:
 
 
 def _let_go(group: object) -> None:
-    time.sleep(0.01)  # torch 2.4 holds the GIL while it frees a group, so gloo's threads get a chance to run first.
+    # torch 2.4 frees a process group with the GIL held, which deadlocks if a gloo thread is waiting for the GIL. This
+    # sleep lets such threads finish first.
+    time.sleep(0.01)

@@ -30,7 +30,8 @@ _AROUND = 8
 _MOST_ARRIVALS = 256
 _PACKAGE = str(Path(__file__).parents[2])
 _LIBRARIES = (_PACKAGE, "<", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
-#: NCCL has several names for each of these operations, and calls under different names can be compatible.
+#: Matches the collectives that NCCL records under several variant names. Ranks that call different variants of one
+#: collective are not treated as mismatched.
 _FAMILY = re.compile("allreduce|allgather|reducescatter|alltoall")
 #: The collectives that need tensors of the same size on all ranks.
 _OF_ONE_SIZE = ("allreduce", "broadcast", "reduce")
@@ -60,7 +61,8 @@ class FlightRecorder(Recorder):
 
     def read(self, *, has_failed: bool = False) -> CollectiveRecord | None:
         with suppress(Exception):
-            # The threads are checked first, since one could enter a collective and exit while the record is read.
+            # Background threads are looked for before the flight recorder is read. In the other order, a thread could
+            # start a collective and exit in between, and neither the thread nor its collective would be seen.
             has_users_thread = self._has_users_thread()
             # Stack frames are read only if torch's compiler is already imported. Reading them imports it, which would
             # take seconds and race with the user's own imports.
@@ -159,7 +161,8 @@ class FlightRecorder(Recorder):
         threads = [each for each in threading.enumerate() if not isinstance(each, threading._DummyThread)]
         if "thread_id" in entry:
             return entry["thread_id"] in {str(each.ident) for each in threads if each is not self._worker}
-        frames = entry.get("frames")  # Older torch does not record the thread, so the stack frames have to show it.
+        # Older torch records no thread id. A call from a background thread then shows by threading.py in its stack.
+        frames = entry.get("frames")
         return frames is None or any(each["filename"].endswith("/threading.py") for each in frames)
 
 
