@@ -47,7 +47,7 @@ class JobResult:
         self.is_agreed = outcome.is_agreed
         #: The exception that this process raised, if it was itself a rank.
         self.own_error = own_error
-        #: Whether this process is a rank that is stuck in the user's code, so that its caller can get no error.
+        #: Whether this process is a rank that is stuck in the user's code, so that no exception can reach its caller.
         self.is_stuck = is_stuck
         #: The first of the job's ``stop_signals`` that this process has received.
         self.stop_signal = control.stop_signal
@@ -103,9 +103,13 @@ def run(
 
         def finish(result: JobResult) -> T:
             has_failed = result.verdict is not None
-            with after_end:  # A rank that is stuck in user code never leaves the outer `with` block.
+            # Run the cleanup callbacks here too, since a rank that is stuck in user code never leaves the outer `with`
+            # block.
+            with after_end:
                 if job.on_late_stop and job.plan.leads and not has_failed:
-                    signals.forward_sigterm(job.on_late_stop)  # The deck and the outputs are still to be uploaded.
+                    # The Flyte deck and the outputs are still to be uploaded, so a SIGTERM from now on calls
+                    # on_late_stop.
+                    signals.forward_sigterm(job.on_late_stop)
                 record.job_ended(has_failed=has_failed)
                 running.close()
                 for uploader in uploaders:
@@ -137,7 +141,10 @@ def _checkpoint_service(job: JobSpec, history: History) -> CheckpointService | N
 
 
 def _marking_urgent(record: RecordKeeper, on_late_stop: Callable[[], None]) -> Callable[[], None]:
-    """Wraps ``on_late_stop`` so that it runs once and ends the wait for log uploads, leaving time for the result."""
+    """Wraps ``on_late_stop`` so that it runs only once, and also stops the job from waiting for log uploads.
+
+    That leaves time to store the result before the process is killed.
+    """
 
     def mark_urgent() -> None:
         if not record.is_urgent:
@@ -162,7 +169,8 @@ def _await_result(job: JobSpec, control: ControlThread, finish: Callable[[JobRes
             with signals.forwarding_sigterm(control.forward_stop):
                 signals.wait_for_any(control.outcome)
                 return JobResult(control, own_error)
-    except BaseException as error:  # This includes what a signal handler raises, such as a test's timeout.
+    except BaseException as error:
+        # Cancel the job on any exception, even one that a signal handler raises, such as a test's timeout.
         control.cancel()
         if isinstance(error, KeyboardInterrupt | SystemExit):  # flytekit turns Ctrl-C into SystemExit.
             logger.warning("Interrupted. All ranks have been ended.")

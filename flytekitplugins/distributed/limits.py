@@ -102,7 +102,8 @@ class TimeLimits:
     mpirun_abort: float = 1
 
     # Limits on ending a task that runs on a Flyte cluster.
-    #: If host 0 is lost, each host waits this much longer than the previous one, so that the lowest stores the error.
+    #: If host 0 is lost, the other hosts take turns at storing the task's error, lowest index first. This is the delay
+    #: between two turns.
     turn: float = 3
     #: How long a host other than host 0 tries to store the error. A host that is cut off may not reach the store.
     store_error: float = 20

@@ -74,7 +74,7 @@ def deferring_sigterm() -> Iterator[None]:
 
 
 def forward_sigterm(listener: Callable[[], None]) -> None:
-    """Makes a deferred SIGTERM call ``listener``. If the signal is already pending, ``listener`` is called at once."""
+    """Makes SIGTERM call ``listener``, if this module's handler is installed. A pending SIGTERM calls it at once."""
     global _listener
     if is_main_thread():
         _listener = listener
@@ -84,7 +84,7 @@ def forward_sigterm(listener: Callable[[], None]) -> None:
 
 @contextmanager
 def forwarding_sigterm(listener: Callable[[], None]) -> Iterator[None]:
-    """Makes a deferred SIGTERM call ``listener`` during the block."""
+    """Makes SIGTERM call ``listener`` during the block, if this module's SIGTERM handler is installed."""
     global _listener
     try:
         (forward_sigterm if is_main_thread() else _threads_listeners.append)(listener)

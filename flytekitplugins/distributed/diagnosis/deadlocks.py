@@ -103,7 +103,8 @@ def _mismatch(wait: Wait, ranks: Mapping[int, RankState], has_failed: bool) -> t
         record = ranks[rank].record
         assert record
         calls = record.groups[wait.name].collectives
-        # A running rank with no unfinished call may have a record of an earlier process group with the same name.
+        # Skip a running rank that has no unfinished collective: its record may describe an earlier process group that
+        # had the same name.
         if has_failed or ranks[rank].barrier == RETURNED or any(each.is_open for each in calls):
             for call in calls:
                 if call.number == wait.call.number and call.signature:

@@ -32,7 +32,8 @@ def capture(error: BaseException) -> Fault:
     """Returns the fault for an exception that a rank has raised, with its traceback and whether it is retryable."""
     *later, first = _chain(error)
     if later and _is_peer_error(error) and not _is_peer_error(first):
-        return capture(first)  # Blame the first exception: the collective failed only in the cleanup after it.
+        # A collective failed while the rank was cleaning up after an earlier exception, so blame that exception.
+        return capture(first)
     shown = traceback.TracebackException.from_exception(error)
     del shown.stack[: len(shown.stack) - len(frames_of(error))]
     detail = shorten("".join(shown.format()).rstrip())
@@ -122,7 +123,8 @@ def _is_retryable(error: BaseException) -> bool:
 
 
 def _recognise(error: BaseException) -> KnownError | None:
-    if members := members_of(error):  # An exception group is blamed on a peer only if all its members are.
+    # An exception group counts as caused by another rank's failure only if every exception in it does.
+    if members := members_of(error):
         return _recognise(min(members, key=_is_peer_error))
     names = class_names(error)
     return _FROM_THE_BARRIER if "PeerError" in names else frameworks.recognise(names, text_of(error))

@@ -47,7 +47,8 @@ class Fault:
     retryable: bool = False
     #: False if restarting the ranks cannot help, so that ``max_restarts`` is ignored.
     restartable: bool = True
-    #: True if the cause, such as a damaged checkpoint, is now avoided, so the ranks restart beyond ``max_restarts``.
+    #: True if a restart will avoid the cause, for example by skipping a damaged checkpoint. Such a restart does not
+    #: count towards ``max_restarts``.
     needs_restart: bool = False
     exit_code: int = 1
     #: ``"exit"`` if the rank raised SystemExit, and ``"interrupt"`` if it raised KeyboardInterrupt.

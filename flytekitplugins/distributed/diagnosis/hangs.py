@@ -33,7 +33,8 @@ def decide_with_stacks(
 def describe(ranks: Mapping[int, RankState], shown: Sequence[int], world_size: int, first: int | None = None) -> str:
     """Formats the unfinished collectives, and the stacks of the ranks in ``shown``, for a log or an error."""
     groups = sorted(stacks.group(ranks, shown), key=lambda group: first not in group[0])
-    # Leave out a collective that is open only on failed ranks: it may have finished before they failed.
+    # A failed rank's record is out of date. So leave out a collective that every rank has entered and that only failed
+    # ranks list as unfinished.
     alive, waits = set(shown), deadlocks.find_waits(ranks, world_size)
     waits = [wait for wait in waits if wait.absent or wait.unknown or not alive.isdisjoint(wait.calls)]
     parts = deadlocks.format_waits(waits), stacks.format_groups(groups)
@@ -49,7 +50,8 @@ def _exception_behind(
     """
     working = {rank: ranks[rank].handling for rank in running if rank in ranks and ranks[rank].barrier != RETURNED}
     raised = {rank: fault for rank, fault in working.items() if fault and fault.kind is Kind.RAISED}
-    if len(raised) in (0, len(working)):  # If all ranks are in an `except` block, they may be training there.
+    # If all ranks are handling an exception, the training itself may run in an `except` block, so blame none of them.
+    if len(raised) in (0, len(working)):
         return None
     rank = min(raised)
     advice = f"{raised[rank].advice}\nWhile it was handling that, {deadlock.headline}".lstrip()
@@ -79,7 +81,9 @@ def _blame_one(
 ) -> Fault:
     groups = stacks.group(ranks, running)
     odd = next((rank for members, _ in groups for rank in members if rank in suspects), None)
-    if odd is None:  # Every suspect has already failed, for example by a timeout in its own call to a store.
+    # No suspected rank is still running, so blame a failed one. Its own call to a store may have timed out, for
+    # example.
+    if odd is None:
         return failed[min(suspects)]
     if cause.kind is Kind.HUNG:
         is_odd = len(groups) > 1 or len(suspects) < len(running)

@@ -39,7 +39,7 @@ class Verdict:
 
     @property
     def text_with_last_lines(self) -> str:
-        """The error text and the blamed rank's last output, whose log may be deleted with its pod."""
+        """The error text followed by the blamed rank's last output, since its log may be deleted with its pod."""
         if not self.last_lines:
             return self.text
         lines = "".join(f"\n  {line}" for line in self.last_lines).encode(errors="backslashreplace").decode()
@@ -50,7 +50,9 @@ class Verdict:
         error = exception_records.rebuild(self.cause.exception) if self.cause.exception else None
         if error is None:
             return _ERRORS.get(self.cause.kind, RankError)(self.text, retryable=self.cause.retryable)
-        if error.args == (str(error),):  # Prefix only a plain message, since code may rely on other exception args.
+        # Put the rank's name before the message only if the message is the exception's sole argument. Code may rely on
+        # other arguments staying unchanged.
+        if error.args == (str(error),):
             error.args = (type(error.args[0])(f"{self.cause.who}: {error}"),)
         return self.annotate(error)
 

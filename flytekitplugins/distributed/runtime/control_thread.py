@@ -50,7 +50,7 @@ class ControlThread(threading.Thread):
     def forward_signal(self, number: int) -> None:
         if stops := number in self._job.stop_signals:
             if self.stop_signal == number == signal.SIGINT:
-                raise KeyboardInterrupt  # A second Ctrl-C does not wait for the ranks.
+                raise KeyboardInterrupt  # A second Ctrl-C ends the job at once, without a graceful stop.
             self.stop_signal = self.stop_signal or number
             self.forward_stop()
         self._call_soon(partial(self._pass_signal, number, stops))
@@ -87,8 +87,8 @@ class ControlThread(threading.Thread):
             self._loop.close()
 
     def _stop_job(self) -> None:
-        # This method must not be named _stop(): Python calls Thread._stop() in each forked child, such as a DataLoader
-        # worker. No signal can arrive before the agents exist, since _run_job() makes them before it first yields.
+        # This method must not be named _stop(), since Python calls Thread._stop() in each forked child.
+        # No signal can arrive before the agents exist, since _run_job() makes them before it first yields.
         if self.agents and not self.outcome.done():
             self.agents[0].stop()
 
@@ -143,7 +143,8 @@ class ControlThread(threading.Thread):
         if failed.is_agreed:
             await self.agents[0].drained.wait()
             return self.agents[0].resume_hint
-        if not self._service or failed.verdict.cause.kind is Kind.STOPPED:  # The job may go on without this host.
+        # A host that was only stopped says nothing about where a retry would resume: the job may go on without it.
+        if not self._service or failed.verdict.cause.kind is Kind.STOPPED:
             return ""
         return await self._service.resume_hint(
             LIMITS.urgent_resume_hint if self._job.plan.in_place else LIMITS.resume_hint

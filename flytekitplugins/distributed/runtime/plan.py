@@ -127,7 +127,8 @@ def make_plan(config: Distributed, placement: Placement, env: Mapping[str, str],
 def plan_in_process(config: Distributed, placement: Placement, env: Mapping[str, str]) -> Plan:
     """Returns the plan for a job whose only rank is the calling process."""
     return Plan(
-        config=replace(_for_a_given_rank(config), hang_timeout=None),  # The rank may be paused in a debugger.
+        # Turn off hang_timeout, since the user may pause this process in a debugger.
+        config=replace(_for_a_given_rank(config), hang_timeout=None),
         placement=replace(placement, rank=0, world_size=1, master_addr=LOOPBACK),
         members=(Member(0, placement.current_host, 1, devices.find(config.framework, env)),),
         membership=Membership(("rank 0",)),

@@ -127,7 +127,8 @@ def make_setup(job: JobSpec, member: Member) -> RankSetup:
     plan = job.plan
     env = {**clusters.without_launcher(os.environ), **member.env}
     if sum(each.ranks for each in plan.members) > 1 and not env.get("OMP_NUM_THREADS"):
-        env["OMP_NUM_THREADS"] = "1"  # As under torchrun, since ranks that each use every core stall one another.
+        # Default to one thread per rank, as torchrun does. Ranks that each use every core slow one another down.
+        env["OMP_NUM_THREADS"] = "1"
     return RankSetup(
         placement=plan.placement,
         framework=job.config.framework,
@@ -165,6 +166,7 @@ def make_key(job: JobSpec) -> bytes:
     plan, place = job.plan, job.plan.placement
     if plan.alone:
         return secrets.token_bytes(32)
-    # All hosts call their distributed tasks in the same order, so a counter separates jobs that use the same port.
+    # A count of this process's jobs distinguishes successive jobs on the same port. It is equal on all hosts, since
+    # they call their distributed tasks in the same order.
     identity = job.identity or [place.job_id, place.master_port, next(_calls)]
     return shared_key(job.name, identity, job.secret if plan.has_logins else None)

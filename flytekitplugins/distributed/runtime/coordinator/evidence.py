@@ -52,7 +52,9 @@ class Evidence:
         self.has_lost_host |= fault.kind is Kind.CLUSTER
         if fault.kind is not Kind.STOPPED:
             self.faults.append(fault)
-        if not others_are_saving or fault.kind is Kind.CLUSTER:  # A save cannot finish once a host is lost.
+        # While other ranks save a checkpoint, choosing the root cause is put off so that they can finish. A lost host
+        # is the exception, since the save cannot finish without it.
+        if not others_are_saving or fault.kind is Kind.CLUSTER:
             settle = LIMITS.settle_after_collective if fault.kind is Kind.COLLECTIVE else LIMITS.settle
             self._due = min(self._due, now + settle)
 

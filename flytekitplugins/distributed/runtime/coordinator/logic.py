@@ -68,7 +68,10 @@ class Restarting:
 
 @dataclass(frozen=True)
 class Departing:
-    """An effect that announces a host's exit from an elastic job. ``Coordinator.let_go`` follows after its uploads."""
+    """An effect that announces that a host is leaving an elastic job.
+
+    The server calls ``Coordinator.let_go`` once the host's checkpoint uploads have finished.
+    """
 
     peer: Peer
 
@@ -107,7 +110,7 @@ class Coordinator:
         self._have_sent_lines: set[int] = set()
         #: The members whose connection has broken. Each will soon either reconnect or count as lost.
         self._away: set[int] = set()
-        #: When the start first had to wait only for hosts that are reconnecting.
+        #: The time since which the ranks' start has been delayed only to let disconnected hosts reconnect.
         self._put_off_at: float | None = None
         self.is_finished = self._has_succeeded = False
 
@@ -129,9 +132,11 @@ class Coordinator:
         match message:
             case m.LinesSent():
                 self._have_sent_lines.add(index)
-            case m.FromRank(event=m.Printed()) if peer:  # The deck shows output that arrives after the job's end too.
+            case m.FromRank(event=m.Printed()) if peer:
+                # Output is accepted even after the job has ended, so that the Flyte deck shows the ranks' last lines.
                 self._hear_rank(peer, message)
-            case m.Reply():  # The checkpoint service continues its uploads after a failure.
+            case m.Reply():
+                # Replies are delivered even after the job has failed, since checkpoint uploads continue then.
                 self._effects.append(HostReplied(message))
             case m.HostSignalled() if self.is_finished and not self._has_announced_stop:
                 self._has_announced_stop = True
@@ -220,7 +225,8 @@ class Coordinator:
         if not self._admission.has_enough or self.is_finished:
             self._put_off_at = None
             return False
-        # A disconnected member may have been killed. Wait for it, since replacing it before the start costs no restart.
+        # A disconnected member may have been killed, so delay the start until it is back or counts as lost. Losing it
+        # after the ranks have started would use up a restart.
         since = self._now if self._put_off_at is None else self._put_off_at
         must_wait = bool(self._away) and self._now - since < seconds(self._config.host_timeout)
         self._put_off_at = since if must_wait else None
@@ -258,7 +264,8 @@ class Coordinator:
         current = self._round
         if self._membership.can_spare(peer.index):
             if not current or current.phase is RoundPhase.STARTING or current.first_rank_of(peer) is None:
-                self._dismiss(peer)  # The host has no running rank with anything to save.
+                # The signalled host runs no rank that could save a checkpoint, so it can leave at once.
+                self._dismiss(peer)
                 self._lose_ranks(peer, "it left the job")
                 return
             self._leaving.add(peer)

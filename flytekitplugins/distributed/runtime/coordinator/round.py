@@ -21,7 +21,8 @@ from .assignment import assign
 from .evidence import Evidence
 from .watchdog import StackCollection, Standstills, Watchdog
 
-#: The final barrier arrival that is assumed for a rank which ends without it, as a script does with ``os._exit()``.
+#: A rank that has finished counts as waiting at the final barrier. This message stands in for its arrival, which a
+#: script that ends with ``os._exit()`` never sends.
 _DONE = m.AtBarrier(0, RETURNED, None, 0, False)
 
 
@@ -34,7 +35,8 @@ class RoundPhase(Enum):
     RUNNING = auto()
     #: A stop signal came while the ranks were running. They have the grace period to save, and results are ignored.
     STOPPING = auto()
-    #: All ranks have returned from the function and are converting its value. A stop signal cannot fail the job.
+    #: All ranks have returned from the user's function and are serialising its result. A stop signal no longer fails
+    #: the job.
     RETURNED = auto()
 
 
@@ -198,7 +200,10 @@ class Round:
         return f"The {grace} ended before {name_ranks(late)} had returned." if late else f"The {grace} ended."
 
     def _overrule_stop(self, index: int) -> None:
-        """Stops blaming the stop signal if this failed member disconnected before it, and so may have caused it."""
+        """Discards the stop signal as the root cause if this failed member had disconnected before the signal came.
+
+        The platform may have sent the signal only because that member had failed.
+        """
         if index in self._awaited:
             self._evidence.stop = None
 
@@ -245,7 +250,8 @@ class Round:
         grace = 0 if self.phase is RoundPhase.STARTING else grace_seconds(self._config)
         if not self._evidence.add_stop(fault):
             return
-        self._grace_ends = min(self._grace_ends, self._real_now + grace)  # The platform's grace period never pauses.
+        # The round's clock pauses during reconnections, but the platform's grace period does not. So use real time.
+        self._grace_ends = min(self._grace_ends, self._real_now + grace)
         if self.phase is RoundPhase.RUNNING:
             logger.warning("%s The ranks have %g s to save.", news, grace)
             self.phase, self._stop_agreement = RoundPhase.STOPPING, StopAgreement(len(self._hosts))
@@ -272,7 +278,7 @@ class Round:
 
     @property
     def _are_ranks_waiting(self) -> bool:
-        # After all ranks have returned, they wait only for the plugin to store their outputs.
+        # Once all ranks have returned, they wait for the plugin to store their outputs, which is no sign of a hang.
         return self.phase is RoundPhase.RUNNING and bool(self._standstills or self._barrier.waiting or self._results)
 
     def _barrier_of(self, rank: int) -> m.AtBarrier | None:
@@ -294,7 +300,8 @@ class Round:
             return
         self._stacks.by_rank[rank] = RankState(stack.text, stack.record, self._barrier_name(rank), stack.handling)
         if stack.handling and self._evidence.faults and self._evidence.has_only_peer_errors:
-            # This rank's `finally` block has closed its sockets and made its peers fail, so its exception is the cause.
+            # This rank is still handling an exception, and all reported faults are collective errors. Its cleanup has
+            # probably closed its sockets and caused those errors, so its exception is the root cause.
             self.fail(replace(stack.handling, rank=rank, host=peer.host))
 
 

@@ -75,7 +75,7 @@ class CoordinatorServer:
         # An outer launcher kills all ranks soon after one has died, and the error has to be stored before that.
         has_no_time = self._job.plan.in_place and cause.kind in (Kind.KILLED, Kind.CLUSTER)
         if self._service and not has_no_time:
-            # After a hang, wait only for the grace period, since the upload itself may be what hangs.
+            # If the job hung, a checkpoint upload may be the reason, so wait for uploads only for the grace period.
             self._end_drain_within(self._grace if cause.kind is Kind.HUNG else LIMITS.checkpoint)
             draining = self._tasks.start(self._service.drain(cause.headline))
             draining.add_done_callback(lambda _: self._changes.notify())
@@ -121,7 +121,8 @@ class CoordinatorServer:
         try:
             while True:
                 self._apply(members.receive(attach.index, channel, await channel.receive(m.ToCoordinator)))
-                await asyncio.sleep(0)  # A read of buffered data never yields, and would starve the other members.
+                # Reading buffered data never yields to the event loop, so yield here to serve other members too.
+                await asyncio.sleep(0)
         except Closed as error:
             self._apply(members.detach(attach.index, channel, str(error), is_final=isinstance(error, Garbled)))
 
@@ -137,7 +138,9 @@ class CoordinatorServer:
 
     def _apply(self, effects: list[Effect]) -> None:
         service = self._service
-        self._changes.notify()  # Every event and tick passes through here, so waiting coroutines miss none.
+        # Wake the coroutines that wait for a condition. Every message and clock tick leads to this method, so they miss
+        # no change of state.
+        self._changes.notify()
         for effect in effects:
             match effect:
                 case Send():

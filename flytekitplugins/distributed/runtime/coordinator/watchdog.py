@@ -42,7 +42,9 @@ class Watchdog:
         self._last_progress = now
         if progress.elapsed is not None and progress.calls > 0:
             self._step = progress.elapsed / progress.calls
-        elif progress.calls > 1:  # All calls fell within the rank's first batch, so a step is shorter than a batch.
+        # The rank's first batch of reports has no timing. If it holds several report() calls, the batch interval is an
+        # upper bound for the step time.
+        elif progress.calls > 1:
             self._step = LIMITS.batch
 
     def silence(self, now: float) -> float:
@@ -92,7 +94,8 @@ class StackCollection:
         self.by_rank: dict[int, RankState] = {}
 
     def is_over(self, now: float, failed_ranks: Set[int]) -> bool:
-        if len(self.by_rank) + len(failed_ranks) < self._world_size:  # Saves a large job a set union at every message.
+        # Compare the counts first, so that a large job does not compute a set union at every message.
+        if len(self.by_rank) + len(failed_ranks) < self._world_size:
             return now >= self._due
         return now >= self._due or len(self.by_rank.keys() | failed_ranks) >= self._world_size
 

@@ -94,7 +94,8 @@ class Agent:
                 self._server.close()
             await self._end_round(outcome is not None and outcome.verdict is None, is_cancelled=outcome is None)
             await self.starter.close()
-        if self._is_dismissed:  # This host may still be uploading what its ranks have saved.
+        # A host that has left an elastic job stays for its checkpoint uploads, until its grace period ends.
+        if self._is_dismissed:
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self.drained.wait(), self._grace_ends - time.monotonic())
         return outcome
@@ -255,7 +256,9 @@ class Agent:
             case m.Released():
                 self.is_result_stored = message.is_result_stored
                 self._uplink.close()
-                self._lose_host_0("it left")  # A Finished message that is already queued takes precedence.
+                # Count host 0 as lost. This has no effect if its Finished message, with the job's outcome, is already
+                # queued.
+                self._lose_host_0("it left")
             case _:
                 self._inbox.put_nowait(message)
 
@@ -277,7 +280,8 @@ class Agent:
             self._uplink.send(m.HostFailed(self._workers.restart if self._workers else 0, fault))
 
     async def _leave_elastic_job(self, fault: Fault) -> None:
-        # torchrun also fails when host 0 dies. Wait for a working connection, so that a lost host 0 gets the blame.
+        # This host's torchrun also fails when host 0 dies. So report the fault only once host 0 is known to be
+        # reachable. If it is not, the loss of host 0 becomes the root cause instead.
         await self._uplink.await_connection()
         self._give_up(replace(fault, host=self._member.host))
 

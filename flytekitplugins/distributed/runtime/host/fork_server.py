@@ -30,7 +30,9 @@ def _preload(modules: Sequence[str]) -> bool:
     except Exception:
         return False  # Each rank will get the same import error, and can report it.
     finally:
-        gc.freeze()  # Otherwise a rank's first garbage collection would copy every page shared with the fork server.
+        # Exempt the imported objects from garbage collection. Otherwise a rank's first collection would write to, and
+        # so copy, every memory page that it shares with the fork server.
+        gc.freeze()
         gc.enable()
     # Fork once before counting threads: OpenBLAS ends its threads at a fork, and restarts them only when it is used.
     if (pid := os.fork()) == 0:
@@ -41,7 +43,8 @@ def _preload(modules: Sequence[str]) -> bool:
 
 def serve(descriptor: int, modules: Sequence[str]) -> Sequence[str]:
     """Serves fork requests. It returns only in a forked child, with the arguments for that child's supervisor."""
-    # A scheduler may signal every process of a job. The fork server ignores that, and the task process decides.
+    # A scheduler may signal every process of a job. The fork server ignores those signals, and leaves it to the task
+    # process to stop the job.
     for each in (signal.SIGTERM, *USER_SIGNALS):
         signal.signal(each, signal.SIG_IGN)
     requests = BlockingChannel(descriptor)

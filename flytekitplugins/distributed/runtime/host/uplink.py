@@ -80,7 +80,8 @@ class Uplink:
         except Closed:
             return False
         channel.abort()
-        # A different invitation means that host 0 was restarted, and runs another coordinator than this host joined.
+        # If the handshake's invitation differs from the first one, host 0 has been restarted, and the coordinator that
+        # this host joined is gone.
         return self._invitation in (None, welcome.invitation)
 
     def _request(self, *, is_resuming: bool) -> m.Attach:
@@ -142,7 +143,8 @@ async def dial(
 
     The ports are tried concurrently, because another program on one of them may accept and then never answer.
     """
-    #: The last error on each port, and whether something answered there. An answer explains more than a closed port.
+    #: For each port, whether something answered there, and the last error. The error of a port that answered is more
+    #: informative, so it is the one reported.
     obstacles = {ports[0]: (False, "no answer")}
 
     async def keep_trying(port: int, pause: float) -> tuple[Channel, Welcome]:

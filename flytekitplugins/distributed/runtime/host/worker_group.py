@@ -109,7 +109,8 @@ class WorkerGroup:
     async def end(self, succeeded: bool, time_to_exit: Callable[[], Awaitable[object]] | None) -> None:
         """Ends the ranks and supervisors. The ranks may exit by themselves until ``time_to_exit()`` returns."""
         self._is_ending = True
-        if time_to_exit and (succeeded or self._pids):  # A task process that is itself a rank is not in _pids.
+        # _pids lists only forked ranks, so after a failure there is no wait for a task process that is itself a rank.
+        if time_to_exit and (succeeded or self._pids):
             self.pass_on(m.ToRanks(m.Exit() if succeeded else m.Abort()))
             waits = [asyncio.ensure_future(each) for each in (time_to_exit(), self._await_exits(succeeded))]
             try:
@@ -127,7 +128,8 @@ class WorkerGroup:
         for supervisor in self._supervisors:
             supervisor.send(m.Kill())
         await self._await_supervisors(LIMITS.clean_up)
-        for pid in self._pids.values():  # Ranks that are still running belong to a frozen supervisor.
+        # If a rank is still running, its supervisor is frozen and has not killed it, so kill it from here.
+        for pid in self._pids.values():
             descendants.kill_group(pid)
         for channel in self._ranks.values():
             channel.close()
@@ -180,7 +182,8 @@ class WorkerGroup:
         if self._is_ending:
             return
         if code == -signal.SIGABRT:
-            # Let the console read the reason that native code printed as it aborted.
+            # Native code prints its reason as it aborts. Wait until that output has been read, so the error can quote
+            # it.
             await asyncio.sleep(LIMITS.console)
         await self._send_last_lines()
         # A script that exits with code 0 and no report has ended with os._exit() or exec, which counts as success.

@@ -38,7 +38,7 @@ def encode(message: Message) -> bytes:
 
 
 def _as_builtin(value: object) -> object:
-    """Converts a subclass of a built-in type that a user has passed in, such as NumPy's string as a metric's name."""
+    """Converts an instance of a subclass of str, int or float, such as a NumPy string, to the plain built-in type."""
     for kind in (str, int, float):
         if isinstance(value, kind):
             return kind(value)
@@ -49,7 +49,8 @@ def decode(body: bytes, expected: Any) -> Any:
     """Parses a message of the ``expected`` class or union of classes. Raises ``Garbled`` for anything else."""
     try:
         fields = json.loads(body)
-        if "type" not in fields:  # msgspec requires the "type" field only when it decodes a union.
+        # Check for the "type" field here, since msgspec requires it only when it decodes a union.
+        if "type" not in fields:
             raise ValueError("it has no type")
         return msgspec.convert(fields, expected, str_keys=True)
     except (TypeError, ValueError, RecursionError, msgspec.ValidationError) as error:
@@ -74,7 +75,8 @@ class Channel:
         return decode(await self._read(length), expected)
 
     async def _read(self, count: int) -> bytes:
-        # Each piece resets the heartbeat timeout, so that a large message on a slow link does not look like silence.
+        # Each chunk that arrives resets the heartbeat timeout, so that a peer which sends a large message over a slow
+        # link is not counted as lost.
         chunks = []
         while count:
             try:

@@ -18,7 +18,8 @@ class Liveness:
     """The timeouts after which an agent or the coordinator counts the other end of their session as lost."""
 
     host_timeout: float
-    #: Whether silence counts as a lost host. It does not if the task process is a rank, as native code can block it.
+    #: Whether missing heartbeats make a host count as lost. It is false if the task process is itself a rank, since the
+    #: user's native code can then block the heartbeats.
     has_heartbeats: bool
 
     @property
@@ -65,7 +66,8 @@ class Session:
         return self.connection is not None and self._received >= self._backlog_end
 
     def attach(self, connection: Connection, other_end: Counts) -> None:
-        if self.connection:  # The other end noticed first that the old connection was broken.
+        # An old connection is still open if the other end noticed the break first and has reconnected.
+        if self.connection:
             self.connection.abort()
         self.connection, self._backlog_end, self._outage = connection, other_end.sent, 0
         self._confirm(other_end.received)

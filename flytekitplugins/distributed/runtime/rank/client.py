@@ -79,7 +79,8 @@ class RankClient:
         previous = self._reports.last_call
         self._reports.add(step, metrics)
         self.note_metrics(metrics)
-        # A long step may hold the GIL, and the listener thread would then send this report a whole step late.
+        # The listener thread normally sends reports, but a long step that holds the GIL would delay it by a whole step.
+        # So after a long step, this thread sends the report itself.
         if self._reports.last_call - previous > LIMITS.batch and os.getpid() == self._pid:
             self._send()
             time.sleep(0.001)  # Release the GIL, in case the agent that relays the report is in this process.
@@ -176,7 +177,7 @@ class RankClient:
 
     @property
     def was_signalled(self) -> bool:
-        self._send()  # Sending also checks for a SIGTERM that has just arrived.
+        self._send()  # _send() also checks for a SIGTERM that has just arrived, and so updates _was_signalled.
         return self._was_signalled
 
     def close(self) -> None:
@@ -200,7 +201,8 @@ class RankClient:
         """Sends a message and returns the answer. There is no timeout, since the coordinator ends a job that hangs."""
         is_worker = threading.current_thread() is self._worker
         try:
-            # The lock keeps the listener from reporting a wait at this barrier before the arrival itself is sent.
+            # Hold the lock, so that the listener thread cannot report this rank as stalled at a barrier before the
+            # coordinator has been told that it arrived there.
             with self._sending:
                 self._waiting_with = event if is_worker else self._waiting_with
                 self._send(event)
@@ -271,7 +273,7 @@ class RankClient:
                 if replies := self._requests.get(order.id):
                     replies.put(order)
             case m.PassedBarrier() if isinstance(self._waiting_with, m.Done):
-                pass  # The coordinator counted this rank's Done as its arrival at the final barrier.
+                pass  # A finished rank waits for Exit, so it ignores its release from the final barrier.
             case m.SendStack():
                 frames = traceback.extract_stack(sys._current_frames()[self._worker.ident or 0])
                 stack = format_stack([(frame.filename, frame.lineno or 0, frame.name) for frame in frames])

@@ -49,7 +49,8 @@ def run_forked(directory: RunDirectory, number: int, world_size: int, restart: i
     _imitate_task_process(setup)
     trace = os.open(directory.trace(number), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
     faulthandler.enable(trace)
-    faulthandler.register(STACK_SIGNAL, trace, all_threads=False)  # Dumping a running thread can crash it.
+    # Dump only the signalled thread's stack, since reading the frames of a running thread can crash the process.
+    faulthandler.register(STACK_SIGNAL, trace, all_threads=False)
     rank, pid = _ForkedRank(channel, directory, setup, number, world_size, restart), os.getpid()
 
     # Registered first, so that it runs after the user's threads and exit handlers, which may need the process group.
@@ -132,7 +133,7 @@ class Rank:
                 for step in self._last_steps:
                     step()
                 self._send_result()
-            except (Ended, Exception) as error:  # The result may be too large to send.
+            except (Ended, Exception) as error:  # Sending can raise too, for example if the result is too large.
                 self.error = error
         if self.error is not None and not isinstance(self.error, Ended):
             fault = self._describe(self.error)
@@ -173,7 +174,8 @@ class Rank:
         for module in setup.preload:
             importlib.import_module(module)
         port = setup.port if self._number == 0 and not frameworks.is_connected() else 0
-        # An earlier task's store holds its port while anything, such as a model, refers to its process group.
+        # An earlier task's TCP store keeps its port while anything, such as a model, refers to its process group. So if
+        # this process has used the port before, fall back to any free port.
         ports = [port, 0] if port in _ports_used else [port]
         with network.bind(ports, loopback=setup.loopback, purpose="the process group") as reserved:
             _ports_used.add(port)
@@ -198,7 +200,7 @@ class _ForkedRank(Rank):
     def close(self) -> None:
         super().close()
         if self.error:
-            # The exception's traceback keeps files open, and Python's exit may lose their buffered data.
+            # The exception's traceback keeps the user's files open, and Python may exit without flushing them.
             stdio.flush_open_files()
             _skip_native_destructors()
 
@@ -273,12 +275,13 @@ def _read_assignment(
 def export(place: RankPlace, setup: RankSetup, address: str, error_file: Path) -> None:
     """Sets the rank's environment variables, such as RANK. ``address`` is where its peers reach this rank."""
     os.environ.update(_launcher_variables(place, setup))
-    # torchrun sets these two variables as well.
+    # Give these two variables defaults, as torchrun does for its workers.
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCHELASTIC_ERROR_FILE": str(error_file)}
     # By default gloo uses the address that the host name resolves to, which on a cluster may be none, or loopback.
     if interface := network.interface_of(address):
         defaults["GLOO_SOCKET_IFNAME"] = interface
-        # On AWS Batch, NCCL would pick the link-local ecs-eth0. Elsewhere the variable would override nccl.conf.
+        # On AWS Batch, NCCL would pick the link-local interface ecs-eth0, so name the right one. On other platforms
+        # NCCL_SOCKET_IFNAME stays unset, since it would override the site's nccl.conf.
         if place.platform == "aws_batch" and not network.is_loopback(address):
             defaults["NCCL_SOCKET_IFNAME"] = interface
     for name, value in {**defaults, **network.defaults(setup.placement, os.environ)}.items():
@@ -316,4 +319,5 @@ def _skip_native_destructors() -> None:
     """Makes the process exit right after Python's shutdown. torch's destructors are slow, and may wait for a peer."""
     stdio.flush_output()
     libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)  # The C exit handler registered last runs first.
+    # C exit handlers run in reverse order of registration, so _exit() ends the process before the earlier ones run.
+    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)

@@ -113,7 +113,8 @@ class CollectivePoller:
         is_at_barrier = isinstance(waiting_with, m.AtBarrier | m.Done)
         if now - self._read_at < LIMITS.standstill or not (is_at_barrier or self._recorder.may_have_open()):
             return None
-        # Reread the record during a stall, since the function may begin to wait for an async collective much later.
+        # Keep rereading the record of collectives during a stall, since the user's code may only later begin to wait
+        # for an asynchronous collective.
         self._read_at, record = now, self._recorder.read()
         standstill = m.Standstill(record, is_at_barrier) if record and (is_at_barrier or record.has_open) else None
         if standstill in (None, self._told):

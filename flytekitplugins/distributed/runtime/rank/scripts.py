@@ -98,7 +98,7 @@ class ScriptWork:
         os.environ.update(self.variables)
         if self.serves_store:
             os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-            # The store is served only for as long as this variable refers to it.
+            # Keep a reference to the TCP store, since its server stops when the object is freed.
             _store = serve_store(worker.place) if worker.place.rank == 0 else None
         survive_sigterm, has_asked = end_on_sigterm(), threading.Event()
 
@@ -169,7 +169,8 @@ def _ending_as_a_program() -> Iterator[None]:
         if exit_.code not in (None, 0):
             flush_open_files()
             raise
-    flush_open_files()  # A script relies on its exit to flush files, but the task may read them before that.
+    # A script may leave files unflushed until its process exits, but the task can read them before that.
+    flush_open_files()
 
 
 @contextmanager

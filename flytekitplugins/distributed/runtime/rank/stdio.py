@@ -46,5 +46,6 @@ def flush_open_files() -> None:
         if issubclass(type(each), io.IOBase):
             with suppress(Exception):
                 each.flush()
-    # Collect while the files are alive, as Python's exit does. A later collection then closes wrappers before files.
+    # Collect garbage now, while the files are still referenced, as Python does at exit. The collector then later closes
+    # each wrapper, such as a text stream, before the file that it writes to.
     gc.collect()

@@ -27,7 +27,7 @@ _READ_AT_IMPORT = (
     *(prefix for framework in FRAMEWORKS.values() for prefix in framework.read_at_import),
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NUMEXPR_", "NPY_"),
 )
-#: Variables whose change needs no new fork server. Libraries set them as they load, and not the user.
+#: Environment variables that may change without requiring a new fork server. Libraries set them on import.
 _NOT_READ = ("FLYTE_DISTRIBUTED_", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR")
 #: Variables for the fork server only, which keep it safe to fork. Without them pyarrow starts a thread, and an import
 #: that asks torch for a GPU initialises CUDA.
@@ -52,7 +52,8 @@ class _Server:
 
 _servers: dict[object, _Server] = {}
 _lock = threading.Lock()
-#: How many fork servers are kept: enough for jobs with and without a preloaded framework, and one or many threads.
+#: How many fork servers are kept. Four cover jobs with and without a preloaded framework, each with and without
+#: OMP_NUM_THREADS=1.
 _MOST_SERVERS = 4
 
 

@@ -56,7 +56,9 @@ class GuardedProgram:
         await asyncio.wait([self._watching], timeout=timeout)
         assert self._process.stdin
         if not self._process.stdin.is_closing():
-            self._process.stdin.write(b".")  # Without a byte, the guard concludes that the task process has died.
+            # Write a byte to ask for a normal end. If its input just closes, the guard assumes that the task process
+            # died.
+            self._process.stdin.write(b".")
             self._process.stdin.close()
         await asyncio.wait([self._watching], timeout=LIMITS.clean_up)
 

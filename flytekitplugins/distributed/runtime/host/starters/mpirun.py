@@ -70,7 +70,9 @@ class MpirunStarter(Starter):
         excluded = any(name.endswith("_if_exclude") for name in inherited)
         if (interface := interface_of(hosts[0].address)) and not excluded:
             defaults["OMPI_MCA_btl_tcp_if_include"] = interface
-            if self._across_hosts:  # Open MPI's runtime refuses loopback, and needs no network on one machine.
+            # Open MPI's runtime rejects the loopback interface, so it is given an interface only if there are several
+            # hosts.
+            if self._across_hosts:
                 defaults["OMPI_MCA_oob_tcp_if_include"] = defaults["PRTE_MCA_prte_if_include"] = interface
         # On one machine the ranks use shared memory. With TCP on, they would listen on every address.
         if not self._across_hosts:

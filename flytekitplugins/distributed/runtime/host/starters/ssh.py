@@ -54,7 +54,8 @@ async def serve(
             "HostKey": _quoted(folder / "host_key"),
             "AuthorizedKeysFile": _quoted(folder / "authorized_keys"),
             "AuthenticationMethods": "publickey",
-            "StrictModes": "no",  # The run directory is private, but its parent is world-writable.
+            # sshd's permission check would reject the private run directory, since its parent is world-writable.
+            "StrictModes": "no",
             "PidFile": "none",
             "LogLevel": "ERROR",
             "SetEnv": " ".join(_quoted(f"{name}={value}") for name, value in inherited.items()),
