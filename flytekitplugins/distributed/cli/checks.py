@@ -123,7 +123,8 @@ def _ports(worker: Worker) -> Finding:
     """Checks that each rank can connect to the next rank on an ephemeral port, as gloo and NCCL will need to."""
     place, client = worker.place, worker.client
     rank, master = place.rank, place.master_addr
-    # Ranks on host 0 advertise the master's name, since on that host it may resolve to a loopback address.
+    # On host 0, the master's name may resolve to a loopback address, which other hosts cannot use. So ranks there give
+    # their peers that name instead of an IP address.
     address = _own_address(place) if place.node_rank else master
     with bind([0], loopback=is_loopback(master), purpose="the check of the ports") as listener:
         listener.listen()

@@ -61,7 +61,8 @@ def run(script: str | None, arguments: tuple[str, ...], **options: Any) -> None:
     try:
         with tempfile.TemporaryDirectory(prefix="distributed-") as folder:
             spec = _job((script, *arguments) if script else _sagemaker_argv(), options, Path(folder))
-            signals.defer_sigterm()  # This process has to live until it has reported the result.
+            # From here on SIGTERM is deferred, so that the process lives until it has reported the job's result.
+            signals.defer_sigterm()
             job.run(spec, partial(_exit_with, history := History()), history)
     except (DistributedError, ValueError) as error:
         sys.exit(_fail(str(error), 1))
@@ -81,7 +82,8 @@ def _job(argv: tuple[str, ...], options: Options, folder: Path) -> JobSpec:
     warn_of_those_without_effect(options)
     source = get_current_context().get_parameter_source
     typed = [each for each in options if source(each) is ParameterSource.COMMANDLINE]
-    # The job's identity comes from --rdzv-id, since c10d hosts must authenticate to host 0 before they get an index.
+    # With the c10d backend, a host must authenticate to host 0 before it is given an index. The job's identity must be
+    # known by then, so it comes from --rdzv-id.
     identity = f"rendezvous {options['rdzv_id']}" if options["rdzv_backend"] == "c10d" else ""
     is_host = _rendezvous_settings(options).get("is_host")
     is_host_0 = None if is_host is None else is_host.strip().lower() in ("1", "true", "t", "yes", "y")
@@ -169,10 +171,10 @@ def _plan(config: Distributed, placement: Placement, options: Options) -> Plan:
     if config.grace_period is None and placement.platform == "sagemaker":
         config = replace(config, grace_period=SageMaker._default_grace)
     env = dict(os.environ)
-    # A shape of "1x1" in the environment asks for a single rank in this very process, for debugging.
+    # Setting FLYTE_DISTRIBUTED_LOCAL to "1x1" (one host, one rank) runs the script in this process, for debugging.
     is_debugged = env.get(SHAPE_VARIABLE, "").strip() == "1x1"
     if config.nproc_per_node != "auto" and not is_debugged:
-        # A size given on the command line is pinned, so that it is not shrunk to fit this machine as a task's is.
+        # A local run of a task is shrunk to fit this machine, but an explicit --nproc-per-node is used as given.
         env[SHAPE_VARIABLE] = f"{node_range(config)[0]}x{config.nproc_per_node}"
     return make_plan(config, placement, env, simulate=is_debugged or env.get(SHAPE_VARIABLE) != "1x1")
 
@@ -218,7 +220,9 @@ def _input_name(option: str) -> str:
 def _exit_with(history: History, result: job.JobResult) -> NoReturn:
     tell_time_split(history.snapshot().attempts)
     code = _tell(result)
-    if not result.is_stuck:  # Closing waits for the other hosts, and the launcher waits for this process.
+    # close() waits for the other hosts. It is skipped if this process is stuck, so that its launcher is not kept
+    # waiting.
+    if not result.is_stuck:
         result.close()
     sys.exit(code)
 
@@ -252,7 +256,8 @@ def find_placement(
         return clusters.local()
     nnodes = node_range(config) if options["nnodes"] else None
     given = [name for name in _BY_HAND if options[name] not in (None, "")]
-    # Options that came from PET_* variables yield to detection, since the platform that set them gives more detail.
+    # If the rendezvous options came only from PET_* variables, the detected cluster is preferred to them, since
+    # detection learns more about the platform that set them.
     if not set(given) & set(typed) and ((found := clusters.detect()).role != "local" or not given):
         found = replace(found, master_port=options["master_port"] or found.master_port)
         found = clusters.choose_role(found, *nnodes) if nnodes else found

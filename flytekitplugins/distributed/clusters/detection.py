@@ -91,7 +91,8 @@ def detect(env: Env | None = None) -> Placement:
         found = platform(env)
         if found and found.role != "local":
             return found
-        # The search goes on, since a platform that started no peers may contain a launcher that did.
+        # This platform was detected, but it started no other processes. Keep looking, since a launcher that runs inside
+        # it may have.
         if found and (found.warnings or not alone):
             alone = found
     if not alone and text(env, "SLURM_JOB_ID"):
@@ -136,7 +137,8 @@ def _site(env: Env) -> Placement | None:
 def _with_hosts(ranks: Placement, site: Placement | None) -> Placement:
     if not site:
         return ranks
-    # The launcher numbers the hosts in its own way, so the platform's host list is used only if the two agree.
+    # A launcher may number the hosts differently from the platform. The platform's host list is therefore used only if
+    # both give the same number of hosts and the same index for this host.
     agree = (site.nnodes, site.node_rank) == (ranks.nnodes, ranks.node_rank)
     return replace(
         ranks,

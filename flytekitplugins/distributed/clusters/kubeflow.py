@@ -28,7 +28,7 @@ def detect(env: Env) -> Placement | None:
 
 
 def fit(placement: Placement, nnodes: int, nproc_per_node: int) -> Placement:
-    """Corrects the placement's number of hosts if ``WORLD_SIZE`` turns out to count the task's ranks instead."""
+    """Corrects the number of hosts if it was read from a ``WORLD_SIZE`` that counts ranks rather than hosts."""
     counts_ranks = placement.nnodes_may_count_ranks and placement.nnodes == nnodes * nproc_per_node
     if counts_ranks and (placement.node_rank or 0) < nnodes:
         return replace(placement, nnodes=nnodes, world_size=nnodes, hosts=placement.hosts[:nnodes])
@@ -102,7 +102,8 @@ def _fixed_count(env: Env) -> int | None:
 def _pod_index(env: Env, job: str | None) -> int | None:
     if match := re.fullmatch(r".*-worker-([0-9]{1,9})", text(env, *_POD_NAMES) or ""):
         return int(match[1])
-    # With hostNetwork the hostname is the machine's, which may well end in -worker-3, so the job's name must match.
+    # With hostNetwork, the pod has the machine's hostname, which may happen to end in "-worker-3". So an index is read
+    # from the hostname only if that begins with the PyTorchJob's name.
     for name in (socket.gethostname(), text(env, "HOSTNAME") or ""):
         if job and (match := re.fullmatch(rf"{re.escape(job)}-worker-([0-9]{{1,9}})(\..*)?", name)):
             return int(match[1])

@@ -156,8 +156,8 @@ def under_mpi(ranks: Placement, site: Placement, env: Env) -> Placement:
     elif ranks.current_host in hosts:
         current = ranks.current_host
     else:
-        # SM_CURRENT_HOST may have been copied from mpirun's host. AWS's launchers fill the hosts with ranks in order,
-        # so the host follows from the rank.
+        # mpirun may have copied SM_CURRENT_HOST from its own host, so that variable is unreliable. AWS's launchers
+        # assign ranks to hosts in order, so this host's name is computed from the rank.
         current = hosts[(ranks.rank or 0) * len(hosts) // (ranks.world_size or 1)]
     if ranks.nnodes == 1:
         hosts = (current,)

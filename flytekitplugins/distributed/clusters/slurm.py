@@ -67,7 +67,10 @@ def detect(env: Env) -> Placement | None:
 
 
 def without_hook_in_shell(env: Env) -> Env:
-    """Returns ``env`` without the rank that enroot's PyTorch hook gives ``srun --pty bash``, which has no peers."""
+    """Returns ``env`` without the rank variables that enroot's PyTorch hook sets in an interactive Slurm shell.
+
+    Such a shell (``srun --pty bash``) has no peer processes, so it must not be taken for a rank.
+    """
     copied = all(text(env, name) and text(env, name) == text(env, source) for name, source in _HOOK_COPIES.items())
     if copied and text(env, "PYTORCH_VERSION") and not text(env, "TORCHELASTIC_RUN_ID") and _in_pty_shell(env):
         return {name: value for name, value in env.items() if name not in _HOOK_COPIES}

@@ -187,7 +187,8 @@ def with_distributed_context(function: F) -> F:
 @contextmanager
 def _detected() -> Iterator[None]:
     if params_of(FlyteContextManager.current_context()).has_attr(DISTRIBUTED_TRAINING_CONTEXT_KEY):
-        yield  # A rank of a Distributed task keeps its own context, which has more features.
+        # Inside a Distributed task, the rank already has a fuller distributed context, so that one is kept.
+        yield
         return
     placement, exported = clusters.detect(), {}
     if placement.role == "rank" and placement.rank is not None:

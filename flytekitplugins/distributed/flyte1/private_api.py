@@ -55,7 +55,7 @@ def placing_inputs(folder_for: Callable[[str], Path]) -> Iterator[None]:
             path /= os.path.basename(downloader.local_path) if os.path.basename(value.remote_source) else "file"
             value._local_path = str(path)
         downloader.local_path = str(path)
-        # For an input declared as os.PathLike, the path is the URI and must stay so.
+        # For an input declared as os.PathLike, flytekit sets `path` to the remote URI. That is left unchanged.
         if value.path != value.remote_source:
             value.path = str(path)
 
@@ -133,7 +133,7 @@ def inspect_map_tasks(kind: type[T], inspect: Callable[[T, Any], None]) -> None:
 
 @functools.cache
 def guard_local_cache() -> None:
-    """Patches flytekit so that a local call skips the cache unless its distributed tasks run as declared."""
+    """Patches flytekit so that a local call skips the cache whenever ``local_cache.may_use_cache()`` is false."""
     local_execute = Task.local_execute
 
     @functools.wraps(local_execute)

@@ -78,14 +78,15 @@ class TaskWork:
                 return {"outputs": pack(literals)}
 
     def _with_common_storage(self, task: Task, worker: Worker) -> "TaskWork":
-        """Returns this work with rank 0's raw data prefix, so that all copies of a local run share one location.
+        """Returns a copy of this object that uses rank 0's raw data prefix, so all ranks write files to one place.
 
-        By default, each copy of ``pyflyte run`` would use a temporary folder of its own.
+        When a launcher starts ``pyflyte run`` several times, each process would otherwise use its own temporary folder.
         """
         prefix = self.state.raw_output_prefix
         if worker.place.rank == 0 and not FileAccessProvider.is_remote(prefix):
             os.makedirs(prefix, exist_ok=True)
-            prefix = tempfile.mkdtemp(dir=prefix)  # A host that can see this new folder shares rank 0's file system.
+            # Rank 0 creates a new folder, so that each host can test whether it shares rank 0's file system.
+            prefix = tempfile.mkdtemp(dir=prefix)
         prefix = worker.client.broadcast("started", prefix)
         reached = FileAccessProvider.is_remote(prefix) or os.path.isdir(prefix)
         files = [name for name, kind in kinds_of(task).items() if kind.is_file_backed]

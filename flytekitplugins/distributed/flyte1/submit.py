@@ -103,7 +103,8 @@ def _unpinned(value: Any) -> Any:
         return type(value)(map(_unpinned, value))
     if type(value) is dict:
         return {key: _unpinned(item) for key, item in value.items()}
-    # A dataclass or a pydantic model is a fresh copy here, so its fields can be changed in place.
+    # A dataclass or a pydantic model here was just built from literals. It is not the caller's object, so its fields
+    # can be changed in place.
     names = [field.name for field in fields(value)] if is_dataclass(value) else getattr(type(value), "model_fields", ())
     for name in names:
         if (item := _unpinned(given := getattr(value, name))) is not given:

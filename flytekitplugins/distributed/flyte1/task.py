@@ -54,9 +54,9 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         #: The task that ``@task`` created. It differs from ``self`` only in a copy made by ``with_config()``.
         self.original: RegisteredTask = self
         self._variants: dict[str, Any] = {}
-        # Flyte puts the task's labels on the job, where Kueue reads them, and the pod template's labels on the pods,
-        # where autoscalers and service meshes read them. On one host the job is the pod and has both sets, so the sets
-        # are merged for several hosts too.
+        # Flyte puts the task's labels on the job, where Kueue reads them, and the pod template's labels on the pods. A
+        # single-host task is one pod, and so has both sets. To give a multi-host job the same labels, the template's
+        # are added to the task's.
         self._declared_labels, self._declared_annotations = self.metadata.labels or {}, self.metadata.annotations or {}
         if given := self._given_pod_template:
             self.metadata.labels = {**(given.labels or {}), **self._declared_labels}
@@ -100,7 +100,8 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         assert declared is not None
         if not (text := os.environ.get(CONFIG_VARIABLE)):
             return declared
-        # The names match, since the container imports the task's module by the name that `environment` recorded.
+        # The registered config is stored under the task's module and function name. The container imports the module by
+        # that same name, so the look-up matches.
         return load_config(f"{self.task_function.__module__}.{self.task_function.__name__}", text) or declared
 
     @property
@@ -185,8 +186,8 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
             )
 
     def __setattr__(self, name: str, value: object) -> None:
-        # with_overrides(task_config=...) is caught here: it replaces the config on the task object, which all of the
-        # task's workflow nodes share.
+        # with_overrides(task_config=...) sets the config on the task object, which would change it for every workflow
+        # node that uses the task. Such an assignment is intercepted and checked here.
         if isinstance(vars(self).get(name), Distributed):
             self._check_override(value)
         super().__setattr__(name, value)
@@ -195,7 +196,8 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
         return self._execute_locally(super().local_execute, ctx, **kwargs)
 
     def _execute_locally(self, execute: Callable[..., Any], ctx: FlyteContext, /, **kwargs: Any) -> Any:
-        # The paths are reseeded this early because flytekit converts the inputs before dispatch_execute().
+        # flytekit already picks random paths when it converts the inputs, which is before dispatch_execute(). So its
+        # random generator is reseeded here.
         reseed_paths()
         result = execute(ctx, **kwargs)
         # A local @dynamic workflow is never compiled, so flytekit would silently ignore a config override in it.

@@ -142,7 +142,8 @@ class FlytekitPrefix(OutputPrefix):
         params, number = params_of(ctx), os.environ.get("FLYTE_ATTEMPT_NUMBER", "")
         uri = private_api.output_prefix(params)
         node, _, last = uri.rpartition("/")
-        # The legacy map task appends an index to the output prefix, which may look like an attempt number.
+        # The attempt's number is normally the last part of the output prefix. flytekit's legacy map task appends the
+        # element's index instead, which must not be mistaken for that number.
         is_numbered = last == number and uri == params.output_metadata_prefix.rstrip("/")
         return cls(uri, storage_of(ctx), int(number) if number.isdecimal() else 0, node if is_numbered else None)
 

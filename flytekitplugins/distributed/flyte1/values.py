@@ -50,8 +50,8 @@ class FlytekitValues(Values):
             "destination": own.uri if is_wrapped and frame is not None else None,
         }
         forms = client.gather(f"described {part.name}", form, root=part.root)
-        # A URI that several ranks name is reserved for the concatenated frame. If each rank wrote its own frame there,
-        # they would overwrite each other.
+        # If several ranks return data frames with the same destination URI, they would overwrite each other there. So
+        # only the concatenated frame is written to that URI.
         named = Counter(each["destination"] for each in forms if each["destination"])
         shared = client.broadcast(f"placed {part.name}", [uri for uri in named if named[uri] > 1], root=part.root)
         if form["destination"] in shared:

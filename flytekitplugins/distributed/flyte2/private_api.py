@@ -47,7 +47,7 @@ def noting_uploads() -> Iterator[dict[str, str]]:
 
 @functools.cache
 def guard_local_cache() -> None:
-    """Patches Flyte 2 so that a local call skips the cache unless its distributed tasks run as declared."""
+    """Patches Flyte 2 so that a local call skips the cache whenever ``local_cache.may_use_cache()`` is false."""
     from flyte._internal.controllers._local_controller import LocalController
     from flyte._persistence._task_cache import LocalTaskCache
 

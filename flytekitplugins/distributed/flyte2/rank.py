@@ -72,7 +72,8 @@ class Flyte2Work:
             **{**self.carried, "raw_data_path": _own_part_of(self.carried["raw_data_path"])},
             report=report,
             data={DISTRIBUTED_TRAINING_CONTEXT_KEY: call.context},
-            # Flushing the rank's report writes an empty page to output_path, so it is a scratch folder.
+            # Flushing a rank's report writes an empty page to output_path. A scratch folder keeps that page from
+            # overwriting the task's real report.
             output_path=tempfile.mkdtemp(prefix="rank-", dir=worker.folder),
         )
         with running_as(call.context), private_api.entering(context), private_api.noting_uploads() as uploads:

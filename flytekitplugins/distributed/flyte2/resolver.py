@@ -27,7 +27,8 @@ class ConfigResolver(DefaultTaskResolver):
 
     def loader_args(self, task: Any, root_dir: Path) -> list[str]:  # type: ignore[override]
         arguments = super().loader_args(task, root_dir)
-        if not isinstance(task.plugin_config, Distributed):  # The task was overridden with another plugin's config.
+        # override() may have replaced the Distributed config with another plugin's, which needs no extra arguments.
+        if not isinstance(task.plugin_config, Distributed):
             return arguments
         # The config is URL-quoted, since Flyte substitutes anything between double braces in a container's arguments.
         return [*arguments, "gpus", str(int(_has_gpus(task))), "config", quote(dump_config("", task.plugin_config))]

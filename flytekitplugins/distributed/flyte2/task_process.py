@@ -108,8 +108,8 @@ class _Flyte2Call(TaskCall):
     def default_locations(self) -> Locations:
         if prefix := self.prefix:
             return prefix.locations(f"{as_root(self.raw_prefix)}/{_CHECKPOINTS}", None)
-        # Checkpoints go under the output path, which only this call and its retries use. The raw data prefix is shared
-        # by the whole local run.
+        # In a local run, all tasks share one raw data prefix. So checkpoints go under the output path, which only this
+        # call and its retries use.
         return Locations(f"{as_root(self.context.output_path)}/{_CHECKPOINTS}")
 
     def new_output_folder(self) -> str:
@@ -145,7 +145,8 @@ class _Flyte2Call(TaskCall):
 
 
 def _reference_to(task: Template) -> Reference:
-    # The task is matched by its function, since override() makes a copy of the task that the module defines.
+    # override() makes a copy of a task, so this object may not be the one that its module defines. The module's task is
+    # therefore found by comparing functions.
     return refer_to(task, task.func.__module__, AsyncFunctionTaskTemplate, lambda found: found.func is task.func)
 
 

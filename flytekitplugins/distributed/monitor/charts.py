@@ -56,7 +56,8 @@ class CurveChart:
         self.band = " ".join(f"{x(step)},{y(value)}" for step, value in outline)
         self.line = " ".join(f"{x(p.step)},{y(p.mean)}" for p in points)
         self.end = x(last), y(points[-1].mean)
-        # A point lies at the middle of the steps that it averages, so the curve covers a little past its last point.
+        # Each point is drawn at the middle of the steps that it averages. The chart's range of steps is therefore
+        # extended a little past the last point.
         self._first, self._last = first, last + (last - first) / len(points)
 
     def marks(self, steps: Iterable[float | None]) -> list[float]:

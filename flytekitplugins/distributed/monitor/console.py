@@ -87,7 +87,11 @@ def _last_drawn(line: str) -> str:
 
 
 class RankLogs:
-    """Appends each rank's output to ``rank-N.log`` in its member's folder, if ``folders`` has one, across restarts."""
+    """Appends each rank's output to ``rank-N.log``, across restarts.
+
+    ``folders`` gives the log folder of each job member (a host, or a rank that an outer launcher started). The output
+    of a member without a folder is not saved.
+    """
 
     def __init__(self, folders: Mapping[int, Path] | None = None) -> None:
         self._folders = folders or {}
@@ -154,7 +158,7 @@ class Console(logging.Handler):
             log.logger.removeHandler(log.default_handler)
 
     def listen(self, path: str, member: int) -> None:
-        """Opens a Unix socket at ``path``, over which a member's ranks hand their output pipes to the console."""
+        """Opens a Unix socket at ``path``, over which ranks pass their stdout and stderr pipes to the console."""
         inbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         inbox.bind(path)
         self._call(lambda: self._selector.register(inbox, selectors.EVENT_READ, member))
@@ -194,14 +198,16 @@ class Console(logging.Handler):
 
     def finish(self) -> None:
         """Writes the remaining output and closes the console. Call it after the ranks have exited."""
-        self._close_by = time.monotonic() + LIMITS.kill  # A process that could not be killed may go on printing.
+        # Reading the pipes has a deadline, since a process that could not be killed may go on printing forever.
+        self._close_by = time.monotonic() + LIMITS.kill
         self._call(lambda: None)
         self._thread.join()
         self._is_reading = False
         while not self._calls.empty():
             self._calls.get()()
         if not self._writer.close(LIMITS.log_flush, LIMITS.log_stall):
-            # The output's reader is behind. Flush at exit instead of waiting; later log lines queue behind the output.
+            # Whatever reads this process's output is too slow, so the rest is flushed at exit. Until then, the plugin's
+            # log lines keep going through the same queue, so that they stay in order.
             atexit.register(self._writer.close, LIMITS.log_at_exit, math.inf)
         elif self._has_log:
             log.logger.addHandler(log.default_handler)
@@ -245,7 +251,8 @@ class Console(logging.Handler):
             rank, descriptors, _, _ = socket.recv_fds(key.fileobj, 32, 2)
             for descriptor, stream in zip(descriptors, ("stdout", "stderr"), strict=False):
                 os.set_inheritable(descriptor, False)
-                self._recent.pop(int(rank), None)  # Forget the rank's output from before the restart.
+                # New pipes mean that the rank has started afresh, so the lines kept from its previous run are dropped.
+                self._recent.pop(int(rank), None)
                 self._selector.register(descriptor, selectors.EVENT_READ, _Pipe(key.data, int(rank), stream))
 
     def _take(self, pipe: _Pipe, data: bytes) -> None:

@@ -182,7 +182,8 @@ class History:
         with self._changing():
             self._timeline.joining(present >= expected)
             self._joined = (present, expected)
-            if self._state in ("starting", "joining"):  # A host may also join an elastic job that is running.
+            # A host may join an elastic job that is already running. The job's state then stays as it is.
+            if self._state in ("starting", "joining"):
                 self._state = "joining" if present < expected else "starting"
 
     def started(self, restart: int, hosts: Sequence[str]) -> None:

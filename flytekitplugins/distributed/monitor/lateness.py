@@ -28,7 +28,8 @@ class Lateness:
 
     def __init__(self, hosts: Sequence[str], now: float) -> None:
         self._hosts, self._began, self._due = hosts, now, now + LIMITS.first_survey
-        #: For each host, the smallest differences between receive time and its clock readings since the last survey.
+        #: For each host, the smallest recent values of (time received here - time sent by that host's clock). The
+        #: smallest of them estimates the host's clock offset.
         self._readings: defaultdict[str, list[float]] = defaultdict(list)
         self._offsets: dict[str, float] = {}
         self._answers: dict[int, Arrivals] = {}
@@ -73,7 +74,8 @@ class Lateness:
             for group, numbered in arrivals.items():
                 for number, at in numbered:
                     entered[group, number][rank] = at + offset
-        # The oldest and newest collectives are in only some ranks' lists. Use those that the whole group has listed.
+        # Each rank reports only its recent collectives, so the oldest and newest may be missing from some reports. Only
+        # collectives that every rank of the process group has reported are compared.
         sizes: defaultdict[str, int] = defaultdict(lambda: 2)
         for (group, _), times in entered.items():
             sizes[group] = max(sizes[group], len(times))
@@ -90,8 +92,8 @@ def _busy_shares(spreads: Sequence[_Spread], seconds_per_step: float) -> dict[in
     """
     if len(spreads) < 2:
         return {}
-    # A rank may call report() more often than it communicates. The step time is then the time-weighted median gap
-    # between collectives.
+    # If a rank calls report() more often than it runs a collective, the reported step time is too short. The median gap
+    # between collectives, weighted by duration, is then used as the step time.
     gaps = sorted(later[0] - earlier[0] for earlier, later in pairwise(spreads))
     half = sum(gaps) / 2
     step = max(

@@ -57,7 +57,10 @@ class RecordKeeper:
         ]
 
     def job_ended(self, *, has_failed: bool) -> None:
-        """Begins the last uploads. It waits only for the metric curves, briefly, so that an error is not delayed."""
+        """Starts the final uploads of the logs and the metric curves.
+
+        It waits briefly for the curves and not at all for the logs, so that reporting a failure is not delayed.
+        """
         self._timeout = LIMITS.last_logs_after_failure if has_failed else LIMITS.last_logs
         for each in self._logs:
             each.end()
@@ -85,7 +88,7 @@ class RepeatedUpload:
         self._periodic.stop()
 
     def wait(self, limit: float, unless: Callable[[], bool] = lambda: False) -> None:
-        """Waits up to ``limit`` seconds for the last upload, or only briefly once ``unless`` returns true."""
+        """Waits up to ``limit`` seconds for the final upload. Gives up early if ``unless()`` returns true."""
         ended, deadline = self._periodic.stop(), time.monotonic() + limit
         while not wait([ended], min(deadline - time.monotonic(), LIMITS.last_record)).done:
             if unless() or time.monotonic() >= deadline:
@@ -121,7 +124,8 @@ class LogFolder:
             try:
                 self._store_if_changed(file)
             except Exception as error:
-                failure = error if file.exists() else failure  # The user's code may have renamed the file.
+                # An upload error is ignored if the file is gone, since the user's code may have renamed it.
+                failure = error if file.exists() else failure
         if failure:
             raise failure
 
@@ -191,7 +195,8 @@ class AttemptRecord:
 
     def _read(self, folder: str) -> None:
         if data := self._storage.read(f"{folder}/{_FILE}"):
-            with suppress(ValueError, DistributedError, msgspec.ValidationError):  # A bad record only leaves a gap.
+            # A damaged record.json is skipped. The deck then only lacks that attempt's curves and timings.
+            with suppress(ValueError, DistributedError, msgspec.ValidationError):
                 self._found[folder] = msgspec.convert(_FORMAT.decode(folder, data), _StoredAttempt)
 
     def _tell_history(self) -> None:

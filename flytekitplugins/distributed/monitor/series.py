@@ -61,7 +61,10 @@ class Series:
         self._first_not_finite: tuple[int, float] | None = None
 
     def restart(self) -> None:
-        """Makes the next value discard all values from its step on, since restarted ranks repeat those steps."""
+        """Notes that the ranks have restarted.
+
+        They will repeat some steps, so the next ``add()`` first discards the values recorded for its step and later.
+        """
         self._latest_rank = None
 
     def add(self, rank: int, step: float, value: float) -> None:

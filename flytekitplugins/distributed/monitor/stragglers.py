@@ -42,7 +42,8 @@ def step_times(job: Snapshot) -> StepTimes:
         return _compare(work, "work", _FACTOR, _LEAST_SECONDS)
     pace = {rank: seconds for rank, record in records if (seconds := record.pace.per_step)}
     by_reports = _compare(pace, "reports", _FACTOR, _LEAST_SECONDS)
-    # If the ranks' step times already differ, collectives do not keep them in step, so their waits say little.
+    # Waits in collectives reveal a straggler only if the ranks run in lockstep. So they are used only if the ranks'
+    # times between report() calls show no straggler.
     if job.busy_shares and (step := job.leader.pace.per_step) and not by_reports.stragglers:
         busy = {rank: step * share for rank, share in job.busy_shares.items()}
         return _compare(busy, "waits", _FACTOR_FOR_WAITS, _LEAST_SECONDS_FOR_WAITS)

@@ -25,13 +25,15 @@ JOINING, STARTING, KEPT, REDONE, SAVING, LOADING, WAITING = PARTS = (
 
 @dataclass(frozen=True)
 class Progress:
-    """One rank's calls of ``report()`` since its last batch. A batch comes about twice a second."""
+    """A batch of one rank's ``report()`` calls. A rank sends such a batch about twice a second."""
 
-    #: How many ``report()`` calls the batch covers. ``samples`` holds only a few of them, including the last.
+    #: How many ``report()`` calls this batch covers. ``samples`` has the metrics of only a few, including the last.
     calls: int
-    #: The seconds from the previous batch's last call to this batch's last call, or ``None`` in the first batch.
+    #: The seconds between the last ``report()`` call of the previous batch and the last call of this one. It is
+    #: ``None`` in a rank's first batch.
     elapsed: float | None
-    #: Pairs of step and metrics. If the caller gave no step, it is the number of calls so far. Values may be NaN.
+    #: The (step, metrics) pairs of some ``report()`` calls. A call without a step gets the number of calls so far as
+    #: its step. Metric values may be NaN.
     samples: Sequence[tuple[float, Mapping[str, float]]]
     #: How many seconds ago the rank made its very first call of ``report()``, and its latest.
     ages: tuple[float, float] = (0, 0)
@@ -45,7 +47,7 @@ class RoundTimes:
     loading: float = 0
     saving: float = 0
     training: float = 0
-    #: The most recent checkpoint saves, each with its step and the seconds that this round had trained by then.
+    #: The most recent checkpoint saves, as (step, seconds of training between the ranks' start and that save).
     saves: tuple[tuple[int, float], ...] = ()
     #: The step of the checkpoint from which the ranks resumed.
     resumed: int | None = None
@@ -69,7 +71,10 @@ class AttemptTimes:
         return self.joining + sum(each.starting + each.loading + each.saving + each.training for each in self.rounds)
 
     def after(self, earlier: "AttemptTimes | None") -> "AttemptTimes":
-        """Returns these timings added to those of the attempt's earlier container. The gap counts as joining."""
+        """Adds these timings to ``earlier``, which the same attempt recorded before its container was restarted.
+
+        The time between the two containers counts as time spent waiting for hosts to join.
+        """
         if earlier is None:
             return self
         between = max(0, self.began - earlier.began - earlier.seconds)
@@ -84,14 +89,17 @@ class AttemptTimes:
 
 @dataclass
 class _OpenRound:
-    """The timings of the round in progress. :meth:`work` is the time since the ranks started, less checkpoints."""
+    """The timings of the current round, which lasts from one start of the ranks until they fail or finish.
+
+    :meth:`work` returns the seconds since the ranks started, without the time spent saving and loading checkpoints.
+    """
 
     began: float
     started: float | None = None
     times: RoundTimes = field(default_factory=RoundTimes)
     reporter: int | None = None
     reports: int = 0
-    #: The times of the first and the last ``report()``, as values of :meth:`work`.
+    #: When the first and the last ``report()`` came, in seconds since the ranks started, not counting checkpoint time.
     first_report: float = 0
     last_report: float = 0
 
@@ -190,7 +198,8 @@ class TimeSplit:
 
     seconds: Mapping[str, float]
     attempts: int
-    #: Whether the split is worth showing. It is not for a job that had no ``report()``, checkpoint or restart.
+    #: Whether this breakdown of the job's time is worth showing. It is false if the job never called ``report()``,
+    #: saved a checkpoint or restarted.
     is_telling: bool
 
     @property
@@ -235,7 +244,7 @@ def tell_time_split(attempts: Sequence[AttemptTimes]) -> None:
 
 
 def _kept(rounds: Sequence[RoundTimes], last: AttemptTimes) -> float:
-    """Returns the seconds of training that count towards the latest state, without the work lost to restarts."""
+    """Returns the seconds of training whose progress was kept, leaving out work that failures and restarts undid."""
     line: list[tuple[RoundTimes, float]] = []
     for each in rounds:
         if each.resumed is not None:
@@ -252,19 +261,25 @@ def _kept(rounds: Sequence[RoundTimes], last: AttemptTimes) -> float:
 
 
 def _up_to_checkpoint(line: list[tuple[RoundTimes, float]], step: int) -> list[tuple[RoundTimes, float]]:
-    """Cuts a list of rounds, each with its seconds of training, back to what the checkpoint of ``step`` holds."""
+    """Returns only the training time that the checkpoint of ``step`` preserves, dropping what came after it.
+
+    ``line`` and the result have one (timings, seconds of training) pair for each start of the ranks.
+    """
     for index, (each, _) in reversed(list(enumerate(line))):
         if (held := dict(each.saves).get(step)) is not None:
             return [*line[:index], (each, held)]
         if each.resumed == step:
             return line[:index]
-    return line  # The host was lost before it recorded this save, so the checkpoint holds all recorded training.
+    # No save of this step was recorded, because the host was lost right after it. The checkpoint is then newer than all
+    # the recorded training, so all of that is kept.
+    return line
 
 
 def _up_to_step(line: list[tuple[RoundTimes, float]], step: float) -> list[tuple[RoundTimes, float]]:
-    """Cuts a list of rounds, each with its seconds of training, back to the estimated training before ``step``.
+    """Returns only the training time spent before ``step``, estimated from the steps that the ranks reported.
 
-    This serves code that resumes without the plugin's checkpoints, or not at all, where only steps show what was kept.
+    This is for code that restarts without loading one of the plugin's checkpoints. The first step that it reports is
+    then the only sign of how much progress it kept.
     """
     kept = []
     for each, seconds in line:

@@ -52,8 +52,9 @@ class KubernetesTarget(Target):
                 "clean_pod_policy": f"CLEANPOD_POLICY_{policy.clean_pod_policy.upper()}",
                 "ttl_seconds_after_finished": ttl and max(math.ceil(seconds(ttl)), SHORTEST_TTL),
                 "active_deadline_seconds": _last_resort_deadline(config),
-                # The operator fails the job after this many container restarts in total. The limit lets every host die
-                # once before Flyte reads the error, and an elastic job lose a host max_restarts times.
+                # The operator fails the job after this many container restarts in total. The limit allows one restart
+                # per host, so that Flyte still gets to read the task's error. An elastic job gets max_restarts more,
+                # for lost hosts.
                 "backoff_limit": min(most + 1 + (config.max_restarts if fewest != most else 0), LONGEST),
             },
         )
@@ -76,7 +77,8 @@ class KubernetesTarget(Target):
     def pod_template(self, config: Distributed, given: PodTemplate | None) -> PodTemplate:
         """Returns the pod template to register, with a grace period that is long enough to save a checkpoint.
 
-        Every task gets a template: Flyte applies defaults differently without one, which must not depend on a setting.
+        A template is returned even if it changes nothing. Flyte applies its pod defaults differently to a task without
+        one, and changing an unrelated setting should not switch between the two behaviours.
         """
         grace = grace_seconds(config)
         needed = math.ceil(grace) + TIME_TO_REPORT

@@ -52,7 +52,8 @@ def publishing(history: History, publish: Callable[[], object], noun: str, place
     try:
         yield
     finally:
-        history.version += 1  # Forces a last publish, since the elapsed time has changed even if nothing else has.
+        # Bumping the version forces a last publish, so that the deck shows the final elapsed time.
+        history.version += 1
         wait([periodic.stop()], LIMITS.deck)
 
 
@@ -117,6 +118,5 @@ class _Deck:
         return groups
 
     def host_of(self, rank: int) -> str:
-        # The rank may be missing from the list: a rank can print before all have started, and an elastic job can
-        # shrink.
+        # A rank's host may be unknown: a rank can print before all ranks have started, and an elastic job can shrink.
         return self._job.hosts[rank] if rank < len(self._job.hosts) else "an unknown host"

@@ -43,7 +43,7 @@ class _Source(NamedTuple):
     #: The local path exactly as the rank returned it. Other hosts may have saved there too, since Lightning broadcasts
     #: rank 0's path.
     path: str = ""
-    #: The shard files that the output rank's folder must contain, if it holds a torch.distributed.checkpoint.
+    #: If the output rank's folder holds a torch.distributed.checkpoint, the names of the shard files that it needs.
     shards: Sequence[str] = ()
 
 
@@ -58,7 +58,8 @@ def unite_directories(values: dict[str, Any], root: int | None, sdk: Values, wor
     client, rank = worker.client, worker.place.rank
 
     def convert_each(convert: Callable[[str, Any], Any]) -> dict[str, Any]:
-        # The ranks' lists will be concatenated, so equal indexes in two ranks' lists are different directories.
+        # With output_rank="all" the ranks' lists are concatenated. Directories at the same index in two ranks' lists
+        # must then stay separate, so a list's position includes the rank.
         places = {name: f"{name}/{rank}" if root is None and sdk.kinds[name].is_list else name for name in names}
         found = {
             name: _convert(values.get(name), sdk.kinds[name].declared, places[name], convert, sdk) for name in names
@@ -83,7 +84,8 @@ def unite_directories(values: dict[str, Any], root: int | None, sdk: Values, wor
         for group in client.broadcast("matched the directories", _match(gathered, root))
     ]
     uris = _Union(groups, root, sdk, worker).store() if groups else {}
-    # Only the directories that were merged are replaced. Another task's directory, for example, stays as it is.
+    # Merged directories are replaced with their new URIs. Any other directory, such as one that an earlier task made,
+    # is returned unchanged.
     united = {each.place: sdk.directory_at(uris[each.place]) for each in own if each.place in uris}
     return convert_each(united.get)
 
@@ -175,7 +177,8 @@ class _Union:
 
     def __init__(self, groups: Sequence[Sequence[_Source]], root: int | None, sdk: Values, worker: Worker) -> None:
         self._groups, self._root, self._sdk, self._worker = groups, root, sdk, worker
-        #: The local folders and URIs that this rank reads. Each key is a group's number and the folder's index in it.
+        #: The local path or URI of each folder that this rank contributes to a merge. A key is the index of the output
+        #: directory, followed by the folder's index among that directory's sources.
         self._own = {
             f"{number} {index}": source.uri or self._local_path(source.name)
             for number, group in enumerate(groups)
@@ -216,7 +219,7 @@ class _Union:
         return {name: file.stat().st_size for name, file in files.items() if file.is_file()}
 
     def _candidates(self, number: int, sizes: Mapping[str, Mapping[str, int]]) -> dict[int, Listing]:
-        """Returns the files of each folder to be merged, except those whose names the output rank's folder has."""
+        """Lists the files to merge from each source folder. If a name clashes, the output rank's file wins."""
         hidden = set() if self._root is None else set(sizes[f"{number} 0"])
         return {
             index: {

@@ -66,7 +66,8 @@ def _messages(value: Any) -> Iterator[Any]:
         parts = [each for field, each in value.ListFields() if field.message_type]
     elif isinstance(value, Mapping):
         parts = [value[key] for key in sorted(value)]
-    elif not isinstance(value, str):  # Anything left but a string is a repeated protobuf field.
+    elif not isinstance(value, str):
+        # The value is not a message, a map or a string, so it is a repeated protobuf field.
         parts = value
     for part in parts:
         yield from _messages(part)

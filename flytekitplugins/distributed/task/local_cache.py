@@ -1,6 +1,7 @@
 """Decides whether a local run may use Flyte's local cache.
 
-The cache key covers neither the task's code nor the number of hosts and ranks, so an edited or resized run skips it.
+The cache key covers neither the task's code nor the number of hosts and ranks. A run therefore skips the cache if its
+source files were edited after import, or if it runs with other numbers of hosts or ranks than the task declares.
 """
 
 import os
@@ -19,7 +20,7 @@ _calls: ContextVar[tuple[list[Distributed], ...]] = ContextVar("calls", default=
 
 @contextmanager
 def calling(config: object) -> Iterator[None]:
-    """Records a local task call for the duration of the block, so that ``may_use_cache()`` can judge it.
+    """Records the config of the local task call that runs in the block, for ``may_use_cache()`` to check.
 
     The config is also recorded for every enclosing call, since a dynamic workflow's result depends on its tasks.
     """
@@ -34,9 +35,10 @@ def calling(config: object) -> Iterator[None]:
 
 
 def may_use_cache() -> bool:
-    """Returns whether the current local call may use the cache: only if its distributed tasks run as declared.
+    """Returns whether the current local call may use Flyte's cache.
 
-    Call this again before storing a result, since a dynamic workflow's tasks are known only after it has run.
+    It may not if one of its distributed tasks is resized, runs under a launcher or has edited source files. Call this
+    again before storing a result, since a dynamic workflow's tasks are known only after it has run.
     """
     return all(_is_as_declared(config) for configs in _calls.get()[-1:] for config in configs)
 

@@ -49,8 +49,8 @@ from ..storage.retries import is_lasting, storage_errors
 _OUTPUTS, _ERROR, _LEASE, _POINTER = "outputs.pb", "error.pb", "finishing.json", "checkpoints.json"
 _SECRET = "secret.json"
 
-#: Caps the host index that staggers the hosts' attempts to store an error, so that a large job stores it soon even if
-#: its first hosts are lost.
+#: Host N waits N time slots before it stores the job's error itself, but no more than this many slots. The cap lets a
+#: large job store its error soon even if its first hosts are lost.
 _MOST_TURNS = 5
 
 
@@ -82,8 +82,8 @@ class Leaving:
 
     job_may_go_on: bool
     has_turn: bool
-    #: Whether this host's error should replace the stored one: the stored error predates a spot restart, and the new
-    #: failure is more than a stop signal.
+    #: Whether this host should overwrite the stored error. It should if that error dates from before a spot restart,
+    #: unless the new failure is only a stop signal.
     supersedes_error: bool = False
 
 
@@ -192,7 +192,7 @@ class OutputPrefix(ABC):
         Periodic(keep_posted, chain([0], repeat(RENEWAL_SECONDS)))
 
     def await_result(self) -> bytes | None:
-        """Returns the attempt's complete ``outputs.pb`` or ``None``, waiting while the attempt holds its lease."""
+        """Returns this attempt's complete ``outputs.pb``, or ``None``. Waits if the attempt is still uploading it."""
         if (result := self.whole_result()) is not None:
             return result
         await_save(self.storage, f"{self.uri}/{_LEASE}", None, until=lambda: self.whole_result() is not None)
@@ -232,8 +232,8 @@ class OutputPrefix(ABC):
 
         ``previous`` is the checkpoint root of the last attempt, or of the execution that is being recovered.
         """
-        # Pointers to each attempt's checkpoints go in its output prefix, which other attempts can find by number. Raw
-        # data prefixes cannot be found that way, since they contain a hash.
+        # An attempt's raw data prefix contains a hash, so other attempts cannot derive it. Its output prefix ends in
+        # the attempt's number, so a file that points to the attempt's checkpoints is stored there.
         return Locations(
             root,
             previous=previous if self.attempt else None,
@@ -268,7 +268,8 @@ class PodEnding:
         self._prefix, self._index, self._has_operator = prefix, index, has_operator
         self._can_be_spared = elastic and index > 0
         self._arrived_beside_error = False
-        #: Keeps a slow :meth:`may_start` from deleting an error that this host stores in the meantime.
+        #: This lock keeps :meth:`may_start`, which clears stale files from the output prefix, from deleting an error
+        #: that this host stores at the same time.
         self._clearing = threading.Lock()
         self._is_leaving = False
 
@@ -287,7 +288,10 @@ class PodEnding:
             sys.exit(0)
 
     def may_start(self, everyone: bool) -> bool:
-        """Returns whether host 0 may start the ranks. If ``everyone`` has joined, stale files are removed first."""
+        """Returns whether host 0 may start the ranks, which it may not while an old result or error is stored.
+
+        Once all hosts have joined (``everyone``), this deletes those stale files from the output prefix.
+        """
         with storage_errors(f"clear the output prefix {self._prefix.uri}", checkpoints=False):
             step = next_step(Gathered(everyone), self._prefix.look())
             with self._clearing:
@@ -321,14 +325,15 @@ class PodEnding:
             wait([start_thread(partial(logger.error, "%s", verdict.text_with_last_lines))], LIMITS.log_stall)
         try:
             if verdict and (self._index == 0 or not result.is_agreed):
-                # A stop that the coordinator did not decide on concerns this host alone: the signal came before
-                # the host had joined, or the host has left an elastic job.
+                # If only this host was told to stop, it exits without storing an error, so the job can go on. That
+                # happens when the signal came before the host had joined, or when it leaves an elastic job.
                 steps_aside = not result.is_agreed and verdict.cause.kind is Kind.STOPPED
                 return self._leave(verdict, steps_aside, result.host_0_answers)
             is_result_stored = result.await_release()
         finally:
             result.close()
-        # Pending stop signals are dropped. A later one is the operator's clean-up after host 0 has exited.
+        # Discard any SIGTERM received so far, so that the wait below ends only on a new one. The Kubeflow operator
+        # sends that one when it cleans up the pods after host 0 has exited.
         signals.take_pending()
         lost = decide([of_lost_host("host 0", None, "it ended before it had stored the result")])
         code = 0 if is_result_stored and verdict is None else self._leave(verdict or lost, False, result.host_0_answers)
@@ -347,7 +352,8 @@ class PodEnding:
                 logger.error("The error could not be stored in %s: %s", prefix.uri, error)
                 return 1
 
-        leaving = start_thread(leave)  # On a thread, since the blob store's client can take minutes to time out.
+        # The error is stored on a thread, so that this host can give up on a blob store client that hangs for minutes.
+        leaving = start_thread(leave)
         return leaving.result() if wait([leaving], LIMITS.store_error + turn if self._index else None).done else 1
 
     def _leave_in_turn(
@@ -355,14 +361,15 @@ class PodEnding:
     ) -> int:
         with self._clearing:
             self._is_leaving = True
-        # Without a Kubernetes operator, one host's error ends all hosts at once. An error that was already stored when
-        # host 0 started must therefore be from an earlier run.
+        # Without a Kubernetes operator, as on SageMaker, one host's error ends all hosts at once. So an error that was
+        # already stored when host 0 started must be from an earlier run.
         is_stale = self._arrived_beside_error and self._index == 0 and not self._has_operator
         supersedes = is_stale and verdict.cause.kind is not Kind.STOPPED
         turn_at = time.monotonic() + turn
         while True:
             has_turn = time.monotonic() >= turn_at
-            # An elastic job may have dropped this host while it was frozen or cut off.
+            # If host 0 still answers, an elastic job may be going on without this host, having dropped it while it was
+            # frozen or cut off. This host must then store no error.
             may_go_on = steps_aside or (has_turn and self._can_be_spared and host_0_answers())
             stored = Stored() if may_go_on else self._look_before_leaving(prefix)
             if (step := next_step(Leaving(may_go_on, has_turn, supersedes), stored)) is not Step.WAIT:
@@ -380,7 +387,8 @@ class PodEnding:
         try:
             return prefix.look()
         except Exception as error:
-            # The task's role may be allowed to write to the bucket but not to list it.
+            # The task's role may be allowed to write to the bucket but not to list it. Host 0 then treats the output
+            # prefix as empty, so that it still stores the error.
             if self._index == 0 and is_lasting(error):
                 return Stored()
             raise

@@ -157,7 +157,8 @@ class Part:
         """Yields each nested position in the value, with a fingerprint that must match for two ranks to be merged."""
         if (parts := named_parts(value)) is not None:
             yield place, "dict" if isinstance(value, dict) else type(value).__qualname__
-            # Only a pydantic model's declared fields are merged, so its extra fields must be equal on all ranks.
+            # A pydantic model's extra (undeclared) fields are not merged across ranks, so all ranks must return the
+            # same values for them.
             if (extra := getattr(value, "model_extra", None)) is not None:
                 yield f"the extra fields of {place}", fingerprint(extra, self.sdk.content_of)
             for key, part in parts.items():
@@ -172,7 +173,8 @@ class Part:
 def _joined(first: Any, second: Any) -> Any:
     if (own := named_parts(first)) is None or (other := named_parts(second)) is None:
         return second if first is None else first
-    # The dict is updated in place: it is our own copy, and copying it for each rank would take quadratic time.
+    # The merged dict is updated in place, since copying it once per rank would take quadratic time. This is safe
+    # because it is a copy, not the user's own dict.
     if isinstance(first, dict):
         first.update({key: _joined(own.get(key), part) for key, part in other.items()})
         return first

@@ -98,7 +98,10 @@ class Outputs:
         return tuple(values.values()) if self._is_tuple else next(iter(values.values()))
 
     def _lowest_rank_with_a_value(self) -> int:
-        """Returns the lowest rank that returned a value. ``None`` counts only for a task's sole, optional output."""
+        """Returns the lowest rank that returned a value, or 0 if none did.
+
+        Returning ``None`` counts as returning a value only if the task has a single output, which is ``Optional``.
+        """
         client, kinds = self._worker.client, list(self._types.values())
         is_optional = len(kinds) == 1 and kinds[0].is_optional
         has_value = self._value is not IGNORED and (self._value is not None or is_optional)
@@ -129,7 +132,7 @@ def _awaited(value: Any) -> Any:
     except RuntimeError:
         pass
     else:  # An event loop is already running on this thread, so the coroutine needs a thread of its own.
-        # It is no daemon thread, because the threads that the user's code starts would inherit that.
+        # A daemon thread is avoided, because any thread that the user's code starts would become a daemon too.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(contextvars.copy_context().run, asyncio.run, value).result()
     return asyncio.run(value)

@@ -60,4 +60,5 @@ class BatchPlace:
         with suppress(Exception):
             if has_succeeded or not folders_among(self.root, storage.names(self.root)):
                 storage.remove_tree(self.root)
-                os.rmdir(os.path.dirname(self.root))  # The parent folder stays while other calls still use it.
+                # This fails harmlessly if the parent folder still holds the checkpoints of other task calls.
+                os.rmdir(os.path.dirname(self.root))

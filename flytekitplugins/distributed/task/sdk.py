@@ -35,9 +35,11 @@ class RankSettings:
     output_rank: int | str
     #: Whether the rank runs inside the task process itself, where the task is already loaded.
     in_place: bool
-    #: Whether this local run has other numbers of hosts or ranks than declared, so ``output_rank`` may not exist.
+    #: Whether this local run has more or fewer hosts or ranks than the task declares. If so, an ``output_rank`` that is
+    #: too high means the last rank.
     resized: bool
-    #: Whether a launcher started several copies of a local run, each with its own default folder for output files.
+    #: Whether a launcher such as srun started several copies of this local run. By default, each copy would then write
+    #: its output files to a different folder.
     has_copies: bool
     #: The fake placement that the context reports under ``setup_envars_for_testing()``, otherwise ``None``.
     pretended: Placement | None

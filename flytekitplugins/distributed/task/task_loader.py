@@ -76,7 +76,7 @@ class Imported:
         module = sys.modules[name] = sys.modules[self.module] = importlib.util.module_from_spec(spec)
         module.__package__ = self.package
         if self.module == "__main__":
-            # Without a spec, multiprocessing workers that the rank spawns find the script by its path.
+            # Clearing __spec__ makes multiprocessing's spawned workers load the script by path, not by module name.
             module.__spec__ = None
         loader.exec_module(module)
         return module
@@ -110,7 +110,8 @@ Reference = Loaded | Imported | Pickled
 def refer_to(task: Any, home: str, kind: type, is_it: Callable[[Any], bool], *elsewhere: str) -> Imported | Pickled:
     """Returns a reference by which ranks can load the task: an import if possible, otherwise a pickle.
 
-    The modules ``home``, ``elsewhere`` and ``__main__`` are searched in order for a ``kind`` that satisfies ``is_it``.
+    To find an import, the modules ``home``, ``elsewhere`` and ``__main__`` are searched in order for an instance of the
+    class ``kind`` for which ``is_it`` returns true.
     """
     for name in (home, *elsewhere, "__main__"):
         module = sys.modules.get(name)

@@ -59,12 +59,15 @@ def run_call(call: TaskCall) -> str | None:
     (fewest, most), pod = node_range(call.config), PodEnding(call.prefix)
     try:
         placement = clusters.detect()
-        if placement.platform == "local":  # Errors should name the pod, and its hostname is that name.
+        # No cluster was detected, so the pod's hostname is used as the host's name. Errors then name the pod.
+        if placement.platform == "local":
             placement = replace(placement, current_host=socket.gethostname(), hosts=(socket.gethostname(),))
         index = (placement.rank if placement.role == "rank" else placement.node_rank) or 0
         pod = PodEnding(call.prefix, index, elastic=fewest != most, has_operator=placement.platform == "kubeflow")
         pod.arrive()
-        if index <= 1:  # Host 1 prepares for recovery as well, because host 0 may never start.
+        # Host 0 records the earlier attempts' checkpoints for Flyte's Recover. So does host 1, in case host 0 never
+        # starts.
+        if index <= 1:
             _prepare_for_recovery(call)
         if placement.role == "local" and most > 1:
             raise ClusterError(
@@ -81,7 +84,8 @@ def _run(call: TaskCall, placement: Placement, pod: PodEnding | None) -> str | N
     spec = _job_spec(call, plan, placement)
     if call.prefix and pod:
         spec = _in_a_pod(spec, call, call.prefix, pod)
-        signals.defer_sigterm()  # From here on, the process must live until it has stored the result or the error.
+        # From here on SIGTERM is deferred, so that the process lives until it has stored the result or the error.
+        signals.defer_sigterm()
     if batch := _batch_place(call, spec):
         origin = replace(spec.origin, run=batch.run, attempt=batch.attempt)
         spec = replace(spec, origin=origin, locations=Locations(batch.root, outlives_a_requeue=True))
@@ -99,7 +103,8 @@ def _run(call: TaskCall, placement: Placement, pod: PodEnding | None) -> str | N
             finally:
                 if batch:
                     batch.leave(has_succeeded=history.snapshot().state == "succeeded")
-            if history.snapshot().restart:  # Restarted ranks import the source files again, with any edits.
+            # If the ranks were restarted, they imported the source files again. Warn if those had been edited.
+            if history.snapshot().restart:
                 _warn_of_edits(history)
             if plan.leads:
                 tell_time_split(history.snapshot().attempts)
@@ -149,7 +154,8 @@ def _in_a_pod(spec: JobSpec, call: TaskCall, prefix: OutputPrefix, pod: PodEndin
     """Extends the job's spec with what only a registered task has, such as earlier attempts and a deadline."""
     config = call.config
     if spec.plan.has_logins and not os.environ.get(SECRET_VARIABLE):
-        # The hosts wait for host 0's secret before the job starts, while SIGTERM can still end the process at once.
+        # The other hosts wait for host 0 to store the job's shared secret. They do so here, before SIGTERM is deferred,
+        # so that the signal can interrupt the wait.
         secret = prefix.secret(is_host_0=spec.plan.leads, join_timeout=seconds(config.join_timeout))
         spec = replace(spec, secret=lambda: secret)
     return replace(
@@ -188,8 +194,8 @@ def _origin(call: TaskCall, plan: Plan) -> Origin:
     may_change = changeable_inputs(call.config, call.inputs)
     # Hashing the input files is slow, so it is done only if the checkpoint folder outlives this call.
     may_be_compared = plan.leads and (has_own_place or batch_job(os.environ))
-    # In a batch job the hashes leave out modification times, since the job finds its checkpoints by these hashes and
-    # may copy its data again after a requeue.
+    # A requeued batch job finds its checkpoints by the hashes of its inputs. It may copy its input files again, so
+    # there the hashes leave out modification times.
     contents = {
         name: hash_by_content(each, raw_prefix=call.raw_prefix, dated=has_own_place)
         for name, each in call.inputs.items()
@@ -212,13 +218,16 @@ def _batch_place(call: TaskCall, spec: JobSpec) -> BatchPlace | None:
     try:
         return BatchPlace.take(batch, described, call.local_identity, call.raw_prefix, call.storage)
     except DistributedError as error:
-        # Only a warning, since the task may not use checkpoints at all.
+        # Failing to claim a checkpoint folder is only a warning, since the task may not use checkpoints at all.
         logger.warning("%s If the job is requeued, it starts afresh.", error)
         return None
 
 
 def _prepare_for_recovery(call: TaskCall) -> None:
-    """Records where earlier attempts saved checkpoints, so that Flyte's Recover finds them even if this one fails."""
+    """Records where earlier attempts saved checkpoints.
+
+    Flyte's Recover action can then find those checkpoints even if this attempt fails before it has saved any.
+    """
     locations = _locations(call)
     try:
         with storage_errors(f"record the earlier attempts in {locations.root}"):
@@ -226,7 +235,8 @@ def _prepare_for_recovery(call: TaskCall) -> None:
     except DistributedError as error:
         if error.retryable:
             raise
-        logger.warning("%s", error)  # Only a warning, since the task may not use checkpoints at all.
+        # Failing to record the earlier attempts is only a warning, since the task may not use checkpoints at all.
+        logger.warning("%s", error)
 
 
 def _age() -> float:

@@ -25,7 +25,8 @@ class SageMakerConnector(AsyncConnectorBase):
     name = "Distributed SageMaker Connector"
 
     def __init__(self) -> None:
-        # JobState need not be a ResourceMeta, since flytekit calls only its encode() and decode().
+        # flytekit's type hint asks for a subclass of ResourceMeta, but it calls only encode() and decode(), which
+        # JobState has.
         super().__init__(task_type_name=TASK_TYPE, metadata_type=JobState)  # type: ignore[arg-type]
         #: The last known phase of each unfinished job, which is reported again when a poll fails.
         self._phases: dict[str, Phase] = {}
@@ -53,7 +54,8 @@ class SageMakerConnector(AsyncConnectorBase):
         try:
             phase, message = connector_calls.poll(resource_meta)
         except Exception as error:
-            # A failed poll must not raise: Flyte counts them over a task's life, and abandons the job at the sixth.
+            # Flyte abandons the job once six polls have raised over the task's life. So a failed poll reports the last
+            # known phase instead of raising.
             phase, message = last or "RUNNING", f"The status of SageMaker job {name} is not available. {error}"
             logger.warning(message)
         # Flyte refuses an event that takes a running task back to an earlier phase.

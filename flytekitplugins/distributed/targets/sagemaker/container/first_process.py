@@ -98,8 +98,8 @@ def _run(init: _Init, arguments: Sequence[str]) -> tuple[int, str]:
         return None if error == earlier_error else error
 
     if len(place.hosts) > 1:
-        # A failed host waits for the error to be stored, since its exit makes SageMaker tear down the other containers,
-        # one of which may still have to store the cause.
+        # When one container exits with a failure, SageMaker tears down the others, even if one of them has yet to store
+        # the root cause. So a failed host waits until an error is stored.
         init.wait_until(new_error, _CAUSE_TIMEOUT)
     error = new_error()
     ending = f"exited with code {code}" if code > 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
@@ -168,7 +168,8 @@ def _wait_for_shell(init: _Init, storage: S3Objects, marker: str, seconds: float
     )
     init.wait_until(released, seconds)
     if not init.signal:
-        # The marker in S3 releases the other hosts too, and keeps a restarted job from waiting a second time.
+        # Writing the marker file to S3 ends the other hosts' wait for a remote shell too, and keeps a restarted job
+        # from waiting again.
         with suppress(*AWS_ERRORS):
             storage.write(marker, b"")
         _say("The wait for a shell is over.")

@@ -24,7 +24,7 @@ def toolkit_variables(place: Placement, env: Mapping[str, str]) -> dict[str, str
     input_data = json.loads(config("inputdataconfig.json"))
     channels = {name: str(base / "input" / "data" / name) for name in input_data}
     parameters = decode_hyperparameters(config("hyperparameters.json"))
-    # Each fact becomes both an SM_* variable and a key of SM_TRAINING_ENV.
+    # Each entry of this dict becomes both an SM_* variable and a key of SM_TRAINING_ENV.
     facts = {
         "current_host": place.current_host,
         "current_instance_type": place.instance_type,

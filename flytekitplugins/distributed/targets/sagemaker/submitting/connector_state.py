@@ -20,8 +20,8 @@ class JobState:
     #: The SageMaker job's name and region. Both are empty if no request could be built.
     name: str = ""
     region: str = ""
-    #: The error that kept the job from being created. It is stored and not raised, since Flyte would retry every error
-    #: of create, and leave a job that did start running.
+    #: The error from creating the job, which the next poll reports. If the connector's create() raised it instead,
+    #: Flyte would retry even a permanent error, and would never stop a job that had started after all.
     refusal: str | None = None
     retryable: bool = False
     #: After a transient error, polls keep trying to create the job until this time, in seconds since the epoch.

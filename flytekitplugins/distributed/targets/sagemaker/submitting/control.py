@@ -68,7 +68,8 @@ def _create_unless_stopped(state: JobState, request: Any) -> None:
     try:
         jobs.create(request, state.region)
     finally:
-        # If stop() ran during a slow create, it found no job and emptied the stored request. The job is stopped here.
+        # An emptied request file in S3 means that stop() was called while the job was still being created. stop() found
+        # no job then, so the job is stopped here.
         with suppress(*AWS_ERRORS):
             if storage.read(_request_uri(state)) == b"":
                 jobs.stop(state.name, state.region)
@@ -120,7 +121,8 @@ def poll(state: JobState) -> tuple[Phase, str]:
     except AWS_ERRORS as error:
         if error_code(error) not in ("AccessDenied", "NoSuchBucket"):
             raise
-        # A denied or missing bucket will not recover, so the job is judged by its containers' exit codes alone.
+        # The task's error file cannot be read, and retrying will not fix a denied or missing bucket. So the outcome is
+        # taken from SageMaker's job status alone.
         phase, message = judge(job, None)
         return phase, f"{message}\nThe task's error document could not be read. {error}"
 
@@ -130,7 +132,7 @@ def stop(state: JobState) -> None:
         return
     try:
         if state.retry_until is not None:
-            # Emptying the stored request keeps a later poll from creating the job.
+            # Polls retry a failed job creation from the request stored in S3. Emptying that file stops them.
             storage.write(_request_uri(state), b"")
     finally:
         jobs.stop(state.name, state.region)

@@ -63,7 +63,8 @@ def judge(job: JobDescription, error: TaskError | None) -> tuple[Phase, str]:
             ending = f"{subject} failed: {job.failure_reason}" if news else f"It ran as {subject}."
             return "RETRYABLE_FAILED" if error.retryable else "FAILED", f"{error.message.rstrip()}\n\n{ending}"
         case "Failed", _:
-            # A container that died without storing an error is retried, as a pod would be. A ClientError would recur.
+            # SageMaker reports a container that died as an AlgorithmError, which is retried as a crashed pod would be.
+            # Other reasons, such as ClientError, would recur on a retry.
             phase: Phase = "RETRYABLE_FAILED" if job.failure_reason.startswith("AlgorithmError") else "FAILED"
             return phase, f"{subject} failed: {job.failure_reason or 'SageMaker gave no reason.'}"
         case "Stopped", "MaxRuntimeExceeded":

@@ -56,7 +56,8 @@ def build(
         **task.container.env,
         **((metadata and metadata.environment_variables) or {}),
     }
-    # Flyte's execution ids come first, so that they fit within the request's limit and SageMaker's console shows them.
+    # SageMaker limits a request's environment variables. Flyte's execution ids are put first, so that they always fit
+    # in the request and show in SageMaker's console.
     request["Environment"], overflow = _split({**own, **given, **own})
     request["TrainingJobName"] = _name(template.job_name_prefix, task, output_prefix, metadata)
     request["AlgorithmSpecification"].update(
