@@ -83,7 +83,7 @@ class Lease:
             wait = max(0, stop_by - storage.clock.now())
         self._renewals += 1
         # A write that raises may still have reached the store. So until the write succeeds, assume that the stored
-        # lease tells retries to wait.
+        # lease still tells the next attempt to wait.
         self._may_ask_to_wait = True
         storage.write(
             uri, FORMAT.encode(**asdict(self._origin), **asdict(_Status(wait, self.stopping, self._renewals)))

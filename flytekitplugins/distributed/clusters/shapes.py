@@ -38,7 +38,7 @@ def host(
     hosts: Sequence[str] = (),
     evidence: tuple[str, ...],
 ) -> Placement:
-    """Returns the placement of a process that is the only one on its host, and starts that host's ranks."""
+    """Returns the placement of a host's only process, which will start that host's ranks."""
     return Placement(
         platform=platform,
         role="host",

@@ -92,8 +92,8 @@ def _busy_shares(spreads: Sequence[_Spread], seconds_per_step: float) -> dict[in
     """
     if len(spreads) < 2:
         return {}
-    # If a rank calls report() more often than it runs a collective, the reported step time is too short. The median gap
-    # between collectives, weighted by duration, is then used as the step time.
+    # A rank's lateness is measured as a share of a step. Calls of report() that are more frequent than the collectives
+    # understate the step's length, so the median gap between collectives, weighted by duration, is used if longer.
     gaps = sorted(later[0] - earlier[0] for earlier, later in pairwise(spreads))
     half = sum(gaps) / 2
     step = max(

@@ -52,9 +52,9 @@ class KubernetesTarget(Target):
                 "clean_pod_policy": f"CLEANPOD_POLICY_{policy.clean_pod_policy.upper()}",
                 "ttl_seconds_after_finished": ttl and max(math.ceil(seconds(ttl)), SHORTEST_TTL),
                 "active_deadline_seconds": _last_resort_deadline(config),
-                # The operator fails the job after this many container restarts in total. The limit allows one restart
-                # per host, so that Flyte still gets to read the task's error. An elastic job gets max_restarts more,
-                # for lost hosts.
+                # The operator fails the job when its container restarts reach this number. One more than the hosts lets
+                # every host restart once, so that Flyte still gets to read the task's error. An elastic job gets
+                # max_restarts more, for lost hosts.
                 "backoff_limit": min(most + 1 + (config.max_restarts if fewest != most else 0), LONGEST),
             },
         )

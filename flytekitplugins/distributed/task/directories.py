@@ -244,7 +244,7 @@ class _Union:
     def _plan(self, number: int, listings: dict[int, Listing], described: Mapping[str, Listing]) -> Any:
         """Plans the merge of one directory, or returns ``None`` if the output rank's folder is already complete.
 
-        The plan is the directory's URI and a list of (source index, file name, stored name).
+        The plan is the directory's URI and a list of (index of the source folder, name there, name in the output).
         """
         group = self._groups[number]
         if absent := set(group[0].shards).difference(*listings.values()):

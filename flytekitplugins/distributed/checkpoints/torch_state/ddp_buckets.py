@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def orders_in(module: torch.nn.Module) -> list[list[int]]:
-    """Returns the gradient order of each DDP wrapper in the module, with an empty list where none needs restoring."""
+    """Returns each DDP wrapper's parameter indices in the order that their gradients come, or [] if that is fixed."""
     return [_order_of(each) if _regroups(each) else [] for each in _wrappers(module)]
 
 

@@ -39,7 +39,7 @@ _ports_used: set[int] = set()
 
 
 def run_forked(directory: RunDirectory, number: int, world_size: int, restart: int) -> None:
-    """Runs a rank in a process that a supervisor has forked. However the job ends, Python then exits as usual."""
+    """Runs a rank in a process that a supervisor has forked. After the work, Python exits as in any program."""
     try:
         channel = _connect(directory, number, restart)
         setup, work = pickle.loads(channel.receive_bytes()), channel.receive_bytes()
