@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("short_exits")
 
 PAGES = [
     *(ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")),
-    *sorted((ROOT / "docs").glob("*.md")),
+    *sorted((ROOT / "docs").rglob("*.md")),
 ]
 SAMPLES = [
     pytest.param(source, id=f"{page.stem}-{number}")
