@@ -1,4 +1,4 @@
-"""The deck of a real local job. Those of registered jobs are checked in tests/record/test_retries.py."""
+"""The deck of a real local job. Those of registered jobs are checked in test_retries.py."""
 
 import re
 from pathlib import Path

@@ -43,7 +43,7 @@ def test_a_rank_failure_is_the_error_document_and_in_every_log(how, cluster, tmp
     assert all(message in pod.output for pod in job.pods.values())
 
 
-# tests/flyte1/backend/test_endings.py drains either host, and resumes in the very next attempt.
+# tests/flyte1/backend/test_staged.py drains either host, and resumes in the very next attempt.
 def test_sigterm_to_one_host_saves_on_all_and_a_later_attempt_resumes(cluster, tmp_path):
     job = start(cluster, "stops", tmp_path, finish_at=1000)
     job.pods[1].signal(signal.SIGTERM)
