@@ -59,7 +59,8 @@ def test_an_installed_package_runs_the_example_from_any_folder(source, tmp_path)
 
     where = run(interpreter, "-c", f"import {plugin.__name__} as p; print(p.__file__)", cwd="/")
     assert Path(where.strip()).is_relative_to(packages)
-    assert (packages / "flytekitplugins" / "distributed" / "py.typed").exists()
+    for data in ("py.typed", "task/deck.css", "task/deck.html.jinja"):
+        assert (packages / "flytekitplugins" / "distributed" / data).exists()
     assert not (packages / "flytekitplugins" / "__init__.py").exists()
     pyflyte = "flytekit.clis.sdk_in_container.pyflyte"
     output = run(interpreter, "-m", pyflyte, "run", example, "hello", cwd="/")
