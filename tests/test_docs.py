@@ -23,11 +23,12 @@ SAMPLES = [
 
 
 @pytest.mark.slow
-def test_the_readmes_example_prints_what_it_says(tmp_path):
+@pytest.mark.parametrize(
+    "env", [{"FLYTE_DISTRIBUTED_LOCAL": "2x1"}, pytest.param({}, marks=pytest.mark.soak)], ids=["smaller", "as written"]
+)
+def test_the_readmes_example_prints_what_it_says(env, tmp_path):
     write(tmp_path / "train.py", SAMPLES[0].values[0])
-    # One rank on each of its hosts reaches the same weights.
-    output = run("pyflyte", "run", "train.py", "train", cwd=tmp_path, env={"FLYTE_DISTRIBUTED_LOCAL": "2x1"})
-    assert output.endswith("\n1.0\n")
+    assert run("pyflyte", "run", "train.py", "train", cwd=tmp_path, env=env).endswith("\n1.0\n")
 
 
 @pytest.mark.slow

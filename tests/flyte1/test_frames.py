@@ -82,7 +82,9 @@ def ranks_in(directory):
 def several(plan: list[str]) -> tuple[list[int], pd.DataFrame, FlyteDirectory, int]:
     if plan[rank := get_context().rank] == "ignored":
         raise IgnoreOutputs
-    return None if plan[rank] == "none" else ([rank], pd.DataFrame({"rank": [rank]}), folder_with_own_file(), 7)
+    if plan[rank] == "none":
+        return None
+    return [rank], pd.DataFrame({"rank": [rank]}), Path(folder_with_own_file().path), 7
 
 
 @pytest.mark.slow

@@ -56,7 +56,8 @@ def reads(
     ctx = get_context()
     ctx.init_process_group()
     torch.distributed.barrier()
-    first = digest(Path(raced))  # The ranks of a host download this one at the same moment.
+    # The ranks of a host download these two at the same moment.
+    first = [digest(Path(raced)), digest(Path(files.folder, "inner", "part"))]
     inputs = [folder, files.folder, raced, files.file, *listed]
     if ctx.local_rank == 0:
         for each in inputs:
@@ -65,7 +66,7 @@ def reads(
     paths = [*(Path(each.path, "inner", "part") for each in inputs[:2]), *(Path(each.path) for each in inputs[2:])]
     assert os.listdir(again.path) == [] and Path(listed[0]).name == "file"
     inodes = " ".join(str(path.stat().st_ino) for path in paths)
-    return [" ".join(map(os.fspath, inputs))], [first, *map(digest, paths)], [inodes]
+    return [" ".join(map(os.fspath, inputs))], [*first, *map(digest, paths)], [inodes]
 
 
 @pytest.mark.slow

@@ -67,6 +67,12 @@ def test_a_sharded_or_group_bound_value_is_refused_however_it_is_wrapped(what, i
         returns(what=what)
 
 
+@pytest.mark.soak
+def test_so_is_a_model_of_which_each_rank_has_a_part():
+    with pytest.raises(DistributedError, match=UNPORTABLE["model"][1]):
+        returns(what="model")
+
+
 @task(task_config=TWO)
 def wrapped() -> torch.nn.Module:
     get_context().init_process_group()

@@ -42,7 +42,7 @@ def test_the_record_and_the_deck_tell_of_a_job_that_was_restarted_and_retried(cl
     check_deck_of_the_failure(first.files()["deck.html"].decode(), first.pod_names[1])
     check_deck_of_the_success(second.files()["deck.html"].decode())
     run_ids = printed_run_ids(first, second)
-    assert run_ids == run_ids[:1] * 6
+    assert (len(run_ids), len(set(run_ids))) == (6, 1)
 
 
 def read_records(jobs, folder):

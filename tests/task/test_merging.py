@@ -89,13 +89,13 @@ DIFFERING = {
 
 @task(task_config=TWO)
 def differs(place: str) -> tuple[int, Any]:
-    return DIFFERING[place](context().rank) if place else (1, 2, 3) if context().rank else None
+    return DIFFERING[place](context().rank // 2) if place else (1, 2, 3) if context().rank else None
 
 
 @pytest.mark.parametrize("place", DIFFERING)
 def test_a_value_that_would_be_dropped_fails_the_task(place):
-    with pytest.raises(DistributedError, match=f"ranks 0 and 1 returned different values for {place}, .*return None"):
-        differs(place=place)
+    with pytest.raises(DistributedError, match=f"ranks 0 and 2 returned different values for {place}, .*return None"):
+        differs.with_config(nnodes=3, nproc_per_node=1)(place=place)
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ def delayed() -> int:
         train(first, 15)
     with noted("pauses for checkpoints"), ctx.save_checkpoint(first + 14) as folder:
         (folder / str(ctx.rank)).touch()
-        time.sleep(0.6)
+        time.sleep(1.2)
     if ATTEMPT == 0:
         with noted("training that was done again"):
             train(first + 15, 15)
