@@ -132,7 +132,7 @@ def test_in_a_sagemaker_job_it_reads_the_variables_and_writes_the_failure_file(t
         (["absent.py"], "There is no script at"),
         (["--nproc-per-node", "0", __file__], "nproc_per_node must be"),
         (["--nnodes", "2", "--node-rank", "2", "--master-addr", "a", __file__], "--node-rank from 0 to N-1"),
-        (["--nnodes=2", "--rdzv-endpoint=a:b", __file__], "--rdzv-endpoint must be HOST"),
+        (["--nnodes=2", "--rdzv-endpoint=a:b", __file__], "--rdzv-endpoint holds 'a:b'"),
         (["--log-ranks=all", __file__], "--log-ranks takes numbers"),
         (["--no-python", "absent"], "--no-python takes a program"),
         (["--virtual-local-rank", __file__], "--virtual-local-rank is not supported"),

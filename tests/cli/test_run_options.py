@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from flytekitplugins.distributed.cli.run import _read_endpoint
+from flytekitplugins.distributed import ClusterError
+from flytekitplugins.distributed.clusters.variables import endpoint
 from flytekitplugins.distributed.placement import host_port
 from tests.rigs.commands import run_here, without_torch, write
 from tests.rigs.mpirun import mpirun
@@ -60,10 +61,10 @@ def test_an_endpoint_is_read_back_as_it_was_written():
     draw = random.Random(1)
     for _ in range(300):
         host, port = draw.choice(["a", "a-1.b", "10.0.0.1", "::1", "fe80::1%eth0"]), draw.randint(1, 65535)
-        assert _read_endpoint(host_port(host, port)) == (host, port)
+        assert endpoint(host_port(host, port), "X") == (host, port)
     for bad in ("a:0", "a:65536", "a:b", "::1", ":1", "a b", "[a"):
-        with pytest.raises(ValueError, match="HOST:PORT"):
-            _read_endpoint(bad)
+        with pytest.raises(ClusterError, match="HOST:PORT"):
+            endpoint(bad, "X")
 
 
 def test_a_loopback_master_with_no_host_0_there_names_the_variable(place, network, time_limits):

@@ -22,7 +22,7 @@ from click.core import ParameterSource
 from .. import clusters, job, signals
 from ..checkpoints.format import ALL_INPUTS, Origin
 from ..checkpoints.locations import Locations
-from ..clusters.variables import json_object
+from ..clusters.variables import endpoint, json_object
 from ..config import Distributed, SageMaker, node_range, seconds
 from ..diagnosis.faults import Kind
 from ..errors import DistributedError
@@ -270,7 +270,7 @@ def _by_hand(options: Mapping[str, Any], fewest: int, most: int, enrol: Callable
     node_rank = 0 if is_c10d else options["node_rank"] or 0
     if most == 1 and not node_rank:
         return clusters.local()
-    address, port = _read_endpoint(options["rdzv_endpoint"]) if options["rdzv_endpoint"] else (None, None)
+    address, port = endpoint(options["rdzv_endpoint"], "--rdzv-endpoint") if options["rdzv_endpoint"] else (None, None)
     address = address or options["master_addr"] or LOOPBACK
     port = port or (_C10D_PORT if is_c10d else options["master_port"] or DEFAULT_PORT)
     if is_c10d:
@@ -289,12 +289,3 @@ def _by_hand(options: Mapping[str, Any], fewest: int, most: int, enrol: Callable
         master_addr=address,
         master_port=port,
     )
-
-
-def _read_endpoint(endpoint: str) -> tuple[str, int | None]:
-    match = re.fullmatch(r"(?:\[([^\]\s]+)\]|([^:\[\]\s]+))(?::([0-9]{1,5}))?", endpoint.strip())
-    if not match or (match[3] and not 0 < int(match[3]) < 2**16):
-        raise ValueError(
-            f"--rdzv-endpoint must be HOST, HOST:PORT or [IPV6]:PORT with a port from 1 to 65535, got {endpoint!r}."
-        )
-    return match[1] or match[2], int(match[3]) if match[3] else None

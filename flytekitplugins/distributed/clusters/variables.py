@@ -64,7 +64,10 @@ def endpoint(value: object, source: str) -> tuple[str, int | None]:
     pattern = r"(?:\[([^\s\[\]]+)\]|([^\s:\[\]]+))(?::([0-9]{1,5}))?"
     match = re.fullmatch(pattern, value.strip()) if isinstance(value, str) else None
     if not match or (match[3] and not 0 < int(match[3]) < 65536):
-        raise ClusterError(f"{source} holds {excerpt(value)} where an address such as host:2222 belongs. Correct it.")
+        raise ClusterError(
+            f"{source} holds {excerpt(value)} where an address belongs. "
+            "Write it as HOST, HOST:PORT or [IPV6]:PORT, with a port from 1 to 65535."
+        )
     return match[1] or match[2], int(match[3]) if match[3] else None
 
 
