@@ -69,7 +69,12 @@ def test_the_preemptible_example_goes_on_where_it_was_stopped(background, monkey
 
 
 @pytest.mark.parametrize(
-    ("example", "module", "inputs"), [("mpi", "mpi4py", {}), ("lightning", "lightning", {"epochs": 2})]
+    ("example", "module", "inputs"),
+    [
+        ("mpi", "mpi4py", {}),
+        ("lightning", "lightning", {"epochs": 2}),
+        pytest.param("keras", "tf_keras", {}, marks=pytest.mark.soak),
+    ],
 )
 def test_another_framework_trains_on_two_hosts(example, module, inputs, capfd):
     require_module(module)

@@ -12,8 +12,6 @@ from tests.rigs.commands import run_here, write
 SCRIPT = """
     import errno, os, socket, sys, time
 
-    if "fail" in sys.argv and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-        sys.exit(7) if os.environ["RANK"] == "1" else time.sleep(3600)
     if os.environ["RANK"] == "0":
         try:
             socket.socket().bind((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
@@ -22,6 +20,8 @@ SCRIPT = """
     import torch
 
     torch.distributed.init_process_group("gloo")
+    if "fail" in sys.argv and os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        sys.exit(7)
     torch.distributed.all_reduce(total := torch.ones(1))
     print("total", int(total), sys.argv[1:])
     if "wait" in sys.argv:

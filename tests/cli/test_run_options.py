@@ -39,10 +39,17 @@ def test_they_also_give_it_on_hosts(place, network):
     assert "I am 3 of 4" in pods[1].output
 
 
-@pytest.mark.parametrize("nnodes", ["3", pytest.param("1:2", marks=pytest.mark.slow)])
-def test_with_c10d_hosts_that_run_one_command_line_are_numbered(place, network, nnodes, time_limits):
+@pytest.mark.parametrize(
+    ("nnodes", "machines"),
+    [
+        ("3", [1, 0, 0]),
+        pytest.param("1:2", [1, 0], marks=pytest.mark.slow),
+        pytest.param("3:4", [1, 0, 1, 2], marks=pytest.mark.soak),
+    ],
+)
+def test_with_c10d_hosts_that_run_one_command_line_are_numbered(place, network, nnodes, machines, time_limits):
     time_limits(last_call=150)  # The job starts as soon as it has its most.
-    first, second = network.add("box-0"), network.add("box-1")
+    hosts = [network.add(f"box-{number}") for number in range(max(machines) + 1)]
     options = [
         f"--nnodes={nnodes}",
         "--nproc-per-node=1",
@@ -50,8 +57,7 @@ def test_with_c10d_hosts_that_run_one_command_line_are_numbered(place, network, 
         "--rdzv-endpoint=box-0",
         "--rdzv-id=a",
     ]
-    hosts = (second, first, first) if nnodes == "3" else (second, first)
-    pods = [host.start([*RUN, *options, "--max-restarts=1", place]) for host in hosts]
+    pods = [hosts[number].start([*RUN, *options, "--max-restarts=1", place]) for number in machines]
     assert {pod.wait() for pod in pods} == {0}, [pod.output for pod in pods]
     output = "".join(pod.output for pod in pods)
     assert all(f"I am {rank} of {len(pods)} in a" in output for rank in range(len(pods)))

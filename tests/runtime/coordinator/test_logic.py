@@ -118,6 +118,16 @@ def test_an_elastic_job_starts_with_its_fewest_hosts_if_host_0_is_one():
     assert stage.join(0).was_started(1)
 
 
+def test_a_later_host_takes_the_rank_of_a_lost_one():
+    stage = elastic()
+    stage.lose(1)
+    stage.wait(1).ready(0, world=2)
+    stage.apply(stage.coordinator.receive(2, m.FromRank(1, 1, m.Ready(1, 2))))
+    assignment = stage.orders(2, m.Assignment)[-1]
+    assert [name for name, _, _ in assignment.hosts] == ["h0", "h2"]
+    assert [position for position, _ in assignment.ranks] == [0, 1]
+
+
 def test_admitting_a_host_to_an_elastic_job_spends_no_restart():
     stage = Stage(fewest=2, max_restarts=1).join(0, 1).ready(0, 1, world=2)
     assert stage.join(2).was_started(2)

@@ -25,7 +25,7 @@ def test_a_success_is_not_spoilt_by_an_earlier_error_nor_by_pauses_that_are_long
 
     job.start(pid1=True)
     upload.wait()
-    assert_goes_on(job, pause)
+    assert_goes_on(job, 2 * pause)
     upload.lift()
 
     assert job.wait().outputs == {"o0": 1}
@@ -63,6 +63,7 @@ def test_an_error_that_cannot_be_stored_is_not_a_success(cluster, tmp_path, time
     job = cluster.job(JOBS, "last_rank_fails_after", {"gate": str(tmp_path)}).start()
     # With no outputs and no error file, any pod that exits with 0 would be the task's success.
     assert 0 not in [job.containers[index][0].wait() for index in range(2)]
+    assert (job.wait().phase, job.wait().message) == ("retryable", "The job has reached the specified backoff limit.")
 
 
 def test_one_host_runs_with_the_config_that_was_registered(cluster):

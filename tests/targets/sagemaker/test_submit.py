@@ -91,7 +91,7 @@ def test_ctrl_c_stops_the_job(aws):
     assert process.output.endswith(f"Stopped SageMaker job {job.name}.\n")
 
 
-@task(task_config=Distributed(nnodes=2, target=SageMaker(instance_type="ml.m5.large")))
+@task(task_config=Distributed(nnodes=2, target=SageMaker(instance_type="ml.m5.large", shell=True, shell_wait=3600)))
 def world_size() -> int:
     return get_context().world_size
 

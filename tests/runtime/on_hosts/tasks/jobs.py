@@ -149,7 +149,7 @@ def sum_of_ranks() -> int:
     return int(total)
 
 
-@task(task_config=Distributed(nnodes="1:2", nproc_per_node=1, max_restarts=1))
+@task(task_config=Distributed(nnodes=os.environ.get("ELASTIC_SIZES", "1:2"), nproc_per_node=1, max_restarts=1))
 def take_steps(sizes: list[int]) -> list[str]:
     """Each step waits until the job has that many ranks, and is taken once."""
     import torch
