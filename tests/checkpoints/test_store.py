@@ -287,7 +287,9 @@ JSON = st.recursive(
 @settings(derandomize=True, deadline=None)
 @given(
     st.binary()
-    | st.builds(format.encode, step=JSON, files=JSON | st.just({}), metrics=JSON, tag=JSON, refers_to=JSON, keep=JSON)
+    | st.builds(
+        format.FORMAT.encode, step=JSON, files=JSON | st.just({}), metrics=JSON, tag=JSON, refers_to=JSON, keep=JSON
+    )
 )
 def test_any_bytes_are_a_manifest_or_a_value_error(data):
     try:

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -128,5 +129,6 @@ def test_inputs_load_onto_each_ranks_own_gpu(monkeypatch):
 def test_nccl_is_told_the_proven_interface_on_aws_batch_alone(monkeypatch, platform, given, named):
     monkeypatch.setattr(os, "environ", {} if given is None else {"NCCL_SOCKET_IFNAME": given})
     monkeypatch.setattr(entry.network, "interface_of", {"192.0.2.7": "eth1"}.get)
-    entry.export(Placement(platform=platform, role="rank", current_host="a"), "192.0.2.7", 0, Path("error"))
+    setup = Mock(placement=Placement(platform=platform, role="rank", current_host="a"))
+    entry.export(Mock(platform=platform), setup, "192.0.2.7", Path("error"))
     assert os.environ.get("NCCL_SOCKET_IFNAME") == named

@@ -13,7 +13,7 @@ RANK = replace(HOST, platform="mpi", role="rank", rank=2, world_size=4)
 def simulate(gpus, **fields):
     env = {"PATH": "", "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
     planned = planning.make_plan(Distributed(**fields), clusters.local(), env, simulate=True)
-    return [(member.ranks, member.env.get("CUDA_VISIBLE_DEVICES")) for member in planned.members], planned.notices
+    return [(member.ranks, member.env.get("CUDA_VISIBLE_DEVICES")) for member in planned.members], planned.notes
 
 
 def test_gpus_are_divided_among_simulated_hosts():
