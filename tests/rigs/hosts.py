@@ -202,9 +202,11 @@ class Host(_Place):
 
     def survivors(self, timeout=20):
         """The command lines of the processes that are still there after a while to leave."""
-        with contextlib.suppress(TimeoutError):
+        try:
             wait_until(lambda: not self.processes(), "the host to be empty", timeout)
-        return [process.as_dict(["cmdline"])["cmdline"] for process in self.processes()]
+        except TimeoutError:
+            return [process.as_dict(["cmdline"])["cmdline"] for process in self.processes()]
+        return []
 
 
 class Network(_Place):

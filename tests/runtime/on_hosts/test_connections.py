@@ -14,7 +14,8 @@ from tests.rigs.processes import wait_until
 JOBS = Path(__file__).with_name("tasks") / "jobs.py"
 WAITS = """
     import os, sys, time
-    print("training", os.environ["RANK"], "of", os.environ["WORLD_SIZE"], flush=True)
+    # One write, because torchrun's ranks share their output.
+    os.write(1, "training {RANK} of {WORLD_SIZE}\\n".format_map(os.environ).encode())
     while not os.path.exists(sys.argv[1]):
         time.sleep(0.05)
 """

@@ -255,10 +255,11 @@ except DistributedError as error:
     parts = [
         "",
         ".errors",
+        ".storage",
+        ".storage.versioned_json",
         ".targets",
         ".targets.sagemaker",
         ".targets.sagemaker.connector",
-        ".targets.sagemaker.formats",
         ".targets.sagemaker.submitting",
         ".targets.sagemaker.submitting.connector_state",
     ]
