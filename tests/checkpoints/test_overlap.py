@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from flytekitplugins.distributed import DistributedError
+from flytekitplugins.distributed import DistributedError, Keep
 from tests.checkpoints.jobs import flyte_attempt
 
 
@@ -143,6 +143,15 @@ def test_an_attempt_whose_first_save_comes_after_its_successors_ranks_below_it(a
     assert attempt(2).step() == 21
 
 
+def test_so_does_one_whose_successor_has_lost_its_lease_and_died_as_it_began_a_folder(job):
+    late, successor = job(attempt=0), job(attempt=1)
+    successor.save(1)
+    Path(successor.store.begin(2).origin).unlink()
+    Path(successor.store.lease.uri).unlink()
+    late.save(7)
+    assert job(attempt=2).step() == 1
+
+
 def test_a_superseded_attempt_leaves_the_checkpoint_that_its_successor_has_found(attempt):
     old = attempt(0)
     old.save(5)
@@ -177,6 +186,16 @@ def test_a_run_whose_checkpoints_a_later_run_has_removed_is_told_whose_it_gets(j
     two.save(2)
     assert one.step() == 2
     assert "another run with the same checkpoint_dir has removed them" in one.warnings[0]
+
+
+def test_a_run_falls_back_on_its_own_permanent_checkpoint_before_another_runs(job):
+    first = job(run="first", keep=Keep(last=1, every=4))
+    first.save(4)
+    other = job(run="other", keep=Keep(last=9))
+    other.save(50)
+    first.save(5)
+    first.store.mark_damaged(first.load(), "state")
+    assert first.step() == 4
 
 
 def test_a_recovery_resumes_past_attempts_that_saved_nothing_and_changes_nothing_of_theirs(job, root):

@@ -47,16 +47,18 @@ class Store:
         self.lease = Lease(storage, origin, grace)
         self._writer = Writer(locations.root, 0, secrets.token_hex(4))
         self._saves = 0
-        #: The checkpoints that this job has tried to commit and may later delete, newest first.
+        #: The checkpoints that this job has tried to commit and has not deleted, newest first.
         self._own: list[Folder] = []
+        #: The checkpoints that are kept for ever, so that pruning need not read them again.
+        self._settled: set[Folder] = set()
         #: The checkpoints that this job has begun and may still commit.
         self._in_flight: list[Folder] = []
         #: The checkpoints that this job gave up before trying to commit them, so that they have no manifest.
         self._abandoned: list[Folder] = []
-        #: Earlier jobs' checkpoints that this job found when it began and may delete, newest first. It never deletes
-        #: any other job's checkpoint that is not listed here.
+        #: Earlier jobs' checkpoints that this job found when it began and has not deleted, newest first. It never
+        #: deletes any other job's checkpoint that is not listed here.
         self._inherited: list[Folder] = []
-        #: All the earlier jobs' checkpoints that this job found when it began, including those that are kept for ever.
+        #: All the earlier jobs' checkpoints that this job found when it began, including those that it has deleted.
         self._found: set[Folder] = set()
         self._earlier: list[Writer] = []
         self._origins: dict[Writer, Origin] = {}
@@ -220,10 +222,13 @@ class Store:
         self._found = set(self._inherited)
 
     def _others(self, contents: Contents) -> dict[Writer, Origin | None]:
-        """Returns the origin of each job that has a lease or a checkpoint folder in the listing."""
-        sources = {folder.writer: folder.origin for folder in reversed(contents.folders)}
-        found = {writer: self._origin_of(writer, writer.lease) for writer in contents.writers}
-        return found | {writer: found.get(writer) or self._origin_of(writer, uri) for writer, uri in sources.items()}
+        """Returns the origin of each job that has a lease or a checkpoint folder in the listing.
+
+        A job that was killed may have left a folder with no origin.json, so its files are tried until one has it.
+        """
+        sources = [(writer, writer.lease) for writer in contents.writers]
+        sources += [(folder.writer, folder.origin) for folder in contents.folders]
+        return {writer: self._origin_of(writer, uri) for writer, uri in sources}
 
     def _origin_of(self, writer: Writer, uri: str) -> Origin | None:
         if writer not in self._origins and (origin := self._catalog.origin(uri)):
@@ -250,8 +255,9 @@ class Store:
         if self._is_superseded:
             return
         # All checkpoints are read before any is deleted, so that a failed read deletes nothing.
-        entries = [self._with_rule(catalog.entry(folder)) for folder in (*self._own, *self._inherited)]
-        unfinished = (each.folder for each in entries[len(self._own) :] if each.state is State.UNFINISHED)
+        folders = (each for each in (*self._own, *self._inherited) if each not in self._settled)
+        entries = [self._with_rule(catalog.entry(folder)) for folder in folders]
+        unfinished = (each.folder for each in entries if each.state is State.UNFINISHED and each.folder in self._found)
         in_flight = [folder for folder in unfinished if storage.read(folder.writer.lease) is not None]
         needless = [each for each in retention.expendable(entries, self._keep) if each.uri not in held]
         if needless and (doubt := retention.doubt_about_best(entries, self._keep)):
@@ -265,9 +271,8 @@ class Store:
             # The manifest is deleted first, so that an interrupted deletion leaves no checkpoint that looks complete.
             storage.remove(folder.manifest)
             storage.remove_tree(folder.uri)
-            self._forget(folder)
-        for folder in retention.settled(entries, self._keep):
-            self._forget(folder)
+            (self._own if folder in self._own else self._inherited).remove(folder)
+        self._settled.update(retention.settled(entries, self._keep))
 
     def _look_for_other_jobs(self, storage: Storage, catalog: Catalog) -> None:
         # A job needs to know whether a retry has replaced it. In Flyte's storage the retry saves to another root, so
@@ -285,9 +290,6 @@ class Store:
                 "either run gets those of whichever started later, and is refused if its inputs differ. Give "
                 "each run its own checkpoint_dir."
             )
-
-    def _forget(self, folder: Folder) -> None:
-        (self._own if folder in self._own else self._inherited).remove(folder)
 
     def _remove_abandoned(self) -> None:
         def remove(storage: Storage) -> None:
