@@ -173,6 +173,7 @@ def is_healthy(pattern: str, pauses: list[list[float]]) -> int:
         listening.wait() if listening else dist.broadcast(torch.ones(1), 0)
         return 1
     if pattern == "a world per host":
+        dist.barrier()  # A rank that destroys its gloo group at once can break a peer's init_process_group().
         dist.destroy_process_group()
         store = dist.FileStore(f"{os.environ['STORES']}/{ctx.node_rank}", 2)
         dist.init_process_group("gloo", store=store, rank=ctx.local_rank, world_size=2)
