@@ -63,12 +63,14 @@ def test_a_call_from_python_sends_code_and_local_files_and_returns_typed_outputs
     process = laptop(aws, [sys.executable, "-c", CALLER, f"{aws.store.prefix}/runs", json.dumps(words)])
     job = job_of(aws, process)
     assert "FLYTE_DISTRIBUTED_CONFIG" not in job.request["Environment"]
+    # A job this short can run between two polls, so its status is held until the caller has shown it.
+    job.enter("Training")
+    process.wait_for("^Training: ")
     job.run()
     assert process.wait() == 0, process.output
     assert json.loads(process.wait_for("^returned (.*)")[1]) == [repr((words, False, job.name)), "1 2 3 2"]
     process.wait_for(r"^algo-1 \| .*a line with \[bold\]markup\[/bold\]$")
     process.wait_for(f"^SageMaker console: https://.*{job.name}$")
-    process.wait_for("^Training: ")
 
 
 def test_pyflyte_run_submits_and_reports_the_tasks_failure(aws):
