@@ -1,23 +1,31 @@
 """What befalls a trainer's run, and the check that it ends as if nothing had."""
 
+import json
 import os
+import random
 import signal
-import time
 
+import cloudpickle
 import pytest
+from flytekit import task
 
-from flytekitplugins.distributed import DistributedError, get_context
+from flytekitplugins.distributed import Distributed, DistributedError, Keep, get_context
+from tests.rigs.processes import wait_until
+
+#: `make soak` draws 100 set-ups for each trainer.
+SEEDS = range(first := int(os.environ.get("SOAK_SEED", 0)), first + int(os.environ.get("TRAINER_SETUPS", 4)))
 
 
 def befall(mishaps, moment):
     """``mishaps`` maps a moment, such as "step 5", to "crash" or "stop"."""
     ctx, mishap = get_context(), mishaps.get(moment)
-    if mishap == "crash" and ctx.rank == 1 and ctx.restart_count == 0:
+    is_hit = ctx.rank == ctx.world_size - 1
+    if mishap == "crash" and is_hit and ctx.restart_count == 0:
         os.kill(os.getpid(), signal.SIGKILL)
     if mishap == "stop":
-        if ctx.rank == 1:
+        if is_hit:
             os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(0.5)  # All ranks have heard of it before they go on.
+        wait_until(lambda: ctx.should_stop(sync=False), "the stop signal")
 
 
 def run_through(train, attempts):
@@ -27,3 +35,53 @@ def run_through(train, attempts):
             train(mishaps=mishaps)
         assert caught.value.retryable
     return train(mishaps={})
+
+
+class Moments:
+    """Notes the moments that a run passes, and lets its mishaps befall it there."""
+
+    def __init__(self, mishaps):
+        self.mishaps, self.passed = mishaps, []
+
+    def at(self, moment):
+        if moment not in self.passed:
+            self.passed.append(moment)
+            befall(self.mishaps, moment)
+
+
+@task(task_config=Distributed(inputs_may_change=True))
+def call(function: str, mishaps: dict[str, str]) -> str:
+    result = cloudpickle.loads(bytes.fromhex(function))(moments := Moments(mishaps))
+    moments.at("the end")
+    return json.dumps([result, moments.passed])
+
+
+def job(function, root, ranks=2, **config):
+    """Makes a task of ``function(moments)``, which returns its JSON value and the moments that it has passed.
+
+    Every call gets new working directories, so nothing but the checkpoints is left of the call before.
+    """
+    train = call.with_config(**{"nnodes": ranks, "keep_checkpoints": Keep(last=1), "checkpoint_dir": root, **config})
+    return lambda mishaps: json.loads(train(function=cloudpickle.dumps(function).hex(), mishaps=mishaps))
+
+
+def assert_resumes_exactly(function, tmp_path, seed, ranks):
+    """Stops or crashes a run at up to three random moments, and compares its result with an undisturbed run's."""
+    expected, moments = job(function, tmp_path / "undisturbed", ranks)({})
+    train, draw = job(function, tmp_path / "disturbed", ranks), random.Random(f"mishaps {seed}")
+    chosen = sorted(draw.sample([*moments, "the end"], 3), key=moments.index)
+    # The first is a stop, so that there is a checkpoint.
+    for number, moment in enumerate(dict.fromkeys(chosen)):
+        mishap = "stop" if number == 0 or draw.random() < 0.6 else "crash"
+        print(f"A {mishap} at {moment}.")
+        try:
+            result, passed = train({moment: mishap})
+        except DistributedError as error:
+            assert ("SIGTERM" if mishap == "stop" else "SIGKILL") in str(error)
+        else:
+            assert number and moment not in passed  # The attempt before has saved a little later.
+            break
+    else:
+        result, passed = train({})
+    assert result == expected
+    assert moments[0] not in passed or chosen[0] == "the end", "It has started again from the beginning."

@@ -1,6 +1,6 @@
 """Lists the checkpoints in a store, and finds out which of them are complete. This module never writes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -83,12 +83,14 @@ class Catalog:
             [writer for root, names in listed for writer in writers_among(root, names)],
         )
 
-    def newest(self, roots: Sequence[str]) -> tuple[Entry | None, list[Folder]]:
-        """Returns the newest complete checkpoint, or ``None``, and all the checkpoint folders that were listed."""
+    def newest(
+        self, roots: Sequence[str], is_wanted: Callable[[Folder], bool] = lambda folder: True
+    ) -> tuple[Entry | None, list[Folder]]:
+        """Returns the newest complete checkpoint that is wanted, or ``None``, and all the folders that were listed."""
         folders = self.contents(roots).folders
         for _ in range(_MOST_SEARCHES):
             found, read, searched = None, [], folders
-            for folder in searched:
+            for folder in filter(is_wanted, searched):
                 read.append(entry := self.entry(folder))
                 if entry.counts:
                     found = entry
@@ -110,7 +112,7 @@ class Catalog:
         except _DamagedManifest as damage:
             return _damaged(folder, str(damage))
         if file := manifest.damaged or self._damaged.get(folder):
-            return _damaged(folder, f"{file} has changed since it was saved", manifest.labels)
+            return _damaged(folder, f"{file} has changed since it was saved, or was never stored", manifest.labels)
         if absent := self.absent(folder, manifest.files):
             return _damaged(folder, f"it lacks all or part of {name_some(absent)}", manifest.labels)
         size = sum(file["size"] for file in manifest.files.values())

@@ -67,6 +67,11 @@ class Checkpoint:
     _files: _Files = field(repr=False, compare=False)
 
     @property
+    def name(self) -> str | None:
+        """The ``name`` of the trainer's callback that saved the checkpoint, or ``None``."""
+        return self._files.folder.series
+
+    @property
     def path(self) -> Path:
         """A local folder with the checkpoint's files from all ranks.
 
@@ -114,6 +119,9 @@ class CheckpointClient:
         #: Whether the last ``load_state()`` had ``strict=True``. Such a load refuses per-rank state at another world
         #: size, so in an elastic job ``save_state()`` then raises for per-rank state.
         self._loads_strictly = False
+        #: The series that trainers' callbacks have taken, each for one model.
+        self.taken_series: set[str | None] = set()
+        self.is_elastic = worker.is_elastic
 
     @contextmanager
     def save(
@@ -122,6 +130,7 @@ class CheckpointClient:
         metrics: Mapping[str, SupportsFloat] | None = None,
         background: bool = False,
         *,
+        series: str | None = None,
         tag: str | None = None,
         refers_to: Sequence[str] = (),
         call: str = "save_checkpoint",
@@ -129,7 +138,8 @@ class CheckpointClient:
         """Yields a local folder, and stores the files that all ranks write there as one checkpoint.
 
         Args:
-            tag: A name by which :meth:`load_tagged` can find the checkpoint.
+            series: The name of the trainer's callback. Each series of checkpoints is loaded and pruned on its own.
+            tag: A name by which :meth:`find` can find the checkpoint.
             refers_to: The tags of other checkpoints that must be kept while this checkpoint is among the newest.
             call: The public method that the user called, for reports of a hang.
         """
@@ -144,11 +154,12 @@ class CheckpointClient:
         with self._stopwatch.timing("saving"), client.busy(), client.together():
             try:
                 # If the save cannot begin, no rank enters the user's block, where it might hang in a collective.
-                number = client.request(r.BeginSave(step, background)) if decides else None
+                number = client.request(r.BeginSave(step, background, series)) if decides else None
                 source = self._worker.folder / SAVING / str(client.broadcast(f"begun checkpoint {step}", number))
                 with storage_errors(f"make a folder for the checkpoint in {source.parent}"):
                     source.mkdir(parents=True, exist_ok=True)
-                yield source
+                with client.busy(is_writing=True):
+                    yield source
                 own = [each.folder.uri for each in self._held], list(client.nan_metrics)
                 by_rank = client.gather(f"written checkpoint {step}", own)
             except Exception:
@@ -175,10 +186,10 @@ class CheckpointClient:
             refuse_in_an_elastic_job(names, FOR_ELASTIC_STATE)
 
     def load(self, which: Which = "latest") -> Checkpoint | None:
-        return next(iter(self._find(self._query(which))), None)
+        return self.find(self._query(which))
 
-    def load_tagged(self, tag: str) -> Checkpoint | None:
-        return next(iter(self._find(Query("tag", tag))), None)
+    def find(self, query: Query) -> Checkpoint | None:
+        return next(iter(self._find(query)), None)
 
     def load_all(self) -> list[Checkpoint]:
         return self._find(Query("all"))
@@ -285,7 +296,7 @@ class CheckpointClient:
             found, catalog = self._locations.find_roots(self._storage), Catalog(self._storage)
             roots = (*found.own, *found.recovered)
             if query.kind == "latest":
-                entries = [newest] if (newest := catalog.newest(roots)[0]) else []
+                entries = [newest] if (newest := catalog.newest(roots, query.covers)[0]) else []
             else:
                 entries = catalog.finished(catalog.contents(roots).folders)
         return query.choose(entries, self._keep)

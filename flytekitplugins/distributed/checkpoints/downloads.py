@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,7 +15,7 @@ from ..diagnosis.faults import name_some
 from ..errors import DamagedCheckpoint, DistributedError
 from ..limits import LIMITS
 from ..storage.files import Storage
-from ..storage.listings import Listing, describe, list_files, locked, names_in
+from ..storage.listings import Listing, describe, list_files, locked, names_in, shards_named_in
 from ..storage.retries import storage_errors
 from .catalog import Catalog
 from .format import Folder
@@ -51,6 +52,8 @@ class Downloads:
 
     All ranks get the same copy for the same call of ``load_checkpoint()``. A later call reuses that copy only if its
     files are unchanged. A copy lasts until the ranks restart and download a checkpoint again.
+
+    A copy has the same name on every host, so that a library can send rank 0's path to all ranks.
     """
 
     def __init__(self, storage: Storage, host_folder: Path, restart: int) -> None:
@@ -69,7 +72,7 @@ class Downloads:
 
     def _checked_copy(self, folder: Folder) -> Path:
         files, prefix = files_of(self._storage, folder), f"{folder.name}."
-        copies = list(self._copies.iterdir())
+        copies = sorted(self._copies.iterdir())
         intact = (each for each in copies if each.name.startswith(prefix) and _has_only(each, files))
         copy = next(intact, None)
         in_use = {copy, *(link.readlink() for link in self._links.iterdir())}
@@ -77,8 +80,16 @@ class Downloads:
         for old in (*old_links, *(each for each in copies if each not in in_use)):
             shutil.rmtree(old, ignore_errors=True)
         if copy is None:
-            copy = Path(tempfile.mkdtemp(prefix=prefix, dir=self._copies))
+            copy = next(each for number in count(1) if not (each := self._copies / f"{prefix}{number}").exists())
+            copy.mkdir()
             in_parallel(lambda name: fetch(self._storage, folder, name, files, copy, self._saved), files)
+        if absent := sorted(set(shards_named_in(copy, *files)) - files.keys()):
+            raise DamagedCheckpoint(
+                f"The checkpoint at {folder.uri} was stored without {name_some(absent)}, which its .metadata names, so "
+                "it is set aside as damaged. The next load gets the one before it.",
+                folder.uri,
+                absent[0],
+            )
         return copy
 
 

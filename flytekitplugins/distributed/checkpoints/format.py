@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
+from urllib.parse import quote, unquote
 
 import msgspec
 
@@ -20,7 +21,7 @@ ALL_INPUTS = "*"
 #: A checkpoint folder's number is the generation of the job that saved it, followed by a six-digit save counter.
 _SAVES_PER_GENERATION = 10**6
 _Names = tuple[str | None, tuple[str, ...], tuple[str, ...]]
-_FOLDER = re.compile(r"([0-9]{6,})-step-([0-9]+)-([0-9a-f]{8})")
+_FOLDER = re.compile(r"([0-9]{6,})-step-([0-9]+)(?:-([\w.~=-]+))?-([0-9a-f]{8})")
 _LEASE = re.compile(r"([0-9]{6,})-writer-([0-9a-f]{8})\.json")
 
 
@@ -117,9 +118,10 @@ class Writer:
     def lease(self) -> str:
         return f"{self.root}/{self.generation:06d}-writer-{self.token}.json"
 
-    def folder(self, count: int, step: int) -> "Folder":
-        name = f"{self.generation * _SAVES_PER_GENERATION + count:012d}-step-{step}-{self.token}"
-        return Folder.at(f"{self.root}/{name}")
+    def folder(self, count: int, step: int, series: str | None = None) -> "Folder":
+        number = self.generation * _SAVES_PER_GENERATION + count
+        parts = [f"{number:012d}", "step", str(step), series and escape(series), self.token]
+        return Folder.at(f"{self.root}/{'-'.join(filter(None, parts))}")
 
 
 @dataclass(frozen=True, order=True)
@@ -130,12 +132,14 @@ class Folder:
     token: str
     step: int
     uri: str
+    #: The ``name`` of the trainer's callback that saved the checkpoint. Each series is loaded and pruned on its own.
+    series: str | None = field(default=None, compare=False)
 
     @classmethod
     def at(cls, uri: str) -> "Folder":
         match = _FOLDER.fullmatch(uri.rpartition("/")[2])
         assert match
-        return cls(int(match[1]), match[3], int(match[2]), uri)
+        return cls(int(match[1]), match[4], int(match[2]), uri, match[3] and unquote(match[3].replace("=", "%")))
 
     @property
     def writer(self) -> Writer:
@@ -156,6 +160,11 @@ class Folder:
     @property
     def origin(self) -> str:
         return f"{self.uri}/origin.json"
+
+
+def escape(series: str) -> str:
+    """Returns a series' name as it stands in a folder's name. Some stores decode ``%``, so ``=`` takes its place."""
+    return quote(series, safe="").replace("%", "=")
 
 
 def next_generation(own: Origin, others: Mapping[Writer, Origin | None]) -> int:

@@ -26,12 +26,15 @@ class Query:
     kind: Literal["latest", "best", "step", "tag", "all"] = "latest"
     #: The step or the tag to look for, if ``kind`` is "step" or "tag".
     value: int | str | None = None
+    #: The series to look in. A query for all checkpoints gets those of every series.
+    series: str | None = None
 
     def choose(self, newest_first: Sequence[Entry], keep: Keep) -> list[Entry]:
         """Returns the complete checkpoints that match the query.
 
         If the best checkpoint or the requested step's is damaged, it raises ``DistributedError`` and offers no other.
         """
+        newest_first = [each for each in newest_first if self.kind == "all" or self.covers(each.folder)]
         found = self._among([each for each in newest_first if each.counts], keep)
         if self.kind == "best" or (self.kind == "step" and not found):
             damaged = [replace(each, state=State.WHOLE) for each in newest_first if each.state is State.DAMAGED]
@@ -43,6 +46,9 @@ class Query:
                     f"{rival.uri}, is damaged. Restore that folder with its manifest, or remove it to go on without it."
                 )
         return found
+
+    def covers(self, folder: Folder) -> bool:
+        return folder.series == self.series
 
     def _among(self, newest_first: Sequence[Entry], keep: Keep) -> list[Entry]:
         match self.kind:
@@ -98,6 +104,7 @@ class BeginSave(Request[int]):
 
     step: int
     background: bool
+    series: str | None = None
 
 
 class SubmitSave(Request[None]):
@@ -130,8 +137,8 @@ class MakeRoom(Request[None]):
     in_flight: list[int]
 
 
-class ListFiles(Request[Listing]):
-    """Asks a host to list and hash the checkpoint files that its ranks have written."""
+class ListFiles(Request[tuple[Listing, list[str]]]):
+    """Asks a host to list and hash the checkpoint files that its ranks have written, and the shards that these name."""
 
     save: int
 

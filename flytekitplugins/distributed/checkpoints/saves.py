@@ -81,7 +81,7 @@ class Saves:
     def steps_in_flight(self) -> list[int]:
         return [save.step for save in self._in_flight]
 
-    async def begin(self, step: int, hosts: Sequence[Host], *, background: bool) -> int:
+    async def begin(self, step: int, series: str | None, hosts: Sequence[Host], *, background: bool) -> int:
         """Waits for room on the hosts' disks, and returns the number of the new save."""
         # A rank may have left the previous save unfinished, by raising SystemExit or the like in its block.
         self.abandon()
@@ -90,7 +90,7 @@ class Saves:
         # has been logged.
         if (failure := self.take_failure()) and not self._is_stopping:
             raise failure
-        begun = self._threads.submit(partial(self._store.begin, step))
+        begun = self._threads.submit(partial(self._store.begin, step, series))
         save = self._writing = self._newest = _Save(next(self._numbers), step, hosts, begun)
         await save.tell_all(r.MakeRoom([each.number for each in self._in_flight]))
         if not background:
@@ -189,8 +189,13 @@ class Saves:
         return failure
 
     async def _store_files(self, save: _Save) -> Folder:
-        listings = await save.ask_all(r.ListFiles(save.number))
+        listings, shards = zip(*await save.ask_all(r.ListFiles(save.number)), strict=True)
         files, shares = _assemble([host.name for host in save.hosts], listings)
+        if absent := set().union(*shards) - files.keys():
+            raise DistributedError(
+                f"The checkpoint would lack a part of its model, so it does not count: its .metadata names "
+                f"{name_some(sorted(absent))}, which no host has. Have every rank save into the checkpoint's folder."
+            )
         folder = await _result(save.begun)
         await self._confirm_visible(save, folder)
         await self._upload_in_turn(save, folder, shares)

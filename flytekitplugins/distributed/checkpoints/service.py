@@ -67,9 +67,9 @@ class CheckpointService:
                 await self._set_aside(Folder.at(uri), file)
             case r.Export(folder):
                 return await self._export(folder)
-            case r.BeginSave(step, background):
+            case r.BeginSave(step, background, series):
                 self._threads.submit(self._queries.forget)
-                return await self._saves.begin(step, hosts(), background=background)
+                return await self._saves.begin(step, series, hosts(), background=background)
             case r.SubmitSave(labels, held, background):
                 self._threads.submit(self._queries.forget)
                 if self._keep.best in labels.metrics:
@@ -217,11 +217,13 @@ class QueryCache:
 
     def _decide(self, query: Query, earlier: list[Entry] | None) -> list[Entry]:
         if query.kind == "latest":
-            found = [latest] if (latest := self._store.load()) else []
+            found = [latest] if (latest := self._store.load(query.series)) else []
         else:
             found = query.choose(entries := self._store.load_all(), self._keep)
             if query.kind == "best":
-                self.doubt_about_best = retention.doubt_about_best(entries, self._keep)
+                self.doubt_about_best = retention.doubt_about_best(
+                    [each for each in entries if query.covers(each.folder)], self._keep
+                )
         # Ranks may repeat a load unequally often, and must still get the same checkpoint. So a repeated load ignores a
         # checkpoint that an earlier attempt of this run has committed meanwhile. It does return a new checkpoint of
         # another run, so that a job can poll for another job's checkpoints.

@@ -66,17 +66,19 @@ class Store:
         #: The newest checkpoint that this job has loaded or committed. Any thread may read it.
         self.newest: Folder | None = None
 
-    def load(self) -> Entry | None:
-        """Returns this job's newest complete checkpoint, or else the newest of any job, or ``None``."""
+    def load(self, series: str | None = None) -> Entry | None:
+        """Returns this job's newest complete checkpoint in a series, or else the newest of any job, or ``None``."""
+        own = [folder for folder in self._own if folder.series == series]
         with storage_errors(f"look for checkpoints in {self._locations.root}"):
-            for folder in self._own:
+            for folder in own:
                 if (entry := self._catalog.entry(folder)).counts:
                     return entry
             self._await_earlier_jobs()
-            found, seen = self._catalog.newest((*self._roots.own, *self._roots.recovered))
+            roots = (*self._roots.own, *self._roots.recovered)
+            found, seen = self._catalog.newest(roots, lambda folder: folder.series == series)
             if not self._saves:
                 self._inherit(seen)
-            if found and self._own:
+            if found and own:
                 self._warn(
                     f"This job's own checkpoints in {self._locations.root} are damaged, or another run with the same "
                     f"checkpoint_dir has removed them. It resumes from {found.folder.uri}, which another job "
@@ -128,7 +130,7 @@ class Store:
         except Exception as error:
             logger.warning("The checkpoint at %s could not be marked as damaged: %s", folder.uri, error)
 
-    def begin(self, step: int) -> Folder:
+    def begin(self, step: int, series: str | None = None) -> Folder:
         """Creates the folder for a new checkpoint.
 
         It counts as newer than this job's earlier ones, whatever its step.
@@ -142,7 +144,7 @@ class Store:
                     self.refuse_other_inputs(folder)
             self._remove_abandoned()  # Abandoned saves are deleted first, since they may have filled the disk.
             self._saves += 1
-            folder = self._writer.folder(self._saves, step)
+            folder = self._writer.folder(self._saves, step, series)
             try:
                 self._storage.write(folder.origin, FORMAT.encode(**asdict(self._origin)))
             except Exception:
@@ -178,7 +180,7 @@ class Store:
                 self.newest = max(folder, self.newest) if self.newest and self.newest in self._own else folder
         finally:
             self.abandon(folder)
-        self._tidy(lambda storage: self._prune(storage, held))
+        self._tidy(lambda storage: self._prune(storage, folder.series, held))
 
     def close(self) -> None:
         """Withdraws the lease and deletes the unfinished checkpoints. Call it when the ranks have exited."""
@@ -249,14 +251,14 @@ class Store:
             return replace(entry, keep=None)
         return replace(entry, keep=self._keep) if not entry.keep and self.is_of_this_run(entry.folder) else entry
 
-    def _prune(self, storage: Storage, held: Collection[str]) -> None:
+    def _prune(self, storage: Storage, series: str | None, held: Collection[str]) -> None:
         catalog = Catalog(storage, self._damaged)
         self._look_for_other_jobs(storage, catalog)
         if self._is_superseded:
             return
         # All checkpoints are read before any is deleted, so that a failed read deletes nothing.
         folders = (each for each in (*self._own, *self._inherited) if each not in self._settled)
-        entries = [self._with_rule(catalog.entry(folder)) for folder in folders]
+        entries = [self._with_rule(catalog.entry(folder)) for folder in folders if folder.series == series]
         unfinished = (each.folder for each in entries if each.state is State.UNFINISHED and each.folder in self._found)
         in_flight = [folder for folder in unfinished if storage.read(folder.writer.lease) is not None]
         needless = [each for each in retention.expendable(entries, self._keep) if each.uri not in held]

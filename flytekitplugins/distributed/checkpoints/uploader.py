@@ -12,7 +12,7 @@ from ..concurrency import in_parallel, on_thread, start_thread
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..storage.files import Storage
-from ..storage.listings import list_files, names_in
+from ..storage.listings import list_files, names_in, shards_named_in
 from ..storage.retries import Clock, storage_errors
 from . import requests as r
 from .downloads import LOADED, SAVING, confirm_visible
@@ -30,6 +30,7 @@ class Upload:
         try:
             with storage_errors(f"read the checkpoint's files in {source}"):
                 self.files = list_files(source)
+                self.shards = shards_named_in(source, *self.files)
         except DistributedError:
             # The read may have failed because a file was changed or deleted meanwhile. If so, that is raised instead.
             self.check_unchanged()
@@ -87,7 +88,7 @@ class Uploader:
                 _remove({*(self._host_folder / SAVING).glob("*")} - {*map(self._source, in_flight)})
             case r.ListFiles(save):
                 self._uploads[save] = upload = await on_thread(partial(Upload, self._source(save)))
-                return upload.files
+                return upload.files, upload.shards
             case r.ConfirmVisible(folder, host):
                 await on_thread(partial(confirm_visible, self._storage, folder, folder.origin, host))
             case r.UploadFiles(save, folder, names):

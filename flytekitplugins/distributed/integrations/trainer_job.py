@@ -4,22 +4,25 @@ import json
 import os
 import shutil
 import signal
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from numbers import Real
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
+from ..checkpoints.format import escape
+from ..checkpoints.requests import Query
 from ..context import checkpoints_of, get_context
 from ..errors import DistributedError
-from ..log import logger
 from ..storage.versioned_json import JsonFormat
 
-_NOTE, _FORMAT = "callback.json", JsonFormat()
+_NOTE, _FORMAT = "callback.json", JsonFormat(2)
+#: A callback's name is part of a folder's name, which most file systems limit to 255 bytes.
+_LONGEST_NAME = 160
 
 
 @dataclass(frozen=True)
@@ -29,51 +32,81 @@ class Resumption:
     folder: Path
     note: dict[str, Any]
 
+    def rank_state(self, rank: int, device: torch.device) -> dict[str, Any]:
+        """Returns what a rank saved beside the trainer's files. Tensors from an accelerator go to ``device``."""
+
+        def place(storage: Any, location: str) -> Any:
+            return torch.serialization.default_restore_location(storage, "cpu" if location == "cpu" else str(device))
+
+        # weights_only is off, because a loader's state can hold any object.
+        return dict(torch.load(self.folder / f"rank-{rank}.pt", map_location=place, weights_only=False))
+
 
 class TrainerJob:
-    """Reports, saves and loads on behalf of one trainer callback. ``callback`` is the name of the callback's class."""
+    """Reports, saves and loads for the one training run of a callback. ``kind`` is the name of the callback's class."""
 
-    def __init__(self, callback: str) -> None:
-        self._callback = callback
+    def __init__(self, kind: str, name: str | None) -> None:
+        if name is not None and not (isinstance(name, str) and 0 < len(escape(name)) <= _LONGEST_NAME):
+            raise ValueError(f'A callback\'s name is a short text, such as "fold-1", got {name!r:.80}.')
+        self._kind, self.name, self._checkpoints = kind, name, checkpoints_of(get_context())
+        if name in self._checkpoints.taken_series:
+            which = "with no name" if name is None else f"named {name!r}"
+            raise self._shared(f"This task has already made a callback {which}")
+        self._checkpoints.taken_series.add(name)
         #: The metrics of the last validation, and the step at which it ran.
         self._measured: dict[str, float] = {}
         self._measured_step = -1
-        self._has_trained = False
+        self._has_finished = False
+
+    @property
+    def is_elastic(self) -> bool:
+        return self._checkpoints.is_elastic
 
     @cached_property
     def resumption(self) -> Resumption | None:
-        if (checkpoint := get_context().load_checkpoint()) is None:
+        if self._has_finished or (checkpoint := self._checkpoints.find(Query(series=self.name))) is None:
             return None
         folder = checkpoint.path
         note = json.loads((folder / _NOTE).read_text()) if (folder / _NOTE).exists() else {}
-        if note.get("callback") != self._callback:
+        if note.get("callback") != self._kind:
             raise DistributedError(
                 f"The newest checkpoint, of step {checkpoint.step} at {checkpoint.uri}, was not saved by "
-                f"{self._callback}, which cannot resume from it. Leave all saves of this task to the callback, and "
-                "give the task a checkpoint_dir that no other uses."
+                f"{self._kind}, which cannot resume from it. If this task also saves checkpoints of its own, give the "
+                "callback a name. Otherwise give the task a checkpoint_dir that no other uses."
             )
         _FORMAT.check(f"The checkpoint at {checkpoint.uri}", note)
         return Resumption(folder, note)
 
     def begin(self, path: object, argument: str) -> Resumption | None:
-        """Returns the checkpoint to resume from, or ``None`` if there is none or this is not the callback's first run.
+        """Returns the checkpoint to resume from, if there is one.
 
         ``path`` is the value of the trainer's resume argument, whose name is ``argument``. If there is a checkpoint and
         ``path`` does not point into it, this raises, since the trainer would start over.
         """
-        is_first, self._has_trained, self._measured_step = not self._has_trained, True, -1
-        if is_first and (resumption := self.resumption):
-            if isinstance(path, str | Path) and Path(path).is_relative_to(resumption.folder):
-                return resumption
+        if self._has_finished:
+            raise self._shared("This callback has already trained a model")
+        self._checkpoints.taken_series.add(self.name)
+        if (resumption := self.resumption) and not (
+            isinstance(path, str | Path) and Path(path).is_relative_to(resumption.folder)
+        ):
             raise DistributedError(
                 f"This task has a checkpoint, but the trainer got {argument}={path!r}, so it would start again and its "
                 f"saves would replace that checkpoint. Pass {argument}=callback.resume_path, or to start from other "
                 f"weights, {argument}=callback.resume_path or PATH."
             )
-        return None
+        return resumption
+
+    def finish(self) -> None:
+        self._has_finished = True
+
+    def give_up(self) -> None:
+        """Lets another callback take this one's name, to go on with a training run that was cut short."""
+        if not self._has_finished:
+            self._checkpoints.taken_series.discard(self.name)
 
     def report(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
-        get_context().report(step, **_numbers(metrics or {}))
+        numbers = _numbers(metrics or {})
+        get_context().report(step, **{self._qualified(name): value for name, value in numbers.items()})
 
     def record_validation(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Remembers a validation's metrics, which become a checkpoint's metrics if it is saved at the same step."""
@@ -82,22 +115,31 @@ class TrainerJob:
 
     @contextmanager
     def save(
-        self, step: int, note: Mapping[str, Any], *, tag: str, best: Iterable[str], stopping: bool
+        self, step: int, note: Mapping[str, Any], own: Mapping[str, Any], *, tag: str, best: Iterable[str], waits: bool
     ) -> Iterator[Path]:
-        """Yields a folder for the trainer's files, and stores it as a checkpoint with ``note`` in callback.json.
+        """Yields a folder for the trainer's files, and stores it as a checkpoint.
 
-        ``best`` has the tags of the checkpoints with the trainer's best models, which the store then keeps.
+        Args:
+            note: JSON values that are equal on all ranks.
+            own: This rank's state, which :meth:`Resumption.rank_state` returns.
+            tag: The name by which later checkpoints refer to this one.
+            best: The tags of the checkpoints with the trainer's best models, which the store then keeps.
+            waits: Whether to wait for the upload.
         """
         context = get_context()
         metrics = self._measured if step == self._measured_step else None
-        refers_to = sorted(set(best) - {tag})
-        with checkpoints_of(context).save(step, metrics, not stopping, tag=tag, refers_to=refers_to) as folder:
+        refers_to = [self._qualified(each) for each in sorted(set(best) - {tag})]
+        vars(self).pop("resumption", None)
+        with self._checkpoints.save(
+            step, metrics, not waits, series=self.name, tag=self._qualified(tag), refers_to=refers_to
+        ) as folder:
+            torch.save(dict(own), folder / f"rank-{context.rank}.pt")
             yield folder
             if context.is_main:
-                (folder / _NOTE).write_text(json.dumps(_FORMAT.stamp(callback=self._callback, **note)))
+                (folder / _NOTE).write_text(json.dumps(_FORMAT.stamp(callback=self._kind, **note)))
 
     def download_best(self, tag: str) -> Path:
-        if checkpoint := checkpoints_of(get_context()).load_tagged(tag):
+        if checkpoint := self._checkpoints.find(Query("tag", self._qualified(tag), self.name)):
             return checkpoint.path
         raise DistributedError(
             f"The checkpoint with the trainer's best model, {tag}, is damaged or has been removed from the store, so "
@@ -109,39 +151,17 @@ class TrainerJob:
 
     def stop(self) -> NoReturn:
         """Raises ``SystemExit``, so that the code after the trainer does not take its model for a finished one."""
+        self.give_up()
         raise SystemExit(128 + signal.SIGTERM)
 
-    def warn(self, text: str) -> None:
-        if get_context().is_main:
-            logger.warning("%s", text)
+    def _qualified(self, name: str) -> str:
+        return name if self.name is None else f"{self.name}/{name}"
 
-
-class Overrides:
-    """Replaces methods on individual objects while a trainer runs, and restores them afterwards."""
-
-    def __init__(self) -> None:
-        self._replaced: list[tuple[object, str, Any]] = []
-
-    def replace(self, owner: object, name: str, method: Any) -> None:
-        if not hasattr(owner, name):
-            raise DistributedError(
-                f"The callback needs {type(owner).__name__}.{name}, which this version of "
-                f"{type(owner).__module__.partition('.')[0]} lacks. Install the version named in docs/trainers.md."
-            )
-        self._replaced.append((owner, name, vars(owner).get(name)))
-        setattr(owner, name, method)
-
-    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-        """Replaces a method with ``wrapper``, which gets the original method as its first argument."""
-        self.replace(owner, name, partial(wrapper, getattr(owner, name, None)))
-
-    def undo(self) -> None:
-        while self._replaced:
-            owner, name, earlier = self._replaced.pop()
-            if earlier is None:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, earlier)
+    def _shared(self, what: str) -> DistributedError:
+        return DistributedError(
+            f"{what}, so two training runs would share their checkpoints, and one would resume from the other's model. "
+            f'Give each run a callback with a name of its own, as in {self._kind}(name="fold-2").'
+        )
 
 
 def files_of(path: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -34,6 +35,16 @@ def describe(file: Path) -> dict[str, Any]:
 def list_files(folder: Path) -> Listing:
     names = names_in(folder)
     return dict(zip(names, in_parallel(lambda name: describe(folder / name), names), strict=True))
+
+
+def shards_named_in(folder: Path, *names: str) -> list[str]:
+    """Returns the shards that the ``.metadata`` files of torch.distributed.checkpoint among ``names`` refer to.
+
+    The names and the result are paths within ``folder``. The files are searched, since unpickling would need torch.
+    """
+    indexes = [PurePosixPath(name) for name in names if name.endswith(".metadata") and (folder / name).is_file()]
+    found = ((index, set(re.findall(rb"__\d+_\d+\.distcp", (folder / index).read_bytes()))) for index in indexes)
+    return sorted({str(index.with_name(shard.decode())) for index, shards in found for shard in shards})
 
 
 def unite(listings: Mapping[int, Listing]) -> tuple[dict[str, int], list[tuple[str, int]]]:

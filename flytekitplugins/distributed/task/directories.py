@@ -6,7 +6,6 @@ of the folder with the same name on each other host. All ranks take part, after 
 """
 
 import os
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from ..concurrency import in_parallel
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..runtime.rank.worker import Worker
-from ..storage.listings import Listing, describe, names_in, parents_of, unite
+from ..storage.listings import Listing, describe, names_in, parents_of, shards_named_in, unite
 from ..storage.retries import storage_errors
 from .outputs import named_parts, with_parts
 from .sdk import Values, is_directory, variants_of
@@ -40,9 +39,6 @@ class _Source(NamedTuple):
     uri: str = ""
     #: The ``remote_directory`` that the user chose for the directory, if any.
     destination: str = ""
-    #: The local path exactly as the rank returned it. Other hosts may have saved there too, since Lightning broadcasts
-    #: rank 0's path.
-    path: str = ""
     #: If the output rank's folder holds a torch.distributed.checkpoint, the names of the shard files that it needs.
     shards: Sequence[str] = ()
 
@@ -73,8 +69,8 @@ def unite_directories(values: dict[str, Any], root: int | None, sdk: Values, wor
         if (folder or uri) and (root in (None, rank) or not _is_a_placeholder(folder, worker)):
             source = _Source(rank, worker.place.node_rank, place, _name_of(folder, worker), uri or "")
             destination = str(getattr(value, "remote_directory", None) or "")
-            shards = _shards_named_in(folder) if folder and rank == root else []
-            own.append(source._replace(destination=destination, path=str(folder or ""), shards=shards))
+            shards = shards_named_in(folder, ".metadata") if folder and rank == root else []
+            own.append(source._replace(destination=destination, shards=shards))
         return value
 
     convert_each(note)
@@ -130,12 +126,6 @@ def _is_a_placeholder(folder: Path | None, worker: Worker) -> bool:
     return bool(folder and any(each.resolve().is_relative_to(folder.resolve()) for each in at_hand))
 
 
-def _shards_named_in(folder: Path) -> list[str]:
-    index = folder / ".metadata"
-    names = re.findall(rb"__\d+_\d+\.distcp", index.read_bytes()) if index.is_file() else []
-    return sorted({each.decode() for each in names})
-
-
 def _match(gathered: Sequence[Any], root: int | None) -> list[list[_Source]]:
     """Groups the ranks' folders by the output directory that they belong to.
 
@@ -155,9 +145,8 @@ def _match(gathered: Sequence[Any], root: int | None) -> list[list[_Source]]:
     found = []
     for leader, *others in groups.values():
         others += [
-            _Source(rank, node, leader.place, name)
+            _Source(rank, node, leader.place, leader.name)
             for node, rank in sorted(first_ranks.items())
-            for name in (leader.name, leader.name if node == leader.node else leader.path)
             if leader.name and (root is not None or (node, leader.name) not in has_returned)
         ]
         # The ranks of a host mostly return the same folder, so only the first of those ranks reads it.
@@ -250,8 +239,9 @@ class _Union:
         if absent := set(group[0].shards).difference(*listings.values()):
             raise DistributedError(
                 f"Output {group[0].place} would lack a part of its model: its .metadata names "
-                f"{name_some(sorted(absent))}, which no host has in {group[0].path}. Have all ranks save to a folder "
-                "of one name, such as one in working_directory, or have each return the folder that it has written."
+                f"{name_some(sorted(absent))}, which no host has in {self._local_path(group[0].name)}. Have all ranks "
+                "save to a folder of one name, such as one in working_directory, or have each return the folder that "
+                "it has written."
             )
         if self._root is not None and not any(files for index, files in listings.items() if index):
             return None

@@ -97,8 +97,8 @@ class Stage:
     def print(self, rank, *lines):
         self.say(rank, m.Printed(list(lines)))
 
-    def set_busy(self, rank, is_busy):
-        self.say(rank, m.Busy(is_busy))
+    def set_busy(self, rank, is_busy, is_writing=False):
+        self.say(rank, m.Busy(is_busy, is_writing))
 
     def count_stop_calls(self, rank, count):
         self.say(rank, m.StopCalls(count))

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from ...frameworks.torch.totals import is_metric, set_totals, totals_of
 from . import ddp_buckets
 from .entries import Restore, StateEntry, want_parameter
 from .reading import StoredEntry
@@ -59,7 +60,7 @@ class ModuleEntry(StateEntry):
             unset = (prefix + name for name, each in module._buffers.items() if each is None)
             layout.details["unset"] += filter(self._can_add_buffer, unset)
         for prefix, metric in self._metrics():
-            leaves.add_item(layout, self.name, (_METRIC, prefix), _totals_of(metric), around_shards)
+            leaves.add_item(layout, self.name, (_METRIC, prefix), totals_of(metric), around_shards)
         return layout
 
     def prepare(self, stored: StoredEntry) -> Restore:
@@ -130,9 +131,7 @@ class ModuleEntry(StateEntry):
         self.value.load_state_dict(self._state_dict)
         for prefix, metric in self._metrics():
             if stored.has((_METRIC, prefix)):
-                metric.reset()  # reset() drops any result that the metric has cached.
-                for name, total in stored.value((_METRIC, prefix)).items():
-                    setattr(metric, name, total)
+                set_totals(metric, [stored.value((_METRIC, prefix))])
 
     def _owner_of(self, key: str) -> tuple[nn.Module, str]:
         prefix = _longest_prefix(key, self._owners)
@@ -150,18 +149,8 @@ class ModuleEntry(StateEntry):
 
     def _metrics(self) -> Iterator[tuple[str, Any]]:
         for prefix, (_, module) in self._owners.items():
-            if hasattr(type(module), "metric_state") and hasattr(type(module), "update_count"):
+            if is_metric(module):
                 yield prefix, module
-
-
-def _totals_of(metric: Any) -> dict[str, Any]:
-    """Returns a torchmetrics metric's state, plus the extra counters and tensors of wrappers such as ``Running``."""
-    others = {
-        name: each
-        for name, each in vars(metric).items()
-        if (is_dense(each) or (type(each) is int and name[0] == "_")) and name not in ("_computed", "_forward_cache")
-    }
-    return {**others, **metric.metric_state}
 
 
 def _submodules(module: nn.Module, own: str = "", stored: str = "") -> Iterator[tuple[str, str, nn.Module]]:

@@ -115,7 +115,7 @@ class Round:
             case m.Arrived():
                 self._history.arrived(rank, event.arrivals)
             case m.Busy():
-                self._watchdog.set_busy(rank, event.is_busy, self._now)
+                self._watchdog.set_busy(event, self._now)
             case m.Spent():
                 self._history.spent(event.activity, event.seconds, event.step)
             case m.Warned():

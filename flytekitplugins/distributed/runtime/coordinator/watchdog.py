@@ -1,6 +1,5 @@
 """Detects hangs, deadlocks and long silences among the ranks, and collects their stacks."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 
@@ -22,8 +21,8 @@ class Watchdog:
         self._hang_timeout = hang_timeout
         self._last_progress: float | None = None
         self._last_sign_of_life = now
-        #: How many checkpoint calls each rank is inside. The calls can nest, and several threads may make them.
-        self._busy_ranks: Counter[int] = Counter()
+        #: How many checkpoint calls the ranks are inside, and how many of those are writing a checkpoint's files.
+        self._busy = self._writing = 0
         #: The seconds per step, measured between calls of ``report()``. It is ``None`` until a rank has made two.
         self._step: float | None = None
         self._longest_silence = 0.0
@@ -53,10 +52,10 @@ class Watchdog:
     def logged_silence(self) -> None:
         self._has_logged = True
 
-    def set_busy(self, rank: int, is_busy: bool, now: float) -> None:
-        self._busy_ranks[rank] += 1 if is_busy else -1
-        if self._busy_ranks[rank] <= 0:
-            del self._busy_ranks[rank]
+    def set_busy(self, event: m.Busy, now: float) -> None:
+        change = 1 if event.is_busy else -1
+        self._busy += change
+        self._writing += change * event.is_writing
         self.saw_life(now)
         if self._last_progress is not None:
             self._last_progress = now
@@ -68,19 +67,23 @@ class Watchdog:
     def hang(self, now: float) -> Fault | None:
         if self._hang_timeout is None or self._last_progress is None:
             return None
-        limit = max(self._hang_timeout, LIMITS.checkpoint) if self._busy_ranks else self._hang_timeout
+        limit = max(self._hang_timeout, LIMITS.checkpoint) if self._busy else self._hang_timeout
         if now - self._last_progress <= limit + LIMITS.batch:
             return None
-        if self._busy_ranks:
+        if self._busy:
             return Fault(kind=Kind.HUNG, summary=f"a checkpoint has taken more than {limit:g} s", retryable=True)
         summary = f"no rank has called report() for {limit:g} s (hang_timeout)"
         return Fault(kind=Kind.HUNG, summary=summary, retryable=True)
 
     def is_quiet(self, now: float, *, are_ranks_waiting: bool) -> bool:
-        """Returns whether the ranks have been silent long enough to log their stacks, if no ``hang_timeout`` runs."""
-        if self._has_logged or (self._hang_timeout is not None and self._last_progress is not None):
+        """Returns whether the ranks have been silent long enough to log their stacks.
+
+        A running ``hang_timeout`` reports a silence by itself, but it is paused while the ranks write a checkpoint.
+        """
+        is_timed = self._hang_timeout is not None and self._last_progress is not None
+        if self._has_logged or (is_timed and not self._writing):
             return False
-        can_judge = (self._step is not None or are_ranks_waiting) and not self._busy_ranks
+        can_judge = self._writing or ((self._step is not None or are_ranks_waiting) and not self._busy)
         # A job that has recovered from a long silence, such as an evaluation, will probably have another as long.
         limit = max(_STEPS * (self._step or 0), 2 * self._longest_silence)
         return self.silence(now) > max(limit, LIMITS.least_quiet if can_judge else LIMITS.quiet)

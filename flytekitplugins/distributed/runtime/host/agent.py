@@ -27,6 +27,7 @@ from ..protocol.framing import Channel, Closed
 from ..protocol.key import ADVICE, secret_in_home
 from ..run_directory import RunDirectory
 from ..spec import JobSpec, Outcome, make_setup
+from .folder_link import FolderLink
 from .starters.starter import HostContext, Starter
 from .uplink import Uplink
 from .worker_group import WorkerGroup
@@ -67,6 +68,7 @@ class Agent:
         self.drained = asyncio.Event()
         self.resume_hint = ""
         self.is_result_stored = False
+        self._link = FolderLink(member.host, job.folder / member.host)
         self._directory, setup = RunDirectory.create(), make_setup(job, member)
         self._env = setup.env
         try:
@@ -126,6 +128,7 @@ class Agent:
     def remove_directory(self) -> None:
         """Removes the host's temporary run directory. Unlike the other methods, it may be called from any thread."""
         self._directory.remove()
+        self._link.remove()
 
     async def _join(self, ports: tuple[int, ...]) -> None:
         job, member, limit = self._job, self._member, seconds(self._job.config.join_timeout)
@@ -181,13 +184,15 @@ class Agent:
                 case m.Waiting():
                     logger.info("%s", message.text)
                 case m.ToRanks() if self._workers:
-                    if isinstance(message.order, m.Assignment) and not self._job.plan.membership.is_elastic:
-                        self._rank_of_host_0 = 0
+                    if isinstance(message.order, m.Assignment):
+                        self._link.follow(message.order)
+                        self._rank_of_host_0 = None if self._job.plan.membership.is_elastic else 0
                     self._workers.pass_on(message)
 
     async def _start_round(self, order: m.Start) -> None:
         await self._end_round(succeeded=False)
         await self._listen()
+        self._link.claim()
         self._workers = WorkerGroup(
             order.restart,
             self._member.index,

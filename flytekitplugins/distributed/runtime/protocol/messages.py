@@ -168,6 +168,8 @@ class Busy(Message):
     """The rank has begun or finished saving or loading a checkpoint, during which the hang timeout is longer."""
 
     is_busy: bool
+    #: Whether the rank writes a checkpoint's files meanwhile, as opposed to waiting for the store.
+    is_writing: bool = False
 
 
 class Spent(Message):

@@ -115,13 +115,16 @@ class RankClient:
         self._send(m.DeckTabs(html))
 
     @contextmanager
-    def busy(self) -> Iterator[None]:
-        """Resets the hang timer, and applies the longer timeout for checkpoints during the block."""
-        self._send(m.Busy(True))
+    def busy(self, *, is_writing: bool = False) -> Iterator[None]:
+        """Resets the hang timer, and applies the longer timeout for checkpoints during the block.
+
+        With ``is_writing``, the block runs code that may hang, so a long silence in it gets the stacks logged.
+        """
+        self._send(m.Busy(True, is_writing))
         try:
             yield
         finally:
-            self._send(m.Busy(False))
+            self._send(m.Busy(False, is_writing))
 
     def request(self, request: Request[T]) -> T:
         """Sends a request to the checkpoint service on host 0, and returns its answer. No other rank takes part."""

@@ -1,0 +1,95 @@
+"""What decides a trainer's batches besides its position: the random generators, and how the ranks share each step."""
+
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from ..errors import DistributedError
+from ..frameworks.torch.generators import random_state, set_random_state
+
+
+@dataclass(frozen=True)
+class Batching:
+    """Describes how the ranks share the samples of one optimizer step."""
+
+    world_size: int
+    #: The samples in one batch of all ranks together, or ``None`` if the loader does not say.
+    samples: int | None
+    #: The batches in one optimizer step.
+    accumulation: int
+    #: Names the order of an epoch's samples if the ranks take them in turn, so that the samples which have been used
+    #: are the first of that order at any world size. Otherwise it is ``None``.
+    order: str | None
+
+    @property
+    def global_batch(self) -> int | None:
+        return self.samples and self.samples * self.accumulation
+
+    def check_continues(self, saved: "Batching", argument: str, *, is_mid_epoch: bool) -> None:
+        """Raises unless this run can go on from ``saved`` with each sample once. ``argument`` sets the accumulation."""
+        if (self.world_size, self.samples, self.accumulation) == (saved.world_size, saved.samples, saved.accumulation):
+            return
+        as_before = f"resume with the checkpoint's settings, on {_ranks(saved.world_size)}"
+        if saved.global_batch and self.samples and self.global_batch != saved.global_batch:
+            accumulation, rest = divmod(saved.global_batch, self.samples)
+            fix = "Choose a batch size that keeps it" if rest else f"Set {argument}={accumulation} to keep it"
+            raise DistributedError(
+                f"The checkpoint was saved with a global batch of {saved.global_batch} samples on "
+                f"{_ranks(saved.world_size)}, and this run has {self.global_batch} on {_ranks(self.world_size)}, so "
+                f"its steps would not continue the checkpoint's. {fix}, or {as_before}."
+            )
+        if is_mid_epoch and (self.order is None or self.order != saved.order):
+            raise DistributedError(
+                f"The checkpoint is from the middle of an epoch, whose samples this run's loader would deal out "
+                f"differently to its {_ranks(self.world_size)}, so some would be repeated and others skipped. To "
+                f"finish that epoch, {as_before}."
+            )
+
+    def check_is_elastic(self) -> None:
+        if self.order is None:
+            raise DistributedError(
+                "This job is elastic, but its training loader cannot go on in mid-epoch on another number of ranks, so "
+                "samples would be repeated or skipped. Use a dataset with a length, a batch size and the trainer's own "
+                "sampler, or set a fixed nnodes."
+            )
+
+
+def _ranks(count: int) -> str:
+    return f"{count} rank{'s' * (count != 1)}"
+
+
+def data_random_state(loaders: Iterable[object]) -> dict[str, Any]:
+    """Returns the state of the global generators, and of those in the loaders' samplers, datasets and collators."""
+    own = {path: _state_of(generator) for path, generator in _generators(dict(enumerate(loaders)), "")}
+    return {**random_state(), "loaders": own}
+
+
+def set_data_random_state(loaders: Iterable[object], state: Mapping[str, Any]) -> None:
+    set_random_state(state)
+    for path, generator in _generators(dict(enumerate(loaders)), ""):
+        if (saved := state.get("loaders", {}).get(path)) is None:
+            continue
+        if isinstance(generator, numpy.random.Generator):
+            generator.bit_generator.state = saved
+        else:
+            (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(saved)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, numpy.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _generators(members: Mapping[Any, Any], path: str) -> Iterator[tuple[str, Any]]:
+    for name, each in members.items():
+        if type(each) in (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState):
+            yield f"{path}/{name}", each
+        # The depth is limited, since a sampler and its dataset may refer to each other.
+        elif (isinstance(each, DataLoader | Sampler | Dataset) or name == "collate_fn") and path.count("/") < 6:
+            yield from _generators(getattr(each, "__dict__", {}), f"{path}/{name}")

@@ -1,0 +1,15 @@
+from functools import partial
+
+import pytest
+
+from tests.integrations.huggingface_setups import draw, train
+from tests.integrations.mishaps import SEEDS, assert_resumes_exactly
+
+PRELOAD = ["transformers.trainer"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_set_up_resumes_exactly(seed, tmp_path):
+    print(setup := draw(seed))
+    assert_resumes_exactly(partial(train, setup), tmp_path, seed, setup["ranks"])

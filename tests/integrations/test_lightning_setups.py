@@ -1,0 +1,15 @@
+from functools import partial
+
+import pytest
+
+from tests.integrations.lightning_setups import draw, fit, pl
+from tests.integrations.mishaps import SEEDS, assert_resumes_exactly
+
+PRELOAD = [pl.__name__]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_set_up_resumes_exactly(seed, tmp_path):
+    print(setup := draw(seed))
+    assert_resumes_exactly(partial(fit, setup), tmp_path, seed, setup["ranks"])
