@@ -9,7 +9,7 @@ import torch
 import torchmetrics
 from flytekit import current_context
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from flytekitplugins.distributed import get_context
@@ -22,7 +22,19 @@ QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "e
 CHOICES = {
     "ranks": [1, 2, 2, 2, 3],
     "name": [None, "a fold"],
-    "data": ["shuffled", "noisy", "generator", "weighted", "stream", "stateful", "stateful stream", "reloaded", "two"],
+    "data": [
+        "shuffled",
+        "noisy",
+        "generator",
+        "weighted",
+        "stream",
+        "stateful",
+        "stateful stream",
+        "stateful sampler",
+        "stream with a state",
+        "reloaded",
+        "two",
+    ],
     "rows": [17, 24, 31],
     "workers": [0, 0, 0, 1, "persistent"],
     "accumulation": [1, 1, 2, 3, "scheduled", "manual"],
@@ -86,6 +98,25 @@ class Stream(IterableDataset):
     def __iter__(self):
         order = random.sample(self.share, len(self.share)) if self.rows.noise else self.share
         return (self.rows[index] for index in order)
+
+
+class StreamWithState(Stream):
+    """Goes on in its rows from one epoch to the next, and cannot be replayed."""
+
+    position, left = 0, None
+
+    def __iter__(self):
+        self.left = len(self.share) if self.left is None else self.left
+        while self.left:
+            self.position, self.left = self.position + 1, self.left - 1
+            yield self.rows[(self.position * 5 + self.share.start) % len(self.rows)]
+        self.left = None
+
+    def state_dict(self):
+        return {"position": self.position, "left": self.left}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
 
 
 class Model(pl.LightningModule):
@@ -163,7 +194,8 @@ class Model(pl.LightningModule):
 
     def _loader(self, data, kind=DataLoader, **options):
         workers = self.choices["workers"]
-        return kind(data, 2, num_workers=int(bool(workers)), persistent_workers=workers == "persistent", **options)
+        options |= {"num_workers": int(bool(workers)), "persistent_workers": workers == "persistent"}
+        return kind(data, batch_size=2, **options)
 
     def train_dataloader(self):
         count = self.choices["rows"]
@@ -181,6 +213,11 @@ class Model(pl.LightningModule):
                 return self._loader(Rows(count), StatefulDataLoader, shuffle=True)
             case "stateful stream":
                 return self._loader(Stream(count, 0), StatefulDataLoader)
+            case "stateful sampler":
+                sampler = DistributedSampler(range(count), self.trainer.world_size, self.global_rank)
+                return self._loader(Rows(count), StatefulDataLoader, sampler=sampler)
+            case "stream with a state":
+                return self._loader(StreamWithState(count, 0), StatefulDataLoader)
             case "reloaded":
                 return self._loader(Rows(count + self.current_epoch + random.randrange(3)), shuffle=True)
             case "two":
@@ -188,7 +225,7 @@ class Model(pl.LightningModule):
         return self._loader(Rows(count), shuffle=True)
 
     def val_dataloader(self):
-        return self._loader(Rows(12))
+        return self._loader(Rows(12), shuffle=True, generator=torch.Generator().manual_seed(2))
 
 
 class Counter(pl.Callback):

@@ -83,5 +83,7 @@ def assert_resumes_exactly(function, tmp_path, seed, ranks):
             break
     else:
         result, passed = train({})
-    assert result == expected
+    pairs = [(name, got[name], right[name]) for got, right in zip(result, expected, strict=True) for name in right]
+    differing = {name: f"{got} != {right}" for name, got, right in pairs if got != right}
+    assert not differing, "\n".join([", ".join(differing), *sorted(differing.values(), key=len)])
     assert moments[0] not in passed or chosen[0] == "the end", "It has started again from the beginning."

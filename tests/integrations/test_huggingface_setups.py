@@ -5,7 +5,7 @@ import pytest
 from tests.integrations.huggingface_setups import draw, train
 from tests.integrations.mishaps import SEEDS, assert_resumes_exactly
 
-PRELOAD = ["transformers.trainer"]
+PRELOAD = ["transformers.trainer", "deepspeed"]
 
 
 @pytest.mark.slow

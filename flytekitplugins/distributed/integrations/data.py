@@ -80,6 +80,12 @@ def set_data_random_state(loaders: Iterable[object], state: Mapping[str, Any]) -
             (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(saved)
 
 
+def start_persistent_workers(loader: Any) -> None:
+    """Starts a loader's persistent workers. That draws a random number, which an uninterrupted run drew long ago."""
+    if getattr(loader, "persistent_workers", False):
+        iter(getattr(loader, "base_dataloader", loader))
+
+
 def _state_of(generator: Any) -> Any:
     if isinstance(generator, numpy.random.Generator):
         return generator.bit_generator.state
@@ -88,6 +94,7 @@ def _state_of(generator: Any) -> Any:
 
 def _generators(members: Mapping[Any, Any], path: str) -> Iterator[tuple[str, Any]]:
     for name, each in members.items():
+        each = getattr(each, "base_dataloader", each) if isinstance(each, DataLoader) else each  # Accelerate's wrapper.
         if type(each) in (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState):
             yield f"{path}/{name}", each
         # The depth is limited, since a sampler and its dataset may refer to each other.

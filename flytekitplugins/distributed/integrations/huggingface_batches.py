@@ -6,7 +6,7 @@ collator draws random numbers, and none at all after the first pass over a datas
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import torch.distributed
@@ -20,7 +20,7 @@ from torch.utils.data import IterableDataset, SequentialSampler
 
 from ..context import warn
 from ..frameworks.content import content_hash
-from .data import data_random_state, set_data_random_state
+from .data import data_random_state, set_data_random_state, start_persistent_workers
 
 #: Accelerate's loaders read one batch ahead, so the last batch and the next one were made during the last two reads.
 _READS_KEPT = 2
@@ -29,8 +29,9 @@ _READS_KEPT = 2
 class Batches:
     """Hands the training loader's batches to the trainer, and counts them."""
 
-    def __init__(self, loader: Any, show_life: Callable[[], None]) -> None:
-        self._loader, self._show_life = loader, show_life
+    def __init__(self, loader: Any, others: Callable[[], Iterable[Any]], show_life: Callable[[], None]) -> None:
+        """``others`` returns the other loaders whose random generators last through the run."""
+        self._loader, self._others, self._show_life = loader, others, show_life
         self.epoch, self.taken = -1, 0
         self._random_at_epoch_start = self.random_state()
         self._random_before_reads: deque[dict[str, Any]] = deque(maxlen=_READS_KEPT)
@@ -53,10 +54,10 @@ class Batches:
         return kind.__name__ if is_prepared and kind in (SeedableRandomSampler, SequentialSampler) else None
 
     def random_state(self) -> dict[str, Any]:
-        return data_random_state([self._base])
+        return data_random_state([self._loader, *self._others()])
 
     def set_random_state(self, state: Mapping[str, Any]) -> None:
-        set_data_random_state([self._base], state)
+        set_data_random_state([self._loader, *self._others()], state)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -86,10 +87,6 @@ class Batches:
             else:
                 self._reader = self._counted(self._start(0) if self._has_resumed else of_trainer)
         return self._reader
-
-    @property
-    def _base(self) -> Any:
-        return getattr(self._loader, "base_dataloader", self._loader)
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         before = self.random_state()
@@ -134,12 +131,6 @@ class Batches:
             if hasattr(each, "set_epoch"):
                 each.set_epoch(self.epoch)
         return cast(Iterator[Any], iter(loader))
-
-
-def start_persistent_workers(loader: Any) -> None:
-    """Starts a loader's persistent workers. That draws a random number, which an uninterrupted run drew long ago."""
-    if getattr(loader, "persistent_workers", False):
-        iter(getattr(loader, "base_dataloader", loader))
 
 
 def _samplers(loader: Any) -> Iterator[Any]:

@@ -24,8 +24,8 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 from ..checkpoints.torch_state import ddp_buckets
 from ..context import get_context
 from ..errors import DistributedError
-from .data import Batching
-from .huggingface_batches import Batches, start_persistent_workers
+from .data import Batching, start_persistent_workers
+from .huggingface_batches import Batches
 from .private_names import Overrides, require_names, require_version
 from .trainer_job import Resumption
 
@@ -90,7 +90,11 @@ class TrainingLoop:
         #: The loss since the last log. Before version 5 it is a local variable, which each step replaces.
         self._loss: torch.Tensor = known.get("tr_loss", getattr(trainer, "_tr_loss", None))
         self._steps_per_epoch: int | None = known["num_update_steps_per_epoch"] if has_length(loader) else None
-        self._batches = Batches(loader, lambda: get_context().report(trainer.state.global_step))
+        self._batches = Batches(
+            loader,
+            lambda: getattr(trainer, "_eval_dataloaders", {}).values(),
+            lambda: get_context().report(trainer.state.global_step),
+        )
         samples = known["total_train_batch_size"] // args.gradient_accumulation_steps
         order = self._batches.order and f"{self._batches.order}, {self._steps_per_epoch} steps"
         samples = trainer._train_batch_size if trainer.accelerator.split_batches else samples
@@ -101,6 +105,7 @@ class TrainingLoop:
         #: Whether the last event was the end of an epoch, and whether any evaluation has run.
         self._has_ended_epoch = self._has_evaluated = False
         self._has_finished = False
+        self._rate: float | None = None
         #: The random state and the callbacks' states: from before the running evaluation, or to put back on resuming.
         self._snapshot: dict[str, Any] = {}
         self.may_abandon_evaluation = False
@@ -149,6 +154,7 @@ class TrainingLoop:
             "position": [self._batches.epoch, self._batches.taken],
             "batching": asdict(self.batching),
             "ddp_orders": ddp_buckets.orders_in(trainer.model_wrapped),
+            "rate": self._rate,
             "losses": [trainer._total_loss_scalar, trainer._globalstep_last_logged],
         }
         snapshot = self._snapshot if before_evaluation else self._take_snapshot()
@@ -196,6 +202,10 @@ class TrainingLoop:
         if self._has_finished:
             return
         trainer, self._loss = self._trainer, loss
+        if "learning_rate" in options:  # The end of an epoch logs the rate of its last step.
+            self._rate = options["learning_rate"] = (
+                self._rate if options["learning_rate"] is None else options["learning_rate"]
+            )
         self.may_abandon_evaluation = is_evaluating = trainer.control.should_evaluate
         self._snapshot = self._take_snapshot() if is_evaluating else {}
         try:
@@ -264,7 +274,7 @@ class TrainingLoop:
         self._batches.set_random_state(own["random"])
         if saved.world_size == self.batching.world_size:
             ddp_buckets.show_orders(trainer.model_wrapped, note["ddp_orders"])
-        self._loss += own["loss"]
+        self._loss, self._rate = self._loss.add_(own["loss"]), note["rate"]
         trainer._total_loss_scalar, trainer._globalstep_last_logged = note["losses"]
         trainer._initial_global_step = 0  # Later versions would divide the whole run's loss by this attempt's steps.
 
@@ -300,9 +310,16 @@ class TrainingLoop:
 
     def _act_on_flags(self) -> None:
         trainer = self._trainer
-        trainer._maybe_log_save_evaluate(
-            self._loss, None, trainer.model_wrapped, None, self._batches.epoch, self._ignored_keys, time.time()
+        arguments = (
+            self._loss,
+            None,
+            trainer.model_wrapped,
+            None,
+            self._batches.epoch,
+            self._ignored_keys,
+            time.time(),
         )
+        trainer._maybe_log_save_evaluate(*arguments, **({"learning_rate": None} if self._rate is not None else {}))
 
 
 class _LastToBegin(TrainerCallback):

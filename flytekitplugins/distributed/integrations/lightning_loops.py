@@ -9,7 +9,8 @@ saved state is then put back, and the batches that were already trained on are s
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from enum import Enum
@@ -18,10 +19,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, IterableDataset, SequentialSampler
 
 from ..checkpoints.torch_state import ddp_buckets
-from .data import Batching, data_random_state, set_data_random_state
+from ..errors import DistributedError
+from .data import Batching, data_random_state, set_data_random_state, start_persistent_workers
 from .lightning_module import ModuleState
 from .private_names import Overrides, require_names, require_version
 from .trainer_job import Resumption
@@ -133,8 +135,8 @@ class FitLoops:
             end()
 
         for loop, name, wrapper in (
-            (self._fit, "on_advance_start", self._start_epoch),
-            (self._epoch, "on_run_start", self._start_loader),
+            (self._fit, "on_advance_start", _raising_at_end_of_data(self._start_epoch)),
+            (self._epoch, "on_run_start", _raising_at_end_of_data(self._start_loader)),
             (self._epoch.val_loop, "run", self._validate),
             (self._epoch, "on_advance_end", self._end_batch),
             (self._fit, "on_advance_end", self._end_epoch),
@@ -197,9 +199,10 @@ class FitLoops:
         logs = self._trainer._logger_connector
         return {
             **self._module.snapshot(),
-            "random": data_random_state(self._loaders),
+            "random": data_random_state([*self._loaders, *self._validation_loaders]),
             "metrics": dict(logs._callback_metrics),
             "logged": dict(logs._logged_metrics),
+            "syncs_buffers": getattr(self._trainer.model, "require_forward_param_sync", None),
         }
 
     def _validate(self, run: Callable[[], Any]) -> Any:
@@ -289,17 +292,16 @@ class FitLoops:
 
     def _set_up_validation(self) -> None:
         """Sets up the validation's loaders and starts their persistent workers, which may draw random numbers."""
-        self._has_validated, loop = self._shared.get("has_validated", False), self._epoch.val_loop
+        self._has_validated = self._shared.get("has_validated", False)
         if self._has_validated:
-            loop.setup_data()
-            for loader in loop._combined_loader.flattened if loop._combined_loader is not None else ():
-                if getattr(loader, "persistent_workers", False):
-                    iter(loader)
+            self._epoch.val_loop.setup_data()
+            for loader in self._validation_loaders:
+                start_persistent_workers(loader)
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
         if self._resumption and self._is_mid_epoch:
             self._random_at_epoch_start = self._own["random_at_epoch_start"]
-            self._set_random_state(self._random_at_epoch_start)
+            set_data_random_state(self._loaders, self._random_at_epoch_start)
         elif self._resumption:
             self._restore("on_train_start")
             if self._is_resized:
@@ -317,7 +319,7 @@ class FitLoops:
         if not self._resumption:
             return start(fetcher)
         saved = self._check_batching()
-        if saved == self.batching() and self._own["loaders"]:
+        if saved == self.batching() and self._own["loaders"] and self._stateful_loaders:
             self._load_loaders(start, fetcher)
         else:
             self._rescale_progress(saved.accumulation)
@@ -356,33 +358,41 @@ class FitLoops:
             counts.update(
                 {name: n * trainer.accumulate_grad_batches // saved_accumulation for name, n in counts.items()}
             )
-        if progress["is_last_batch"] and saved_accumulation != trainer.accumulate_grad_batches:
+        is_past_the_end = progress["current"]["ready"] > trainer.num_training_batches
+        if is_past_the_end or (progress["is_last_batch"] and math.isfinite(trainer.num_training_batches)):
             progress["current"] = dict.fromkeys(progress["current"], trainer.num_training_batches)
 
     def _replay_loaders(self, start: Callable[[Any], None], fetcher: Any) -> None:
         """Starts the epoch's loaders, and reads and discards the batches that were already trained on."""
         start(fetcher)
         for _ in range(self._progress["epoch_loop.batch_progress"]["current"]["ready"]):
-            next(fetcher, None)
+            next(fetcher)
             self._show_life()
 
     def _load_loaders(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        progress = self._progress["epoch_loop.batch_progress"]
+        if progress["is_last_batch"]:
+            self._load_used_up_loaders()
+            return
         for loader, state in zip(self._stateful_loaders, self._own["loaders"], strict=True):
             loader.load_state_dict(state)
         # The loaders' states count the batch that was read ahead as used.
         with _replaced(fetcher, "prefetch_batches", 0):
             start(fetcher)
-            if self._trainer.current_epoch == 0:  # In the first epoch, Lightning uses the iterator from setup_data().
+            if self._trainer.current_epoch == 0:  # In the first epoch, Lightning keeps the iterator of setup_data().
                 iter(fetcher)
-        fetcher.fetched += self._progress["epoch_loop.batch_progress"]["current"]["ready"]
+        fetcher.fetched += progress["current"]["ready"]
 
     def _load_used_up_loaders(self) -> None:
-        """Restores the loaders between two epochs. They have no batch left, but their state decides the next order."""
+        """Restores loaders whose epoch is over. Their states may decide the next epoch's order."""
+        progress, trainer = self._progress["epoch_loop.batch_progress"], self._trainer
         for loader, state in zip(self._stateful_loaders, self._own["loaders"], strict=False):
             loader.load_state_dict(state)
-            # Lightning ends an epoch after len(loader) batches, before the iterator raises StopIteration. The restored
-            # loader is therefore still in the old epoch, and one more next() ends it.
-            if self._trainer.num_training_batches != float("inf"):
+            if progress["is_last_batch"] and trainer.num_training_batches == math.inf:
+                loader.state_dict()  # This makes the restored iterator, which draws a random number.
+            else:
+                # Lightning ends an epoch by its count, before the iterator raises StopIteration. The restored loader
+                # would go on with that epoch, unless one more pass over it ends that.
                 next(iter(loader), None)
 
     def _restore(self, *hooks: str) -> None:
@@ -400,6 +410,8 @@ class FitLoops:
                 saver._last_checkpoint_saved = saver.best_model_path or saver.last_model_path
         if trainer.model and not self._is_resized:
             ddp_buckets.show_orders(trainer.model, self._shared.get("ddp_orders", []))
+            if self._own.get("syncs_buffers") is False:  # A new DDP wrapper would give all ranks rank 0's buffers.
+                vars(trainer.model).update(require_forward_param_sync=False)
 
     def _restore_progress(self) -> None:
         """Restores the loop's counters, without the flags that would make Lightning treat its next step specially."""
@@ -430,11 +442,8 @@ class FitLoops:
         trainer._logger_connector._first_loop_iter = False
 
     def _finish_resuming(self) -> None:
-        self._set_random_state(self._own["random"])
+        set_data_random_state([*self._loaders, *self._validation_loaders], self._own["random"])
         self._resumption, self._own = None, {}
-
-    def _set_random_state(self, state: Mapping[str, Any]) -> None:
-        set_data_random_state([] if self._stateful_loaders else self._loaders, state)
 
     def _shares(self) -> list[dict[str, Any]]:
         """Returns the saved states of the ranks whose aggregates this rank carries on."""
@@ -448,12 +457,16 @@ class FitLoops:
 
     @property
     def _loaders(self) -> list[Any]:
-        return self._fit._combined_loader.flattened if self._fit._combined_loader is not None else []
+        return list(getattr(self._fit._combined_loader, "flattened", ()))
+
+    @property
+    def _validation_loaders(self) -> list[Any]:
+        return list(getattr(self._epoch.val_loop._combined_loader, "flattened", ()))
 
     @property
     def _stateful_loaders(self) -> list[Any]:
         """The training loaders if all of them can save their position. Otherwise all are replayed on resuming."""
-        return self._loaders if all(hasattr(loader, "load_state_dict") for loader in self._loaders) else []
+        return self._loaders if all(map(_restores_its_position, self._loaders)) else []
 
 
 def _aggregate(result: Any) -> dict[str, Any]:
@@ -467,8 +480,38 @@ def _aggregate(result: Any) -> dict[str, Any]:
     return {**saved, "value": result.value.detach(), "samples": getattr(result, "cumulated_batch_size", None)}
 
 
+def _restores_its_position(loader: Any) -> bool:
+    """Returns whether a loader's state brings back the same batches.
+
+    torchdata's loader has a state even if its dataset or its random sampler has none, and then gives other batches.
+    """
+    if not any(each.__module__.startswith("torchdata.stateful_dataloader") for each in type(loader).__mro__):
+        return hasattr(loader, "load_state_dict")
+    sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler or loader.sampler)
+    source = loader.dataset if isinstance(loader.dataset, IterableDataset) else sampler
+    is_known = type(source) in (DistributedSampler, SequentialSampler) or type(source).__module__.startswith(
+        "torchdata"
+    )
+    return is_known or hasattr(source, "load_state_dict")
+
+
 def _is_users(kind: type) -> bool:
     return kind.__module__.partition(".")[0] not in ("torch", "torchdata", "lightning", "lightning_fabric")
+
+
+def _raising_at_end_of_data(wrapper: Callable[..., None]) -> Callable[..., None]:
+    """Turns a ``StopIteration`` into an error, since Lightning would take it for the end of training."""
+
+    def guarded(*arguments: Any) -> None:
+        try:
+            wrapper(*arguments)
+        except StopIteration as error:
+            raise DistributedError(
+                "The training loader ran out of data before it had reached the checkpoint's position. Resume with the "
+                "data that the checkpoint was trained on, or set another checkpoint_dir to start afresh."
+            ) from error
+
+    return guarded
 
 
 @contextmanager
