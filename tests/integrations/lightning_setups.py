@@ -72,6 +72,8 @@ def draw(seed):
         setup["scheduler"] = None
     if setup["workers"] == "persistent" and setup["data"] in ("noisy", "stream"):
         setup["workers"] = 1
+    if setup["data"] == "stream with a state" and "limit_train_batches" in setup["limit"]:
+        setup["limit"] = {"max_epochs": 4}
     if setup["data"] == "two" and setup["ranks"] == 1:
         setup["data"] = "shuffled"
     return setup

@@ -5,6 +5,7 @@ import pytest
 from tests.integrations.huggingface_setups import draw, train
 from tests.integrations.mishaps import SEEDS, assert_resumes_exactly
 
+# Accelerate imports DeepSpeed wherever that is installed.
 PRELOAD = ["transformers.trainer", "deepspeed"]
 
 

@@ -103,7 +103,7 @@ class TrainingLoop:
 
         self._overrides, self._at_boundary, self._at_end = overrides, at_boundary, at_end
         #: Whether the last event was the end of an epoch, and whether any evaluation has run.
-        self._has_ended_epoch = self._has_evaluated = False
+        self._has_ended_epoch, self._has_evaluated = False, args.eval_on_start
         self._has_finished = False
         self._rate: float | None = None
         #: The random state and the callbacks' states: from before the running evaluation, or to put back on resuming.

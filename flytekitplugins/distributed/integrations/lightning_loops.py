@@ -487,7 +487,8 @@ def _restores_its_position(loader: Any) -> bool:
     """
     if not any(each.__module__.startswith("torchdata.stateful_dataloader") for each in type(loader).__mro__):
         return hasattr(loader, "load_state_dict")
-    sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler or loader.sampler)
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler = getattr(sampler, "sampler", sampler)
     source = loader.dataset if isinstance(loader.dataset, IterableDataset) else sampler
     is_known = type(source) in (DistributedSampler, SequentialSampler) or type(source).__module__.startswith(
         "torchdata"

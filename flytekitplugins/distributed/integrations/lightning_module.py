@@ -51,7 +51,7 @@ class ModuleState:
             "lists": {name: each for name, each in snapshot["lists"].items() if _is_data(each)},
             "callbacks": self._differing({key: state for key, state in callbacks.items() if state}),
             "datamodule": self._differing({"state": datamodule.state_dict()} if datamodule else {}),
-            "buffers": self._differing({n: b for n, b in module.named_buffers() if type(b) is torch.Tensor}),
+            "buffers": self._differing(self._buffers()),
             "gradients": self._differing(gradients) | (gradients if trainer.is_global_zero else {}),
         }
 
@@ -76,7 +76,7 @@ class ModuleState:
             set_totals(metric, [share["totals"][name] for share in shares if name in share["totals"]])
         if self._datamodule and "state" in own["datamodule"]:
             self._datamodule.load_state_dict(own["datamodule"]["state"])
-        for name, buffer in self._module.named_buffers():
+        for name, buffer in self._buffers().items():
             if name in own["buffers"] and buffer.shape == own["buffers"][name].shape:
                 buffer.copy_(own["buffers"][name])
         if not self._module.automatic_optimization:
@@ -101,6 +101,17 @@ class ModuleState:
             yield (name, "requires_grad"), parameter
         for name, each in self._module.named_modules():
             yield from (((name, flag), each) for flag in ("training", "track_running_stats") if flag in vars(each))
+
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        """Returns the unsharded buffers of the module, and of the callbacks' modules, such as an averaged copy."""
+        owners = {"": self._module} | {
+            f"{callback.state_key}.{name}": each
+            for callback in self._trainer.callbacks  # type: ignore[attr-defined]
+            for name, each in vars(callback).items()
+            if isinstance(each, torch.nn.Module)
+        }
+        buffers = (each for prefix, owner in owners.items() for each in owner.named_buffers(prefix))
+        return {name: buffer for name, buffer in buffers if type(buffer) is torch.Tensor}
 
     def _metrics(self) -> list[tuple[str, Any]]:
         return [(name, each) for name, each in self._module.named_modules() if is_metric(each)]
