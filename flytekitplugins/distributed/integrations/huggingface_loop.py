@@ -38,6 +38,9 @@ _LOCALS = {"resume_from_checkpoint", "ignore_keys_for_eval", "total_train_batch_
 #: Earlier versions miscount their steps on resuming, if an epoch ends with a shorter accumulation.
 _COUNTS_SHORT_STEPS = "4.57"
 
+# With several CPU ranks, version 4 loads the optimizer onto "cpu:0", a location that torch.load() does not know.
+torch.serialization.register_package(99, lambda storage: None, lambda storage, at: storage if at == "cpu:0" else None)
+
 
 class EvaluationAbandoned(BaseException):
     """Raised by a callback's event to abort an evaluation, so that the loop can be saved as it was before."""

@@ -318,13 +318,11 @@ class FitLoops:
     def _start_loader(self, start: Callable[[Any], None], fetcher: Any) -> None:
         if not self._resumption:
             return start(fetcher)
-        saved = self._check_batching()
-        if saved == self.batching() and self._own["loaders"] and self._stateful_loaders:
-            self._load_loaders(start, fetcher)
-        else:
+        if (saved := self._check_batching()) != self.batching():
             self._rescale_progress(saved.accumulation)
-            self._replay_loaders(start, fetcher)
-        if saved == self.batching() and self._own["read_ahead"]:
+            self._own.update(loaders=[], read_ahead=[])
+        (self._load_loaders if self._own["loaders"] and self._stateful_loaders else self._replay_loaders)(start, fetcher)
+        if self._own["read_ahead"]:
             fetcher.batches = self._own["read_ahead"]
         self._restore("on_train_start", "on_train_epoch_start")
         self._restore_aggregates()
