@@ -5,13 +5,13 @@ BIN := $(abspath $(VENV))/bin
 # pytest leaves out the tests that are marked soak unless it is given another -m.
 WITH_SOAK := -m "soak or not soak"
 
-.PHONY: demo test test-all test-cluster lint soak bench image
+.PHONY: demo test test-all test-cluster test-versions lint soak bench image
 
 demo: $(VENV)/.demo
 	$(BIN)/pyflyte run examples/digits.py digits
 
 test:
-	$(MAKE) test-all ARGS='-m "not slow and not soak" $(ARGS)'
+	$(MAKE) test-all ARGS='-m "not slow and not soak and not gpu" $(ARGS)'
 
 # Many tests wait out a timeout, so more workers than cores is quicker. Every process of every job imports the plugin,
 # so it is compiled first, in case Python is set to write no bytecode.
@@ -36,15 +36,32 @@ VERSION_TESTS = tests/conformance tests/cli/test_run.py tests/runtime/test_scrip
 # Without torch's record of collectives, which begins with 2.8, that deadlock has no proof.
 NEEDS_RECORDER = --deselect "tests/runtime/failures/test_local.py::test_a_rank_failure_is_told_as_its_own[early return]"
 
-test-versions: $(VERSIONS:%=test-python-%)
+# The callbacks' tests, with the oldest and the newest version of each extra, and with Lightning's older name alone.
+TRAINERS ?= oldest newest pytorch_lightning
+WITH_oldest = torch==2.4.0 "numpy<2" lightning==2.5.0 pytorch-lightning==2.5.0 torchmetrics==1.4.0 \
+	transformers==4.50.0 accelerate==1.1.0
+WITH_newest = torch==2.13.0 -e ".[lightning,transformers]"
+WITH_pytorch_lightning = torch==2.13.0 "pytorch-lightning>=2.5,<2.7"
+TRAINER_TESTS = tests/integrations/test_lightning*.py tests/integrations/test_huggingface*.py
+
+# Makes an environment with Python $(1) and the packages $(2). pip would search a quarter of an hour for versions that fit.
+define environment
+	$(1) -m venv $(VENV)-$*
+	$(VENV)-$*/bin/pip install --quiet uv
+	$(VENV)-$*/bin/uv pip install --quiet --upgrade --compile-bytecode --python $(VENV)-$*/bin/python -r requirements-versions.txt $(2)
+	$(VENV)-$*/bin/python -m compileall -q flytekitplugins
+endef
+
+test-versions: $(VERSIONS:%=test-python-%) $(TRAINERS:%=test-trainers-%)
 
 test-python-%:
-	python$* -m venv $(VENV)-$*
-# With no constraints, pip would search for versions that fit for a quarter of an hour.
-	$(VENV)-$*/bin/pip install --quiet uv
-	$(VENV)-$*/bin/uv pip install --quiet --compile-bytecode --python $(VENV)-$*/bin/python -r requirements-oldest.txt
-	$(VENV)-$*/bin/python -m compileall -q flytekitplugins
+	$(call environment,python$*,torch==2.4.0 "numpy<2" lightning)
 	$(VENV)-$*/bin/pytest --numprocesses 3 --dist worksteal $(VERSION_TESTS) $(NEEDS_RECORDER) $(ARGS)
+
+test-trainers-pytorch_lightning: TRAINER_TESTS = tests/integrations/test_lightning*.py
+test-trainers-%:
+	$(call environment,$(PYTHON),$(WITH_$*))
+	TRAINER_SETUPS=20 $(VENV)-$*/bin/pytest --numprocesses 3 --dist worksteal $(TRAINER_TESTS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -62,6 +79,7 @@ soak: $(VENV)/.dev
 	SOAK_HOST_KILLS=8 $(BIN)/pytest $(WITH_SOAK) tests/checkpoints/test_on_hosts.py -k killed_during_an_upload
 	SIMULATED_JOBS=10000 $(BIN)/pytest $(WITH_SOAK) --numprocesses 2 -rP --show-capture=stdout tests/runtime/test_simulation.py
 	RANDOM_STATES=500 $(BIN)/pytest $(WITH_SOAK) tests/checkpoints/test_exactness.py -k random_state
+	TRAINER_SETUPS=100 $(BIN)/pytest --numprocesses 3 --dist worksteal tests/integrations -k random_set_up
 	MODEL_SEQUENCES=10000 MODEL_S3_SEQUENCES=40 $(BIN)/pytest $(WITH_SOAK) --numprocesses 2 tests/checkpoints/test_model.py
 
 bench: $(VENV)/.dev

@@ -38,6 +38,8 @@ setup(
         "tensorflow": ["tensorflow>=2.16", "tf-keras>=2.16"],
         "flyte2": ["flyte>=2.12.1,<2.13"],
         "jax": ["jax>=0.5.1"],
+        "lightning": ["lightning>=2.5,<2.7", "torchmetrics>=1.4"],
+        "transformers": ["transformers>=4.50,<5.28", "accelerate>=1.1"],
         "mpi": ["mpi4py>=4"],
         "sagemaker": ["sagemaker-core>=2.27", "boto3", "flytekit[connector]"],
     },

@@ -14,6 +14,7 @@ import pytest
 
 from tests.rigs.commands import EXAMPLES
 from tests.rigs.components import require_module
+from tests.rigs.models import tiny_gpt2
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_exits")]
 
@@ -80,21 +81,6 @@ def test_another_framework_trains_on_two_hosts(example, module, inputs, capfd):
     require_module(module)
     assert 0.8 < import_module(f"examples.{example}_digits").train(**inputs) <= 1
     assert_trained_together(capfd.readouterr().out)
-
-
-def tiny_gpt2(folder, texts):
-    import tokenizers
-    import transformers
-
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel())
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    words.train_from_iterator(texts, tokenizers.trainers.WordLevelTrainer(special_tokens=["<end>"]))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder)
-    transformers.set_seed(0)
-    sizes = {"vocab_size": words.get_vocab_size(), "n_positions": 32, "n_embd": 256, "n_layer": 1, "n_head": 1}
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.mark.parametrize("is_tiny", [True, pytest.param(False, marks=pytest.mark.soak)], ids=["tiny", "distilgpt2"])

@@ -11,6 +11,7 @@ from flyteidl.core.literals_pb2 import Literal
 
 from tests.rigs.commands import EXAMPLES, ROOT
 from tests.rigs.components import require_module
+from tests.rigs.models import tiny_gpt2
 from tests.rigs.templates import package_modules, primary_container, pytorch_job, serialise
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_exits")]
@@ -74,3 +75,48 @@ def test_jax_trains_together(cluster):
     first, second = (re.findall(r"one of 2 replicas, weights (\S+)", pod.output) for pod in job.pods.values())
     assert len(first) == 1 and first == second
     assert job.survivors() == []
+
+
+def crash_and_retry(cluster, example, task, inputs, *, after_step):
+    """Kills both hosts as they store the checkpoint after that of a step. Returns the retry, on new hosts."""
+    first = cluster.job(EXAMPLES / f"{example}.py", task, inputs)
+    upload = cluster.store.hold("*/distributed/000001000002-step-*/files/*")
+    first.start()
+    upload.wait()
+    first.abort()
+    for host in first.hosts.values():
+        host.signal_all()
+    upload.lift()
+    # Without the lease, the retry does not wait to see whether the first attempt is still saving.
+    for name in cluster.store.list(first.checkpoint_prefix):
+        if "-writer-" in name:
+            cluster.store.remove(f"{first.checkpoint_prefix}/{name}")
+    retry = first.retry().start()
+    assert retry.exit_codes() == {0: 0, 1: 0}
+    assert f"Found the checkpoint of step {after_step} " in retry.pods[0].output
+    return retry.wait()
+
+
+@pytest.mark.parametrize(
+    ("example", "module", "inputs", "step"),
+    [("jax_orbax", "orbax", {"steps": 30}, 10), ("keras_checkpoints", "tf_keras", {"epochs": 3}, 1)],
+)
+def test_a_recipe_resumes_after_a_crash_on_hosts_with_their_own_disks(example, module, inputs, step, cluster):
+    require_module(module)
+    mean = crash_and_retry(cluster, example, "train", inputs, after_step=step).outputs["o0"]
+    assert mean == cluster.run(EXAMPLES / f"{example}.py", "train", inputs).outputs["o0"]
+    assert 0.8 < mean < 1.2
+
+
+def test_lora_resumes_and_returns_the_adapter(cluster, tmp_path):
+    require_module("trl")
+    from safetensors.torch import load
+
+    from examples import lora
+
+    inputs = {"model_name": tiny_gpt2(tmp_path / "tiny", lora.TEXTS), "steps": 5}
+    adapter = crash_and_retry(cluster, "lora", "finetune", inputs, after_step=2).outputs["o0"]
+    assert "adapter_config.json" in (files := cluster.store.list(adapter)) and "model.safetensors" not in files
+    weights = cluster.store.read(f"{adapter}/adapter_model.safetensors")
+    assert all(each.any() for each in load(weights).values())  # Half of an adapter starts out as zeros.
+    assert weights == Path(lora.finetune(**inputs), "adapter_model.safetensors").read_bytes()

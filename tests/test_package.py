@@ -17,6 +17,14 @@ def test_every_export_exists_and_is_documented():
         assert f"`{name}" in reference or f"`@{name}" in reference
 
 
+@pytest.mark.parametrize("extra", ["lightning", "transformers"])
+def test_a_trainers_extra_has_the_range_that_its_callback_accepts_and_that_the_docs_give(extra):
+    from flytekitplugins.distributed.integrations.private_names import TESTED
+
+    assert f'"{extra}": ["{extra}{TESTED[extra]}"' in (ROOT / "setup.py").read_text()
+    assert f"`{extra}{TESTED[extra]}`" in (ROOT / "docs" / "trainers.md").read_text()
+
+
 def test_importing_the_plugin_imports_no_framework(tmp_path):
     source = """
         import sys

@@ -66,9 +66,9 @@ class Job:
         upload.send(self.storage, folder, upload.files)
         return upload.files
 
-    def start_save(self, step, files=None, **labels):
+    def start_save(self, step, files=None, series=None, **labels):
         """Begins and uploads. Returns the function that commits."""
-        folder = self.store.begin(step)
+        folder = self.store.begin(step, series)
         listing = self.upload(folder, {"state": str(step)} if files is None else files)
 
         def commit(held=()):
@@ -80,8 +80,8 @@ class Job:
     def save(self, step, files=None, held=(), **labels):
         return self.start_save(step, files, **labels)(held)
 
-    def load(self, kind="latest", value=None):
-        found = QueryCache(self.store, self.keep).resolve(Query(kind, value), "call")
+    def load(self, kind="latest", value=None, series=None):
+        found = QueryCache(self.store, self.keep).resolve(Query(kind, value, series), "call")
         return found[-1].folder if found else None
 
     def step(self, *question):

@@ -219,7 +219,8 @@ class Model(pl.LightningModule):
                 sampler = DistributedSampler(range(count), self.trainer.world_size, self.global_rank)
                 return self._loader(Rows(count), StatefulDataLoader, sampler=sampler)
             case "stream with a state":
-                return self._loader(StreamWithState(count, 0), StatefulDataLoader)
+                # With a shorter last batch, torchdata's worker would start over if its state is from after that batch.
+                return self._loader(StreamWithState(count - count % 12, 0), StatefulDataLoader)
             case "reloaded":
                 return self._loader(Rows(count + self.current_epoch + random.randrange(3)), shuffle=True)
             case "two":

@@ -1,29 +1,32 @@
+import importlib
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
-import lightning
 import pytest
 import torch
 from flytekit import current_context, task
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from flytekitplugins.distributed import Distributed, DistributedError, Keep, get_context
 from flytekitplugins.distributed.integrations import LightningCallback
 from flytekitplugins.distributed.testing import fake_context
-from tests.integrations.mishaps import befall, run_through
+from tests.integrations.lightning_setups import QUIET, pl
+from tests.integrations.mishaps import befall, job, run_through
 
 pytestmark = pytest.mark.slow
+PRELOAD = [pl.__name__]
+ModelCheckpoint = pl.callbacks.ModelCheckpoint
 
-#: What a run stored that was stopped at step 10. It stands for users' checkpoints, so it is never made again.
-FORMAT_1 = Path(__file__).with_name("lightning-format-1")
+#: What runs stored that were stopped at step 10. They stand for users' checkpoints, so they are never made again.
+SAMPLES = [Path(__file__).with_name(f"lightning-format-{number}") for number in (1, 2)]
 #: By epoch, each of four steps. The best is early, so that only a disk that is gone has its file.
 LOSSES = [2.0, 1.0, 3.0, 4.0, 5.0]
 
 
-class Regression(lightning.LightningModule):
+class Regression(pl.LightningModule):
     def __init__(self, mishaps):
         super().__init__()
         self.layers, self.mishaps = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.3), nn.Linear(8, 1)), mishaps
@@ -57,16 +60,13 @@ def trainer_task(root):
         model, data = Regression(mishaps), torch.randn(16, 4)
         torch.manual_seed(ctx.rank)
         saver = ModelCheckpoint(current_context().working_directory, "best", monitor="val_loss")
-        trainer = lightning.Trainer(
-            accelerator="cpu",
+        trainer = pl.Trainer(
             strategy="ddp",
             num_nodes=ctx.nnodes,
             devices=1,
             max_epochs=len(LOSSES),
             callbacks=[callback, saver, ModelCheckpoint(saver.dirpath)],
-            logger=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
+            **QUIET,
         )
         loaders = DataLoader(data, batch_size=2, shuffle=True), DataLoader(data, batch_size=2)
         trainer.fit(model, *loaders, ckpt_path=callback.resume_path)
@@ -89,20 +89,254 @@ def test_a_crash_and_stops_in_training_and_in_validation_change_no_bit_of_the_la
     assert found >= {"4", "10", "12", "20"}
 
 
-def test_format_1_resumes_and_brings_back_the_best_model(tmp_path, capsys):
-    trainer_task(shutil.copytree(FORMAT_1, tmp_path / "checkpoints"))(mishaps={})
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda each: each.name)
+def test_each_format_resumes_and_brings_back_the_best_model(sample, tmp_path, capsys):
+    trainer_task(shutil.copytree(sample, tmp_path / "checkpoints"))(mishaps={})
     assert re.findall(r"Found the checkpoint of step (\d+)", capsys.readouterr().err)[0] == "10"
 
 
-def test_a_trainer_that_ignores_the_checkpoint_is_refused_before_it_trains():
-    def fit():
-        trainer = lightning.Trainer(
-            accelerator="cpu", max_steps=1, callbacks=[LightningCallback()], logger=False, default_root_dir=ctx.log_dir
-        )
-        loader = DataLoader(torch.randn(2, 4), batch_size=2)
-        trainer.fit(Regression({}), loader, loader)
+class Level(pl.LightningModule):
+    """Learns the value of its samples, and writes down each that it trains on."""
 
-    with fake_context() as ctx:
-        fit()
+    def __init__(self, moments=None, log=None, label="", config=None):
+        super().__init__()
+        self.save_hyperparameters("config")
+        self.level, self.moments, self.file, self.label = nn.Parameter(torch.zeros(())), moments, log, label
+
+    def training_step(self, batch):
+        if self.moments:
+            self.moments.at(f"{self.label}step {self.global_step + 1}")
+        if self.file:
+            with self.file.open("a") as file:
+                file.write("".join(f"{self.current_epoch} {int(each)}\n" for each in batch))
+        self.log("loss", loss := (self.level - batch).square().mean(), on_epoch=True, sync_dist=True)
+        return loss
+
+    def test_step(self, batch):
+        self.log("level", self.level)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def trainer_for(*callbacks, library=pl, **options):
+    ctx = get_context()
+    shape = {"strategy": "ddp", "num_nodes": ctx.nnodes} if ctx.world_size > 1 else {}
+    options = {"max_epochs": 2, "default_root_dir": ctx.log_dir, **shape, **QUIET, **options}
+    return library.Trainer(callbacks=list(callbacks), devices=1, **options)
+
+
+def fit(callback, *others, model=None, loader=None, **options):
+    trainer = trainer_for(callback, *others, **options)
+    trainer.fit(
+        model or Level(), DataLoader(torch.ones(8), 2) if loader is None else loader, ckpt_path=callback.resume_path
+    )
+    return trainer
+
+
+def folds(moments):
+    results = []
+    for fold in (1, 2, 3):
+        model = Level(moments, label=f"fold {fold}, ")
+        nn.init.uniform_(model.level)
+        loader = DataLoader(torch.full((8,), float(fold)), 2)
+        fit(LightningCallback(f"fold {fold}"), model=model, loader=loader, enable_checkpointing=fold != 1)
+        results.append(model.level.item())
+    names = [(each.name, each.step) for each in get_context().list_checkpoints()]
+    return results, names, get_context().load_checkpoint()
+
+
+def seeded(function, *arguments):
+    torch.manual_seed(0)
+    return function(*arguments)
+
+
+def test_each_fold_trains_its_own_model_and_a_retry_goes_on_in_the_one_that_was_interrupted(tmp_path):
+    expected, _ = job(partial(seeded, folds), tmp_path / "undisturbed")({})
+    levels, stored, unnamed = expected
+    assert levels == sorted(levels) and levels[0] > 0.6 and levels[2] > 1.8
+    assert stored == [["fold 1", 4], ["fold 2", 4], ["fold 3", 4]] and unnamed is None
+
+    train = job(partial(seeded, folds), tmp_path / "disturbed")
+    with pytest.raises(DistributedError, match="SIGTERM"):
+        train({"fold 2, step 3": "stop"})
+    result, passed = train({})
+    assert result == expected
+    assert passed == ["fold 2, step 4", *(f"fold 3, step {step}" for step in (1, 2, 3, 4)), "the end"]
+
+
+@pytest.mark.parametrize("name", [None, "fold"])
+def test_two_runs_are_refused_one_name(name):
+    with fake_context():
+        fit(callback := LightningCallback(name))
+        with pytest.raises(DistributedError, match=r"already made a callback .* LightningCallback\(name="):
+            LightningCallback(name)
+        with pytest.raises(DistributedError, match=r"already trained a model.* LightningCallback\(name="):
+            fit(callback, model=(model := Level()))
+        assert model.level == 0
+
+
+@pytest.mark.parametrize("name", ["", 3, "n" * 200])
+def test_a_name_is_a_short_text(name):
+    with fake_context(), pytest.raises(ValueError, match="A callback's name is a short text"):
+        LightningCallback(name)
+
+
+def stopped(callback, **options):
+    with pytest.raises(SystemExit):
+        fit(callback, **options)
+
+
+def test_a_trainer_that_ignores_the_checkpoint_is_refused_before_it_trains():
+    with fake_context(stop_at=3):
+        stopped(LightningCallback())
         with pytest.raises(DistributedError, match=r"the trainer got ckpt_path=None.*callback\.resume_path"):
-            fit()
+            trainer_for(LightningCallback()).fit(model := Level(), DataLoader(torch.ones(8), 2))
+        assert model.level == 0
+
+
+def test_the_runs_own_checkpoints_load_with_a_config_among_the_hyperparameters(tmp_path):
+    def configured(moments):
+        from omegaconf import OmegaConf
+
+        model = Level(moments, config=OmegaConf.create({"sizes": [4, 1]}))
+        trainer = fit(LightningCallback(), model=model)
+        return trainer.test(model, DataLoader(torch.ones(2)), ckpt_path="best", verbose=False)
+
+    with pytest.raises(DistributedError, match="SIGTERM"):
+        job(configured, tmp_path)({"step 1": "stop"})
+    [result], passed = job(configured, tmp_path)({})
+    assert result["level"] == pytest.approx(1 - 0.8**4) and passed[0] == "step 2"
+
+
+def test_the_package_of_the_older_name_keeps_its_best_model(tmp_path):
+    def best_step(moments):
+        import pytorch_lightning
+
+        hooks = {name: each for name, each in vars(Level).items() if name.endswith(("_step", "_optimizers"))}
+        model = type("Level", (pytorch_lightning.LightningModule,), hooks)()
+        model.level, model.moments, model.file, model.label = nn.Parameter(torch.zeros(())), moments, None, ""
+        saver = pytorch_lightning.callbacks.ModelCheckpoint(monitor="loss_epoch", mode="max")
+        fit(LightningCallback(), saver, model=model, library=pytorch_lightning, max_epochs=3)
+        return torch.load(saver.best_model_path, weights_only=False)["global_step"]
+
+    with pytest.raises(DistributedError, match="SIGTERM"):
+        job(best_step, tmp_path, 1)({"step 6": "stop"})
+    assert job(best_step, tmp_path, 1)({}) == [4, [*(f"step {step}" for step in range(7, 13)), "the end"]]
+
+
+class Numbers(IterableDataset):
+    def __iter__(self):
+        return iter(torch.arange(96.0)[get_context().rank :: get_context().world_size])
+
+
+def numbered(log, batch, accumulation, moments, *, has_length=True, **options):
+    loader = DataLoader(torch.arange(96.0), batch, shuffle=True) if has_length else DataLoader(Numbers(), batch)
+    model = Level(moments, log)
+    trainer = fit(LightningCallback(), model=model, loader=loader, accumulate_grad_batches=accumulation, **options)
+    return trainer.global_step, model.level.item(), trainer.callback_metrics["loss_epoch"].item()
+
+
+def every_sample_once(log, epochs):
+    return sorted(log.read_text().splitlines()) == sorted(f"{epoch} {n}" for epoch in range(epochs) for n in range(96))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "stop"),
+    [((4, 2, 1), (2, 2, 2), 16), ((2, 2, 2), (4, 2, 1), 5), ((2, 4, 1), (4, 2, 1), 12), ((2, 4, 1), (2, 2, 2), 16)],
+    ids=["fewer ranks", "more ranks", "at an epoch's end", "smaller batches"],
+)
+def test_with_the_same_global_batch_every_sample_is_trained_on_once(before, after, stop, tmp_path):
+    def train(root, ranks, *batching, **mishaps):
+        return job(partial(numbered, tmp_path / f"{root}.txt", *batching), tmp_path / root, ranks)(mishaps)[0]
+
+    with pytest.raises(DistributedError, match="SIGTERM"):
+        train("resized", *before, **{f"step {stop}": "stop"})
+    assert train("resized", *after) == pytest.approx(train("undisturbed", 2, 4, 1), rel=1e-5)
+    assert every_sample_once(tmp_path / "resized.txt", 2)
+
+
+@pytest.mark.parametrize(
+    ("has_length", "batch", "message"),
+    [
+        (True, 2, "global batch of 8 samples on 2 ranks, and this run has 2 on 1 rank.* accumulate_grad_batches=4"),
+        (True, 3, "Choose a batch size that keeps it, or resume with the checkpoint's settings, on 2 ranks"),
+        (False, 8, "some would be repeated and others skipped"),
+    ],
+)
+def test_another_size_is_refused_if_samples_would_be_repeated_or_skipped(has_length, batch, message, tmp_path):
+    run = partial(numbered, log := tmp_path / "log", has_length=has_length)
+    with pytest.raises(DistributedError, match="SIGTERM"):
+        job(partial(run, 4, 1), tmp_path / "root", 2)({"step 5": "stop"})
+    with pytest.raises(DistributedError, match=message):
+        job(partial(run, batch, 1), tmp_path / "root", 1)({})
+    job(partial(run, 4, 1), tmp_path / "root", 2)({})
+    assert every_sample_once(log, 2)
+
+
+def test_an_epoch_that_max_steps_has_cut_short_goes_on_when_that_is_raised(tmp_path):
+    for steps in (5, 5, 12):
+        job(partial(numbered, tmp_path / "log", 4, 1, max_steps=steps), tmp_path / "root")({})
+    assert every_sample_once(tmp_path / "log", 1)
+
+
+def test_an_elastic_job_is_refused_a_loader_that_cannot_change_its_size_before_it_trains(tmp_path):
+    with pytest.raises(DistributedError, match="This job is elastic"):
+        job(partial(numbered, tmp_path / "log", 4, 1, has_length=False), tmp_path / "root", "1:2", max_restarts=1)({})
+    assert not (tmp_path / "log").exists()
+
+
+class Fetching(Level):
+    def training_step(self, dataloader_iter):
+        return super().training_step(next(dataloader_iter)[0])
+
+
+@pytest.mark.parametrize(
+    ("cause", "options"),
+    [
+        ("AsyncCheckpointIO", lambda: ([], {"plugins": [pl.plugins.AsyncCheckpointIO()]})),
+        ("LearningRateFinder", lambda: ([pl.callbacks.LearningRateFinder(num_training_steps=2)], {})),
+        ("ModelPruning", lambda: ([pl.callbacks.ModelPruning("l1_unstructured", use_global_unstructured=False)], {})),
+        ("dataloader_iter", lambda: ([], {"model": Fetching()})),
+    ],
+)
+def test_a_set_up_that_cannot_be_resumed_is_refused_before_it_trains(cause, options):
+    others, options = options()
+    (model := options.pop("model", Level())).lr = 0.1
+    with fake_context(), pytest.raises(ValueError, match=f"LightningCallback cannot resume .*{cause}"):
+        fit(LightningCallback(), *others, model=model, **options)
+    assert model.level == 0
+
+
+def test_a_strategy_that_accumulates_across_epochs_is_refused_a_shorter_last_step(monkeypatch):
+    # DeepSpeed's strategy is the one that says so, and it needs a GPU.
+    monkeypatch.setattr(pl.strategies.SingleDeviceStrategy, "handles_gradient_accumulation", True)
+    with fake_context(), pytest.raises(ValueError, match=r"An epoch has 4 batches.* Set limit_train_batches=3"):
+        fit(LightningCallback(), accumulate_grad_batches=3)
+
+
+def test_the_tuner_can_run_before_a_first_and_before_a_resumed_fit(tmp_path):
+    def tuned(moments):
+        model, callback, loader = Level(), LightningCallback(), DataLoader(torch.ones(8), 2)
+        model.lr, trainer = 0.1, trainer_for(callback)
+        pl.tuner.Tuner(trainer).lr_find(model, loader, num_training=3, update_attr=False)
+        model.moments = moments
+        trainer.fit(model, loader, ckpt_path=callback.resume_path)
+        return model.level.item(), trainer.global_step
+
+    with pytest.raises(DistributedError, match="SIGTERM"):
+        job(tuned, tmp_path / "root", 1)({"step 6": "stop"})
+    assert job(tuned, tmp_path / "root", 1)({})[0] == job(tuned, tmp_path / "other", 1)({})[0]
+
+
+@pytest.mark.parametrize("version", ["2.4.0", "2.7.0rc1", "3.0.0"])
+def test_a_version_outside_the_range_is_refused_as_the_callback_is_made(version, monkeypatch):
+    monkeypatch.setattr(pl, "__version__", version)
+    with fake_context(), pytest.raises(DistributedError, match=rf"lightning {version} is outside.*lightning>=2.5,<2.7"):
+        LightningCallback()
+
+
+def test_so_is_a_version_that_lacks_a_private_name(monkeypatch):
+    monkeypatch.delattr(importlib.import_module(f"{pl.__name__}.loops.fit_loop")._FitLoop, "on_advance_start")
+    with fake_context(), pytest.raises(DistributedError, match=r"lacks _FitLoop\.on_advance_start.*>=2.5,<2.7"):
+        LightningCallback()

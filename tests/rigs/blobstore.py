@@ -83,6 +83,9 @@ class BlobStore:
     def read(self, uri):
         return self.client.get_object(**_address(uri))["Body"].read()
 
+    def remove(self, uri):
+        self.client.delete_object(**_address(uri))
+
     def list(self, prefix):
         """The paths of all objects below a prefix, relative to it."""
         bucket, key = _address(prefix.rstrip("/") + "/").values()

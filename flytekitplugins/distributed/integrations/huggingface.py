@@ -66,7 +66,7 @@ class HuggingFaceCallback(TrainerCallback):
         return str(resumption.folder) if resumption else None
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
-        _refuse_what_cannot_resume(args)
+        _refuse_what_cannot_resume(args, state)
         self._overrides.undo()  # With auto_find_batch_size, training begins again after an error.
         self._args, self._state = args, state
         loop = self._loop = TrainingLoop(self._overrides, self._at_boundary, self._at_end, kw["train_dataloader"])
@@ -172,7 +172,12 @@ class HuggingFaceCallback(TrainerCallback):
         self._state.best_model_checkpoint = str(target)
 
 
-def _refuse_what_cannot_resume(args: TrainingArguments) -> None:
+def _refuse_what_cannot_resume(args: TrainingArguments, state: TrainerState) -> None:
+    if state.is_hyper_param_search:
+        raise ValueError(
+            "HuggingFaceCallback cannot resume hyperparameter_search(). Give each trial a Trainer and a named callback "
+            "of its own, or run the trials as the elements of a map task."
+        )
     if args.save_only_model:
         raise ValueError(
             "With save_only_model=True a checkpoint has no optimizer, so HuggingFaceCallback cannot resume from it. "

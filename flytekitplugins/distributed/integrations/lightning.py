@@ -150,9 +150,20 @@ class LightningCallback(pl.Callback):
         if resumption := self._job.begin(trainer.ckpt_path, "ckpt_path"):
             self._saves, self._is_stored = resumption.note["saves"], True
             self._files.resume(resumption.note["best"])
-        self._loops.run(run, is_elastic=self._job.is_elastic, on_resumed=self._reported.update)
+        self._loops.run(run, partial(self._check_batches, trainer), on_resumed=self._reported.update)
         self._files.spread()
         self._job.finish()
+
+    def _check_batches(self, trainer: "Trainer") -> None:
+        if self._job.is_elastic:
+            self._loops.batching().check_is_elastic()
+        batches, accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches
+        if trainer.strategy.handles_gradient_accumulation and math.isfinite(batches) and batches % accumulation:
+            raise ValueError(
+                f"An epoch has {batches} batches, which is no multiple of accumulate_grad_batches={accumulation}. "
+                f"{type(trainer.strategy).__name__} carries the rest's gradients into the next epoch, and no checkpoint "
+                f"holds them. Set limit_train_batches={batches - batches % accumulation}."
+            )
 
     def _at_boundary(self, trainer: "Trainer", boundary: Boundary) -> None:
         if boundary is Boundary.AFTER_EPOCH:
@@ -219,6 +230,11 @@ def _refuse_what_cannot_resume(trainer: "Trainer") -> None:
         for kind, reason in reasons.items():
             if isinstance(each, kind):
                 raise ValueError(f"LightningCallback cannot resume a trainer with {kind.__name__}, since {reason}.")
+    if getattr(trainer.strategy, "load_full_weights", False):
+        raise ValueError(
+            "LightningCallback cannot resume a DeepSpeedStrategy with load_full_weights=True, which restores no "
+            "optimizer. Remove that argument, and load the first weights in configure_model()."
+        )
     if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
         raise ValueError(
             "LightningCallback cannot resume a training_step() that takes dataloader_iter, since Lightning does not "

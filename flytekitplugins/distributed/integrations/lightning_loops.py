@@ -233,11 +233,13 @@ class FitLoops:
         checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
         self._progress = self._progress or copy.deepcopy(checkpoint["loops"]["fit_loop"])
 
-    def run(self, run: Callable[[], None], *, is_elastic: bool, on_resumed: Callable[[Any], None]) -> None:
-        """Runs the fit loop, from the checkpoint if there is one. ``on_resumed`` gets that checkpoint's metrics."""
+    def run(self, run: Callable[[], None], check: Callable[[], None], on_resumed: Callable[[Any], None]) -> None:
+        """Runs the fit loop, from the checkpoint if there is one.
+
+        ``check`` is called once the loaders are set up, and ``on_resumed`` gets the checkpoint's metrics.
+        """
         self._fit.setup_data()
-        if is_elastic:
-            self.batching().check_is_elastic()
+        check()
         if not self._resumption:
             return run()
         on_resumed(self._own["metrics"])
@@ -321,7 +323,9 @@ class FitLoops:
         if (saved := self._check_batching()) != self.batching():
             self._rescale_progress(saved.accumulation)
             self._own.update(loaders=[], read_ahead=[])
-        (self._load_loaders if self._own["loaders"] and self._stateful_loaders else self._replay_loaders)(start, fetcher)
+        (self._load_loaders if self._own["loaders"] and self._stateful_loaders else self._replay_loaders)(
+            start, fetcher
+        )
         if self._own["read_ahead"]:
             fetcher.batches = self._own["read_ahead"]
         self._restore("on_train_start", "on_train_epoch_start")

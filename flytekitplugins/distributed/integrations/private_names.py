@@ -1,5 +1,6 @@
 """Checks that a trainer's library has the private names that a callback uses, and replaces its methods for one run."""
 
+import dis
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -24,11 +25,16 @@ def require_version(library: ModuleType, extra: str) -> None:
 def require_names(library: ModuleType, extra: str, names: Mapping[type, str]) -> None:
     """Raises unless each class has the methods and attributes that are listed for it, separated by spaces."""
     for owner, listed in names.items():
-        # An instance's attributes are not on its class, but the methods that set them name them.
-        methods = (unwrap(each) for base in owner.__mro__ for each in vars(base).values() if isfunction(each))
-        known = {*dir(owner), *(name for method in methods for name in method.__code__.co_names)}
-        if absent := sorted(set(listed.split()) - known):
-            raise _unsupported(library, extra, f"lacks {owner.__name__}.{absent[0]}, which its callback needs")
+        for name in listed.split():
+            if not hasattr(owner, name) and not _is_set_by_a_method(owner, name):
+                raise _unsupported(library, extra, f"lacks {owner.__name__}.{name}, which its callback needs")
+
+
+def _is_set_by_a_method(owner: type, name: str) -> bool:
+    """Finds an attribute that only instances have, without making one."""
+    codes = (unwrap(each).__code__ for base in owner.__mro__ for each in vars(base).values() if isfunction(each))
+    steps = (step for code in codes if name in code.co_names for step in dis.get_instructions(code))
+    return any(step.opname == "STORE_ATTR" and step.argval == name for step in steps)
 
 
 def _unsupported(library: ModuleType, extra: str, why: str) -> DistributedError:

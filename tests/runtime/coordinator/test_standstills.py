@@ -143,12 +143,20 @@ def seconds_until_stacks(stage):
         pytest.param(lambda stage: stage.returns(1), 45, id="a rank has returned"),
         pytest.param(lambda stage: stage.stand_still(1, WAITING), 45, id="a rank waits in a collective"),
         pytest.param(lambda stage: [stage.report(0, 0.1), stage.set_busy(0, True)], 600, id="a checkpoint"),
+        pytest.param(lambda stage: stage.set_busy(0, True, is_writing=True), 45, id="writing a checkpoint"),
         pytest.param(lambda stage: [stage.report(0, 0.1), stage.wait(40).pulse(2)], 80, id="collectives are life"),
     ],
 )
 def test_stacks_are_logged_once_a_silence_is_long_for_this_job(prepare, seconds):
     prepare(stage := Stage().start())
     assert seconds_until_stacks(stage) == pytest.approx(seconds, abs=1)
+
+
+def test_stacks_are_logged_while_a_checkpoint_is_written_although_hang_timeout_is_paused():
+    stage = Stage(hang_timeout=10).start()
+    stage.report(0, 0.1)
+    stage.set_busy(0, True, is_writing=True)
+    assert seconds_until_stacks(stage) == pytest.approx(45, abs=1) and not stage.has_ended
 
 
 @pytest.mark.parametrize("hang_timeout", [None, 10])
