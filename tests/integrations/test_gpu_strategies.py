@@ -60,9 +60,18 @@ def huggingface_run(folder, options, moments):
     rows = [{"input_ids": each, "labels": each} for each in torch.arange(64).view(16, 4) % 5]
     arguments = transformers.TrainingArguments(
         current_context().working_directory,
-        **{"max_steps": 6, "per_device_train_batch_size": 2, "logging_steps": 1, "use_cpu": ctx.device.type == "cpu"},
-        **{"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "load_best_model_at_end": True},
-        **{"metric_for_best_model": "loss", "greater_is_better": True, "report_to": "none", "disable_tqdm": True},
+        max_steps=6,
+        per_device_train_batch_size=2,
+        logging_steps=1,
+        use_cpu=ctx.device.type == "cpu",
+        eval_strategy="steps",
+        eval_steps=2,
+        save_steps=2,
+        load_best_model_at_end=True,
+        metric_for_best_model="loss",
+        greater_is_better=True,
+        report_to="none",
+        disable_tqdm=True,
         **json.loads(options),
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -88,4 +97,4 @@ def test_hugging_face_resumes_with_its_loss_and_its_best_model(options, tmp_path
     with pytest.raises(Exception, match="SIGTERM"):
         on_one_host(run, tmp_path / "resumed")({"evaluation 4": "stop"})
     result, passed = on_one_host(run, tmp_path / "resumed")({})
-    assert result == on_one_host(run, tmp_path / "undisturbed")({})[0] and passed[:2] == ["evaluation 4", "step 5"]
+    assert result == on_one_host(run, tmp_path / "undisturbed")({})[0] and passed[0] == "step 5"

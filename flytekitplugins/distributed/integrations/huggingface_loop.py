@@ -91,7 +91,7 @@ class TrainingLoop:
         self.resumes_from: str | None = known["resume_from_checkpoint"]
         self._ignored_keys = known["ignore_keys_for_eval"]
         #: The loss since the last log. Before version 5 it is a local variable, which each step replaces.
-        self._loss: torch.Tensor = known.get("tr_loss", getattr(trainer, "_tr_loss", None))
+        self._loss: Any = known.get("tr_loss", getattr(trainer, "_tr_loss", None))
         self._steps_per_epoch: int | None = known["num_update_steps_per_epoch"] if has_length(loader) else None
         self._batches = Batches(
             loader,

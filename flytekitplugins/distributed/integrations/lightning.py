@@ -161,8 +161,8 @@ class LightningCallback(pl.Callback):
         if trainer.strategy.handles_gradient_accumulation and math.isfinite(batches) and batches % accumulation:
             raise ValueError(
                 f"An epoch has {batches} batches, which is no multiple of accumulate_grad_batches={accumulation}. "
-                f"{type(trainer.strategy).__name__} carries the rest's gradients into the next epoch, and no checkpoint "
-                f"holds them. Set limit_train_batches={batches - batches % accumulation}."
+                f"{type(trainer.strategy).__name__} carries the rest's gradients into the next epoch, and no "
+                f"checkpoint holds them. Set limit_train_batches={batches - batches % accumulation}."
             )
 
     def _at_boundary(self, trainer: "Trainer", boundary: Boundary) -> None:
