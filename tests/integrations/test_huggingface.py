@@ -228,18 +228,18 @@ def test_with_the_same_global_batch_every_sample_is_trained_on_once_in_each_epoc
 
 
 @pytest.mark.parametrize(
-    ("batch", "options", "message"),
+    ("accumulation", "options", "message"),
     [
-        (2, {}, "global batch of 8 samples on 2 ranks, and this run has 2 on 1 rank.* gradient_accumulation_steps=4"),
-        (8, {"stream": True, "accelerator_config": {"dispatch_batches": False}}, "repeated and others skipped"),
+        (1, {}, "global batch of 8 samples on 2 ranks, and this run has 4 on 1 rank.* gradient_accumulation_steps=2"),
+        (2, {"stream": True, "accelerator_config": {"dispatch_batches": False}}, "repeated and others skipped"),
     ],
 )
-def test_another_size_is_refused_if_samples_would_be_repeated_or_skipped(batch, options, message, tmp_path):
+def test_another_size_is_refused_if_samples_would_be_repeated_or_skipped(accumulation, options, message, tmp_path):
     run = partial(numbered, log := tmp_path / "log", **options)
     with pytest.raises(DistributedError, match="SIGTERM"):
         job(partial(run, 4, 1), tmp_path / "root", 2)({"step 5": "stop"})
     with pytest.raises(DistributedError, match=message):
-        job(partial(run, batch, 1), tmp_path / "root", 1)({})
+        job(partial(run, 4, accumulation), tmp_path / "root", 1)({})
     job(partial(run, 4, 1), tmp_path / "root", 2)({})
     assert every_sample_twice(log)
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     import lightning.pytorch as pl
     from lightning.pytorch import LightningModule, Trainer
 else:
-    # Lightning is published under two names. Either trainer calls the hooks of a callback from the other package.
+    # Lightning is published under two names, and only one of them need be installed.
     _has_new_name = "lightning" in sys.modules or ("pytorch_lightning" not in sys.modules and find_spec("lightning"))
     pl = import_module("lightning.pytorch" if _has_new_name else "pytorch_lightning")
 
@@ -55,6 +55,12 @@ class LightningCallback(pl.Callback):
 
     _loops: FitLoops
     _files: SaverFiles
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "LightningCallback":
+        # Each package accepts only its own Callback class, and the user's may have been imported after this module.
+        imported = filter(None, map(sys.modules.get, ("lightning.pytorch", "pytorch_lightning")))
+        lacking = [each.Callback for each in imported if not issubclass(cls, each.Callback)]
+        return super().__new__(type(cls.__name__, (cls, *lacking), {"__module__": cls.__module__}) if lacking else cls)
 
     def __init__(self, name: str | None = None) -> None:
         loops.check_library(pl)
