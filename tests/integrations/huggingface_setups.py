@@ -22,7 +22,7 @@ if not hasattr(transformers.TrainingArguments, "group_by_length"):
 CHOICES = {
     "ranks": [1, 2, 2, 2, 3],
     "name": [None, "a fold"],
-    "data": ["shuffled", "noisy", "grouped", "stream", "sharded stream"],
+    "data": ["shuffled", "noisy", "own generator", "grouped", "stream", "sharded stream"],
     "rows": [17, 36, 43],
     "workers": [0, 0, 1, "persistent"],
     "accumulation": [1, 1, 2, 3],
@@ -88,6 +88,17 @@ def collate(batch):
 
 def collate_with_noise(batch):
     return {name: each + 0.1 * torch.rand_like(each) for name, each in collate(batch).items()}
+
+
+class Collator:
+    """Makes its generator when it is first called, as transformers' own collators do."""
+
+    def __init__(self):
+        self.generator = None
+
+    def __call__(self, batch):
+        self.generator = self.generator or torch.Generator().manual_seed(1)
+        return {name: each + torch.rand(each.shape, generator=self.generator) for name, each in collate(batch).items()}
 
 
 class Regression(nn.Module):
@@ -164,7 +175,9 @@ def train(setup, moments):
     trainer = transformers.Trainer(
         model := Regression(),
         arguments,
-        data_collator=collate if kind in ("shuffled", "grouped") else collate_with_noise,
+        data_collator={"shuffled": collate, "grouped": collate, "own generator": Collator()}.get(
+            kind, collate_with_noise
+        ),
         train_dataset=Stream(setup["rows"]) if "stream" in kind else rows(setup["rows"]),
         eval_dataset=rows(12) if setup["evaluations"] == 1 else {"first": rows(12), "second": rows(6)},
         callbacks=[Watcher(moments), callback, Counter(), *stopping],

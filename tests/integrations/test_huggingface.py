@@ -1,3 +1,4 @@
+import contextlib
 import re
 import shutil
 from functools import partial
@@ -314,3 +315,70 @@ def test_a_version_outside_the_range_is_refused_as_the_callback_is_made(version,
     monkeypatch.setattr(huggingface_loop.transformers, "__version__", version)
     with fake_context(), pytest.raises(DistributedError, match=rf"{version} is outside.*transformers>=4.50,<5.28"):
         HuggingFaceCallback()
+
+
+def streamed(log, steps, moments, *, name=None, begins_from=None, **options):
+    transformers.set_seed(0)
+    model, callback = Level(log), HuggingFaceCallback(name)
+    trainer = trainer_for(model, [], callback, Steps(moments), max_steps=steps, **options)
+    trainer.train_dataset = Stream(0)
+    trainer.train_dataset.rows = [{"labels": float(n)} for n in range(12)]
+    return trainer.train(callback.resume_path or begins_from).global_step
+
+
+def assert_streams_as_undisturbed(tmp_path, attempts, **options):
+    """Each attempt is its ``max_steps`` and the step at which it is stopped, if any."""
+    job(partial(streamed, tmp_path / "undisturbed.txt", 14, **options), tmp_path / "undisturbed", 1)({})
+    for steps, stop in attempts:
+        with pytest.raises(DistributedError, match="SIGTERM") if stop else contextlib.nullcontext():
+            run = partial(streamed, tmp_path / "resumed.txt", steps, **options)
+            job(run, tmp_path / "resumed", 1)({f"step {stop}": "stop"})
+    assert (tmp_path / "resumed.txt").read_text() == (tmp_path / "undisturbed.txt").read_text()
+
+
+def test_a_stream_goes_on_after_its_last_batch_and_where_max_steps_has_ended_it(tmp_path):
+    assert_streams_as_undisturbed(tmp_path, [(3, None), (14, 6), (12, None), (14, None)], name="a run")
+
+
+def test_so_does_one_that_began_from_another_runs_checkpoint(tmp_path):
+    def other_run(moments):
+        trainer = trainer_for(Level(), [1.0] * 8, max_steps=2, save_steps=2)
+        trainer.args.output_dir = str(tmp_path)
+        trainer.train()
+
+    job(other_run, tmp_path / "unused", 1)({})
+    assert_streams_as_undisturbed(tmp_path, [(14, 4), (14, None)], begins_from=str(tmp_path / "checkpoint-2"))
+
+
+@pytest.mark.parametrize("stop", [None, 5])
+def test_the_best_model_of_the_run_from_which_this_one_began_is_loaded_at_the_end(stop, tmp_path):
+    def train(steps, moments):
+        transformers.set_seed(0)
+        model, callbacks = Level(), [Steps(moments), *([HuggingFaceCallback()] if steps > 4 else [])]
+        # The loss falls, so the first checkpoint counts as the best.
+        best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+        options = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "lr_scheduler_type": "constant", **best}
+        trainer = trainer_for(model, [5.0] * 8, *callbacks, max_steps=steps, **options)
+        if steps == 4:
+            trainer.args.output_dir = str(tmp_path / "other")
+        trainer.train(steps > 4 and (callbacks[1].resume_path or str(tmp_path / "other" / "checkpoint-4")))
+        return model.level.item()
+
+    best_level, _ = job(partial(train, 4), tmp_path / "unused")({})
+    if stop:
+        with pytest.raises(DistributedError, match="SIGTERM"):
+            job(partial(train, 8), tmp_path / "root")({f"step {stop}": "stop"})
+        shutil.rmtree(tmp_path / "other")
+    assert job(partial(train, 8), tmp_path / "root")({})[0] == best_level
+
+
+class OutOfMemory(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == 2:
+            raise RuntimeError("CUDA out of memory.")
+
+
+def test_a_batch_size_finder_that_starts_over_after_a_checkpoint_is_told_so(tmp_path):
+    options = {"auto_find_batch_size": True, "save_steps": 1, "callbacks": [OutOfMemory()]}
+    with pytest.raises(ValueError, match="as auto_find_batch_size makes it do when memory runs out"):
+        job(partial(refused, options), tmp_path, 1)({})

@@ -200,7 +200,8 @@ def test_the_runs_own_checkpoints_load_with_a_config_among_the_hyperparameters(t
         from omegaconf import OmegaConf
 
         model = Level(moments, config=OmegaConf.create({"sizes": [4, 1]}))
-        trainer = fit(LightningCallback(), model=model)
+        trainer = fit(LightningCallback(), ModelCheckpoint(save_last=True), model=model)
+        trainer.test(model, DataLoader(torch.ones(2)), trainer.checkpoint_callback.last_model_path, verbose=False)
         return trainer.test(model, DataLoader(torch.ones(2)), ckpt_path="best", verbose=False)
 
     with pytest.raises(DistributedError, match="SIGTERM"):
@@ -340,3 +341,78 @@ def test_so_is_a_version_that_lacks_a_private_name(monkeypatch):
     monkeypatch.delattr(importlib.import_module(f"{pl.__name__}.loops.fit_loop")._FitLoop, "on_advance_start")
     with fake_context(), pytest.raises(DistributedError, match=r"lacks _FitLoop\.on_advance_start.*>=2.5,<2.7"):
         LightningCallback()
+
+
+class Averaging(Level):
+    """Validates other weights than it trains, and swaps them back only after ``ModelCheckpoint`` has saved."""
+
+    def on_validation_start(self):
+        self.level.data.neg_()
+
+    on_validation_end = on_validation_start
+
+    def validation_step(self, batch):
+        self.log("val_loss", float(self.global_step), sync_dist=True)
+
+
+def test_a_best_model_with_weights_that_a_hook_had_swapped_in_comes_back_as_it_was_saved(tmp_path):
+    def best_level(moments):
+        callback, loader = LightningCallback(), DataLoader(torch.ones(8), 2)
+        saver = ModelCheckpoint(current_context().working_directory, monitor="val_loss", save_on_train_epoch_end=False)
+        trainer_for(callback, saver).fit(Averaging(moments), loader, loader, ckpt_path=callback.resume_path)
+        return torch.load(saver.best_model_path, weights_only=False)["state_dict"]["level"].item()
+
+    with pytest.raises(DistributedError, match="SIGTERM"):
+        job(best_level, tmp_path)({"step 3": "stop"})
+    assert job(best_level, tmp_path)({})[0] == pytest.approx(0.8**2 - 1)
+
+
+@pytest.mark.parametrize("steps", [12, 15], ids=["an epoch's end", "mid-epoch"])
+def test_a_run_that_began_from_another_runs_checkpoint_resumes_exactly(steps, tmp_path):
+    def continued(log, moments):
+        torch.manual_seed(0)
+        callback, loader = LightningCallback(), DataLoader(torch.arange(12.0), shuffle=True)
+        saver = ModelCheckpoint(tmp_path / "other", "last", every_n_train_steps=None if steps == 12 else steps)
+        if not (other := tmp_path / "other" / "last.ckpt").exists():
+            trainer_for(saver, max_steps=steps).fit(Level(), loader)
+        torch.manual_seed(1)
+        trainer_for(callback, max_epochs=3).fit(Level(moments, log), loader, ckpt_path=callback.resume_path or other)
+
+    job(partial(continued, tmp_path / "undisturbed.txt"), tmp_path / "undisturbed", 1)({})
+    train = job(partial(continued, tmp_path / "resumed.txt"), tmp_path / "resumed", 1)
+    with pytest.raises(DistributedError, match="SIGTERM"):
+        train({"step 18": "stop"})
+    train({})
+    assert (tmp_path / "resumed.txt").read_text() == (tmp_path / "undisturbed.txt").read_text()
+
+
+def test_a_run_that_was_out_of_time_goes_on_only_when_max_time_is_raised(tmp_path):
+    def steps(seconds):
+        run = partial(numbered, tmp_path / "log", 4, 1, max_time={"seconds": seconds})
+        return job(run, tmp_path / "root")({})[0][0]
+
+    assert [steps(0.000001), steps(0.000001), steps(1000)] == [1, 1, 24]
+    assert every_sample_once(tmp_path / "log", 2)
+
+
+class Counting(torch.utils.data.SequentialSampler):
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_a_sampler_whose_state_would_be_lost_is_refused_before_it_trains():
+    with fake_context(), pytest.raises(ValueError, match="The sampler Counting has a state that its loader does not"):
+        fit(LightningCallback(), loader=DataLoader(torch.ones(8), sampler=Counting(range(8))))
+
+
+def test_a_metric_that_is_no_submodule_is_refused_as_it_is_first_logged():
+    class Logging(Level):
+        def training_step(self, batch):
+            metrics["mean"](batch)
+            self.log("mean", metrics["mean"], on_epoch=True, metric_attribute="mean")
+            return super().training_step(batch)
+
+    metrics = {"mean": importlib.import_module("torchmetrics").MeanMetric()}
+    with fake_context(), pytest.raises(ValueError, match="logged as 'mean' is not the LightningModule's submodule"):
+        fit(LightningCallback(), model=Logging())
+    assert metrics["mean"].update_count == 1

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import Dataset, Sampler
 
 from ..errors import DistributedError
 from ..frameworks.torch.generators import random_state, set_random_state
+
+_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 
 
 @dataclass(frozen=True)
@@ -65,19 +67,36 @@ def _ranks(count: int) -> str:
 
 def data_random_state(loaders: Iterable[object]) -> dict[str, Any]:
     """Returns the state of the global generators, and of those in the loaders' samplers, datasets and collators."""
-    own = {path: _state_of(generator) for path, generator in _generators(dict(enumerate(loaders)), "")}
+    own = {path: _state_of(each) for path, _, each in parts_of(loaders) if type(each) in _GENERATORS}
     return {**random_state(), "loaders": own}
 
 
 def set_data_random_state(loaders: Iterable[object], state: Mapping[str, Any]) -> None:
     set_random_state(state)
-    for path, generator in _generators(dict(enumerate(loaders)), ""):
+    for path, owner, generator in parts_of(loaders):
         if (saved := state.get("loaders", {}).get(path)) is None:
             continue
+        if generator is None and isinstance(saved, torch.Tensor):  # A collator may make its generator at first use.
+            setattr(owner, path.rpartition("/")[2], generator := torch.Generator())
         if isinstance(generator, numpy.random.Generator):
             generator.bit_generator.state = saved
-        else:
+        elif generator is not None:
             (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(saved)
+
+
+def parts_of(loaders: Iterable[object]) -> Iterator[tuple[str, object, Any]]:
+    """Yields (path, owner, value) for each attribute of the loaders and of their samplers, datasets and collators."""
+
+    def inside(owner: object, path: str) -> Iterator[tuple[str, object, Any]]:
+        for name, each in list(getattr(owner, "__dict__", {}).items()):
+            yield f"{path}/{name}", owner, each
+            is_part = isinstance(each, Sampler | Dataset) or name in ("collate_fn", "data_collator")
+            # The depth is limited, since a sampler and its dataset may refer to each other.
+            if is_part and path.count("/") < 6:
+                yield from inside(each, f"{path}/{name}")
+
+    for number, loader in enumerate(loaders):
+        yield from inside(getattr(loader, "base_dataloader", loader), f"/{number}")  # Accelerate wraps its loaders.
 
 
 def start_persistent_workers(loader: Any) -> None:
@@ -90,13 +109,3 @@ def _state_of(generator: Any) -> Any:
     if isinstance(generator, numpy.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _generators(members: Mapping[Any, Any], path: str) -> Iterator[tuple[str, Any]]:
-    for name, each in members.items():
-        each = getattr(each, "base_dataloader", each) if isinstance(each, DataLoader) else each  # Accelerate's wrapper.
-        if type(each) in (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState):
-            yield f"{path}/{name}", each
-        # The depth is limited, since a sampler and its dataset may refer to each other.
-        elif (isinstance(each, DataLoader | Sampler | Dataset) or name == "collate_fn") and path.count("/") < 6:
-            yield from _generators(getattr(each, "__dict__", {}), f"{path}/{name}")

@@ -3,7 +3,7 @@
 import json
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -13,6 +13,11 @@ from ..context import get_context
 from .huggingface_loop import EvaluationAbandoned, TrainingLoop, barrier, check_library
 from .private_names import Overrides
 from .trainer_job import Resumption, TrainerJob, copy, files_of, place
+
+T = TypeVar("T")
+
+#: Where a checkpoint has another run's best model. PEFT would take a folder at the top for one more adapter.
+_EARLIER_BEST = "earlier/best"
 
 
 class HuggingFaceCallback(TrainerCallback):
@@ -48,6 +53,10 @@ class HuggingFaceCallback(TrainerCallback):
         self._loop: TrainingLoop | None = None
         #: The name of the trainer's best checkpoint folder, which is also that checkpoint's tag in the store.
         self._best: str | None = None
+        #: If the best model is that of the other run from which this one began: its folder on host 0, and the tag of
+        #: this run's first checkpoint, which has a copy.
+        self._earlier_best: Path | None = None
+        self._earlier_best_tag: str | None = None
         #: Whether the trainer has saved since the last boundary, and whether the newest checkpoint is of that boundary.
         self._has_saved = self._is_stored = False
         #: The trainer's folders from which this host has stored files.
@@ -67,7 +76,12 @@ class HuggingFaceCallback(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
         _refuse_what_cannot_resume(args, state)
-        self._overrides.undo()  # With auto_find_batch_size, training begins again after an error.
+        if self._loop and self._folders:
+            raise ValueError(
+                "Training has begun again after it had stored a checkpoint, as auto_find_batch_size makes it do when "
+                "memory runs out. Lower per_device_train_batch_size, and raise gradient_accumulation_steps to match."
+            )
+        self._overrides.undo()
         self._args, self._state = args, state
         loop = self._loop = TrainingLoop(self._overrides, self._at_boundary, self._at_end, kw["train_dataloader"])
         resumption = self._job.begin(loop.resumes_from, "resume_from_checkpoint")
@@ -77,6 +91,11 @@ class HuggingFaceCallback(TrainerCallback):
             self._job.stop()
         if resumption:
             loop.after_other_callbacks(lambda: self._resume(loop, resumption))
+        elif loop.resumes_from:
+            loop.after_other_callbacks(loop.follow_other_run)
+            best = state.best_model_checkpoint
+            if path := _of_rank_0(Path(best) if best and Path(best).is_dir() else None):
+                self._best, self._earlier_best = path.name, path
 
     def on_substep_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._job.report(state.global_step)
@@ -103,7 +122,7 @@ class HuggingFaceCallback(TrainerCallback):
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._has_saved = True
         if self._loop and state.best_global_step == state.global_step:
-            self._best = self._loop.folder.name
+            self._best, self._earlier_best, self._earlier_best_tag = self._loop.folder.name, None, None
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._overrides.undo()
@@ -112,6 +131,8 @@ class HuggingFaceCallback(TrainerCallback):
 
     def _resume(self, loop: TrainingLoop, resumption: Resumption) -> None:
         self._best, self._is_stored = resumption.note["best"], True
+        if tag := resumption.note.get("earlier_best"):
+            self._earlier_best, self._earlier_best_tag = Path(str(self._args.output_dir), str(self._best)), tag
         self._restore_best(fetch=self._args.should_save)
         loop.resume(resumption)
 
@@ -125,11 +146,12 @@ class HuggingFaceCallback(TrainerCallback):
 
     def _at_end(self) -> None:
         # A task with named callbacks goes on to other models, and a retry should not train this one's end again.
-        if self._job.name and not self._is_stored:
+        # Another run's best model reaches the other hosts only through the store.
+        if (self._job.name and not self._is_stored) or (self._earlier_best and not self._earlier_best_tag):
             self._store(waits=False, before_evaluation=False)
         # With load_best_model_at_end, each rank reads the best checkpoint from its own disk next.
         context = get_context()
-        is_here = context.nnodes == 1 and self._best and Path(str(self._args.output_dir), self._best).is_dir()
+        is_here = context.nnodes == 1 and not self._earlier_best and self._best_folder.is_dir()
         self._restore_best(fetch=context.local_rank == 0 and not is_here)
 
     def _store(self, *, waits: bool, before_evaluation: bool) -> None:
@@ -138,16 +160,19 @@ class HuggingFaceCallback(TrainerCallback):
         shared, own = self._loop.state(before_evaluation=before_evaluation)
         if not self._has_saved:
             self._loop.save()
-        note, best = {"best": self._best, **shared}, [self._best] if self._best else []
+        if self._earlier_best:
+            self._earlier_best_tag = self._earlier_best_tag or source.name
+        note = {"best": self._best, "earlier_best": self._earlier_best_tag, **shared}
+        best = [self._earlier_best_tag or self._best] if self._best else []
         with self._job.save(self._state.global_step, note, own, tag=source.name, best=best, waits=waits) as folder:
             # Rank 0 adds all files of the trainer's checkpoint. Other hosts add only the files that rank 0 lacks,
             # because with save_on_each_node their copies of rank 0's files have different bytes and would conflict.
             files = files_of(source) if context.local_rank == 0 else []
             self._folders.add(source)
-            of_rank_0: list[Any] = [files, {each.name for each in self._folders if each.exists()}]
-            if context.world_size > 1:
-                torch.distributed.broadcast_object_list(of_rank_0)
-            for file in files if context.is_main else set(files) - set(of_rank_0[0]):
+            on_host_0, kept = _of_rank_0((files, {each.name for each in self._folders if each.exists()}))
+            if context.is_main and self._earlier_best and self._earlier_best_tag == source.name:
+                copy(self._earlier_best, folder / _EARLIER_BEST)
+            for file in files if context.is_main else set(files) - set(on_host_0):
                 if file == Path(TRAINER_STATE_NAME):
                     # The best model's path is cleared, since on another disk the trainer would warn that it is missing.
                     fields = {**json.loads((source / file).read_text()), "best_model_checkpoint": None}
@@ -155,7 +180,7 @@ class HuggingFaceCallback(TrainerCallback):
                 else:
                     place(source / file, folder / file, link=True)
         # The trainer applies save_total_limit only on host 0, and the other hosts' shards would fill their disks.
-        for each in [each for each in self._folders if each.name not in of_rank_0[1]]:
+        for each in [each for each in self._folders if each.name not in kept]:
             shutil.rmtree(each, ignore_errors=True)
             self._folders.remove(each)
         self._has_saved, self._is_stored = False, True
@@ -165,11 +190,23 @@ class HuggingFaceCallback(TrainerCallback):
         self._state.best_model_checkpoint = None
         if self._best is None:
             return
-        target = Path(str(self._args.output_dir), self._best)
-        if fetch:
-            copy(self._job.download_best(self._best), target)
+        if fetch and self._earlier_best_tag:
+            copy(self._job.download_best(self._earlier_best_tag) / _EARLIER_BEST, self._best_folder)
+        elif fetch:
+            copy(self._job.download_best(self._best), self._best_folder)
         barrier()
-        self._state.best_model_checkpoint = str(target)
+        self._state.best_model_checkpoint = str(self._best_folder)
+
+    @property
+    def _best_folder(self) -> Path:
+        return Path(str(self._args.output_dir), str(self._best))
+
+
+def _of_rank_0(value: T) -> T:
+    values = [value]
+    if get_context().world_size > 1:
+        torch.distributed.broadcast_object_list(values)
+    return values[0]
 
 
 def _refuse_what_cannot_resume(args: TrainingArguments, state: TrainerState) -> None:

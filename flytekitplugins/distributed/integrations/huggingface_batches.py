@@ -68,7 +68,8 @@ class Batches:
 
     def resume(self, epoch: int, taken: int, state: Mapping[str, Any]) -> None:
         """Makes the next batch the one after ``taken`` batches of ``epoch``. ``state`` may lack what is not known."""
-        self.epoch, self.taken, self.is_behind, self._has_resumed = epoch - (not taken), taken, taken > 0, True
+        self.taken, self.is_behind, self._has_resumed = taken, taken > 0, True
+        self.epoch = epoch if self.is_behind else epoch - 1  # begin_epoch() counts an epoch that has yet to begin.
         self._random_at_epoch_start = state.get("at_epoch_start", self.random_state())
         self._random_before_reads.extend(state.get("before_reads", ()))
         self._last_hash = state.get("last_hash")
@@ -103,7 +104,8 @@ class Batches:
         as it did before, the whole epoch so far is read again.
         """
         has_indexes = not isinstance(getattr(self._loader, "dataset", None), IterableDataset | None)
-        for skipped in sorted({0, max(self.taken - _READS_KEPT - 1, 0) * has_indexes}, reverse=True):
+        by_index = self.taken - _READS_KEPT - 1
+        for skipped in (by_index, 0) if has_indexes and by_index > 0 else (0,):
             batches, last = self._start(skipped), None
             for left in range(self.taken - skipped, 0, -1):
                 if left <= min(len(self._random_before_reads), self.taken - 1):

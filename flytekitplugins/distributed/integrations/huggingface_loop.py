@@ -109,8 +109,12 @@ class TrainingLoop:
         self._has_ended_epoch, self._has_evaluated = False, args.eval_on_start
         self._has_finished = False
         self._rate: float | None = None
-        #: The random state and the callbacks' states: from before the running evaluation, or to put back on resuming.
-        self._snapshot: dict[str, Any] = {}
+        #: Whether the epoch has ended because training has, and not because its data has run out.
+        self._is_cut_short = False
+        #: The random state and the callbacks' states from before the running evaluation.
+        self._before_evaluation: dict[str, Any] = {}
+        #: The same, to put back once the trainer has begun the resumed epoch again.
+        self._on_resuming: dict[str, Any] = {}
         self.may_abandon_evaluation = False
         for owner, name, wrapper in (
             (trainer.callback_handler, "on_epoch_begin", self._begin_epoch),
@@ -152,6 +156,7 @@ class TrainingLoop:
             "evaluate": before_evaluation,
             "save": before_evaluation and control.should_save,
             "has_ended_epoch": self._has_ended_epoch,
+            "is_cut_short": self._is_cut_short,
             "has_evaluated": self._has_evaluated,
             "stopped_early": control.should_training_stop and trainer.state.global_step < trainer.state.max_steps,
             "position": [self._batches.epoch, self._batches.taken],
@@ -160,7 +165,7 @@ class TrainingLoop:
             "rate": self._rate,
             "losses": [trainer._total_loss_scalar, trainer._globalstep_last_logged],
         }
-        snapshot = self._snapshot if before_evaluation else self._take_snapshot()
+        snapshot = self._before_evaluation if before_evaluation else self._take_snapshot()
         return shared, {**snapshot, "batches": self._batches.state(), "loss": self._loss.item()}
 
     def _take_snapshot(self) -> dict[str, Any]:
@@ -179,7 +184,7 @@ class TrainingLoop:
             return control
         control = begin(args, state, control)
         if self._batches.is_behind:  # The callbacks have seen this epoch begin before.
-            self._restore_callbacks(self._snapshot["callbacks"])
+            self._restore_callbacks(self._on_resuming["callbacks"])
         self._has_ended_epoch = False
         self._batches.begin_epoch()
         return control
@@ -187,7 +192,7 @@ class TrainingLoop:
     def _take_batches(self, take: Callable[..., Any], batches: Iterator[Any], *arguments: Any) -> Any:
         if self._has_finished:
             return [], None
-        return take(self._batches.reader(batches, self._snapshot.get("random", {})), *arguments)
+        return take(self._batches.reader(batches, self._on_resuming.get("random", {})), *arguments)
 
     def _end_epoch(self, end: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:
         if self._has_finished:
@@ -197,20 +202,23 @@ class TrainingLoop:
                 f"A callback has ended an epoch early, at step {state.global_step}. The Trainer finds its epoch from "
                 "its step, so HuggingFaceCallback could not resume it. Use a shorter dataset instead."
             )
-        self._has_ended_epoch = True
+        if self._on_resuming:
+            # The checkpoint is of this epoch's last batch. Early versions stop after an epoch with no step.
+            control.should_training_stop = False
+        self._has_ended_epoch, self._is_cut_short = True, control.should_training_stop
         return end(args, state, control)
 
     def _end_step(self, end: Callable[..., None], loss: torch.Tensor, *arguments: Any, **options: Any) -> None:
         """Runs the trainer's logging, evaluation and saving after a step or an epoch, and then ``at_boundary``."""
         if self._has_finished:
             return
-        trainer, self._loss = self._trainer, loss
+        trainer, self._loss, self._on_resuming = self._trainer, loss, {}
         if "learning_rate" in options:  # The end of an epoch logs the rate of its last step.
             self._rate = options["learning_rate"] = (
                 self._rate if options["learning_rate"] is None else options["learning_rate"]
             )
         self.may_abandon_evaluation = is_evaluating = trainer.control.should_evaluate
-        self._snapshot = self._take_snapshot() if is_evaluating else {}
+        self._before_evaluation = self._take_snapshot() if is_evaluating else {}
         try:
             end(loss, *arguments, **options)
         except EvaluationAbandoned:
@@ -249,6 +257,7 @@ class TrainingLoop:
         trainer, note = self._trainer, resumption.note
         state, control = trainer.state, trainer.control
         self._has_ended_epoch, self._has_evaluated = note["has_ended_epoch"], note.get("has_evaluated", False)
+        self._is_cut_short = note.get("is_cut_short", False)
         if self._has_evaluated and trainer.args.dataloader_persistent_workers:
             for name in trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]:
                 start_persistent_workers(trainer.get_eval_dataloader(name))
@@ -266,7 +275,12 @@ class TrainingLoop:
         if control.should_training_stop and not self._has_finished:
             self._has_finished = True
             self._at_end()
-        self._snapshot = self._take_snapshot()
+        self._on_resuming = self._take_snapshot()
+
+    def follow_other_run(self) -> None:
+        """Takes the position in the data that the trainer has from a checkpoint which is not this callback's."""
+        self._resume_batches(self.batching, [0, self._trainer.state.global_step * self.batching.accumulation], {})
+        self._on_resuming = self._take_snapshot()
 
     def _restore(self, resumption: Resumption) -> None:
         trainer, note = self._trainer, resumption.note
@@ -297,7 +311,7 @@ class TrainingLoop:
             epoch, steps = divmod(self._trainer.state.global_step, self._steps_per_epoch)
             taken = steps * accumulation
         else:
-            epoch, taken = (position[0] + 1, 0) if self._has_ended_epoch else position
+            epoch, taken = (position[0] + 1, 0) if self._has_ended_epoch and not self._is_cut_short else position
             taken = -(-taken * accumulation // saved.accumulation)
         has_other_epochs = bool(self._steps_per_epoch and saved.order and saved.order != self.batching.order)
         self.batching.check_continues(saved, "gradient_accumulation_steps", is_mid_epoch=taken > 0 or has_other_epochs)

@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 
 from . import lightning_loops as loops
-from .lightning_files import TRAINER_FILE, SaverFiles, move_paths
+from .lightning_files import TRAINER_FILE, SaverFiles, move_paths, paths_of
 from .lightning_loops import Boundary, FitLoops
 from .private_names import Overrides
 from .trainer_job import TrainerJob
@@ -87,7 +87,7 @@ class LightningCallback(pl.Callback):
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         loops.check_library(loops.library_of(trainer))
         loops.disarm_sigterm(trainer, self._overrides)
-        own = [saver.best_model_path for saver in loops.savers(trainer)]
+        own = [path for saver in loops.savers(trainer) for path in (saver.best_model_path, *paths_of(saver))]
         if stage == "fit":
             own.append(self.resume_path or "")
             self._loops = FitLoops(trainer, self._overrides, self._job.resumption)

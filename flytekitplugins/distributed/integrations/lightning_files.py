@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..context import get_context
+from ..frameworks.content import content_hash
 from .lightning_loops import savers
+from .lightning_module import local_part
 from .private_names import Overrides
 from .trainer_job import TrainerJob, copy
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 #: The checkpoint that the trainer resumes from. It is a folder if the strategy saves shards.
 TRAINER_FILE = "trainer.ckpt"
+_PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
 
 
 class SaverFiles:
@@ -24,8 +27,8 @@ class SaverFiles:
 
     def __init__(self, trainer: "Trainer", job: TrainerJob, overrides: Overrides) -> None:
         self._trainer, self._job = trainer, job
-        #: The step of each file that the trainer has saved since the last stored checkpoint, by its real path.
-        self.unstored: dict[str, int] = {}
+        #: The files that the trainer has saved since the last stored checkpoint: by real path, the model that each has.
+        self.unstored: dict[str, str] = {}
         #: For each ``ModelCheckpoint`` and each of its files: the tag of the checkpoint that has it, and its name.
         self.stored: dict[str, dict[str, tuple[str, str]]] = {}
         self._saved_here: set[str] = set()
@@ -43,13 +46,14 @@ class SaverFiles:
         All ranks must call it. Rank 0 decides, since a file's name may have a metric that differs between the ranks.
         """
         copies: dict[str, str] = {}
+        present = self._model() if self.unstored else None
         for saver in savers(self._trainer):
             earlier, files = self.stored.get(saver.state_key, {}), {}
-            for path in _paths_of(saver):
-                key, step = os.path.relpath(path, saver.dirpath), self.unstored.get(os.path.realpath(path))
-                if step == self._trainer.global_step:
+            for path in paths_of(saver):
+                key, model = os.path.relpath(path, saver.dirpath), self.unstored.get(os.path.realpath(path))
+                if model is not None and model == present:
                     files[key] = (tag, TRAINER_FILE)
-                elif step is not None:  # The file is from an earlier step, such as during gradient accumulation.
+                elif model is not None:  # The file is from an earlier step, or has weights that a hook had swapped in.
                     files[key] = (tag, name := f"best-{len(copies)}.ckpt")
                     copies[name] = path
                 elif key in earlier:
@@ -94,15 +98,25 @@ class SaverFiles:
             saver.best_model_path = trainer.strategy.broadcast(saver.best_model_path)
             for key, (tag, name) in self.stored.get(saver.state_key, {}).items() if context.local_rank == 0 else ():
                 target = Path(str(saver.dirpath), key)
-                is_whole = target.is_file() or (context.nnodes == 1 and os.path.realpath(target) in self._saved_here)
-                if not is_whole if context.node_rank == 0 else target == Path(saver.best_model_path):
+                if context.node_rank > 0:
+                    is_lacking = target == Path(saver.best_model_path)
+                else:  # A folder of shards is whole only if one host has written them all.
+                    has_all_shards = context.nnodes == 1 and os.path.realpath(target) in self._saved_here
+                    is_lacking = not (target.is_file() or has_all_shards)
+                if is_lacking:
                     copy(self._job.download_best(tag) / name, target)
         trainer.strategy.barrier()
 
     def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
         save(filepath, *args, **kwargs)
-        self.unstored[os.path.realpath(filepath)] = self._trainer.global_step
+        self.unstored[os.path.realpath(filepath)] = self._model()
         self._removed.discard(str(filepath))
+
+    def _model(self) -> str:
+        """Identifies the trainer's step and this rank's weights."""
+        module = self._trainer.lightning_module
+        tensors = [each.detach() for each in (*module.parameters(), *module.buffers())]
+        return content_hash([self._trainer.global_step, *map(local_part, tensors)])
 
     def _remove(self, remove: Callable[[Any], None], filepath: Any) -> None:
         remove(filepath)
@@ -119,14 +133,11 @@ def move_paths(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
             state["best_k_models"] = {moved[path]: score for path, score in state["best_k_models"].items()}
 
 
-_PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
-
-
 def _named_in(state: Mapping[str, Any]) -> list[str]:
     return [path for path in (*(state[name] for name in _PATHS), *state["best_k_models"]) if path]
 
 
-def _paths_of(saver: "ModelCheckpoint") -> list[str]:
+def paths_of(saver: "ModelCheckpoint") -> list[str]:
     """Returns the local files to keep. Those in a remote store survive the host, and ``save_top_k=-1`` has no limit."""
     paths = [saver.best_model_path, saver.last_model_path, *(saver.best_k_models if saver.save_top_k > 0 else ())]
     return [path for path in dict.fromkeys(paths) if path and "://" not in path]

@@ -19,11 +19,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import DistributedSampler, IterableDataset, Sampler, SequentialSampler
 
 from ..checkpoints.torch_state import ddp_buckets
 from ..errors import DistributedError
-from .data import Batching, data_random_state, set_data_random_state, start_persistent_workers
+from .data import Batching, data_random_state, parts_of, set_data_random_state, start_persistent_workers
 from .lightning_module import ModuleState
 from .private_names import Overrides, require_names, require_version
 from .trainer_job import Resumption
@@ -112,7 +112,11 @@ class FitLoops:
         #: The random states from before the loaders were last set up, and from the start of the epoch.
         self._random_at_setup = self._random_at_epoch_start = data_random_state([])
         self._loader_epoch = 0
+        #: How the epoch began: with which batch, and whether with a new iterator. Lightning begins the first epoch of a
+        #: run with the iterator of ``setup_data()``, and after another run's checkpoint also with a later batch.
+        self._first_batch, self._has_new_iterator = 0, False
         self._has_validated = False
+        self._results_checked = 0
         self._before_validation: dict[str, Any] = {}
         #: The checkpoint that the loop is about to resume from. It is ``None`` once the loop has resumed.
         self._resumption = resumption
@@ -159,17 +163,22 @@ class FitLoops:
         is_in_turn = all(issubclass(kind, DistributedSampler) and not _is_users(kind) for kind in kinds)
         replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size)
         samples = sum(filter(None, sizes)) * replicas if all(sizes) else None
-        order = "distributed" if is_in_turn and samples else None
+        order = "distributed" if is_in_turn and samples and not self._first_batch else None
         return Batching(trainer.world_size, samples, trainer.accumulate_grad_batches, order)
 
     # Saving.
 
     def shared_state(self, boundary: Boundary) -> dict[str, Any]:
-        """Returns, as JSON values, the loop state that is equal on all ranks and that Lightning's checkpoint lacks."""
+        """Returns, as JSON values, the loop state that is equal on all ranks and that Lightning's checkpoint lacks.
+
+        All ranks must call it.
+        """
         trainer = self._trainer
         return {
             "boundary": boundary.value,
-            "is_cut_short": trainer.global_step == self._max_steps and not self._epoch._num_ready_batches_reached(),
+            "start": (self._first_batch, self._has_new_iterator),
+            "is_cut_short": not self._epoch._num_ready_batches_reached() and bool(self._epoch.done),
+            "is_out_of_time": self._is_out_of_time(),
             "should_stop": bool(trainer.should_stop),
             "has_validated": self._has_validated,
             "loader_epoch": self._loader_epoch,
@@ -191,8 +200,21 @@ class FitLoops:
             "loaders": [loader.state_dict() for loader in self._stateful_loaders],
             # Lightning prefetches a batch from a loader with no length.
             "read_ahead": getattr(self._fit._data_fetcher, "batches", []),
-            "aggregates": {key: _aggregate(each) for key, each in self._epoch._results.items() if not each.has_reset},
+            "aggregates": {key: _aggregate(each) for key, each in self._aggregates().items()},
         }
+
+    def _aggregates(self) -> dict[str, Any]:
+        return {key: each for key, each in self._epoch._results.items() if each.meta.on_epoch and not each.has_reset}
+
+    def _refuse_unowned_metrics(self) -> None:
+        self._results_checked, modules = len(self._epoch._results), dict(self._trainer.lightning_module.named_modules())
+        for each in self._aggregates().values():
+            if not each.is_tensor and modules.get(each.meta.metric_attribute) is not each.value:
+                raise ValueError(
+                    f"The metric that is logged as {each.meta.name!r} is not the LightningModule's submodule "
+                    f"{each.meta.metric_attribute!r}, so LightningCallback could not restore its totals. Make it an "
+                    "attribute of the module, or put it in a ModuleDict."
+                )
 
     def _snapshot(self) -> dict[str, Any]:
         # Reading the public callback_metrics could compute an epoch's metrics before their time.
@@ -212,6 +234,8 @@ class FitLoops:
         return result
 
     def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
+        if len(self._epoch._results) != self._results_checked:
+            self._refuse_unowned_metrics()
         try:
             end(fetcher)
         except ValidationAbandoned:
@@ -239,39 +263,58 @@ class FitLoops:
         ``check`` is called once the loaders are set up, and ``on_resumed`` gets the checkpoint's metrics.
         """
         self._fit.setup_data()
+        self._refuse_unsaved_samplers()
         check()
         if not self._resumption:
             return run()
         on_resumed(self._own["metrics"])
-        shared = self._shared
-        if (
-            shared.get("is_cut_short")
-            and not self._is_mid_epoch
-            and not 0 <= self._max_steps <= self._trainer.global_step
-        ):
-            # max_steps ended the saved epoch early and has been raised since, so that epoch goes on.
-            shared["boundary"] = Boundary.AFTER_BATCH
-            for counts in self._progress["epoch_progress"].values():
-                counts.update(processed=counts["processed"] - 1, completed=counts["completed"] - 1)
+        self._follow_raised_limits()
         self._restore_progress()
-        if shared["boundary"] != Boundary.BEFORE_VALIDATION:
-            self._trainer.should_stop |= shared["should_stop"]
+        if self._shared["boundary"] != Boundary.BEFORE_VALIDATION:
+            self._trainer.should_stop |= self._shared["should_stop"]
         elif self._max_steps != -1:
             # If the pending validation is that of the last step, Lightning would consider the fit done and skip it.
             self._epoch.max_steps += 1
         self._set_up_validation()
         run()
-        if self._resumption:
-            # The checkpoint is of a finished fit. Lightning has then called no hook, but on_train_end may be needed, as
-            # when it puts averaged weights into the model.
-            self._fit.on_run_start()
-            self._restore("on_train_start")
-            for callback in hook_owners(self._trainer):
-                if isinstance(callback, library_of(self._trainer).callbacks.StochasticWeightAveraging):
-                    callback._accumulate_grad_batches = self._trainer.accumulate_grad_batches
-            self._finish_resuming()
-            self._fit.on_run_end()
-        return None
+        return self._end_finished_fit() if self._resumption else None
+
+    def _refuse_unsaved_samplers(self) -> None:
+        for _, _, each in parts_of([] if self._stateful_loaders else self._loaders):
+            if isinstance(each, Sampler) and hasattr(each, "load_state_dict"):
+                raise ValueError(
+                    f"The sampler {type(each).__name__} has a state that its loader does not save, so a resumed run "
+                    "would train on other samples. Give it to torchdata's StatefulDataLoader, and on several ranks "
+                    "pass use_distributed_sampler=False."
+                )
+
+    def _follow_raised_limits(self) -> None:
+        """Reopens the checkpoint's epoch if ``max_steps`` or ``max_time`` ended it early, and has been raised since."""
+        shared, trainer = self._shared, self._trainer
+        if shared.get("is_out_of_time") and not self._is_out_of_time():
+            shared["should_stop"] = False
+        goes_on = not shared["should_stop"] and not 0 <= self._max_steps <= trainer.global_step
+        if goes_on and shared.get("is_cut_short") and not self._is_mid_epoch:
+            shared["boundary"] = Boundary.AFTER_BATCH
+            for counts in self._progress["epoch_progress"].values():
+                counts.update(processed=counts["processed"] - 1, completed=counts["completed"] - 1)
+
+    def _end_finished_fit(self) -> None:
+        """Runs the hooks that Lightning skips if its checkpoint is of a finished fit. They may change the weights."""
+        self._fit.on_run_start()
+        self._restore("on_train_start")
+        for callback in self._callbacks("StochasticWeightAveraging"):
+            callback._accumulate_grad_batches = self._trainer.accumulate_grad_batches
+        self._finish_resuming()
+        self._fit.on_run_end()
+
+    def _is_out_of_time(self) -> bool:
+        left = [timer.time_remaining() for timer in self._callbacks("Timer")]
+        return self._trainer.strategy.broadcast(any(each is not None and each <= 0 for each in left))
+
+    def _callbacks(self, kind: str) -> list[Any]:
+        wanted = getattr(library_of(self._trainer).callbacks, kind)
+        return [each for each in hook_owners(self._trainer) if isinstance(each, wanted)]
 
     @property
     def _is_mid_epoch(self) -> bool:
@@ -307,10 +350,9 @@ class FitLoops:
         elif self._resumption:
             self._restore("on_train_start")
             if self._is_resized:
-                for callback in hook_owners(self._trainer):
-                    if isinstance(callback, library_of(self._trainer).callbacks.GradientAccumulationScheduler):
-                        accumulation = callback.get_accumulate_grad_batches(self._trainer.current_epoch - 1)
-                        self._trainer.accumulate_grad_batches = accumulation
+                for callback in self._callbacks("GradientAccumulationScheduler"):
+                    accumulation = callback.get_accumulate_grad_batches(self._trainer.current_epoch - 1)
+                    self._trainer.accumulate_grad_batches = accumulation
                 self._check_batching()
             else:
                 self._load_used_up_loaders()
@@ -319,13 +361,19 @@ class FitLoops:
 
     def _start_loader(self, start: Callable[[Any], None], fetcher: Any) -> None:
         if not self._resumption:
-            return start(fetcher)
+            iterator = fetcher.iterator
+            start(fetcher)
+            self._first_batch = self._epoch.batch_progress.current.ready
+            self._has_new_iterator = fetcher.iterator is not iterator
+            return
         if (saved := self._check_batching()) != self.batching():
             self._rescale_progress(saved.accumulation)
             self._own.update(loaders=[], read_ahead=[])
-        (self._load_loaders if self._own["loaders"] and self._stateful_loaders else self._replay_loaders)(
-            start, fetcher
-        )
+        self._first_batch, self._has_new_iterator = self._shared.get("start", (0, self._trainer.current_epoch > 0))
+        if self._own["loaders"] and self._stateful_loaders:
+            self._load_loaders(start, fetcher)
+        else:
+            self._replay_loaders(start, fetcher)
         if self._own["read_ahead"]:
             fetcher.batches = self._own["read_ahead"]
         self._restore("on_train_start", "on_train_epoch_start")
@@ -335,7 +383,6 @@ class FitLoops:
         self._trainer.should_stop |= self._shared["should_stop"]
         if self._shared["boundary"] == Boundary.BEFORE_VALIDATION:
             self._epoch.on_advance_end(fetcher)
-        return None
 
     @property
     def _is_resized(self) -> bool:
@@ -366,8 +413,12 @@ class FitLoops:
 
     def _replay_loaders(self, start: Callable[[Any], None], fetcher: Any) -> None:
         """Starts the epoch's loaders, and reads and discards the batches that were already trained on."""
-        start(fetcher)
-        for _ in range(self._progress["epoch_loop.batch_progress"]["current"]["ready"]):
+        # Lightning makes a new iterator in every epoch but epoch 0.
+        epochs = self._fit.epoch_progress
+        with _replaced(epochs, "current", replace(epochs.current, completed=int(self._has_new_iterator))):
+            start(fetcher)
+        fetcher.fetched += self._first_batch
+        for _ in range(self._first_batch, self._progress["epoch_loop.batch_progress"]["current"]["ready"]):
             next(fetcher)
             self._show_life()
 

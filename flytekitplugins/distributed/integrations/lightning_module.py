@@ -90,8 +90,7 @@ class ModuleState:
 
     def _differing(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the values that differ from rank 0's. A sharded tensor is compared by this rank's shard."""
-        local = {name: each.to_local() if hasattr(each, "to_local") else each for name, each in values.items()}
-        hashes = {name: content_hash(each) for name, each in local.items()}
+        hashes = {name: content_hash(local_part(each)) for name, each in values.items()}
         of_rank_0 = self._trainer.strategy.broadcast(hashes)
         return {name: each for name, each in values.items() if hashes[name] != of_rank_0.get(name)}
 
@@ -115,6 +114,11 @@ class ModuleState:
 
     def _metrics(self) -> list[tuple[str, Any]]:
         return [(name, each) for name, each in self._module.named_modules() if is_metric(each)]
+
+
+def local_part(value: Any) -> Any:
+    """Returns this rank's shard of a sharded tensor, and any other value as it is."""
+    return value.to_local() if hasattr(value, "to_local") else value
 
 
 def _copied(total: Any) -> Any:
