@@ -67,17 +67,20 @@ def _ranks(count: int) -> str:
 
 def data_random_state(loaders: Iterable[object]) -> dict[str, Any]:
     """Returns the state of the global generators, and of those in the loaders' samplers, datasets and collators."""
-    own = {path: _state_of(each) for path, _, each in parts_of(loaders) if type(each) in _GENERATORS}
-    return {**random_state(), "loaders": own}
+    # A collator may make its generator at first use, so the lack of one is a state too.
+    found = ((path, each) for path, _, each in parts_of(loaders) if type(each) in _GENERATORS or _is_unmade(path, each))
+    return {**random_state(), "loaders": {path: each and _state_of(each) for path, each in found}}
 
 
 def set_data_random_state(loaders: Iterable[object], state: Mapping[str, Any]) -> None:
     set_random_state(state)
     for path, owner, generator in parts_of(loaders):
-        if (saved := state.get("loaders", {}).get(path)) is None:
+        if path not in state.get("loaders", {}):
             continue
-        if generator is None and isinstance(saved, torch.Tensor):  # A collator may make its generator at first use.
-            setattr(owner, path.rpartition("/")[2], generator := torch.Generator())
+        if (saved := state["loaders"][path]) is None:
+            generator = vars(owner)["generator"] = None
+        elif _is_unmade(path, generator) and isinstance(saved, torch.Tensor):
+            generator = vars(owner)["generator"] = torch.Generator()
         if isinstance(generator, numpy.random.Generator):
             generator.bit_generator.state = saved
         elif generator is not None:
@@ -103,6 +106,10 @@ def start_persistent_workers(loader: Any) -> None:
     """Starts a loader's persistent workers. That draws a random number, which an uninterrupted run drew long ago."""
     if getattr(loader, "persistent_workers", False):
         iter(getattr(loader, "base_dataloader", loader))
+
+
+def _is_unmade(path: str, value: object) -> bool:
+    return value is None and path.endswith("/generator")
 
 
 def _state_of(generator: Any) -> Any:

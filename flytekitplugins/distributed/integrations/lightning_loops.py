@@ -47,6 +47,7 @@ _PRIVATE_NAMES = {
     "batch_progress val_loop on_run_start on_advance_end",
     "loops.evaluation_loop _EvaluationLoop": "_combined_loader setup_data",
     "loops.fetchers _PrefetchDataFetcher": "batches fetched prefetch_batches",
+    "utilities.combined_loader CombinedLoader": "_iterator",
     "callbacks ModelCheckpoint": "_last_global_step_saved _last_checkpoint_saved",
 }
 #: The fields that decide when a ``ModelCheckpoint`` saves next, and that its ``state_dict()`` leaves out.
@@ -361,10 +362,10 @@ class FitLoops:
 
     def _start_loader(self, start: Callable[[Any], None], fetcher: Any) -> None:
         if not self._resumption:
-            iterator = fetcher.iterator
+            iterator = fetcher.combined_loader._iterator
             start(fetcher)
             self._first_batch = self._epoch.batch_progress.current.ready
-            self._has_new_iterator = fetcher.iterator is not iterator
+            self._has_new_iterator = fetcher.combined_loader._iterator is not iterator
             return
         if (saved := self._check_batching()) != self.batching():
             self._rescale_progress(saved.accumulation)
