@@ -300,7 +300,7 @@ class DistributedTrainingContext:
         return checkpoints_of(self, "load_checkpoint").load(which)
 
     def list_checkpoints(self) -> "list[Checkpoint]":
-        """Returns all complete checkpoints, oldest first.
+        """Returns all complete checkpoints, oldest first, including those of trainers' callbacks that have a name.
 
         This job does not delete a checkpoint while a rank still holds its ``Checkpoint`` object.
         """

@@ -224,7 +224,7 @@ class TrainingLoop:
         except EvaluationAbandoned:
             self._at_boundary(True)
             raise
-        self._has_evaluated |= is_evaluating
+        self._has_evaluated, self.may_abandon_evaluation = self._has_evaluated or is_evaluating, False
         # Early versions carry the gradients of an epoch's last batches into the next epoch, and a save would lose them.
         if trainer.accelerator.sync_gradients:
             self._at_boundary(False)

@@ -114,7 +114,10 @@ def test_a_checkpoint_request_and_its_answer_keep_their_types():
     assert round_trip(submit) == submit
     entry = Entry(Folder.at("/a/\udcff/000001000001-step-3-0123abcd"), State.WHOLE, labels, 5, Keep(every=5))
     listing = {"\udcff": {"size": 1, "sha256": "0"}}
-    for request, answer in [(requests.FindCheckpoints(Query(), "call"), [entry]), (requests.ListFiles(1), listing)]:
+    for request, answer in [
+        (requests.FindCheckpoints(Query(), "call"), [entry]),
+        (requests.ListFiles(1), (listing, ["shard"])),
+    ]:
         assert request.read_answer(framing.decode(framing.encode(m.Reply(1, answer)), m.ToCoordinator).value) == answer
 
 
