@@ -3,15 +3,15 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(abspath $(VENV))/bin
 # pytest leaves out the tests that are marked soak unless it is given another -m.
-WITH_SOAK := -m "soak or not soak"
+WITH_SOAK := -m "not stores"
 
-.PHONY: demo test test-all test-cluster test-versions lint soak bench image
+.PHONY: demo test test-all test-cluster test-stores test-versions lint soak bench image
 
 demo: $(VENV)/.demo
 	$(BIN)/pyflyte run examples/digits.py digits
 
 test:
-	$(MAKE) test-all ARGS='-m "not slow and not soak and not gpu" $(ARGS)'
+	$(MAKE) test-all ARGS='-m "not slow and not soak and not gpu and not stores" $(ARGS)'
 
 # Many tests wait out a timeout, so more workers than cores is quicker. Every process of every job imports the plugin,
 # so it is compiled first, in case Python is set to write no bytecode.
@@ -28,6 +28,16 @@ test-cluster: $(VENV)/.dev
 test-cluster-flyte2: $(VENV)/.dev
 	$(BIN)/pytest $(WITH_SOAK) tests/flyte2/test_pods.py --verbose --numprocesses $(JOBS) --dist worksteal --timeout 1800 \
 		--flyte2-config="$(CONFIG)" --flyte-image="$(IMAGE)" $(ARGS)
+
+# Each test starts and stops its own server: SeaweedFS for S3, and Azurite. Installing them needs micromamba.
+STORES = $(abspath $(VENV))-stores
+test-stores: $(VENV)/.dev $(STORES)/bin/azurite-blob
+	CI=true PATH="$(STORES)/bin:$$PATH" $(BIN)/pytest --numprocesses 3 --dist worksteal -m "stores or not soak" \
+		tests/storage tests/checkpoints/test_model.py $(ARGS)
+
+$(STORES)/bin/azurite-blob:
+	micromamba create --yes --quiet --prefix $(STORES) --channel conda-forge seaweedfs nodejs=22
+	PATH="$(STORES)/bin:$$PATH" npm install --global --silent --prefix $(STORES) azurite@3
 
 # The oldest and the newest Python, each with the oldest torch, in environments of their own.
 VERSIONS ?= 3.10 3.12

@@ -23,6 +23,7 @@ setup(
         "jinja2>=3",
         "kubernetes",
         "msgspec>=0.19",
+        "obstore>=0.11.1,<0.13",
         "protobuf",
         "psutil",
         "retry>=0.9.2",

@@ -9,7 +9,7 @@ from flytekitplugins.distributed.limits import LIMITS
 from tests.rigs.startup import short_exit
 from tests.rigs.startup.time_limits import follow_environment, variable
 
-# Before anything can build an AWS client: no metadata look-up, and no endpoint but loopback.
+# Before anything can build a cloud's client: no metadata look-up, and no endpoint but loopback.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ENDPOINT_URL="http://127.0.0.1:9",
@@ -17,12 +17,19 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",
 )
+os.environ.update(NO_GCE_CHECK="true", GCE_METADATA_HOST="127.0.0.1:9", GCE_METADATA_IP="127.0.0.1:9")
 # MLflow and Flyte 2 would report their use and their errors.
 os.environ.update(DO_NOT_TRACK="1", MLFLOW_DISABLE_TELEMETRY="true")
 # The sitecustomize module in this folder makes the processes of the tests cheaper.
 os.environ["PYTHONPATH"] = str(Path(__file__).with_name("rigs") / "startup")
 
-pytest_plugins = ["tests.rigs.hosts", "tests.rigs.blobstore", "tests.rigs.pods", "tests.rigs.commands"]
+pytest_plugins = [
+    "tests.rigs.hosts",
+    "tests.rigs.blobstore",
+    "tests.rigs.clouds",
+    "tests.rigs.pods",
+    "tests.rigs.commands",
+]
 
 
 #: Each of these starts whole commands on the rig's hosts or under a launcher, which takes ten seconds or more.

@@ -8,14 +8,14 @@ import asyncio
 import contextvars
 import threading
 from collections.abc import Callable, Collection, Coroutine, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_AT_ONCE = 8
+_MOST_THREADS = 64
 
 
 def start_thread(call: Callable[[], T]) -> "Future[T]":
@@ -38,12 +38,29 @@ async def on_thread(call: Callable[[], T]) -> T:
     return await asyncio.wrap_future(start_thread(call))
 
 
-def in_parallel(function: Callable[[T], R], items: Collection[T]) -> list[R]:
-    """Maps ``function`` over the items, a few at a time, and returns the results in their order."""
-    if min(len(items), _AT_ONCE) <= 1:
+def in_parallel(function: Callable[[T], R], items: Collection[T], at_once: int = 8) -> list[R]:
+    """Maps ``function`` over the items on daemon threads, and returns the results in their order.
+
+    After a failure no further item is begun, and the first exception is raised once the running calls have ended.
+    """
+    if (threads := min(len(items), at_once, _MOST_THREADS)) <= 1:
         return list(map(function, items))
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return list(pool.map(function, items))
+    waiting, results, failures = iter(list(enumerate(items))), dict[int, R](), list[BaseException]()
+
+    def work() -> None:
+        try:
+            while not failures and (numbered := next(waiting, None)):
+                results[numbered[0]] = function(numbered[1])
+        except BaseException as error:
+            failures.append(error)
+
+    try:
+        wait([start_thread(work) for _ in range(threads)])
+    except BaseException as error:
+        failures.insert(0, error)
+    if failures:
+        raise failures[0]
+    return [results[number] for number in range(len(items))]
 
 
 class Periodic:
@@ -97,12 +114,12 @@ class Changes:
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
         """Waits until the condition holds or ``timeout`` has passed. A timeout raises no error."""
 
-        async def wait() -> None:
+        async def until_true() -> None:
             while not condition():
                 await self._changed.wait()
 
         with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(wait(), timeout)
+            await asyncio.wait_for(until_true(), timeout)
 
 
 class WatchedTasks:

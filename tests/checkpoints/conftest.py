@@ -1,5 +1,6 @@
 import pytest
 
+from flytekitplugins.distributed.storage.backends import Backends
 from tests.checkpoints.jobs import FakeTime, Job
 from tests.rigs.quick_ranks import use_quick_ranks
 
@@ -27,9 +28,7 @@ def job(root, tmp_path, time):
 
 @pytest.fixture
 def s3(blobstore):
-    import s3fs
-
-    return s3fs.S3FileSystem(endpoint_url=blobstore.local_url)
+    return Backends({"s3": {"endpoint_url": blobstore.local_url}})
 
 
 @pytest.fixture

@@ -1,24 +1,23 @@
-"""Jobs that use the real store in this process, with a clock that tests move and a file system that they can break."""
+"""Jobs that use the real store in this process, with a clock that tests move and a store that they can break."""
 
 import shutil
 import tempfile
 from pathlib import Path
 
-from fsspec.implementations.local import LocalFileSystem
-
 from flytekitplugins.distributed import Keep
-from flytekitplugins.distributed.checkpoints.downloads import Downloads
+from flytekitplugins.distributed.checkpoints.copies import WholeCopies
+from flytekitplugins.distributed.checkpoints.downloader import Downloader
 from flytekitplugins.distributed.checkpoints.format import Folder, Labels, Manifest, Origin
 from flytekitplugins.distributed.checkpoints.locations import Locations
 from flytekitplugins.distributed.checkpoints.requests import Query
 from flytekitplugins.distributed.checkpoints.service import QueryCache
 from flytekitplugins.distributed.checkpoints.store import Store
 from flytekitplugins.distributed.checkpoints.uploader import Upload
+from flytekitplugins.distributed.storage.backends import Backends
 from flytekitplugins.distributed.storage.files import Storage
 from flytekitplugins.distributed.storage.retries import Clock
 
-LOCAL = LocalFileSystem(auto_mkdir=True)
-_CALLS = {"ls", "find", "info", "modified", "cat_file", "get_file", "pipe_file", "put_file", "mv", "rm", "rm_file"}
+LOCAL = Backends()
 
 
 class FakeTime:
@@ -36,26 +35,51 @@ class FakeTime:
         return Clock(lambda: self.now + skew, self.sleep)
 
 
+class Intercepted:
+    """A backend whose calls go through ``intercept(name, arguments, call)``."""
+
+    def __init__(self, backend, intercept):
+        self._backend, self._intercept = backend, intercept
+
+    def __getattr__(self, name):
+        return lambda *args: self._intercept(name, args, lambda: getattr(self._backend, name)(*args))
+
+
+def intercepted_storage(intercept):
+    return Storage(lambda uri: Intercepted(LOCAL(uri), intercept))
+
+
 class Job:
-    """Host 0's store and one uploading rank. ``intercept(name, arguments, call)`` sees every file-system call."""
+    """Host 0's store and one uploading rank. ``intercept(name, arguments, call)`` sees every call to the store."""
 
     def __init__(
-        self, where, scratch, *, run="run", attempt=0, inputs=None, keep=None, grace=60, time=None, skew=0, fs=LOCAL
+        self,
+        where,
+        scratch,
+        *,
+        run="run",
+        attempt=0,
+        inputs=None,
+        keep=None,
+        grace=60,
+        time=None,
+        skew=0,
+        backends=LOCAL,
     ):
         self.locations = where if isinstance(where, Locations) else Locations(str(where))
-        self.time, self.warnings, self._fs = time or FakeTime(), [], fs
+        self.time, self.warnings, self._backends = time or FakeTime(), [], backends
         self.intercept = lambda name, arguments, call: call()
         self.scratch = Path(tempfile.mkdtemp(dir=scratch))
-        self.storage = Storage(lambda uri: self, self.time.clock(skew))
+        self.storage = Storage(self._backend, self.time.clock(skew))
         self.origin = Origin(run, attempt, inputs or {})
         self.keep = keep or Keep()
         self.store = Store(self.locations, self.storage, self.origin, self.keep, grace, self.warnings.append)
 
-    def __getattr__(self, name):
-        method = getattr(self._fs, name)
-        if name not in _CALLS:
-            return method
-        return lambda *args, **kwargs: self.intercept(name, args, lambda: method(*args, **kwargs))
+    def _backend(self, uri):
+        backend = self._backends(uri)
+        if uri.startswith(str(self.scratch)):
+            return backend
+        return Intercepted(backend, lambda *call: self.intercept(*call))
 
     def upload(self, folder, files):
         source = Path(tempfile.mkdtemp(dir=self.scratch))
@@ -63,8 +87,7 @@ class Job:
             (source / name).parent.mkdir(exist_ok=True)
             (source / name).write_text(text)
         upload = Upload(source)
-        upload.send(self.storage, folder, upload.files)
-        return upload.files
+        return upload.send(self.storage, folder, upload.files)
 
     def start_save(self, step, files=None, series=None, **labels):
         """Begins and uploads. Returns the function that commits."""
@@ -88,10 +111,13 @@ class Job:
         folder = self.load(*question)
         return folder and folder.step
 
+    def download(self, folder, call="call", copies=None):
+        copies = copies or WholeCopies(self.scratch / "cache", 0)
+        return copies.path(Downloader(self.storage, self.scratch), folder, call)
+
     def read(self, folder):
-        cache = self.scratch / "cache"
-        shutil.rmtree(cache, ignore_errors=True)
-        path = Downloads(self.storage, cache, 0).path(folder, "call")
+        shutil.rmtree(self.scratch / "cache", ignore_errors=True)
+        path = self.download(folder)
         return {str(file.relative_to(path)): file.read_text() for file in path.rglob("*") if file.is_file()}
 
 

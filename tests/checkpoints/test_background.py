@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 from flytekit import task
-from fsspec.implementations.local import LocalFileSystem
 
 from flytekitplugins.distributed import Distributed, DistributedError, HangError, get_context
 from flytekitplugins.distributed.context import checkpoints_of
+from flytekitplugins.distributed.storage.backend import FsspecBackend
 from tests.checkpoints.jobs import steps_in
 from tests.rigs.processes import wait_until
 
@@ -26,17 +26,17 @@ def gates(tmp_path, monkeypatch):
 
     This process is the task process, so the ranks are not affected.
     """
-    put_file = LocalFileSystem.put_file
+    write_parts = FsspecBackend.write_parts
 
-    def gated(self, source, target, **options):
-        if step := re.search(r"-step-(\d+)-", target):
+    def gated(self, target, *rest):
+        if step := re.search(r"-step-(\d+)-\w+/files/", target):
             (tmp_path / f"sent-{step[1]}").touch()
             wait_until(lambda: not (tmp_path / f"hold-{step[1]}").exists(), "the upload to be let through")
             if (tmp_path / f"refuse-{step[1]}").exists():
                 raise PermissionError("refused by the test")
-        return put_file(self, source, target, **options)
+        return write_parts(self, target, *rest)
 
-    monkeypatch.setattr(LocalFileSystem, "put_file", gated)
+    monkeypatch.setattr(FsspecBackend, "write_parts", gated)
     yield tmp_path
     for gate in tmp_path.glob("hold-*"):
         gate.unlink()

@@ -14,10 +14,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from flytekitplugins.distributed import Distributed, DistributedError, Keep, get_context
-from flytekitplugins.distributed.checkpoints.downloads import export
-from flytekitplugins.distributed.storage.files import Storage
 from flytekitplugins.distributed.testing import fake_context
-from tests.checkpoints.jobs import LOCAL, Job, steps_in
+from tests.checkpoints.jobs import Job, steps_in
 
 #: The manifests have metrics and tags. It must open in every later release.
 WITH_LABELS = Path(__file__).with_name("format-1-with-labels")
@@ -138,18 +136,3 @@ def test_a_bad_choice_or_metric_is_explained():
         return len(ctx.list_checkpoints())
 
     assert train() == 0
-
-
-@pytest.mark.slow
-def test_an_export_is_copied_inside_an_object_store_and_through_the_host_out_of_it(job, blobstore, s3, tmp_path):
-    writer, files = job(f"{blobstore.prefix}/run", fs=s3), {"state": "weights", "inner/shard[1]": "shard"}
-    writer.save(1, files)
-    storage = Storage(lambda uri: s3 if "://" in uri else LOCAL)
-
-    export(storage, writer.load(), str(tmp_path / "local"), lambda: True)
-    assert {name: (tmp_path / "local" / name).read_text() for name in files} == files
-
-    served = len(blobstore.downloads)
-    export(storage, writer.load(), f"{blobstore.prefix}/out", lambda: True)
-    assert not [uri for uri, _ in blobstore.downloads[served:] if "/files/" in uri]
-    assert {name: blobstore.read(f"{blobstore.prefix}/out/{name}").decode() for name in files} == files

@@ -23,7 +23,9 @@ from flytekitplugins.distributed.checkpoints.format import Labels, Manifest
 from flytekitplugins.distributed.checkpoints.requests import Query
 from flytekitplugins.distributed.checkpoints.service import QueryCache
 from flytekitplugins.distributed.errors import DamagedCheckpoint
+from flytekitplugins.distributed.storage.backends import Backends
 from tests.checkpoints.jobs import LOCAL, FakeTime, Job, flyte_attempt
+from tests.rigs.clouds import REAL
 
 FIRST = int(os.environ.get("MODEL_SEED", 0))
 ON_A_FOLDER = int(os.environ.get("MODEL_SEQUENCES", 20))
@@ -93,8 +95,8 @@ class Member:
 
 
 class World:
-    def __init__(self, seed, base, scratch, fs):
-        self.random, self.base, self.scratch, self.fs = random.Random(seed), base, scratch, fs
+    def __init__(self, seed, base, scratch, backends):
+        self.random, self.base, self.scratch, self.backends = random.Random(seed), base, scratch, backends
         self.shares_a_folder = self.random.random() < 0.6
         self.time, self.trace = FakeTime(), []
         self.time.on_sleep = self.let_others_renew
@@ -104,7 +106,7 @@ class World:
         #: Those in which a job has found a wrong byte. They are in neither list, and stay in the store.
         self.spoilt = []
         self.seen_paths, self.acting = {}, []
-        self.reader = Job(base, scratch, fs=fs)
+        self.reader = Job(base, scratch, backends=backends)
 
     def run(self, steps):
         self.start()
@@ -129,7 +131,7 @@ class World:
             where = flyte_attempt(self.base, attempt, execution=run, recovers=last and last.locations)
             self.alive = [each for each in self.alive if each.job.origin.run == run]  # Recover follows the end.
         skew = self.random.uniform(-1e6, 1e6)
-        shared = {"keep": keep, "grace": 20, "time": self.time, "fs": self.fs}
+        shared = {"keep": keep, "grace": 20, "time": self.time, "backends": self.backends}
         job = Job(where, self.scratch, run=run, attempt=attempt, skew=skew, **shared)
         job.locations.write_history(job.storage)
         member = Member(job, QueryCache(job.store, keep))
@@ -230,7 +232,7 @@ class World:
         ):
             return
         self.trace.append(f"{member.job.origin} finds {save.folder.name} spoilt")
-        self.fs.pipe_file(f"{save.folder.files}/state", save.files["state"].swapcase().encode())
+        self.reader.storage.write(f"{save.folder.files}/state", save.files["state"].swapcase().encode())
         with pytest.raises(DamagedCheckpoint) as raised:
             member.job.read(save.folder)
         self.present.remove(save)
@@ -274,7 +276,7 @@ class World:
 
         def intercept(name, arguments, call):
             nonlocal has_struck
-            is_listing = name in ("ls", "find")
+            is_listing = name in ("names", "sizes")
             if fault is None or next(calls) < at or ("listing" in fault and not is_listing):
                 return plain(name, arguments, call)
             is_first, has_struck = not has_struck, True
@@ -287,7 +289,7 @@ class World:
                 self.time.now += 60  # The client's own time limit.
                 raise TimeoutError
             if fault == "no listing works":
-                return {} if name == "find" else []
+                return {} if name == "sizes" else set()
             if not is_first:
                 return plain(name, arguments, call)
             if is_listing and "listing" in fault:
@@ -306,27 +308,23 @@ class World:
     def wrong_listing(self, fault, folder, listing):
         if fault == "stale listing":
             return self.random.choice(self.seen_paths[folder, type(listing)])
-        kept = [path for path in listing if fault == "short listing" and self.random.random() < 0.5]
-        return {path: listing[path] for path in kept} if isinstance(listing, dict) else kept
+        kept = [path for path in sorted(listing) if fault == "short listing" and self.random.random() < 0.5]
+        return {path: listing[path] for path in kept} if isinstance(listing, dict) else set(kept)
 
     def observe(self, member, name, arguments, call):
         """Makes the call, and checks and records what it does to the checkpoints."""
-        target = str(arguments[1] if name in ("mv", "put_file") else arguments[0])
-        if name in ("rm", "rm_file", "mv", "pipe_file", "put_file") and not self.shares_a_folder:
+        target = arguments[0]
+        if name in ("remove_tree", "remove", "write", "write_parts") and not self.shares_a_folder:
             assert f"/{member.job.origin.run}" in target, "it changed an execution that it recovers"
         touched = [each for other in self.members for each in other.saves if each.folder.uri.split("/")[-1] in target]
-        if name in ("rm", "rm_file") and touched:
+        if name in ("remove_tree", "remove") and touched:
             assert touched[0] not in self.spoilt, "it removed a damaged checkpoint"
-        if name in ("rm", "rm_file") and touched and touched[0] in self.present:
+        if name in ("remove_tree", "remove") and touched and touched[0] in self.present:
             self.check_removal(member, touched[0], target)
         result = call()
-        if name in ("ls", "find"):
+        if name in ("names", "sizes"):
             self.seen_paths.setdefault((target, type(result)), []).append(result)
-        elif (
-            name in ("mv", "pipe_file")
-            and target.endswith("/manifest.json")
-            and touched[0] not in [*self.finished, *self.spoilt]
-        ):
+        elif name == "write" and target.endswith("/manifest.json") and touched[0] not in [*self.finished, *self.spoilt]:
             self.finished.append(touched[0])
             self.present.append(touched[0])
         return result
@@ -397,10 +395,10 @@ def latest(member):
     return next((entry.folder for entry in member.answers.resolve(Query(), "call")), None)
 
 
-def run_sequences(seeds, base, tmp_path, fs, steps=STEPS):
+def run_sequences(seeds, base, tmp_path, backends, steps=STEPS):
     for seed in seeds:
         (scratch := tmp_path / str(seed)).mkdir()
-        world = World(seed, f"{base}/{seed}/layers=[1,2]", scratch, fs)
+        world = World(seed, f"{base}/{seed}/layers=[1,2]", scratch, backends)
         try:
             world.run(steps)
         except BaseException:
@@ -412,7 +410,7 @@ def run_sequences(seeds, base, tmp_path, fs, steps=STEPS):
 @pytest.fixture(autouse=True)
 def one_call_at_a_time(monkeypatch):
     """So that a seed decides which call meets the fault."""
-    monkeypatch.setattr(concurrency, "_AT_ONCE", 1)
+    monkeypatch.setattr(concurrency, "_MOST_THREADS", 1)
 
 
 @pytest.mark.parametrize("first", range(FIRST, FIRST + ON_A_FOLDER, BATCH))
@@ -423,5 +421,6 @@ def test_on_a_folder(first):
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + ON_S3))
 @pytest.mark.slow
-def test_on_s3(seed, blobstore, s3, tmp_path):
-    run_sequences([seed], blobstore.prefix, tmp_path, s3, STEPS if ON_S3 > 1 else STEPS // 2)
+@pytest.mark.parametrize("cloud", ["moto", *REAL], indirect=True)
+def test_on_an_object_store(seed, cloud, tmp_path):
+    run_sequences([seed], cloud.uri, tmp_path, Backends(), STEPS if ON_S3 > 1 else STEPS // 2)

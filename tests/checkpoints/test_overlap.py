@@ -96,11 +96,11 @@ def test_an_attempt_that_was_killed_while_saving_costs_one_short_wait_and_is_cle
 def test_an_object_stores_own_clock_shows_that_a_grace_period_is_over(job, blobstore, s3, time):
     from time import sleep
 
-    old = job(blobstore.prefix, fs=s3, grace=1)
+    old = job(blobstore.prefix, backends=s3, grace=1)
     old.start_save(1)
     old.store.lease.renew()
     sleep(2)
-    assert (job(blobstore.prefix, fs=s3, attempt=1).step(), time.now) == (None, 0)
+    assert (job(blobstore.prefix, backends=s3, attempt=1).step(), time.now) == (None, 0)
 
 
 def test_an_outage_is_not_taken_for_the_earlier_attempts_death(attempt, time):

@@ -315,7 +315,7 @@ def test_the_hang_clock_pauses_for_all_of_a_load():
 
 def test_a_store_that_cannot_take_its_arguments_is_not_tried_again(tmp_path):
     class Refusing:
-        def invalidate_cache(self):
+        def read(self, uri):
             calls.append(1)
             raise TypeError("unexpected keyword argument")
 

@@ -4,16 +4,17 @@ import errno
 import json
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
-from flytekit import FlyteContextManager
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flytekitplugins.distributed import DistributedError, Keep
 from flytekitplugins.distributed.checkpoints import format
-from flytekitplugins.distributed.checkpoints.downloads import Downloads, confirm_visible
+from flytekitplugins.distributed.checkpoints.copies import WholeCopies
+from flytekitplugins.distributed.checkpoints.downloader import confirm_visible
 from flytekitplugins.distributed.checkpoints.locations import Locations
 from flytekitplugins.distributed.checkpoints.requests import Query
 from flytekitplugins.distributed.checkpoints.service import QueryCache
@@ -161,9 +162,9 @@ def test_a_held_checkpoint_stays_until_it_is_let_go(job, root):
 @pytest.mark.parametrize(("name", "other"), [("layers=[64,64]", "layers=6"), ("a*", "ab"), ("what?", "whatX")])
 def test_names_are_literal_on_an_object_store(name, other, job, blobstore, s3):
     """As a pattern, the name would match the other one."""
-    neighbour = job(f"{blobstore.prefix}/{other}", fs=s3)
+    neighbour = job(f"{blobstore.prefix}/{other}", backends=s3)
     neighbour.save(1)
-    writer = job(f"{blobstore.prefix}/{name}", fs=s3)
+    writer = job(f"{blobstore.prefix}/{name}", backends=s3)
     for step in (1, 2, 3):
         writer.save(step, {"shard[0]": "s", "in/*": "t"})
     writer.store.close()
@@ -174,12 +175,12 @@ def test_names_are_literal_on_an_object_store(name, other, job, blobstore, s3):
 
 
 def test_a_name_that_looks_like_a_chain_of_protocols_is_a_name(tmp_path):
-    storage = Storage(FlyteContextManager.current_context().file_access.get_filesystem_for_path)
+    storage = Storage()
     storage.write(f"{tmp_path}/encoder::0.pt", b"weights")
     assert storage.read(f"{tmp_path}/encoder::0.pt") == (tmp_path / "encoder::0.pt").read_bytes() == b"weights"
 
 
-EVERY_CALL = ("ls", "find", "info", "cat_file", "get_file", "pipe_file", "put_file", "mv")
+EVERY_CALL = ("names", "sizes", "size", "read", "write", "write_parts")
 
 
 @pytest.mark.parametrize("call", EVERY_CALL)
@@ -208,7 +209,7 @@ def test_an_upload_that_fails_after_a_long_time_is_still_retried(job, time):
     writer = job()
 
     def slow_and_then_reset(name, arguments, call):
-        if name == "put_file" and time.now == 0:
+        if name == "write_parts" and time.now == 0:
             time.sleep(3600)
             raise ConnectionResetError
         return call()
@@ -235,7 +236,7 @@ class AzureRefusal(Exception):
 )
 def test_permission_and_space_fail_at_once_and_for_good(error, job, time):
     writer = job()
-    failing(writer, error, calls=["put_file"])
+    failing(writer, error, calls=["write_parts"])
     with pytest.raises(DistributedError, match="the space and the permissions") as raised:
         writer.save(1)
     assert not raised.value.retryable and time.now == 0
@@ -252,7 +253,7 @@ def test_a_failed_save_is_removed_before_the_next_needs_its_space(job, root):
 def test_a_location_that_cannot_be_written_can_be_loaded(job):
     job().save(1)
     reader = job(run="another")
-    failing(reader, PermissionError("Access Denied"), calls=["pipe_file"])
+    failing(reader, PermissionError("Access Denied"), calls=["write"])
     assert reader.step() == 1
     with pytest.raises(DistributedError, match="Access Denied"):
         reader.save(2)
@@ -260,7 +261,7 @@ def test_a_location_that_cannot_be_written_can_be_loaded(job):
 
 def test_a_job_that_may_not_delete_saves_and_is_not_waited_for(job, root, time, capsys):
     writer = job()
-    failing(writer, PermissionError("Access Denied"), calls=["rm", "rm_file"])
+    failing(writer, PermissionError("Access Denied"), calls=["remove_tree", "remove"])
     for step in (1, 2, 3):
         writer.save(step)
     writer.store.lease.stop()
@@ -319,7 +320,7 @@ def test_a_failed_load_is_the_answer_for_all_ranks_and_the_next_call_tries_again
     reader = job()
     reader.save(1)
     answers = QueryCache(reader.store, Keep())
-    failing(reader, PermissionError(), calls=["cat_file"], times=1)
+    failing(reader, PermissionError(), calls=["read"], times=2)
     for _ in range(2):
         with pytest.raises(DistributedError, match="PermissionError"):
             answers.resolve(LATEST, "first call")
@@ -365,8 +366,9 @@ def test_a_checkpoint_that_another_run_has_removed_says_so(job):
     trainer.save(3)
     with pytest.raises(DistributedError, match="most likely by another run"):
         reader.read(found)
+    sees = partial(reader.store.sees, found.manifest)
     with pytest.raises(DistributedError, match="most likely by another run") as raised:
-        confirm_visible(reader.storage, found, found.manifest, "host 1", reader.store.sees)
+        confirm_visible(found, "host 1", sees, sees, reader.storage.clock)
     assert raised.value.retryable
 
 
@@ -375,7 +377,8 @@ def test_fifty_restarts_keep_one_copy_and_a_changed_copy_is_not_handed_out_again
     for restart in range(50):
         if restart % 2 == 0:
             writer.save(restart, {"state": "saved"})
-        path = Downloads(writer.storage, cache, restart).path(writer.load(), "call")
+        # A restart ends the rank, and with it its claim on the copy.
+        path = Path(writer.download(writer.load(), "call", WholeCopies(cache, restart)))
         assert {file.name: file.read_text() for file in path.iterdir()} == {"state": "saved"}
         (path / ("state" if restart % 4 else "extra")).write_text("spoilt"[:5])
     assert [file for file in cache.rglob("state") if "copies" in file.parts] == [path / "state"]
@@ -384,10 +387,10 @@ def test_fifty_restarts_keep_one_copy_and_a_changed_copy_is_not_handed_out_again
 def test_one_call_shares_a_copy_and_the_next_gets_it_only_unchanged(job, tmp_path):
     writer = job()
     writer.save(1)
-    folder, downloads = writer.load(), Downloads(writer.storage, tmp_path / "cache", 0)
-    first = downloads.path(folder, "1")
-    assert downloads.path(folder, "2") == first
+    path = partial(writer.download, writer.load(), copies=WholeCopies(tmp_path / "cache", 0))
+    first = path("1")
+    assert path("2") == first
     (first / "state").write_text("9")
-    assert downloads.path(folder, "2") == first
-    assert (downloads.path(folder, "3") / "state").read_text() == "1"
+    assert path("2") == first
+    assert (path("3") / "state").read_text() == "1"
     assert (first / "state").read_text() == "9"

@@ -5,8 +5,8 @@ import signal
 import time
 
 import pytest
-from fsspec.implementations.local import LocalFileSystem
 
+from flytekitplugins.distributed.storage.backend import FsspecBackend
 from tests.rigs.commands import run_here, write
 
 SCRIPT = """
@@ -154,13 +154,13 @@ def test_the_hang_clock_stops_while_the_last_upload_of_a_script_runs(other_rank,
         if get_context().rank == 1:
             {other_rank}
     """
-    put_file = LocalFileSystem.put_file
+    write_parts = FsspecBackend.write_parts
 
-    def put_slowly(self, source, *arguments, **options):
-        time.sleep(3 if source.endswith("state") else 0)
-        put_file(self, source, *arguments, **options)
+    def write_slowly(self, uri, *arguments):
+        time.sleep(3 if uri.endswith("state") else 0)
+        write_parts(self, uri, *arguments)
 
-    monkeypatch.setattr(LocalFileSystem, "put_file", put_slowly)
+    monkeypatch.setattr(FsspecBackend, "write_parts", write_slowly)
     options = ["--nproc-per-node", 2, "--hang-timeout", 1, "--checkpoint-dir", tmp_path / "saved"]
     run_here("run", *options, write(tmp_path / "saves.py", source))
     assert len(list(tmp_path.glob("saved/*/manifest.json"))) == 1

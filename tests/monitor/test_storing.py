@@ -2,7 +2,6 @@
 
 import math
 import threading
-from dataclasses import replace
 
 import pytest
 
@@ -12,6 +11,7 @@ from flytekitplugins.distributed.monitor.record import AttemptRecord, LogFolder,
 from flytekitplugins.distributed.monitor.series import MAX_POINTS
 from flytekitplugins.distributed.monitor.timeline import KEPT, Progress, split_time
 from flytekitplugins.distributed.storage.files import Storage
+from tests.checkpoints.jobs import intercepted_storage
 from tests.rigs.commands import write
 from tests.rigs.processes import wait_until
 
@@ -51,17 +51,14 @@ def test_a_container_that_is_started_again_adds_to_its_attempts_record(tmp_path)
 
 
 def test_a_record_that_the_store_would_not_show_is_not_replaced(tmp_path):
-    file, real = write(tmp_path / "record.json", FORMAT_1), Storage()
-    answers = [PermissionError("refused once")]
+    file, answers = write(tmp_path / "record.json", FORMAT_1), [PermissionError("refused")] * 2
 
-    def filesystem(uri):
+    def intercept(name, arguments, call):
         if answers:
             raise answers.pop()
-        return real.filesystem(uri)
+        return call()
 
-    record = AttemptRecord(
-        history := History(), replace(real, filesystem=filesystem).with_timeout(0), str(tmp_path), []
-    )
+    record = AttemptRecord(history := History(), intercepted_storage(intercept), str(tmp_path), [])
     with pytest.raises(PermissionError):
         record.store()
     assert file.read_text() == FORMAT_1
@@ -72,7 +69,7 @@ def test_a_record_that_the_store_would_not_show_is_not_replaced(tmp_path):
 
 def test_a_container_that_is_started_again_keeps_the_logs_of_those_before_it(tmp_path):
     for text in "abc":
-        folder = LogFolder(tmp_path / text, Storage(), str(tmp_path / "stored"))
+        folder = LogFolder(tmp_path / text, Storage(), str(tmp_path / "stored"), is_output=True)
         for length in (1, 2):
             write(tmp_path / text / "rank-0.log", text * length)
             folder.store()
@@ -96,25 +93,27 @@ def test_a_record_that_cannot_be_read_costs_only_itself(tmp_path, text):
 
 
 def test_only_changed_files_are_uploaded_and_one_that_was_refused_is_tried_again(tmp_path):
-    calls, real = [], Storage()
+    sent, refused = [], {"trace"}
 
-    def filesystem(uri):
-        calls.append(uri.rpartition("/")[2])
-        if calls == ["rank-0.log"]:
-            raise PermissionError("refused once")
-        return real.filesystem(uri)
+    def intercept(name, arguments, call):
+        if name == "write_parts":
+            if (file := arguments[0].rpartition("/")[2]) in refused:
+                raise PermissionError("refused")
+            sent.append(file)
+        return call()
 
-    log, trace = write(tmp_path / "own" / "rank-0.log", "one"), write(tmp_path / "own" / "a" / "trace", "trace")
+    trace, notes = write(tmp_path / "own" / "a" / "trace", "one"), write(tmp_path / "own" / "notes", "notes")
     (tmp_path / "own" / "broken").symlink_to("absent")
-    folder = LogFolder(tmp_path / "own", replace(real, filesystem=filesystem).with_timeout(0), str(tmp_path / "stored"))
+    folder = LogFolder(tmp_path / "own", intercepted_storage(intercept), str(tmp_path / "stored"), is_output=False)
     with pytest.raises(PermissionError):
         folder.store()
+    refused.clear()
     folder.store()
-    log.write_text("one two")
-    trace.unlink()
+    trace.write_text("one two")
+    notes.unlink()
     folder.store()
-    assert calls == ["rank-0.log", "trace", *["rank-0.log"] * 4]  # Two of them find that its name is free.
-    assert [(tmp_path / "stored" / name).read_text() for name in ("rank-0.log", "a/trace")] == ["one two", "trace"]
+    assert sent == ["notes", "trace", "trace"]
+    assert [(tmp_path / "stored" / name).read_text() for name in ("a/trace", "notes")] == ["one two", "notes"]
 
 
 def test_a_store_that_keeps_failing_costs_one_warning(time_limits, capsys):

@@ -115,16 +115,7 @@ class BlobStore:
         self.client.close()
 
     def _serve(self, listener, address):
-        from werkzeug.serving import WSGIRequestHandler, make_server
-
-        class QuietHandler(WSGIRequestHandler):
-            def log(self, *args):
-                pass
-
-        with listener:
-            server = make_server(address, 0, self._handle, True, request_handler=QuietHandler, fd=listener.fileno())
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        self._servers.append(server)
+        self._servers.append(server := _start_server(listener, address, self._handle))
         return f"http://{address}:{server.port}"
 
     def _handle(self, environ, start_response):
@@ -147,6 +138,30 @@ class BlobStore:
         response = _moto()(environ, start_response)
         self.uploads.append(uri)
         return response
+
+
+def _start_server(listener, address, app):
+    from werkzeug.serving import WSGIRequestHandler, make_server
+
+    class QuietHandler(WSGIRequestHandler):
+        def log(self, *args):
+            pass
+
+    with listener:
+        server = make_server(address, 0, app, True, request_handler=QuietHandler, fd=listener.fileno())
+    threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+    return server
+
+
+@contextlib.contextmanager
+def serve_moto():
+    """Yields a port of loopback on which moto answers, with no rig around it."""
+    require_module("moto")
+    server = _start_server(socket.create_server(("127.0.0.1", 0)), "127.0.0.1", _moto())
+    try:
+        yield server.port
+    finally:
+        server.shutdown()
 
 
 @functools.cache

@@ -11,7 +11,6 @@ from flytekitplugins.distributed.flyte1.task_process import FlytekitPrefix
 from flytekitplugins.distributed.runtime.plan import make_plan
 from flytekitplugins.distributed.runtime.spec import JobSpec, make_key
 from flytekitplugins.distributed.storage.files import Storage
-from tests.checkpoints.jobs import LOCAL
 
 
 def key_of(host, framework="mpi"):
@@ -41,7 +40,7 @@ def test_a_file_that_others_can_open_is_refused_and_the_variable_needs_none(tmp_
 
 
 def test_a_registered_jobs_hosts_wait_for_host_0s_secret_which_outlasts_its_container(tmp_path):
-    own, other = (FlytekitPrefix(str(tmp_path / name), Storage(lambda uri: LOCAL)) for name in "ab")
+    own, other = (FlytekitPrefix(str(tmp_path / name), Storage()) for name in "ab")
     with pytest.raises(ClusterError, match="Host 0 did not start within join_timeout") as raised:
         own.secret(is_host_0=False, join_timeout=0)
     assert raised.value.retryable

@@ -13,6 +13,7 @@ from google.protobuf.json_format import MessageToDict
 from kubernetes.client import V1Container, V1EnvVar, V1PodSpec, V1Toleration, V1VolumeMount
 
 from flytekitplugins.distributed import Distributed, Kubernetes
+from flytekitplugins.distributed.config import grace_seconds
 from tests.rigs.templates import primary_container, pytorch_job, serialise
 
 
@@ -81,7 +82,7 @@ def test_the_ttl_leaves_flyte_time_to_read_the_job(ttl, registered):
     assert policy.ttl_seconds_after_finished == registered
 
 
-@pytest.mark.parametrize(("deadline", "registered"), [(timedelta(hours=1), 3600 + 900 + 30), (2**31 - 1, 2**31 - 1)])
+@pytest.mark.parametrize(("deadline", "registered"), [(timedelta(hours=1), 3600 + 900 + 120), (2**31 - 1, 2**31 - 1)])
 def test_the_deadline_of_kubernetes_comes_after_the_plugins_own_and_the_last_save(deadline, registered):
     target = Kubernetes(active_deadline=deadline)
     policy = pytorch_job(template_of(Distributed(nnodes=2, target=target))).run_policy
@@ -107,7 +108,7 @@ def test_a_duration_that_the_run_policy_cannot_hold_is_refused():
 def test_a_single_pod_gets_the_earlier_deadline():
     config = Distributed(target=Kubernetes(active_deadline=90), join_timeout=30)
     assert pod_of(config, pod_template=pod_template(active_deadline_seconds=60))["activeDeadlineSeconds"] == 60
-    assert pod_of(config, pod_template=pod_template(active_deadline_seconds=600))["activeDeadlineSeconds"] == 150
+    assert pod_of(config, pod_template=pod_template(active_deadline_seconds=600))["activeDeadlineSeconds"] == 240
 
 
 @pytest.mark.parametrize(
@@ -232,7 +233,7 @@ def test_grace_period_changes_only_the_termination_grace_which_overrides_a_named
         without_config(pod_of(Distributed(nnodes=nnodes, grace_period=grace), pod_template_name="gpu"))
         for grace in (None, 60)
     )
-    assert [pod.pop("terminationGracePeriodSeconds") for pod in (default, longer)] == [30, 70]
+    assert [pod.pop("terminationGracePeriodSeconds") for pod in (default, longer)] == [120, 70]
     assert default == longer
 
 
@@ -265,7 +266,24 @@ def test_an_overriding_template_keeps_the_time_to_save(mapped):
 def test_an_overriding_template_that_cuts_the_grace_period_short_is_refused():
     given = pod_template(termination_grace_period_seconds=5)
     with pytest.raises(ValueError, match="raise it to 30"):
-        overriding_pod(task(scale, task_config=Distributed()), given, number=1)
+        overriding_pod(task(scale, task_config=Distributed(grace_period=20)), given, number=1)
+
+
+@pytest.mark.parametrize("overrides", [False, True])
+@pytest.mark.parametrize(
+    ("in_template", "termination", "grace"), [(None, 120, 110), (30, 30, 20), (600, 600, 590), (10, 10, 0)]
+)
+def test_the_default_grace_period_in_a_pod_follows_from_its_template(
+    in_template, termination, grace, overrides, monkeypatch
+):
+    config, given = Distributed(nnodes=2), pod_template(termination_grace_period_seconds=in_template)
+    overriding = overriding_pod(task(scale, task_config=config), given, number=1)
+    pod = MessageToDict(overriding.pod_spec) if overrides else pod_of(config, pod_template=given)
+    assert grace_seconds(config) == 20  # That holds outside a pod, and under a template from an earlier release.
+    for variable in pod["containers"][0]["env"]:
+        monkeypatch.setenv(variable["name"], variable["value"])
+    assert (pod["terminationGracePeriodSeconds"], grace_seconds(config)) == (termination, grace)
+    assert grace_seconds(Distributed(grace_period=5)) == 5
 
 
 def test_another_tasks_overriding_template_is_left_alone():

@@ -11,6 +11,7 @@ from fsspec.implementations.local import LocalFileSystem
 from flytekitplugins.distributed import DistributedError, signals
 from flytekitplugins.distributed.flyte1.task_process import FlytekitPrefix
 from flytekitplugins.distributed.runtime.rank.stop_signal import surviving_sigterm
+from flytekitplugins.distributed.storage.backend import FsspecBackend
 from flytekitplugins.distributed.storage.files import Storage
 from flytekitplugins.distributed.task.output_prefix import PodEnding
 
@@ -23,7 +24,12 @@ def _restore_sigterm():
 
 
 def ending_in(folder, files=LocalFileSystem, **options):
-    return PodEnding(FlytekitPrefix(str(folder), Storage(lambda uri: files(skip_instance_cache=True))), **options)
+    return PodEnding(
+        FlytekitPrefix(
+            str(folder), Storage(lambda uri: FsspecBackend(files(auto_mkdir=True, skip_instance_cache=True)))
+        ),
+        **options,
+    )
 
 
 def refuse(ending, text):

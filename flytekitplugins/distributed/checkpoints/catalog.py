@@ -97,12 +97,12 @@ class Catalog:
                     break
             if (found and len(read) == 1) or not searched or (folders := self.contents(roots).folders) == searched:
                 break
-        _refuse_if_only_damaged(read)
+        refuse_if_only_damaged(read)
         return found, searched
 
     def finished(self, folders: Sequence[Folder]) -> list[Entry]:
         """Reads the checkpoints in ``folders``, and returns the complete and the damaged ones in the same order."""
-        _refuse_if_only_damaged(entries := in_parallel(self.entry, folders))
+        refuse_if_only_damaged(entries := in_parallel(self.entry, folders))
         return [entry for entry in entries if entry.state is not State.UNFINISHED]
 
     def entry(self, folder: Folder) -> Entry:
@@ -145,7 +145,7 @@ def _damaged(folder: Folder, why: str, labels: Labels | None = None) -> Entry:
     return Entry(folder, State.DAMAGED, labels or Labels())
 
 
-def _refuse_if_only_damaged(entries: Sequence[Entry]) -> None:
+def refuse_if_only_damaged(entries: Sequence[Entry]) -> None:
     damaged = [entry.folder.uri for entry in entries if entry.state is State.DAMAGED]
     if damaged and not any(entry.counts for entry in entries):
         raise DistributedError(

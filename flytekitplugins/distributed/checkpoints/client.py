@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 
@@ -22,8 +23,11 @@ from ..storage.files import Storage
 from ..storage.retries import storage_errors
 from . import requests as r
 from .catalog import Catalog, Entry
-from .downloads import SAVING, Downloads, confirm_visible
+from .copies import Host, WholeCopies
+from .disk import SAVING, explaining_a_full_disk
+from .downloader import Downloader, confirm_visible
 from .format import Folder, Labels
+from .index import Index
 from .locations import Locations
 from .requests import Query
 
@@ -76,7 +80,8 @@ class Checkpoint:
         """A local folder with the checkpoint's files from all ranks.
 
         The files are downloaded on first use, once per host, and verified against their checksums. The host's ranks
-        share the folder, and it lasts until they restart.
+        share the folder. It stays while a rank has this path or one that it has joined to it, and otherwise until
+        that rank has asked for two other checkpoints' paths.
 
         Raises:
             DistributedError: If the download fails or a file is corrupt. A later load skips a corrupt checkpoint.
@@ -108,7 +113,7 @@ class CheckpointClient:
     def __init__(self, storage: Storage, locations: Locations, keep: Keep, worker: "Worker") -> None:
         self._storage, self._locations, self._keep = storage, locations, keep
         self._worker, self._client, self._place = worker, worker.client, worker.place
-        self._downloads = Downloads(storage, worker.folder, worker.place.restart_count)
+        self._copies = WholeCopies(worker.folder, worker.place.restart_count)
         self._pid, self._stopwatch = os.getpid(), _Stopwatch(worker)
         #: The number of barriers that this rank has passed, and how often it has made each checkpoint query since the
         #: last one. Together they give each load call an id that is the same on all ranks. Every save passes a barrier.
@@ -158,7 +163,10 @@ class CheckpointClient:
                 source = self._worker.folder / SAVING / str(client.broadcast(f"begun checkpoint {step}", number))
                 with storage_errors(f"make a folder for the checkpoint in {source.parent}"):
                     source.mkdir(parents=True, exist_ok=True)
-                with client.busy(is_writing=True):
+                with (
+                    client.busy(is_writing=True),
+                    explaining_a_full_disk(f"write the checkpoint of step {step}", source),
+                ):
                     yield source
                 own = [each.folder.uri for each in self._held], list(client.nan_metrics)
                 by_rank = client.gather(f"written checkpoint {step}", own)
@@ -207,7 +215,7 @@ class CheckpointClient:
         with self._stopwatch.timing("loading"), client.busy(), client.together():
             from .torch_state.state import load
 
-            step = load(state, find, self._storage, self._worker, strict=strict)
+            step = load(state, find, self._worker, strict=strict)
         self._last_good_step = self._last_good_step if step is None else step
         return step
 
@@ -225,7 +233,7 @@ class CheckpointClient:
     def download(self, files: _Files) -> Path:
         with self._stopwatch.timing("loading"), self._busy():
             try:
-                return self._downloads.path(files.folder, files.call)
+                return self._copies.path(self._host, files.folder, files.call)
             except DamagedCheckpoint as damage:
                 if not self._is_forked:
                     self._client.request(r.MarkDamaged(damage.uri, damage.file))
@@ -243,6 +251,10 @@ class CheckpointClient:
     def _is_forked(self) -> bool:
         """Whether this process is a fork of the rank, such as a DataLoader worker, which cannot query host 0."""
         return os.getpid() != self._pid
+
+    @property
+    def _host(self) -> Host:
+        return Downloader(self._storage, self._worker.folder) if self._is_forked else self._client
 
     def _busy(self) -> AbstractContextManager[None]:
         return nullcontext() if self._is_forked else self._client.busy()
@@ -281,13 +293,13 @@ class CheckpointClient:
         return checkpoints
 
     def _ask(self, query: Query, call: str) -> list[Entry]:
-        def host_0_sees(uri: str) -> bool:
-            return self._client.request(r.FileExists(uri))
-
         with self._stopwatch.timing("loading"), self._client.busy():
             if found := self._client.request(r.FindCheckpoints(query, call)):
                 folder = found[-1].folder
-                confirm_visible(self._storage, folder, folder.manifest, self._place.current_host, host_0_sees)
+                sees, host_0_sees = (
+                    partial(self._client.request, each) for each in (r.IsVisible(folder), r.FileExists(folder.manifest))
+                )
+                confirm_visible(folder, self._place.current_host, sees, host_0_sees, self._storage.clock)
                 self._stopwatch.step = folder.step
         return found
 
@@ -298,7 +310,8 @@ class CheckpointClient:
             if query.kind == "latest":
                 entries = [newest] if (newest := catalog.newest(roots, query.covers)[0]) else []
             else:
-                entries = catalog.finished(catalog.contents(roots).folders)
+                (index := Index()).recall(self._storage, roots, folders := catalog.contents(roots).folders)
+                entries = index.candidates(catalog, folders, query, self._keep)
         return query.choose(entries, self._keep)
 
 

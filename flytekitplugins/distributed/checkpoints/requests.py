@@ -1,4 +1,4 @@
-"""The requests of the checkpoint protocol: from a rank to the service on host 0, and from the service to each host.
+"""The requests of the checkpoint protocol: from a rank to host 0 and to its own host, and from host 0 to each host.
 
 A request's type argument is the type of its answer. Requests and answers travel as JSON, and are validated on arrival.
 """
@@ -12,6 +12,7 @@ import msgspec
 from ..config import Keep
 from ..errors import DistributedError
 from ..storage.listings import Listing
+from ..storage.parts import Span
 from . import retention
 from .catalog import Entry, State
 from .format import Folder, Labels
@@ -46,6 +47,12 @@ class Query:
                     f"{rival.uri}, is damaged. Restore that folder with its manifest, or remove it to go on without it."
                 )
         return found
+
+    def decisive(self, newest_first: Sequence[Entry], keep: Keep) -> list[Folder]:
+        """Returns the checkpoints on which :meth:`choose` turns: those that it returns, and the damaged ones."""
+        entries = [each for each in newest_first if self.kind == "all" or self.covers(each.folder)]
+        chosen = self._among([each for each in entries if each.counts], keep)
+        return [each.folder for each in (*chosen, *(each for each in entries if each.state is State.DAMAGED))]
 
     def covers(self, folder: Folder) -> bool:
         return folder.series == self.series
@@ -127,6 +134,43 @@ class AwaitSaves(Request[None]):
 ToService = FindCheckpoints | FileExists | MarkDamaged | Export | BeginSave | SubmitSave | AbandonSave | AwaitSaves
 
 
+# Requests from a rank to its own host's downloader. ``into`` is a local folder.
+
+
+class IsVisible(Request[bool]):
+    """Asks whether the host can see a checkpoint's manifest."""
+
+    folder: Folder
+
+
+class ReadManifest(Request[Listing]):
+    """Asks for the sizes and checksums of a checkpoint's files."""
+
+    folder: Folder
+
+
+class FetchFiles(Request[None]):
+    """Asks the host to download whole files of a checkpoint, and to verify their checksums."""
+
+    folder: Folder
+    files: Listing
+    into: str
+
+
+class FetchSpans(Request[None]):
+    """Asks the host to download byte ranges of one file into a local file of the same name."""
+
+    folder: Folder
+    name: str
+    spans: list[Span]
+    into: str
+    #: All the bytes that the rank is loading, for the error if the disk is full.
+    needed: int
+
+
+ToDownloader = IsVisible | ReadManifest | FetchFiles | FetchSpans
+
+
 # Requests from the service to a host's uploader, in the order in which a save uses them. ``save`` is the number that
 # ``BeginSave`` returned.
 
@@ -138,7 +182,7 @@ class MakeRoom(Request[None]):
 
 
 class ListFiles(Request[tuple[Listing, list[str]]]):
-    """Asks a host to list and hash the checkpoint files that its ranks have written, and the shards that these name."""
+    """Asks a host for the sizes of the files that its ranks have written, and for the shards that these name."""
 
     save: int
 
@@ -150,8 +194,11 @@ class ConfirmVisible(Request[None]):
     host: str
 
 
-class UploadFiles(Request[None]):
-    """Asks a host to upload the named checkpoint files. A file that several hosts have is uploaded by the first."""
+class UploadFiles(Request[Listing]):
+    """Asks a host to upload the named files, and for the checksums of all its files.
+
+    A file that several hosts have is uploaded by the first.
+    """
 
     save: int
     folder: Folder
@@ -165,7 +212,7 @@ class InterruptUpload(Request[None]):
 
 
 class CheckUnchanged(Request[None]):
-    """Asks a host to confirm that no checkpoint file has changed since it was hashed."""
+    """Asks a host to confirm that no checkpoint file has changed since it was listed."""
 
     save: int
 
@@ -177,7 +224,31 @@ class RetireSave(Request[None]):
     keep_for: Folder | None
 
 
-ToUploader = MakeRoom | ListFiles | ConfirmVisible | UploadFiles | InterruptUpload | CheckUnchanged | RetireSave
+class ExportFiles(Request[None]):
+    """Asks a host to copy its share of a checkpoint's files to the task's outputs."""
+
+    folder: Folder
+    files: Listing
+    destination: str
+
+
+class InterruptExport(Request[None]):
+    """Asks a host to cancel its share of an export, if that is still running."""
+
+    folder: Folder
+
+
+ToUploader = (
+    MakeRoom
+    | ListFiles
+    | ConfirmVisible
+    | UploadFiles
+    | InterruptUpload
+    | CheckUnchanged
+    | RetireSave
+    | ExportFiles
+    | InterruptExport
+)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,9 @@ from ..diagnosis.faults import name_some
 from .catalog import Entry, State
 from .format import Folder
 
+#: Of the last checkpoints that a rule keeps, only this many are read again before an older one is deleted.
+_MOST_VERIFIED = 8
+
 
 def best(entries: Sequence[Entry], keep: Keep) -> Entry | None:
     """Returns the checkpoint with the best value of ``keep``'s metric. A checkpoint with no files never wins."""
@@ -32,13 +35,9 @@ def expendable(entries: Sequence[Entry], keep: Keep) -> list[Folder]:
     return [each.folder for each in entries if each.folder not in kept]
 
 
-def settled(entries: Sequence[Entry], keep: Keep) -> list[Folder]:
-    """Returns the checkpoints that later pruning can ignore.
-
-    They are never deleted, and are not among the last few or the best, so they do not decide which others are kept.
-    """
-    contested = _contested(entries, keep)
-    return [each.folder for each in entries if _is_permanent(each, keep) and each.folder not in contested]
+def decisive(entries: Sequence[Entry], keep: Keep) -> set[Folder]:
+    """Returns the checkpoints that must be read afresh before any is deleted: those, and the ones that replace them."""
+    return {*expendable(entries, keep), *_contested(entries, keep, _MOST_VERIFIED)}
 
 
 def doubt_about_best(entries: Sequence[Entry], keep: Keep) -> str | None:
@@ -59,11 +58,11 @@ def _is_permanent(entry: Entry, keep: Keep) -> bool:
     return entry.keep is None or any(rule.every and entry.folder.step % rule.every == 0 for rule in (keep, entry.keep))
 
 
-def _contested(entries: Sequence[Entry], keep: Keep) -> set[Folder]:
+def _contested(entries: Sequence[Entry], keep: Keep, most_last: int | None = None) -> set[Folder]:
     """Returns the checkpoints that are kept until newer ones replace them, such as the last few and the best."""
-    last, kept = [*_last(entries, keep), *last_before_nan(entries).values()], _best_of(entries, keep)
+    last, kept = [*_last(entries, keep)[:most_last], *last_before_nan(entries).values()], _best_of(entries, keep)
     for rule in {each.keep for each in entries if each.keep}:
-        last += [each for each in _last(entries, rule) if each.keep == rule]
+        last += [each for each in _last(entries, rule)[:most_last] if each.keep == rule]
         # Checkpoints may have been saved under different Keep rules. Each rule's best checkpoint is chosen only among
         # those that were saved with the same metric and mode.
         rivals = [each for each in entries if each.keep and (each.keep.best, each.keep.mode) == (rule.best, rule.mode)]

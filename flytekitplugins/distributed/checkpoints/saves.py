@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 import traceback
 from collections.abc import Awaitable, Collection, Sequence
 from concurrent.futures import Future
@@ -14,10 +15,11 @@ from typing import TypeVar
 from ..concurrency import Changes
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
+from ..monitor.figures import byte_size
 from ..monitor.history import History
 from ..storage.listings import Listing, unite
 from . import requests as r
-from .downloads import removed
+from .downloader import removed
 from .format import Folder, Labels, Manifest
 from .requests import Host
 from .store import StoreThreads
@@ -42,6 +44,7 @@ class _Save:
     #: The checkpoint's folder in the store, which is created while the ranks write their files.
     begun: "Future[Folder]"
     labels: Labels = field(default_factory=Labels)
+    began: float = field(default_factory=time.monotonic)
     #: Whether the ranks are blocked on this save, and whether they are still running. A failed save is raised in the
     #: blocked ranks, or else at their next checkpoint call. If the ranks have gone, it is only logged.
     is_awaited: bool = False
@@ -59,9 +62,11 @@ class _Save:
 class Saves:
     """Uploads and commits the checkpoints that the ranks have written. It runs on host 0's event loop."""
 
-    def __init__(self, threads: StoreThreads, history: History) -> None:
+    def __init__(self, threads: StoreThreads, history: History, grace: float) -> None:
         self._threads, self._store, self._history = threads, threads.store, history
         self._numbers = itertools.count(1)
+        #: How long a save may take before a warning says that it is too slow for a stop. It is 0 once that is said.
+        self._grace = grace
         #: The save that the ranks are writing, if any, and the save that they began most recently.
         self._writing: _Save | None = None
         self._newest: _Save | None = None
@@ -190,16 +195,18 @@ class Saves:
 
     async def _store_files(self, save: _Save) -> Folder:
         listings, shards = zip(*await save.ask_all(r.ListFiles(save.number)), strict=True)
-        files, shares = _assemble([host.name for host in save.hosts], listings)
-        if absent := set().union(*shards) - files.keys():
+        # The files are hashed as they are sent, so until then only their names and sizes can be compared.
+        sizes, shares = _assemble(hosts := [host.name for host in save.hosts], listings)
+        if absent := set().union(*shards) - sizes.keys():
             raise DistributedError(
                 f"The checkpoint would lack a part of its model, so it does not count: its .metadata names "
                 f"{name_some(sorted(absent))}, which no host has. Have every rank save into the checkpoint's folder."
             )
         folder = await _result(save.begun)
         await self._confirm_visible(save, folder)
-        await self._upload_in_turn(save, folder, shares)
+        hashed = await self._upload_in_turn(save, folder, shares, sum(each["size"] for each in sizes.values()))
         await save.ask_all(r.CheckUnchanged(save.number))
+        files, _ = _assemble(hosts, hashed)
         if lost := self._lost.intersection(save.labels.refers_to):
             raise DistributedError(
                 f"The checkpoint with the trainer's best model, {lost.pop()}, could not be stored, and this one is of "
@@ -223,23 +230,39 @@ class Saves:
                 raise
             raise removed(folder) from None
 
-    async def _upload_in_turn(self, save: _Save, folder: Folder, shares: Sequence[list[str]]) -> None:
+    async def _upload_in_turn(
+        self, save: _Save, folder: Folder, shares: Sequence[list[str]], size: int
+    ) -> list[Listing]:
+        time_left = self._grace - (time.monotonic() - save.began)
         await self._changes.until(lambda: self._has_turn(save))
         self._uploading = save
         failures: list[DistributedError] = []
 
-        async def upload(host: Host, names: list[str]) -> None:
+        async def upload(host: Host, names: list[str]) -> Listing:
             try:
-                await host.ask(r.UploadFiles(save.number, folder, names))
+                return await host.ask(r.UploadFiles(save.number, folder, names))
             except DistributedError as error:
                 failures.append(DistributedError(f"On {host.name}: {error}", retryable=error.retryable))
                 if len(failures) == 1:  # Once one host's upload has failed, the other hosts' files are useless.
                     await save.tell_all(r.InterruptUpload(save.number))
+                return {}
 
+        alarm = asyncio.get_running_loop().call_later(time_left, self._warn_of_slowness, save, size)
         # All uploads must end before a failed checkpoint's folder is deleted, or a late upload would leave files.
-        await asyncio.gather(*map(upload, save.hosts, shares))
+        listings = await asyncio.gather(*map(upload, save.hosts, shares))
+        alarm.cancel()
         if failures:
             raise failures[0]
+        return listings
+
+    def _warn_of_slowness(self, save: _Save, size: int) -> None:
+        if self._grace and not self._is_stopping:
+            self._history.warned(
+                f"Saving the checkpoint of step {save.step} ({byte_size(size)}) is taking longer than grace_period "
+                f"({self._grace:g} s). A save that answers a stop signal would be cut off, and the job would resume "
+                "from an earlier one. Raise grace_period as far as the platform allows, and save at intervals too."
+            )
+            self._grace = 0
 
     def _give_up(self, save: _Save) -> None:
         def abandon() -> None:

@@ -15,7 +15,7 @@ from ..storage.files import Storage
 from . import requests as r
 from . import retention
 from .catalog import Catalog, Entry
-from .downloads import export
+from .exports import Exports
 from .format import Folder, Origin
 from .locations import Locations
 from .requests import Query
@@ -42,15 +42,12 @@ class CheckpointService:
         self._threads = StoreThreads(
             lambda clock: Store(locations, replace(storage, clock=clock), origin, keep, grace, history.warned)
         )
-        self._store, self._storage, self._new_output = self._threads.store, storage, new_output
-        self._queries, self._saves = QueryCache(self._store, keep), Saves(self._threads, history)
-        #: The asyncio task that copies each exported checkpoint, by the checkpoint's URI.
-        self._exports: dict[str, asyncio.Task[str]] = {}
+        self._store, self._storage, self._exports = self._threads.store, storage, Exports(storage, new_output)
+        self._queries, self._saves = QueryCache(self._store, keep), Saves(self._threads, history, grace)
         self._locations, self._keep, self._origin = locations, keep, origin
         self._is_kept_for_next_attempt = bool(
             config.checkpoint_dir or locations.pointer or locations.outlives_a_requeue
         )
-        self._is_closed = False
 
     async def answer(self, request: r.ToService, hosts: Callable[[], Sequence[r.Host]]) -> object:
         """Handles one request from a rank, and returns the answer. The call is cancelled if the ranks fail meanwhile.
@@ -66,7 +63,7 @@ class CheckpointService:
             case r.MarkDamaged(uri, file):
                 await self._set_aside(Folder.at(uri), file)
             case r.Export(folder):
-                return await self._export(folder)
+                return await self._export(folder, hosts())
             case r.BeginSave(step, background, series):
                 self._threads.submit(self._queries.forget)
                 return await self._saves.begin(step, series, hosts(), background=background)
@@ -84,6 +81,7 @@ class CheckpointService:
     def restarting(self) -> None:
         """Drops the state that belongs to the failed ranks, before new ranks start."""
         self._store.lease.go_on()
+        self._exports.is_pointless.clear()
         self._saves.lose_ranks()
         self._saves.reconsider()
         self._threads.submit(self._queries.forget)
@@ -91,6 +89,7 @@ class CheckpointService:
     def stopping(self) -> None:
         """Records in the lease that a stop signal has come, and gives the newest save priority."""
         self._store.lease.stop()
+        self._exports.is_pointless.set()
         self._threads.renew_lease()
         self._saves.reconsider()
 
@@ -132,7 +131,6 @@ class CheckpointService:
 
     def close(self) -> None:
         """Withdraws the job's lease, so that the next attempt does not wait. Call it when the job has ended."""
-        self._is_closed = True
         self._threads.close()
 
     async def _await_saves(self) -> None:
@@ -154,19 +152,9 @@ class CheckpointService:
             return None, []
         return found.folder, self._origin.differences_from(catalog.origin(found.folder.origin))
 
-    async def _export(self, folder: Folder) -> str:
-        def is_wanted() -> bool:
-            # After a stop signal the task's result is discarded, so the checkpoint need not be copied to its outputs.
-            return not (self._store.lease.stopping or self._is_closed)
-
-        if not is_wanted():
-            return folder.files
-        copy = self._exports.get(folder.uri)
-        if copy is None or (copy.done() and (copy.exception() or copy.result() == folder.files)):
-            copying = on_thread(partial(export, self._storage, folder, self._new_output(), is_wanted))
-            copy = self._exports[folder.uri] = asyncio.create_task(copying)
+    async def _export(self, folder: Folder, hosts: Sequence[r.Host]) -> str:
         try:
-            return await asyncio.shield(copy)
+            return await self._exports.export(folder, hosts)
         except DamagedCheckpoint as damage:
             await self._set_aside(folder, damage.file)
             raise
@@ -219,7 +207,7 @@ class QueryCache:
         if query.kind == "latest":
             found = [latest] if (latest := self._store.load(query.series)) else []
         else:
-            found = query.choose(entries := self._store.load_all(), self._keep)
+            found = query.choose(entries := self._store.candidates(query), self._keep)
             if query.kind == "best":
                 self.doubt_about_best = retention.doubt_about_best(
                     [each for each in entries if query.covers(each.folder)], self._keep

@@ -22,8 +22,10 @@ from ..storage.retries import Clock, is_lasting, storage_errors
 from . import retention
 from .catalog import Catalog, Contents, Entry, State
 from .format import FORMAT, Folder, Manifest, Origin, Writer, encode_manifest, next_generation
+from .index import Index, key_of
 from .lease import RENEWAL_SECONDS, Lease, await_save
 from .locations import Locations, Roots
+from .requests import Query
 
 T = TypeVar("T")
 
@@ -49,8 +51,7 @@ class Store:
         self._saves = 0
         #: The checkpoints that this job has tried to commit and has not deleted, newest first.
         self._own: list[Folder] = []
-        #: The checkpoints that are kept for ever, so that pruning need not read them again.
-        self._settled: set[Folder] = set()
+        self._index = Index()
         #: The checkpoints that this job has begun and may still commit.
         self._in_flight: list[Folder] = []
         #: The checkpoints that this job gave up before trying to commit them, so that they have no manifest.
@@ -61,7 +62,6 @@ class Store:
         #: All the earlier jobs' checkpoints that this job found when it began, including those that it has deleted.
         self._found: set[Folder] = set()
         self._earlier: list[Writer] = []
-        self._origins: dict[Writer, Origin] = {}
         self._is_superseded = False
         #: The newest checkpoint that this job has loaded or committed. Any thread may read it.
         self.newest: Folder | None = None
@@ -87,15 +87,16 @@ class Store:
             self.newest = found.folder if found else None
             return found
 
-    def load_all(self) -> list[Entry]:
-        """Returns all committed checkpoints, newest first, with this job's own before those of other jobs."""
+    def candidates(self, query: Query) -> list[Entry]:
+        """Returns the checkpoints to choose from, newest first, with this job's own before those of other jobs."""
         with storage_errors(f"look for checkpoints in {self._locations.root}"):
             self._await_earlier_jobs()
-            seen = self._catalog.contents((*self._roots.own, *self._roots.recovered)).folders
+            seen = self._catalog.contents(roots := (*self._roots.own, *self._roots.recovered)).folders
+            self._index.recall(self._storage, roots, seen)
             if not self._saves:
                 self._inherit(seen)
             own = sorted({*self._own, *(each for each in seen if each.writer == self._writer)}, reverse=True)
-            return self._catalog.finished(list(dict.fromkeys([*own, *seen])))
+            return self._index.candidates(self._catalog, list(dict.fromkeys([*own, *seen])), query, self._keep)
 
     def sees(self, uri: str) -> bool:
         with storage_errors(f"read {uri}"):
@@ -123,6 +124,7 @@ class Store:
     def mark_damaged(self, folder: Folder, file: str) -> None:
         """Makes this job skip a damaged checkpoint, and marks the manifest, if it can, so that later jobs skip it."""
         self._damaged[folder] = file
+        self._index.forget(folder)
         self.newest = None if self.newest == folder else self.newest
         try:
             if folder.writer.root in self._roots.own and (manifest := self._catalog.manifest(folder)):
@@ -203,6 +205,7 @@ class Store:
         if self.lease.uri:
             return
         contents = self._catalog.contents(self._roots.own)
+        self._index.recall(self._storage, self._roots.own, contents.folders)
         others = self._others(contents)
         self._is_superseded = any(map(self._origin.is_superseded_by, others.values()))
         self._writer = replace(self._writer, generation=next_generation(self._origin, others))
@@ -233,9 +236,11 @@ class Store:
         return {writer: self._origin_of(writer, uri) for writer, uri in sources}
 
     def _origin_of(self, writer: Writer, uri: str) -> Origin | None:
-        if writer not in self._origins and (origin := self._catalog.origin(uri)):
-            self._origins[writer] = origin
-        return self._origins.get(writer)
+        origins, key = self._index.origins, key_of(writer)
+        # Generation 0 is that of the first release, which wrote no origins.
+        if key not in origins and writer.generation and (origin := self._catalog.origin(uri)):
+            origins[key] = origin
+        return origins.get(key)
 
     def _differences(self, folder: Folder) -> list[str]:
         is_own = folder.writer == self._writer
@@ -256,9 +261,13 @@ class Store:
         self._look_for_other_jobs(storage, catalog)
         if self._is_superseded:
             return
-        # All checkpoints are read before any is deleted, so that a failed read deletes nothing.
-        folders = (each for each in (*self._own, *self._inherited) if each not in self._settled)
-        entries = [self._with_rule(catalog.entry(folder)) for folder in folders if folder.series == series]
+
+        def decisive(known: list[Entry]) -> set[Folder]:
+            return retention.decisive(list(map(self._with_rule, known)), self._keep)
+
+        # All reads come before the first deletion, so that a failed read deletes nothing.
+        folders = [each for each in (*self._own, *self._inherited) if each.series == series]
+        entries = list(map(self._with_rule, self._index.survey(catalog, folders, decisive)))
         unfinished = (each.folder for each in entries if each.state is State.UNFINISHED and each.folder in self._found)
         in_flight = [folder for folder in unfinished if storage.read(folder.writer.lease) is not None]
         needless = [each for each in retention.expendable(entries, self._keep) if each.uri not in held]
@@ -269,12 +278,13 @@ class Store:
                 f"{name} has turned to NaN, so the newer checkpoints may be of no use. The last one from before, of "
                 f"step {good.folder.step}, is kept beside them at {good.folder.uri}."
             )
+        self._tidy(lambda _: self._index.store(storage, self._locations.root), "The index in %s was not updated: %s")
         for folder in (each for each in needless if each not in in_flight):
             # The manifest is deleted first, so that an interrupted deletion leaves no checkpoint that looks complete.
+            self._index.forget(folder)
             storage.remove(folder.manifest)
             storage.remove_tree(folder.uri)
             (self._own if folder in self._own else self._inherited).remove(folder)
-        self._settled.update(retention.settled(entries, self._keep))
 
     def _look_for_other_jobs(self, storage: Storage, catalog: Catalog) -> None:
         # A job needs to know whether a retry has replaced it. In Flyte's storage the retry saves to another root, so
@@ -301,11 +311,11 @@ class Store:
 
         self._tidy(remove)
 
-    def _tidy(self, removal: Callable[[Storage], None]) -> None:
+    def _tidy(self, work: Callable[[Storage], None], failure: str = "Old files in %s could not be removed: %s") -> None:
         try:
-            removal(self._storage.with_timeout(LIMITS.removal_timeout))
+            work(self._storage.with_timeout(LIMITS.removal_timeout))
         except Exception as error:
-            logger.warning("Old files in %s could not be removed: %s", self._locations.root, error)
+            logger.warning(failure, self._locations.root, error)
 
 
 class _Closed(BaseException):

@@ -1,56 +1,59 @@
 """Uploads a host's checkpoint files. The task process does this, so that an upload survives the crash of a rank."""
 
+import asyncio
 import shutil
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ..concurrency import in_parallel, on_thread, start_thread
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..storage.files import Storage
-from ..storage.listings import list_files, names_in, shards_named_in
-from ..storage.retries import Clock, storage_errors
+from ..storage.listings import Listing, describe, names_in, shards_named_in
+from ..storage.parts import REQUESTS_PER_HOST
+from ..storage.retries import storage_errors
 from . import requests as r
-from .downloads import LOADED, SAVING, confirm_visible
+from .disk import LOADED, SAVING
+from .downloader import confirm_visible, copy_files, largest_first
+from .exports import confirm_exported, export_errors
 from .format import Folder
+
+T = TypeVar("T")
 
 UNAWAITED_ADVICE = "Finish writing before the block ends; wait there for the result of dcp.async_save()."
 
 
 class Upload:
-    """Hashes and uploads the files that a host's ranks have written to ``source`` for one checkpoint."""
+    """Uploads the files that a host's ranks have written to ``source`` for one checkpoint."""
 
     def __init__(self, source: Path) -> None:
         self._source = source
         self._before = self._stamps()
-        try:
-            with storage_errors(f"read the checkpoint's files in {source}"):
-                self.files = list_files(source)
-                self.shards = shards_named_in(source, *self.files)
-        except DistributedError:
-            # The read may have failed because a file was changed or deleted meanwhile. If so, that is raised instead.
-            self.check_unchanged()
-            raise
+        #: The size of each file.
+        self.files: Listing = {name: {"size": stamp[0] if stamp else 0} for name, stamp in self._before.items()}
+        self.shards = self._reading(
+            f"read the checkpoint's files in {source}", lambda: shards_named_in(source, *self.files)
+        )
 
-    def send(
-        self, storage: Storage, folder: Folder, names: Collection[str], on_progress: Callable[[], object] = lambda: None
-    ) -> None:
-        """Uploads the named files to the checkpoint's folder. If ``on_progress`` raises, the upload ends."""
+    def send(self, storage: Storage, folder: Folder, names: Collection[str]) -> Listing:
+        """Uploads the named files to the checkpoint's folder, and returns the sizes and checksums of all files.
 
-        def send_file(name: str) -> None:
-            on_progress()
-            storage.upload(self._source / name, f"{folder.files}/{name}", on_progress)
+        Another host uploads the files that are not named. They are hashed, so that host 0 can compare the two.
+        """
 
-        try:
-            with storage_errors(f"store the checkpoint at {folder.uri}"):
-                in_parallel(send_file, names)
-        except DistributedError:
-            self.check_unchanged()
-            raise
+        def send_file(name: str) -> dict[str, Any]:
+            file = self._source / name
+            return storage.copy(file, f"{folder.files}/{name}") if name in names else describe(file)
+
+        order = largest_first(self.files)
+        send_all = partial(in_parallel, send_file, order, REQUESTS_PER_HOST)
+        found = dict(zip(order, self._reading(f"store the checkpoint at {folder.uri}", send_all), strict=True))
+        return {name: found[name] for name in self.files}
 
     def check_unchanged(self) -> None:
         if differing := sorted({name for name, _ in self._before.items() ^ self._stamps().items()}):
@@ -58,6 +61,15 @@ class Upload:
                 f"Files changed or appeared while the checkpoint was being stored, so it does not count: "
                 f"{name_some(differing)}. {UNAWAITED_ADVICE}"
             )
+
+    def _reading(self, doing: str, read: Callable[[], T]) -> T:
+        try:
+            with storage_errors(doing):
+                return read()
+        except DistributedError:
+            # The read may have failed because a file was changed or deleted meanwhile. If so, that is raised instead.
+            self.check_unchanged()
+            raise
 
     def _stamps(self) -> dict[str, tuple[int, int] | None]:
         with storage_errors(f"read the checkpoint's files in {self._source}"):
@@ -73,31 +85,34 @@ def _stamp(file: Path) -> tuple[int, int] | None:
 
 
 class Uploader:
-    """Handles host 0's requests to hash and upload the checkpoints that one host's ranks write to ``host_folder``."""
+    """Handles host 0's requests to store the checkpoints that one host's ranks write to ``host_folder``."""
 
     def __init__(self, storage: Storage, host_folder: Path) -> None:
         self._storage, self._host_folder = storage, host_folder
-        # The uploads and the events that cancel them are keyed by the save's number.
         self._uploads: dict[int, Upload] = {}
-        self._interrupts: dict[int, threading.Event] = {}
+        #: The events that end the running transfers, by the save's number or by the folder that is being exported.
+        self._interrupts: dict[int | Folder, threading.Event] = {}
+        self._removals: list[Future[None]] = []
+        self._last_size = 0
         self._is_closed = False
 
     async def answer(self, request: r.ToUploader) -> object:
         match request:
             case r.MakeRoom(in_flight):
-                _remove({*(self._host_folder / SAVING).glob("*")} - {*map(self._source, in_flight)})
+                await self._make_room(in_flight)
             case r.ListFiles(save):
                 self._uploads[save] = upload = await on_thread(partial(Upload, self._source(save)))
+                self._last_size = sum(each["size"] for each in upload.files.values())
                 return upload.files, upload.shards
             case r.ConfirmVisible(folder, host):
-                await on_thread(partial(confirm_visible, self._storage, folder, folder.origin, host))
+                sees = partial(self._storage.size, folder.origin)
+                await on_thread(partial(confirm_visible, folder, host, sees, lambda: True, self._storage.clock))
             case r.UploadFiles(save, folder, names):
-                interrupt = self._interrupts[save] = threading.Event()
-                if self._is_closed:
-                    raise DistributedError("The job has ended.", retryable=True)
-                await on_thread(partial(self._send, self._uploads[save], folder, names, interrupt))
-            case r.InterruptUpload(save) if save in self._interrupts:
-                self._interrupts[save].set()
+                return await self._transfer(save, lambda storage: self._uploads[save].send(storage, folder, {*names}))
+            case r.ExportFiles(folder):
+                await self._transfer(folder, partial(_export, request))
+            case r.InterruptUpload(key) | r.InterruptExport(key) if key in self._interrupts:
+                self._interrupts[key].set()
             case r.CheckUnchanged(save):
                 await on_thread(self._uploads[save].check_unchanged)
             case r.RetireSave(save, keep_for):
@@ -121,12 +136,23 @@ class Uploader:
     def _source(self, save: int) -> Path:
         return self._host_folder / SAVING / str(save)
 
-    def _send(self, upload: Upload, folder: Folder, names: Collection[str], interrupt: threading.Event) -> None:
-        def pause(seconds: float = 0) -> None:
-            if interrupt.wait(seconds):
-                raise DistributedError("The upload was given up.")
+    async def _transfer(self, key: int | Folder, transfer: Callable[[Storage], T]) -> T:
+        interrupt = self._interrupts[key] = threading.Event()
+        if self._is_closed:
+            raise DistributedError("The job has ended.", retryable=True)
+        return await on_thread(partial(transfer, self._storage.until(interrupt)))
 
-        upload.send(replace(self._storage, clock=Clock(sleep=pause)), folder, upload.files.keys() & names, pause)
+    async def _make_room(self, in_flight: Collection[int]) -> None:
+        """Deletes the local files of earlier saves, so that the disk never holds more than two checkpoints.
+
+        Deleting gigabytes takes a while. So the ranks may write meanwhile, if that is the only other checkpoint there
+        and the disk has ample room for both.
+        """
+        await self._await_removals()
+        if old := {*(self._host_folder / SAVING).glob("*")} - {*map(self._source, in_flight)}:
+            self._remove(old)
+            if len(old) + len(in_flight) > 1 or shutil.disk_usage(self._host_folder).free < 2 * self._last_size:
+                await self._await_removals()
 
     def _retire(self, save: int, keep_for: Folder | None) -> None:
         self._uploads.pop(save, None)
@@ -136,10 +162,17 @@ class Uploader:
             if keep_for:
                 source.rename(source.with_name(keep_for.name))
                 return
-        _remove([source])
+        self._remove([source])
+
+    def _remove(self, folders: Iterable[Path]) -> None:
+        self._removals += [start_thread(partial(shutil.rmtree, each, ignore_errors=True)) for each in folders]
+
+    async def _await_removals(self) -> None:
+        await asyncio.gather(*map(asyncio.wrap_future, self._removals))
+        self._removals = [each for each in self._removals if not each.done()]
 
 
-def _remove(folders: Collection[Path]) -> None:
-    """Deletes folders on background threads, since deleting gigabytes takes a while."""
-    for folder in folders:
-        start_thread(partial(shutil.rmtree, folder, ignore_errors=True))
+def _export(request: r.ExportFiles, storage: Storage) -> None:
+    with export_errors(request.folder, request.destination):
+        copy_files(storage, request.folder, request.files, request.destination)
+        confirm_exported(storage, request.files, request.destination)

@@ -7,12 +7,12 @@ import rich_click as click
 
 from ..checkpoints.catalog import Catalog
 from ..errors import DistributedError
+from ..monitor.figures import byte_size
 from ..storage.files import as_root
 from ..storage.retries import storage_errors
 
 #: The timeout for storage calls is short, since a user is waiting at a terminal.
 _TIMEOUT_SECONDS = 10
-_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 @click.command()
@@ -60,11 +60,6 @@ def _table(rows: list[dict[str, Any]]) -> str:
     lines = [("Step", "Size", "Time", "Metrics", "Files")]
     for row in rows:
         metrics = " ".join(f"{ascii(name)[1:-1]}={float(value):.6g}" for name, value in row["metrics"].items())
-        lines.append((str(row["step"]), _size(row["size"]), row["time"], metrics or "-", row["uri"]))
+        lines.append((str(row["step"]), byte_size(row["size"]), row["time"], metrics or "-", row["uri"]))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-
-
-def _size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
-    return f"{count / 1024**power:.1f} {_UNITS[power]}" if power else f"{count} B"

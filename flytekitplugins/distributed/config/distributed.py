@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Literal, get_args
 
 from .keep import Keep
-from .on_kubernetes import Kubernetes
+from .on_kubernetes import GRACE_VARIABLE, TERMINATION_GRACE, TIME_TO_REPORT, Kubernetes
 from .on_sagemaker import SageMaker
 from .values import Duration, check_duration, check_int, is_int, seconds
 
@@ -39,7 +39,8 @@ class Distributed:
             broken gets a third of this time to reconnect.
         hang_timeout: Fail the job when no rank has called ``report()`` for this long. The clock starts at the first
             report. By default there is no limit.
-        grace_period: How long the ranks have to save after SIGTERM. By default 20 s, or 90 s on SageMaker.
+        grace_period: How long the ranks have to save after SIGTERM. By default 110 s in a Kubernetes pod, or 10 s
+            less than the termination grace period in its template; 90 s on SageMaker; and 20 s elsewhere.
         checkpoint_dir: A path or URI for checkpoints that all hosts can reach. By default Flyte's checkpoint storage.
             ``{inputs.NAME}`` in it stands for that input's value, and ``{inputs}`` for a hash of all inputs.
         inputs_may_change: The task inputs that may differ when a run resumes from another run's checkpoint, or ``True``
@@ -178,4 +179,14 @@ def node_range(config: Distributed) -> tuple[int, int]:
 
 
 def grace_seconds(config: Distributed) -> float:
-    return config.target._default_grace if config.grace_period is None else seconds(config.grace_period)
+    if config.grace_period is not None:
+        return seconds(config.grace_period)
+    in_pod = os.environ.get(GRACE_VARIABLE, "") if isinstance(config.target, Kubernetes) else ""
+    return int(in_pod) if in_pod.isdecimal() else config.target._default_grace
+
+
+def grace_in_pod(config: Distributed, termination_grace: int | None) -> float:
+    """Returns ``grace_period`` for a pod whose template has the given termination grace period, or has none."""
+    if config.grace_period is not None:
+        return seconds(config.grace_period)
+    return max(0, (TERMINATION_GRACE if termination_grace is None else termination_grace) - TIME_TO_REPORT)

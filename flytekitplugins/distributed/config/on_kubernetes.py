@@ -9,6 +9,11 @@ from .values import Duration, check_duration, seconds
 LONGEST = 2**31 - 1
 #: The seconds between the end of the ranks' grace period and SIGKILL, in which the task stores its error.
 TIME_TO_REPORT = 10
+#: The termination grace period of a pod whose task asks for none. A spot instance on AWS gets two minutes' notice.
+TERMINATION_GRACE = 120
+#: The default ``grace_period`` in a pod. It is set in the pod's template, beside the termination grace period that it
+#: follows from, so that the two agree also under an overriding template or one that an earlier release has registered.
+GRACE_VARIABLE = "FLYTE_DISTRIBUTED_POD_GRACE"
 #: The fewest seconds that a finished PyTorchJob is kept. Flyte polls the job, and fails the task if the job is gone.
 SHORTEST_TTL = 300
 
@@ -36,7 +41,8 @@ class Kubernetes:
         Distributed(nnodes=4, target=Kubernetes(active_deadline=timedelta(days=2)))
     """
 
-    #: The default ``grace_period``. A pod has 30 s between SIGTERM and SIGKILL, and 10 s are left to store the error.
+    #: The default ``grace_period`` where the plugin has not set the time between SIGTERM and SIGKILL. That is 30 s by
+    #: default under Kubernetes and Slurm.
     _default_grace: ClassVar[float] = 20
 
     ttl_after_finished: Duration | None = None

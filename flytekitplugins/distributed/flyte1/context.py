@@ -16,6 +16,7 @@ from flytekit.configuration import DataConfig, SerializationSettings, StatsConfi
 from flytekit.core.base_task import Task
 from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.context_manager import ExecutionState, OutputMetadataTracker
+from flytekit.core.data_persistence import get_fsspec_storage_options
 from flytekit.interfaces.random import random as flytekit_random
 from flytekit.interfaces.stats.taggable import get_stats
 from flytekit.loggers import user_space_logger
@@ -23,6 +24,7 @@ from flytekit.loggers import user_space_logger
 from .. import clusters
 from ..clusters.variables import text
 from ..context import DISTRIBUTED_TRAINING_CONTEXT_KEY, DistributedTrainingContext, context_of, running_as
+from ..storage.backends import Backends
 from ..storage.files import Storage
 from . import private_api
 from .files import SharedInputs
@@ -41,7 +43,8 @@ def params_of(ctx: FlyteContext) -> ExecutionParameters:
 
 
 def storage_of(ctx: FlyteContext) -> Storage:
-    return Storage(ctx.file_access.get_filesystem_for_path)
+    config = ctx.file_access.data_config
+    return Storage(Backends({scheme: get_fsspec_storage_options(scheme, config) for scheme in ("s3", "abfs", "abfss")}))
 
 
 def reseed_paths() -> None:

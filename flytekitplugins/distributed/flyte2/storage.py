@@ -1,44 +1,24 @@
-"""Builds the fsspec file systems through which a Flyte 2 task reaches its blob store."""
+"""Passes Flyte 2's settings for its blob store on to this plugin's ``Storage``."""
 
-from functools import partial
 from typing import Any
 
-import fsspec
 from flyte.storage import ABFS, S3
 
+from ..storage.backends import Backends
 from ..storage.files import Storage
 
 
 def storage_with(settings: Any) -> Storage:
     """Returns a ``Storage`` for the settings of ``flyte.init(storage=...)``, or for Flyte's variables if ``None``."""
-    return Storage(partial(_filesystem, settings))
-
-
-def _filesystem(settings: Any, uri: str) -> Any:
-    """Returns the standard fsspec file system for a URI, such as s3fs.
-
-    Flyte 2 registers its own file systems with fsspec, but the checkpoint store relies on the standard ones.
-    """
-    match fsspec.utils.get_protocol(uri):
-        case "file":
-            return fsspec.filesystem("file", auto_mkdir=True)
-        case "s3":
-            from s3fs import S3FileSystem
-
-            s3 = settings if isinstance(settings, S3) else S3.auto()
-            region = {"region_name": s3.region} if s3.region else {}
-            return S3FileSystem(
-                key=s3.access_key_id, secret=s3.secret_access_key, endpoint_url=s3.endpoint, client_kwargs=region
-            )
-        case "gs":
-            from gcsfs import GCSFileSystem
-
-            return GCSFileSystem()
-        case "abfs" | "abfss":
-            from adlfs import AzureBlobFileSystem
-
-            azure = settings if isinstance(settings, ABFS) else ABFS.auto()
-            names = ("account_name", "account_key", "tenant_id", "client_id", "client_secret")
-            return AzureBlobFileSystem(anon=False, **{name: getattr(azure, name) for name in names})
-        case other:
-            return fsspec.filesystem(other)
+    s3 = settings if isinstance(settings, S3) else S3.auto()
+    azure = settings if isinstance(settings, ABFS) else ABFS.auto()
+    for_s3 = {
+        "key": s3.access_key_id,
+        "secret": s3.secret_access_key,
+        "endpoint_url": s3.endpoint,
+        "client_kwargs": {"region_name": s3.region} if s3.region else None,
+        "config_kwargs": {"s3": {"addressing_style": s3.addressing_style}} if s3.addressing_style else None,
+    }
+    names = ("account_name", "account_key", "tenant_id", "client_id", "client_secret")
+    for_azure = {"anon": False, **{name: getattr(azure, name) for name in names}}
+    return Storage(Backends({"s3": for_s3, "abfs": for_azure, "abfss": for_azure}))

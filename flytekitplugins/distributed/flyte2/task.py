@@ -13,9 +13,9 @@ from flyte.extend import AsyncFunctionTaskTemplate, TaskPluginRegistry
 from flyte.models import SerializationContext
 
 from .. import signals
-from ..config import Distributed, Kubernetes, grace_seconds, node_range, seconds
+from ..config import Distributed, Kubernetes, grace_in_pod, node_range, seconds
 from ..config.input_fields import check_fields
-from ..config.on_kubernetes import SHORTEST_TTL, TIME_TO_REPORT
+from ..config.on_kubernetes import GRACE_VARIABLE, SHORTEST_TTL, TIME_TO_REPORT
 from ..runtime.rank.stop_signal import inside_rank
 from ..task.task_loader import record_imports
 from . import private_api
@@ -24,17 +24,18 @@ from .task_process import execute
 
 __all__ = ["Distributed", "DistributedTemplate"]
 
-_PODS_DEFAULT_GRACE = 30
-
 
 @dataclass(kw_only=True)
 class DistributedTemplate(AsyncFunctionTaskTemplate[..., Any, Any]):
     """A Flyte 2 task with a ``Distributed`` config. Calling it runs the task's function on every rank."""
 
     plugin_config: Any = None
+    pod_template: str | flyte.PodTemplate | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()  # type: ignore[no-untyped-call]
+        if isinstance(self.pod_template, _Completed):
+            self.pod_template = self.pod_template.given
         if inside_rank() or not isinstance(config := self.plugin_config, Distributed):
             return
         _refuse_what_a_jobset_lacks(self.name, config)
@@ -45,7 +46,7 @@ class DistributedTemplate(AsyncFunctionTaskTemplate[..., Any, Any]):
         if self.pod_template is None and not (self.resources and self.resources.shm):
             # A container's 64 MB of shared memory are too few for NCCL and for data loaders.
             self.resources = replace(self.resources or flyte.Resources(), shm="auto")
-        self._leave_time_to_save(math.ceil(grace_seconds(config)) + TIME_TO_REPORT)
+        self._leave_time_to_save(config)
         record_imports()
         private_api.guard_local_cache()
         # The SIGTERM handler is set here, since a local run calls execute() off the main thread, where it cannot be.
@@ -64,24 +65,33 @@ class DistributedTemplate(AsyncFunctionTaskTemplate[..., Any, Any]):
     async def execute(self, *args: Any, **kwargs: Any) -> Any:
         return await execute(self, self.plugin_config, self.interface.convert_to_kwargs(*args, **kwargs))
 
-    def _leave_time_to_save(self, needed: int) -> None:
-        """Raises the pod's termination grace period to ``needed`` seconds, so that the ranks can save a checkpoint.
+    def _leave_time_to_save(self, config: Distributed) -> None:
+        """Sets the pod's termination grace period, so that the ranks can save a checkpoint.
 
         A pod template that is given by name lives in the cluster, and is left unchanged.
         """
-        if isinstance(self.pod_template, str):
-            return
-        template = self.pod_template or flyte.PodTemplate()
-        if needed <= (getattr(template.pod_spec, "termination_grace_period_seconds", None) or _PODS_DEFAULT_GRACE):
+        if isinstance(given := self.pod_template, str):
             return
         # Imported late, because the Kubernetes client is slow to import.
-        from kubernetes.client import V1Container, V1PodSpec
+        from kubernetes.client import V1Container, V1EnvVar, V1PodSpec
 
-        spec = copy.deepcopy(template.pod_spec) or V1PodSpec(
-            containers=[V1Container(name=template.primary_container_name)]
-        )
-        spec.termination_grace_period_seconds = needed
-        self.pod_template = replace(template, pod_spec=spec)
+        template = self.pod_template = _Completed(**vars(copy.deepcopy(given) or flyte.PodTemplate()))
+        spec: Any = template.pod_spec or V1PodSpec(containers=[])
+        spec.containers = spec.containers or [V1Container(name=template.primary_container_name)]
+        template.given, template.pod_spec = given, spec
+        grace = grace_in_pod(config, spec.termination_grace_period_seconds)
+        needed = math.ceil(grace) + TIME_TO_REPORT
+        spec.termination_grace_period_seconds = max(needed, spec.termination_grace_period_seconds or 0)
+        for container in spec.containers:
+            if container.name == template.primary_container_name and config.grace_period is None:
+                container.env = [*(container.env or ()), V1EnvVar(name=GRACE_VARIABLE, value=str(grace))]
+
+
+@dataclass
+class _Completed(flyte.PodTemplate):
+    """A pod template with the plugin's settings. ``override()`` passes it on, and then starts again from ``given``."""
+
+    given: flyte.PodTemplate | None = None
 
 
 def _refuse_what_a_jobset_lacks(name: str, config: Distributed) -> None:

@@ -1,4 +1,6 @@
-"""Formats numbers, rates and durations for the status line, the deck and the log."""
+"""Formats numbers, sizes, rates and durations for the status line, the deck and the log."""
+
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 def count(number: int, noun: str) -> str:
@@ -11,6 +13,11 @@ def figure(value: float, digits: int = 4) -> str:
 
 def step_number(step: float) -> str:
     return f"{step:,.0f}" if step == int(step) else figure(step, 6)
+
+
+def byte_size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return f"{count / 1024**power:.1f} {_UNITS[power]}" if power else f"{count} B"
 
 
 def rate(seconds_per_step: float) -> str:

@@ -7,17 +7,18 @@ attempts.
 import itertools
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from ..concurrency import Periodic
+from ..concurrency import Periodic, in_parallel
 from ..errors import DistributedError
 from ..limits import LIMITS
 from ..log import logger
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from ..runtime.spec import JobSpec
 
 _RANK_LOGS = "rank-*.log"
+_REQUESTS = 4
 
 _FORMAT = JsonFormat()
 _FILE = "record.json"
@@ -51,10 +53,12 @@ class RecordKeeper:
         if attempts and job.plan.leads:
             record = AttemptRecord(history, storage, attempts[-1], attempts[:-1])
             self._attempt = RepeatedUpload(record.store, f"The curves and times in {attempts[-1]}")
-        self._logs = [
-            RepeatedUpload(LogFolder(job.log_dir(host), storage, f"{logs}/{host}").store, f"The logs in {logs}/{host}")
-            for host in ([member.host for member in job.plan.members] if logs else ())
-        ]
+        self._logs = []
+        for host in [member.host for member in job.plan.members] if logs else ():
+            # The ranks' output has its own uploads, so that it never waits behind traces or thousands of other files.
+            for is_output, what in ((True, "The logs"), (False, "The files of log_dir")):
+                folder = LogFolder(job.log_dir(host), storage, f"{logs}/{host}", is_output=is_output)
+                self._logs.append(RepeatedUpload(folder.store, f"{what} in {logs}/{host}"))
 
     def job_ended(self, *, has_failed: bool) -> None:
         """Starts the final uploads of the logs and the metric curves.
@@ -109,24 +113,31 @@ def _doubling_pauses() -> Iterator[float]:
 
 
 class LogFolder:
-    """Uploads a host's log folder. Each call of :meth:`store` sends the files that have changed since the last."""
+    """Uploads the ranks' output in a host's log folder, or else the other files there.
 
-    def __init__(self, folder: Path, storage: Storage, uri: str) -> None:
-        self._folder, self._storage, self._uri = folder, storage, uri
+    Each call of :meth:`store` sends the files that have changed since the last.
+    """
+
+    def __init__(self, folder: Path, storage: Storage, uri: str, *, is_output: bool) -> None:
+        self._folder, self._uri, self._is_output = folder, uri, is_output
+        # With a budget of its own, a log does not wait behind the parts of a checkpoint.
+        self._storage = replace(storage, budget=threading.Semaphore(_REQUESTS))
         self._stored: dict[Path, tuple[int, int]] = {}
         self._destinations: dict[Path, str] = {}
 
     def store(self) -> None:
         files = [Path(parent, name) for parent, _, names in os.walk(self._folder) for name in names]
-        failure = None
-        # Upload the ranks' output first, since a large profiler trace may use up the time that a stopped host has left.
-        for file in sorted(files, key=lambda each: not each.match(_RANK_LOGS)):
+
+        def failure_of(file: Path) -> Exception | None:
             try:
                 self._store_if_changed(file)
             except Exception as error:
                 # An upload error is ignored if the file is gone, since the user's code may have renamed it.
-                failure = error if file.exists() else failure
-        if failure:
+                return error if file.exists() else None
+            return None
+
+        own = [each for each in files if each.match(_RANK_LOGS) == self._is_output]
+        for failure in filter(None, in_parallel(failure_of, own, _REQUESTS)):
             raise failure
 
     def _store_if_changed(self, file: Path) -> None:
@@ -134,7 +145,7 @@ class LogFolder:
         if file.is_file() and self._stored.get(file) != (version := (status.st_size, status.st_mtime_ns)):
             if file not in self._destinations:
                 self._destinations[file] = self._destination(file)
-            self._storage.upload(file, self._destinations[file])
+            self._storage.copy(file, self._destinations[file])
             self._stored[file] = version
 
     def _destination(self, file: Path) -> str:
@@ -145,7 +156,7 @@ class LogFolder:
         name = file.relative_to(self._folder).as_posix()
         later = (f"{self._uri}/start-{number}/{name}" for number in itertools.count(2))
         uris = itertools.chain([f"{self._uri}/{name}"], later)
-        return next(uri for uri in uris if not file.match(_RANK_LOGS) or self._storage.size(uri) is None)
+        return next(uri for uri in uris if not self._is_output or self._storage.size(uri) is None)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """File operations on a folder or an object store. Failures are retried, and names are never taken for globs."""
 
-import glob
+import hashlib
 import os
-import secrets
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -13,41 +13,46 @@ from typing import Any, TypeVar
 from ..concurrency import in_parallel
 from ..errors import DistributedError
 from ..limits import LIMITS
+from .backend import Backend, is_remote, local_path
+from .backends import Backends
+from .parts import REQUESTS_PER_HOST, Part, Span, part_bytes, read_ahead, split
 from .retries import Clock, retrying
+
+__all__ = ["Storage", "as_root", "is_remote"]
 
 T = TypeVar("T")
 
-_PART_BYTES, _PARTS_AT_ONCE = 8 * 2**20, 4
-#: The most parts in a multipart upload. It leaves a margin below S3's limit of 10,000.
-_MOST_PARTS = 9_000
 
-
-def _plain_filesystem(uri: str) -> Any:
-    import fsspec  # fsspec is slow to import, and a script that saves nothing never needs it.
-
-    protocol = fsspec.utils.get_protocol(uri)
-    return fsspec.filesystem(protocol, **({"auto_mkdir": True} if protocol == "file" else {}))
+class _SourceFailed(BaseException):
+    """Carries the failure of a read, which has had its retries, past the retries of the write that needed it."""
 
 
 @dataclass(frozen=True)
 class Storage:
-    """Reads and writes files through fsspec, and retries each failing call for up to ``timeout`` seconds."""
+    """Reads and writes files in any store, and retries each failing call for up to ``timeout`` seconds."""
 
-    #: Returns the fsspec file system for a URI. The default uses fsspec's own settings and credentials.
-    filesystem: Callable[[str], Any] = _plain_filesystem
+    backends: Callable[[str], Backend] = field(default_factory=Backends)
     clock: Clock = field(default_factory=Clock)
     timeout: float = field(default_factory=lambda: LIMITS.store_timeout)
+    #: The parts of files that may be on their way at once. Copies of this object share it. Listings and the small
+    #: documents of :meth:`read` and :meth:`write` take no part in it, so they never wait behind a large file.
+    budget: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(REQUESTS_PER_HOST))
+    _cancelled: threading.Event = field(default_factory=threading.Event)
 
     def with_timeout(self, timeout: float) -> "Storage":
         """Returns a copy that stops retrying after at most ``timeout`` seconds, for work not worth a long wait."""
         return replace(self, timeout=min(timeout, self.timeout))
 
+    def until(self, cancelled: threading.Event) -> "Storage":
+        """Returns a copy whose transfers and retries raise ``DistributedError`` once ``cancelled`` is set."""
+        return replace(self, clock=replace(self.clock, sleep=cancelled.wait), _cancelled=cancelled)
+
     def names(self, folder: str) -> set[str]:
         """Returns the names in a folder. It lists the folder twice, since a listing can silently omit entries."""
 
-        def listed(fs: Any) -> set[str]:
+        def listed(backend: Backend) -> set[str]:
             with suppress(FileNotFoundError):
-                return {path.rstrip("/").rpartition("/")[2] for path in fs.ls(folder, detail=False)}
+                return backend.names(folder)
             return set()
 
         return self._call(folder, listed) | self._call(folder, listed)
@@ -55,10 +60,9 @@ class Storage:
     def sizes(self, folder: str) -> dict[str, int]:
         """Returns the size of each file in a folder and its subfolders, by relative path."""
 
-        def listed(fs: Any) -> dict[str, int]:
-            start = f"{fs._strip_protocol(folder)}/"
+        def listed(backend: Backend) -> dict[str, int]:
             with suppress(FileNotFoundError):
-                return {path.removeprefix(start): file["size"] for path, file in fs.find(folder, detail=True).items()}
+                return backend.sizes(folder)
             return {}
 
         return self._call(folder, listed)
@@ -73,18 +77,17 @@ class Storage:
 
     def size(self, uri: str) -> int | None:
         with suppress(FileNotFoundError):
-            return int(self._call(uri, lambda fs: fs.info(uri))["size"])
+            return self._call(uri, lambda backend: backend.size(uri))
         return None
 
     def read(self, uri: str) -> bytes | None:
         with suppress(FileNotFoundError):
-            return bytes(self._call(uri, lambda fs: fs.cat_file(uri)))
+            return bytes(self._call(uri, lambda backend: backend.read(uri)))
         return None
 
     def modified(self, uri: str) -> datetime:
         """Returns a file's modification time. It is only for display, since hosts' clocks may differ."""
-        stamp: datetime = self._call(uri, lambda fs: fs.modified(uri))
-        return stamp
+        return self._call(uri, lambda backend: backend.modified(uri))
 
     def age(self, uri: str, newer: str) -> float:
         """Returns how many seconds older one file is than the file ``newer``, by the object store's clock.
@@ -94,94 +97,93 @@ class Storage:
         """
         if is_remote(uri):
             with suppress(Exception):
-                difference = self.with_timeout(0)._call(uri, lambda fs: fs.modified(newer) - fs.modified(uri))
-                return max(0.0, float(difference.total_seconds()))
+                once = self.with_timeout(0)
+                return max(0.0, (once.modified(newer) - once.modified(uri)).total_seconds())
         return 0
 
     def write(self, uri: str, data: bytes) -> None:
         """Writes a small file atomically."""
-        if is_remote(uri):
-            self._call(uri, lambda fs: fs.pipe_file(uri, data))
-            return
-        partial = f"{uri}.{secrets.token_hex(4)}.partial"
+        self._call(uri, lambda backend: backend.write(uri, data))
 
-        def write_and_rename(fs: Any) -> None:
-            fs.pipe_file(partial, data)
-            _flush(fs, partial)
-            fs.mv(partial, uri)
+    def copy(self, source: str | Path, target: str | Path) -> dict[str, Any]:
+        """Copies a file between any two places, and returns the ``size`` and ``sha256`` of the bytes that it has sent.
 
-        self._call(uri, write_and_rename)
+        A ``Path`` is a scratch file of this host. Any other target on a file system is synced to its disk, so that a
+        power cut cannot lose a new checkpoint after the older ones were deleted.
+        """
 
-    def upload(self, file: Path, uri: str, on_progress: Callable[[], object] = lambda: None) -> None:
-        """Uploads a local file, calling ``on_progress`` after each part. If ``on_progress`` raises, the upload ends."""
-        from fsspec.callbacks import Callback
+        def attempt(backend: Backend) -> dict[str, Any]:
+            size, digest = self._of_source(str(source), lambda origin: origin.size(str(source))), hashlib.sha256()
 
-        options = {"callback": Callback(hooks={"progress": lambda *_, **__: on_progress()})}
+            def hashed(part: Part) -> Part:
+                digest.update(part.data)
+                return part
 
-        def put(fs: Any) -> None:
-            fs.put_file(str(file), uri, **options, **(_parts_for_s3(file) if "s3" in fs.protocol else {}))
-            if not is_remote(uri):
-                _flush(fs, uri)
+            with self._parts(str(source), split((0, size), part_bytes(size))) as parts:
+                backend.write_parts(str(target), map(hashed, parts), size)
+            if isinstance(target, str) and not is_remote(target):
+                with open(local_path(target), "rb") as file:
+                    os.fsync(file.fileno())
+            return {"size": size, "sha256": digest.hexdigest()}
 
-        self._call(uri, put)
+        with _raising_source_failures():
+            return self._call(str(target), attempt)
 
-    def copy(self, source: str, uri: str) -> None:
-        """Copies a file within one store, so that its bytes do not pass through this host."""
-        self._call(uri, lambda fs: fs.cp_file(source, uri))
+    def copy_spans(self, source: str, spans: Sequence[Span], file: Path) -> None:
+        """Copies some byte ranges of a stored file to the same places in a local file, which must exist."""
+        pieces = [piece for span in spans for piece in split(span)]
+        with _raising_source_failures(), file.open("r+b") as output, self._parts(source, pieces) as parts:
+            for part in parts:
+                output.seek(part.span[0])
+                output.write(part.data)
+                part.release()
 
     def make_folder(self, uri: str) -> None:
         if not is_remote(uri):  # An object store has no folders to make.
-            self._call(uri, lambda fs: fs.makedirs(uri, exist_ok=True))
-
-    def is_one_store(self, first: str, second: str) -> bool:
-        return bool(self._call(first, type) is self._call(second, type))
-
-    def read_part(self, uri: str, start: int, end: int) -> bytes:
-        return bytes(self._call(uri, lambda fs: fs.cat_file(uri, start=start, end=end)))
-
-    def download(self, uri: str, file: Path) -> None:
-        self._call(uri, lambda fs: fs.get_file(uri, str(file)))
+            self._call(uri, lambda _: os.makedirs(local_path(uri), exist_ok=True))
 
     def remove(self, uri: str) -> None:
         with suppress(FileNotFoundError):
-            self._call(uri, lambda fs: fs.rm_file(uri))
+            self._call(uri, lambda backend: backend.remove(uri))
 
     def remove_tree(self, folder: str) -> None:
         with suppress(FileNotFoundError):
-            if not is_remote(folder) or not glob.has_magic(folder):
-                self._call(folder, lambda fs: fs.rm(folder, recursive=True))
-            else:  # An object store's rm() would take a name with *, ? or [ for a glob pattern.
-                paths = self._call(folder, lambda fs: fs.find(folder))
-                in_parallel(lambda path: self._call(folder, lambda fs: fs.rm_file(path)), paths)
+            self._call(folder, lambda backend: backend.remove_tree(folder))
 
-    def _call(self, uri: str, operation: Callable[[Any], T]) -> T:
+    @contextmanager
+    def _parts(self, uri: str, spans: Sequence[Span]) -> Iterator[Iterator[Part]]:
+        def read(span: Span) -> Any:
+            data = self._of_source(uri, lambda backend: backend.read(uri, span))
+            if len(data) != span[1] - span[0]:
+                raise OSError(f"{uri} became shorter while it was being read")
+            return data
+
+        with read_ahead(read, spans, self.budget) as parts:
+            yield parts
+
+    def _of_source(self, uri: str, operation: Callable[[Backend], T]) -> T:
+        try:
+            return self._call(uri, operation)
+        except Exception as error:
+            raise _SourceFailed(error) from None
+
+    def _call(self, uri: str, operation: Callable[[Backend], T]) -> T:
         def attempt() -> T:
-            try:
-                # fsspec would take a "::" in a file's name for a chain of protocols.
-                fs = self.filesystem(uri.partition("::")[0])
-            except (ImportError, ValueError) as error:
-                raise DistributedError(f"{uri} cannot be opened: {error}. Check the URI's scheme.") from error
-            fs.invalidate_cache()  # A cached listing would miss what other hosts have written.
-            return operation(fs)
+            if self._cancelled.is_set():
+                raise DistributedError("The transfer was given up.")
+            return operation(self.backends(uri))
 
         return retrying(attempt, uri, self.clock, self.timeout)
 
 
-def _parts_for_s3(file: Path) -> dict[str, int]:
-    """Returns multipart upload options that limit memory. By default s3fs holds up to 500 MiB of each file."""
-    return {"chunksize": max(_PART_BYTES, file.stat().st_size // _MOST_PARTS), "max_concurrency": _PARTS_AT_ONCE}
-
-
-def _flush(fs: Any, uri: str) -> None:
-    """Syncs a file to disk, so that a power cut cannot lose a new checkpoint after the older ones were deleted."""
-    with open(fs._strip_protocol(uri), "rb") as file:
-        os.fsync(file.fileno())
+@contextmanager
+def _raising_source_failures() -> Iterator[None]:
+    try:
+        yield
+    except _SourceFailed as failed:
+        raise failed.args[0] from None
 
 
 def as_root(given: str) -> str:
     """Returns a path made absolute, or a URI without its trailing slash, so that any process can use it."""
     return given.rstrip("/") if "://" in given else os.path.abspath(os.path.expanduser(given))
-
-
-def is_remote(uri: str) -> bool:
-    return "://" in uri and not uri.startswith("file://")

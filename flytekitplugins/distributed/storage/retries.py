@@ -1,6 +1,7 @@
 """Retries failed calls to a file store, and turns the failures that remain into errors for the user."""
 
 import errno
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,8 +16,14 @@ from ..log import logger
 T = TypeVar("T")
 
 _LONGEST_PAUSE_SECONDS = 5
-#: A network file system can report a file as missing once and find it the next time.
-_TRIES_FOR_A_MISSING_FILE = 2
+#: These errors are believed the second time. A network file system can report a file as missing once and find it the
+#: next time, and a refused request is repeated with credentials that have been read again.
+_TRIED_TWICE = (FileNotFoundError, PermissionError)
+#: The error codes with which the clouds reject the credentials themselves, rather than what these may do.
+BAD_CREDENTIALS = re.compile(
+    "ExpiredToken|InvalidToken|TokenRefreshRequired|InvalidAccessKeyId|InvalidSecurity|SignatureDoesNotMatch"
+    "|RequestTimeTooSkewed|AuthenticationRequired|AuthenticationFailed|InvalidAuthenticationInfo"
+)
 
 _LASTING_NUMBERS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP}
 _LASTING_CLASSES = (
@@ -38,12 +45,12 @@ def is_lasting(error: BaseException) -> bool:
     """Returns whether retrying is pointless, because the error is about permissions, disk space or a wrong path."""
     if isinstance(error, DistributedError):
         return not error.retryable
+    if BAD_CREDENTIALS.search(f"{error} {error.__cause__}"):
+        return False
     return (
         isinstance(error, (*_LASTING_CLASSES, FileNotFoundError))
         or getattr(error, "errno", None) in _LASTING_NUMBERS
-        # botocore raises ParamValidationError for an invalid bucket name.
-        or type(error).__name__ == "ParamValidationError"
-        # Unlike s3fs, adlfs and gcsfs do not turn "access denied" into PermissionError.
+        # flytekit moves a task's inputs with adlfs and gcsfs, which do not turn "access denied" into PermissionError.
         or getattr(error, "status_code", None) in (401, 403)
         or (isinstance(error, OSError) and str(error).startswith("Forbidden:"))
     )
@@ -60,16 +67,19 @@ def retrying(call: Callable[[], T], uri: str, clock: Clock, timeout: float) -> T
         if not failures:
             deadline = clock.now() + timeout
         failures.append(error)
-        if isinstance(error, FileNotFoundError):
-            return sum(isinstance(each, FileNotFoundError) for each in failures) >= _TRIES_FOR_A_MISSING_FILE
+        if is_tried_twice(error):
+            return sum(type(each) is type(error) for each in failures) >= 2
         if is_lasting(error) or clock.now() >= deadline:
             return True
         if len(failures) == 1:
             logger.warning("The store failed at %s (%s). Trying again for up to %g s.", uri, _name(error), timeout)
         return False
 
+    def is_tried_twice(error: BaseException) -> bool:
+        return isinstance(error, _TRIED_TWICE) and is_lasting(error)
+
     def pause(state: tenacity.RetryCallState) -> float:
-        return 0 if isinstance(_failure(state), FileNotFoundError) else backoff(state)
+        return 0 if is_tried_twice(_failure(state)) else backoff(state)
 
     # Jitter keeps the hosts of a large job from retrying against a throttled store all at once.
     backoff = tenacity.wait_random_exponential(multiplier=0.2, max=_LONGEST_PAUSE_SECONDS, min=0.1)

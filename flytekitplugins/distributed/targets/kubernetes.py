@@ -10,8 +10,8 @@ from flyteidl.plugins.kubeflow import common_pb2, pytorch_pb2
 from flytekit import PodTemplate, PythonFunctionTask
 from google.protobuf.json_format import MessageToDict
 
-from ..config import Distributed, Kubernetes, grace_seconds, node_range, seconds
-from ..config.on_kubernetes import LONGEST, SHORTEST_TTL, TIME_TO_REPORT
+from ..config import Distributed, Kubernetes, grace_in_pod, node_range, seconds
+from ..config.on_kubernetes import GRACE_VARIABLE, LONGEST, SHORTEST_TTL, TIME_TO_REPORT
 from ..log import logger
 from . import Target
 
@@ -51,7 +51,7 @@ class KubernetesTarget(Target):
             run_policy={
                 "clean_pod_policy": f"CLEANPOD_POLICY_{policy.clean_pod_policy.upper()}",
                 "ttl_seconds_after_finished": ttl and max(math.ceil(seconds(ttl)), SHORTEST_TTL),
-                "active_deadline_seconds": _last_resort_deadline(config),
+                "active_deadline_seconds": _last_resort_deadline(config, grace_in_pod(config, None)),
                 # The operator fails the job when its container restarts reach this number. One more than the hosts lets
                 # every host restart once, so that Flyte still gets to read the task's error. An elastic job gets
                 # max_restarts more, for lost hosts.
@@ -80,16 +80,13 @@ class KubernetesTarget(Target):
         A template is returned even if it changes nothing. Flyte applies its pod defaults differently to a task without
         one, and changing an unrelated setting should not switch between the two behaviours.
         """
-        grace = grace_seconds(config)
-        needed = math.ceil(grace) + TIME_TO_REPORT
-        # A single pod has no PyTorchJob run policy, so the deadline goes in the pod's spec.
-        deadline = _last_resort_deadline(config) if _is_one_pod(config) else None
-
         # The Kubernetes client is imported late, since it is slow to import and ranks never need it.
-        from kubernetes.client import V1Container
+        from kubernetes.client import V1Container, V1EnvVar
 
         template = given or PodTemplate()
         spec: Any = copy.deepcopy(template.pod_spec)
+        grace = grace_in_pod(config, spec.termination_grace_period_seconds)
+        needed = math.ceil(grace) + TIME_TO_REPORT
         if spec.termination_grace_period_seconds is None:
             spec.termination_grace_period_seconds = needed
         elif spec.termination_grace_period_seconds < needed:
@@ -98,7 +95,8 @@ class KubernetesTarget(Target):
                 f"the ranks have a grace_period of {grace:g} s and storing the error takes {TIME_TO_REPORT} s more. "
                 f"Remove it from the template, raise it to {needed}, or shorten grace_period."
             )
-        if deadline is not None:
+        # A single pod has no PyTorchJob run policy, so the deadline goes in the pod's spec.
+        if _is_one_pod(config) and (deadline := _last_resort_deadline(config, grace)):
             spec.active_deadline_seconds = min(deadline, spec.active_deadline_seconds or deadline)
         # The primary container goes first: Flyte gives only the first container the pod's name, from which a host
         # learns its index.
@@ -107,6 +105,9 @@ class KubernetesTarget(Target):
         # Flyte sets this termination message policy only for tasks without a template. It makes a crashed pod show its
         # last log lines.
         primary[0].termination_message_policy = primary[0].termination_message_policy or "FallbackToLogsOnError"
+        if config.grace_period is None:
+            others = [each for each in primary[0].env or () if each.name != GRACE_VARIABLE]
+            primary[0].env = [*others, V1EnvVar(name=GRACE_VARIABLE, value=str(grace))]
         spec.containers = primary + [container for container in spec.containers if container.name != name]
         return replace(template, pod_spec=spec)
 
@@ -126,7 +127,7 @@ def _policy(config: Distributed) -> Kubernetes:
     return config.target
 
 
-def _last_resort_deadline(config: Distributed) -> int | None:
+def _last_resort_deadline(config: Distributed, grace: float) -> int | None:
     """Returns the deadline in seconds that Kubernetes enforces, as a backstop for a process that is stuck.
 
     The plugin enforces ``active_deadline`` itself. Kubernetes gets a later deadline, since its clock starts while the
@@ -134,7 +135,7 @@ def _last_resort_deadline(config: Distributed) -> int | None:
     """
     if (deadline := _policy(config).active_deadline) is None:
         return None
-    later = seconds(deadline) + seconds(config.join_timeout) + grace_seconds(config) + TIME_TO_REPORT
+    later = seconds(deadline) + seconds(config.join_timeout) + grace + TIME_TO_REPORT
     return min(math.ceil(later), LONGEST)
 
 

@@ -17,6 +17,7 @@ from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..runtime.rank.worker import Worker
 from ..storage.listings import Listing, describe, names_in, parents_of, shards_named_in, unite
+from ..storage.parts import REQUESTS_PER_HOST
 from ..storage.retries import storage_errors
 from .outputs import named_parts, with_parts
 from .sdk import Values, is_directory, variants_of
@@ -224,8 +225,7 @@ class _Union:
             if "://" not in folder:
                 return describe(Path(folder, name))
             with tempfile.TemporaryDirectory() as scratch:
-                self._sdk.storage.download(f"{folder}/{name}", Path(scratch, "file"))
-                return describe(Path(scratch, "file"))
+                return self._sdk.storage.copy(f"{folder}/{name}", Path(scratch, "file"))
 
         names = [name for name in self._sizes(folder) if name in clashes] if clashes else []
         return dict(zip(names, in_parallel(describe_file, names), strict=True))
@@ -277,14 +277,9 @@ class _Union:
             if (key := f"{number} {index}") in self._own
         }
 
-        def transfer(uri: str) -> None:
-            if "://" not in own[uri]:
-                storage.upload(Path(own[uri]), uri)
-            else:
-                storage.copy(own[uri], uri)
-
         storage.make_folder(target)
-        in_parallel(transfer, [uri for uri, source in own.items() if uri != source])
+        elsewhere = [uri for uri, source in own.items() if uri != source]
+        in_parallel(lambda uri: storage.copy(own[uri], uri), elsewhere, REQUESTS_PER_HOST)
 
 
 def _merged(by_rank: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

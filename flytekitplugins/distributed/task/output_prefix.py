@@ -17,7 +17,6 @@ import atexit
 import os
 import secrets
 import sys
-import tempfile
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -27,7 +26,6 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from itertools import chain, repeat
-from pathlib import Path
 from typing import ClassVar, NoReturn
 
 from google.protobuf.message import DecodeError
@@ -201,9 +199,7 @@ class OutputPrefix(ABC):
     def adopt(self, earlier: "OutputPrefix", result: bytes) -> None:
         """Copies an earlier attempt's outputs and deck into this attempt's output prefix."""
         if self.storage.size(deck := f"{earlier.uri}/{self.deck_file}"):
-            with tempfile.TemporaryDirectory() as folder:  # The upload's content type comes from the file name.
-                self.storage.download(deck, Path(folder, self.deck_file))
-                self.storage.upload(Path(folder, self.deck_file), f"{self.uri}/{self.deck_file}")
+            self.storage.copy(deck, f"{self.uri}/{self.deck_file}")
         self.storage.write(f"{self.uri}/{_OUTPUTS}", result)
 
     def clear(self) -> None:

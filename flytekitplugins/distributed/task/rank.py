@@ -40,6 +40,7 @@ class FunctionCall:
         Returns ``IGNORED`` if the function raises one of the exceptions in ``ignoring``.
         """
         client = self._worker.client
+        client.is_starting = False
         try:
             value = _awaited(function(**inputs))
         except ignoring:

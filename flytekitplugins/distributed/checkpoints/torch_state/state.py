@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader
 from ...diagnosis.faults import name_some
 from ...errors import DamagedCheckpoint, DistributedError
 from ...frameworks.torch.generators import random_state, set_random_state
-from ...storage.files import Storage
 from ...storage.retries import storage_errors
 from ...storage.versioned_json import JsonFormat
-from ..downloads import LOADED, SAVING, PartialCopy
+from ..copies import PartialCopy
+from ..disk import LOADED, SAVING
 from ..format import Folder
 from ..requests import MarkDamaged
 from . import format_1
@@ -105,9 +105,7 @@ def refuse_in_an_elastic_job(names: Sequence[str], advice: str = FOR_A_LOADER) -
         )
 
 
-def load(
-    state: Mapping[str, Any], find: Callable[[], Folder | None], storage: Storage, worker: "Worker", *, strict: bool
-) -> int | None:
+def load(state: Mapping[str, Any], find: Callable[[], Folder | None], worker: "Worker", *, strict: bool) -> int | None:
     """Restores the state from the checkpoint that ``find`` returns, and returns its step or ``None``.
 
     If any rank finds the checkpoint corrupt, it is marked as damaged, and all ranks call ``find`` again.
@@ -124,7 +122,7 @@ def load(
         folder, loading, damage = find(), None, None
         try:
             loading = folder and _Loading(
-                entries, PartialCopy(storage, folder, path, worker.folder / SAVING), folder, worker
+                entries, PartialCopy(client, folder, path, worker.folder / SAVING), folder, worker
             )
         except DamagedCheckpoint as found:
             damage = found

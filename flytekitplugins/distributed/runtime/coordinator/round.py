@@ -65,6 +65,8 @@ class Round:
         self._awaited: set[int] = set()
         self._awaited_for = 0.0
         self._grace_ends = float("inf")
+        #: The ranks that had not entered the user's function when a stop signal came.
+        self._starting: set[int] = set()
         self._ready: dict[int, m.Ready] = {}
         #: The host name of each rank. The list is empty while the ranks are starting.
         self._hosts: list[str] = []
@@ -127,6 +129,10 @@ class Round:
             case m.LeftBarrier():
                 for order in self._barrier.abandon(event.number, f"Rank {rank} on {peer.host} {event.reason}"):
                     self._send(order)
+            case m.StopCalls(is_starting=True):
+                # A save needs all ranks, so the others have nothing to wait for.
+                self._starting.add(rank)
+                self._grace_ends = self._real_now
             case m.StopCalls() if self._stop_agreement:
                 self._stop_agreement.counts[rank] = event.count
             case m.Stack():
@@ -194,6 +200,8 @@ class Round:
         return Outcome(verdict) if verdict else None
 
     def _describe_cut_off(self) -> str:
+        if self._starting:
+            return f"There was nothing to save, since {name_ranks(self._starting)} had not started."
         ended = self._evidence.failed_ranks | self._results.keys()
         late = [rank for rank in range(len(self._hosts)) if rank not in ended and self._barrier_name(rank) != RETURNED]
         grace = f"grace_period ({grace_seconds(self._config):g} s)"

@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
+from ...checkpoints.downloader import Downloader
 from ...checkpoints.uploader import Uploader
 from ...concurrency import Changes, WatchedTasks, on_thread
 from ...config import grace_seconds, seconds
@@ -201,6 +202,7 @@ class Agent:
             self._tasks,
             self._uplink.send,
             self._briefing,
+            Downloader(self._job.storage, self._job.folder / self._member.host),
             runs_script=self._job.work_ends_at_exit,
         )
         self._rounds.notify()

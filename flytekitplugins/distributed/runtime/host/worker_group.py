@@ -5,7 +5,9 @@ import os
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from weakref import WeakSet
 
+from ...checkpoints.downloader import Downloader
 from ...checkpoints.requests import BeginSave
 from ...concurrency import Changes, WatchedTasks
 from ...diagnosis.exceptions import of_exit
@@ -33,11 +35,13 @@ class WorkerGroup:
         tasks: WatchedTasks,
         send: Callable[[m.FromRank], None],
         briefing: list[bytes],
+        downloader: Downloader,
         *,
         runs_script: bool,
     ) -> None:
         self.restart, self._briefing, self._runs_script = restart, briefing, runs_script
         self._member, self._directory, self._console, self._tasks, self._send = member, directory, console, tasks, send
+        self._downloader = downloader
         #: Each supervisor's connection, with an event that is set when it has exited.
         self._supervisors: dict[Channel, asyncio.Event] = {}
         self._supervised: set[int] = set()
@@ -70,14 +74,20 @@ class WorkerGroup:
         self._ranks[rank := greeting.rank] = channel
         for body in self._briefing:
             channel.send_bytes(body)
+        downloads: WeakSet[asyncio.Task[None]] = WeakSet()
         try:
-            await self._relay(rank, channel)
+            await self._relay(rank, channel, downloads)
         finally:
             self._detached.add(rank)
+            for each in downloads:
+                each.cancel()
 
-    async def _relay(self, rank: int, channel: Channel) -> None:
+    async def _relay(self, rank: int, channel: Channel, downloads: WeakSet[asyncio.Task[None]]) -> None:
         while True:
-            event = await channel.receive(m.RankEvent | m.CleaningUp)
+            event = await channel.receive(m.RankEvent | m.CleaningUp | m.DownloaderRequest)
+            if isinstance(event, m.DownloaderRequest):
+                downloads.add(self._tasks.start(self._download(event, channel)))
+                continue
             if isinstance(event, m.CleaningUp):
                 self._cleaning_up.add(rank)
                 continue
@@ -88,6 +98,9 @@ class WorkerGroup:
             elif isinstance(event, m.Failed):
                 await self._send_last_lines()
             self._send(m.FromRank(self.restart, rank, event))
+
+    async def _download(self, request: m.DownloaderRequest, channel: Channel) -> None:
+        channel.send(await m.Reply.of(request.id, self._downloader.answer(request.body)))
 
     def pass_on(self, message: m.ToRanks) -> None:
         body = encode(message.order)

@@ -11,12 +11,12 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from ...checkpoints.locations import Locations
-from ...checkpoints.requests import ToService, ToUploader
+from ...checkpoints.requests import ToDownloader, ToService, ToUploader
 from ...config import Keep
 from ...diagnosis.faults import Fault
 from ...diagnosis.stacks import BarrierName
 from ...diagnosis.verdict import Verdict
-from ...errors import DistributedError
+from ...errors import DamagedCheckpoint, DistributedError
 from ...frameworks.collectives import Arrivals, CollectiveRecord
 from ...monitor.timeline import Progress
 
@@ -217,6 +217,13 @@ class ServiceRequest(Message):
     body: ToService
 
 
+class DownloaderRequest(Message):
+    """A rank's request to its own host's downloader. The agent answers it with a ``Reply``, and does not pass it on."""
+
+    id: Count
+    body: ToDownloader
+
+
 class Signalled(Message):
     """The rank's process has received SIGTERM."""
 
@@ -225,6 +232,8 @@ class StopCalls(Message):
     """A rank's answer to ``Stop``: how many times it has called ``should_stop()``."""
 
     count: Count
+    #: Whether the rank has yet to enter the user's function, so that the job has nothing to save.
+    is_starting: bool = False
 
 
 class Stack(Message):
@@ -322,17 +331,21 @@ class PassedBarrier(Message):
 
 
 class Reply(Message):
-    """The answer to a ``ServiceRequest`` or an ``UploaderRequest``."""
+    """The answer to a ``ServiceRequest``, a ``DownloaderRequest`` or an ``UploaderRequest``."""
 
     id: Count
     value: Any = None
     error: str | None = None
     retryable: bool = False
+    #: The checkpoint's URI and the file's name, if the error is that a stored file is corrupt.
+    damage: tuple[str, str] | None = None
 
     @classmethod
     async def of(cls, request_id: int, answer: Awaitable[object]) -> "Reply":
         try:
             return cls(request_id, await answer)
+        except DamagedCheckpoint as error:
+            return cls(request_id, error=str(error), damage=(error.uri, error.file))
         except DistributedError as error:
             return cls(request_id, error=str(error), retryable=error.retryable)
         except Exception:
@@ -340,6 +353,8 @@ class Reply(Message):
 
     def result(self) -> Any:
         """Returns the reply's value, or raises its error as a ``DistributedError``."""
+        if self.damage:
+            raise DamagedCheckpoint(str(self.error), *self.damage)
         if self.error is not None:
             raise DistributedError(self.error, retryable=self.retryable)
         return self.value

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 from typing import Any, Literal, TypeVar, cast
 
-from ...checkpoints.requests import Request, ToService
+from ...checkpoints.requests import Request, ToDownloader, ToService
 from ...diagnosis.exceptions import capture, of_bug
 from ...diagnosis.faults import Fault
 from ...diagnosis.stacks import RETURNED, BarrierName, format_stack
@@ -63,6 +63,8 @@ class RankClient:
         self.barriers_passed = 0
         #: The message whose answer the user's thread is waiting for, or ``None`` if that thread is not waiting.
         self._waiting_with: m.RankEvent | None = None
+        #: Whether the rank is still importing the task's module or reading its inputs.
+        self.is_starting = True
         self.stopping = False
         self._asks_to_stop = False
         self._stop_calls = 0
@@ -127,11 +129,14 @@ class RankClient:
             self._send(m.Busy(False, is_writing))
 
     def request(self, request: Request[T]) -> T:
-        """Sends a request to the checkpoint service on host 0, and returns its answer. No other rank takes part."""
+        """Sends a request to host 0's checkpoint service or to this host's downloader, and returns the answer."""
         number = next(self._request_ids)
         replies = self._requests[number] = queue.SimpleQueue()
         try:
-            self._send(m.ServiceRequest(number, cast(ToService, request)))
+            if isinstance(request, ToDownloader):
+                self._send(m.DownloaderRequest(number, request))
+            else:
+                self._send(m.ServiceRequest(number, cast(ToService, request)))
             reply = None if self._has_ended else replies.get()
         finally:
             del self._requests[number]
@@ -217,7 +222,7 @@ class RankClient:
             raise Ended
         return answer
 
-    def _send(self, event: m.RankEvent | None = None) -> None:
+    def _send(self, event: m.RankEvent | m.DownloaderRequest | None = None) -> None:
         """Sends any pending SIGTERM notice and progress report, and then ``event``, so that they arrive in order."""
         with self._sending, suppress(Closed):
             if self._has_ended:
@@ -254,7 +259,7 @@ class RankClient:
         match order:
             case m.Stop():
                 self.stopping = True
-                self._send(m.StopCalls(self._stop_calls))
+                self._send(m.StopCalls(self._stop_calls, self.is_starting))
                 self._signal_worker()  # Run the user's SIGTERM handler on every rank, not only the signalled one.
             case m.PassSignal(stops=True):
                 # A stop signal that has no handler would kill a rank that polls should_stop() before it could save.

@@ -101,6 +101,7 @@ class ScriptWork:
             # Keep a reference to the TCP store, since its server stops when the object is freed.
             _store = serve_store(worker.place) if worker.place.rank == 0 else None
         survive_sigterm, has_asked = end_on_sigterm(), threading.Event()
+        worker.client.is_starting = False
 
         def when_asked() -> None:
             # A script that has called get_context() can poll should_stop(), so SIGTERM leaves it time to save.
