@@ -1,17 +1,16 @@
-"""The rows on saving and resuming, beside torchrun with ``dcp.save`` and with ``dcp.async_save``."""
+"""The rows on saving and resuming, beside bare obstore, and torchrun with ``dcp.save`` and ``dcp.async_save``."""
 
 import itertools
 import json
 import random
-import re
-import time
+import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-from .launchers import Job, Launcher, Runner
+from .launchers import Job, Launcher, Runner, numbers_from
+from .paced_store import PacedStore, paced_store
 from .samples import in_turns
 from .slow_store import BUCKET, SlowStore, slow_store
 from .table import Result, amount, ratio
@@ -20,17 +19,31 @@ OURS, TORCHRUN = Launcher.OURS, Launcher.TORCHRUN
 TRAINING_SECONDS, SAVE_EVERY, KILL_EVERY = 120, 10, 40
 
 
-def pause(runner: Runner, repeats: int) -> Iterator[Result]:
-    def measure(side: tuple[Launcher, bool]) -> float:
-        job = _job(store, side[0], "pause", 256, background=side[1], saves=3 if side[1] else 1)
-        return runner.command(job).number("pause")
+def transfers(runner: Runner, repeats: int) -> Iterator[Result]:
+    for files, size, what in ((1, 1024, "one file of 1 GiB"), (8, 128, "eight files of 128 MiB")):
+        sides = [partial(_transfer, runner, mode, f"s3://{BUCKET}/run", files, size) for mode in ("ours", "bare")]
+        times = in_turns(sides, repeats, lambda side: side()).values()
+        for index, doing in enumerate(("Storing", "Fetching")):
+            ours, bare = ([1024 / sample[index] for sample in side] for side in times)
+            yield ratio(f"{doing} {what} / bare obstore", ours, bare, "MiB/s", 0.8, at_least=True)
 
-    with slow_store() as store:
-        ours, blocking, asynchronous = in_turns(
-            [(OURS, True), (TORCHRUN, False), (TORCHRUN, True)], repeats, measure
-        ).values()
-    yield ratio("Pause of a background `save_state`, 256 MiB / `dcp.save`", ours, blocking, "s", 0.05)
-    yield ratio("The same pause / `dcp.async_save`", ours, asynchronous, "s", 1.5)
+
+def blocking_save(runner: Runner, repeats: int) -> Iterator[Result]:
+    def measure(launcher: Launcher) -> float:
+        with paced_store() as store:
+            return runner.command(_job(store, launcher, "pause", 1024, saves=1)).number("pause")
+
+    ours, theirs = in_turns((OURS, TORCHRUN), repeats, measure).values()
+    yield ratio("A blocking `save_state`, 1 GiB / `dcp.save`", ours, theirs, "s", 0.5)
+
+
+def pause(runner: Runner, repeats: int) -> Iterator[Result]:
+    def measure(launcher: Launcher) -> float:
+        with paced_store() as store:
+            return runner.command(_job(store, launcher, "pause", 256, background=True, saves=5)).number("pause")
+
+    ours, theirs = in_turns((OURS, TORCHRUN), repeats, measure).values()
+    yield ratio("Pause of a background `save_state`, 256 MiB / `dcp.async_save`", ours, theirs, "s", 1.5)
 
 
 def fetched(runner: Runner, repeats: int) -> Iterator[Result]:
@@ -72,21 +85,19 @@ def useful_steps(runner: Runner, repeats: int) -> Iterator[Result]:
 
 
 def memory_while_uploading(runner: Runner, repeats: int) -> Iterator[Result]:
-    def measure(size: int) -> float:
-        peak = 0
-        with runner.running(_job(store, OURS, "pause", size, background=True, saves=1), runner.folder()) as process:
-            while process.poll() is None:
-                found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-                peak = int(found[1]) if found else peak
-                time.sleep(0.2)
-        return peak / 1024
-
-    with slow_store() as store:
-        small, large = in_turns((200, 2048), repeats, measure).values()
-    yield ratio("Peak memory of the task process, saving 2 GiB / 200 MiB", large, small, "MiB", 1.2)
+    for scheme, cloud in (("s3", "S3"), ("gs", "GCS"), ("abfs", "Azure")):
+        measure = partial(_transfer, runner, "memory", f"{scheme}://sink/run", 1)
+        small, large = ([added for (added,) in side] for side in in_turns((400, 4096), repeats, measure).values())
+        yield ratio(f"Memory added to the task process on {cloud}, saving 4 GiB / 400 MiB", large, small, "MiB", 1.2)
+        yield ratio(f"The same on {cloud}, saving 4 GiB / 512 MiB of memory", large, [512, 512], "MiB", 1)
 
 
-def _job(store: SlowStore, launcher: Launcher, workload: str, mebibytes: int, **settings: object) -> Job:
+def _transfer(runner: Runner, mode: str, uri: str, files: int, mebibytes: int) -> list[float]:
+    with paced_store() as store, tempfile.TemporaryDirectory(dir=runner.folder()) as scratch:
+        return numbers_from("transfers.py", mode, uri, str(files), str(mebibytes), TMPDIR=scratch, **store.variables)
+
+
+def _job(store: SlowStore | PacedStore, launcher: Launcher, workload: str, mebibytes: int, **settings: object) -> Job:
     uri = f"s3://{BUCKET}/{uuid.uuid4().hex}"
     variables = {
         **store.variables,

@@ -153,7 +153,7 @@ def script(name: str, *arguments: str) -> float:
     return number
 
 
-def numbers_from(name: str, *arguments: str) -> list[float]:
-    command, env = [sys.executable, str(JOBS / name), *arguments], {**os.environ, "DO_NOT_TRACK": "1"}
+def numbers_from(name: str, *arguments: str, **variables: str) -> list[float]:
+    command, env = [sys.executable, str(JOBS / name), *arguments], {**os.environ, "DO_NOT_TRACK": "1", **variables}
     done = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True, timeout=TIMEOUT)
     return [float(each) for each in done.stdout.split()]

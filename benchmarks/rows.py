@@ -124,6 +124,8 @@ ROWS: dict[str, Callable[[Runner, int], Findings]] = {
     "hosts": hosts,
     "lines": partial(_volume, "lines", "log lines"),
     "reports": partial(_volume, "reports", "reports"),
+    "transfers": checkpoint_rows.transfers,
+    "blocking": checkpoint_rows.blocking_save,
     "pause": checkpoint_rows.pause,
     "fetched": checkpoint_rows.fetched,
     "useful": checkpoint_rows.useful_steps,

@@ -13,11 +13,12 @@ from scipy import stats
 Samples = Sequence[float]
 Interval = tuple[float, float]
 Side = TypeVar("Side")
+Sample = TypeVar("Sample")
 
 
-def in_turns(sides: Iterable[Side], repeats: int, measure: Callable[[Side], float]) -> dict[Side, list[float]]:
+def in_turns(sides: Iterable[Side], repeats: int, measure: Callable[[Side], Sample]) -> dict[Side, list[Sample]]:
     """The sides take turns, so that a change in the machine's speed falls on all."""
-    values: dict[Side, list[float]] = {side: [] for side in sides}
+    values: dict[Side, list[Sample]] = {side: [] for side in sides}
     for _ in range(repeats):
         for side in values:
             values[side].append(measure(side))

@@ -1,12 +1,13 @@
 """S3, GCS and Azure on loopback, each behind a proxy in which a test can see requests and answer them itself.
 
-``moto`` and ``gcs`` need only Python. No emulator of GCS has the multipart uploads of its XML API, which Google documents
-as compatible with S3's. So moto serves them, and the proxy adds Google's tokens and its limit of one write a second to a
-name. ``seaweedfs`` and ``azurite`` are real servers, which `make test-stores` installs.
+``moto`` and ``gcs`` need only Python. fake-gcs-server lacks the multipart uploads of GCS's XML API, which Google
+documents as compatible with S3's. So moto serves them, and the proxy adds Google's tokens and its limit of one write a
+second to a name. ``seaweedfs`` and ``azurite`` are real servers, which `make test-stores` installs.
 """
 
 import base64
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -17,8 +18,9 @@ import threading
 import time
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+import fsspec
 import pytest
 
 from tests.rigs.blobstore import serve_moto
@@ -125,7 +127,7 @@ class Moto(Cloud):
         self.port = self.cleanup.enter_context(serve_moto())
 
     def create_bucket(self):
-        self._client().create_bucket(Bucket=self.bucket)
+        self.client().create_bucket(Bucket=self.bucket)
 
     def hand_out_key(self):
         (file := self.folder / "credentials").write_text(
@@ -142,16 +144,13 @@ class Moto(Cloud):
 
     def files(self, folder):
         """Every file below a folder, as the cloud's own SDK reads it."""
-        client, start = self._client(), folder.removeprefix(f"{self.uri}/") + "/"
+        client, start = self.client(), folder.removeprefix(f"{self.uri}/") + "/"
         pages = client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=start)
         keys = [each["Key"] for page in pages for each in page.get("Contents", ())]
         return {key.removeprefix(start): client.get_object(Bucket=self.bucket, Key=key)["Body"].read() for key in keys}
 
-    def _client(self):
-        import boto3
-
-        keys = {"aws_access_key_id": self.key, "aws_secret_access_key": self.key}
-        return boto3.client("s3", endpoint_url=f"http://127.0.0.1:{self.port}", region_name="us-east-1", **keys)
+    def client(self):
+        return _s3_client(self.port, self.key)
 
 
 class Gcs(Moto):
@@ -176,7 +175,7 @@ class Gcs(Moto):
         account |= {"private_key": pem.decode(), "token_uri": f"{self.proxy.url}/token"}
         (file := self.folder / "account.json").write_text(json.dumps(account))
         self.monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(file))
-        self.monkeypatch.setenv("STORAGE_EMULATOR_HOST", self.proxy.url)
+        self.monkeypatch.setitem(fsspec.config.conf, "gs", {"endpoint_url": self.proxy.url})
 
     def forward(self, request):
         if request.path == "/token":
@@ -193,7 +192,8 @@ class Gcs(Moto):
                 return refusal(429, "SlowDown")
             self._written[request.path] = now
         headers = {**request.headers, "authorization": "AWS4-HMAC-SHA256 Credential=key/1/us-east-1/s3/aws4_request"}
-        return Cloud.forward(self, Request(request.method, request.target, headers, request.body))
+        target = f"{quote(request.path)}?{urlsplit(request.target).query}"
+        return Cloud.forward(self, Request(request.method, target, headers, request.body))
 
 
 class RealServer(Cloud):
@@ -269,6 +269,14 @@ class Azurite(RealServer):
         from azure.storage.blob import ContainerClient
 
         return ContainerClient.from_connection_string(self.connection_string(self.port), self.bucket)
+
+
+@functools.lru_cache(maxsize=1)
+def _s3_client(port, key):
+    import boto3
+
+    keys = {"aws_access_key_id": key, "aws_secret_access_key": key}
+    return boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", region_name="us-east-1", **keys)
 
 
 def new_key():

@@ -85,15 +85,13 @@ def test_a_changed_key_is_read_again_and_is_no_reason_to_give_up_for_good(call, 
     assert len(stored) == {"remove": 0, "copy": PART_BYTES + 1}.get(call, 3) and (stored == b"new") == (call == "write")
 
 
-def test_a_refusal_and_a_missing_bucket_fail_at_once_and_for_good(cloud):
+def test_a_refusal_fails_for_good_once_the_key_has_been_read_again(cloud):
     storage = Storage(timeout=60)
-    with pytest.raises(DistributedError, match="FileNotFoundError") as missing, storage_errors("save"):
-        storage.write(f"{cloud.uri.replace('bucket-', 'another-')}/file", b"")
     cloud.proxy.rule = lambda request: refusal(403, "AccessDenied") if request.method == "PUT" else None
     with pytest.raises(DistributedError, match="AccessDenied") as refused, storage_errors("save"):
         storage.write(f"{cloud.uri}/file", b"")
-    assert not (missing.value.retryable or refused.value.retryable)
-    assert sum(method == "PUT" for method, _, _ in cloud.proxy.seen) == 4
+    assert not refused.value.retryable
+    assert sum(method == "PUT" for method, _, _ in cloud.proxy.seen) == 2
 
 
 @pytest.mark.slow

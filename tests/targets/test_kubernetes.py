@@ -193,7 +193,7 @@ def with_variables(**variables):
 
 def without_config(pod):
     for container in pod["containers"]:
-        container["env"] = [each for each in container["env"] if each["name"] != "FLYTE_DISTRIBUTED_CONFIG"]
+        container["env"] = [each for each in container["env"] if not each["name"].startswith("FLYTE_DISTRIBUTED_")]
     return pod
 
 

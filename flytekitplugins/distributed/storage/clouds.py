@@ -142,7 +142,11 @@ class Gcs(Bucket):
 
     def unsupported(self) -> list[str]:
         is_plain = self.options.get("token") in (None, "anon", "google_default")
-        return [*super().unsupported(), *([] if is_plain else ["token"])]
+        # The emulators of GCS lack the multipart uploads of its XML API.
+        emulator = (
+            ["STORAGE_EMULATOR_HOST"] if os.environ.get("STORAGE_EMULATOR_HOST", "") not in ("", "default") else []
+        )
+        return [*super().unsupported(), *([] if is_plain else ["token"]), *emulator]
 
     def connect(self) -> Connection:
         import google.auth
@@ -150,16 +154,17 @@ class Gcs(Bucket):
         from obstore.auth.google import GoogleCredentialProvider
         from obstore.store import GCSStore
 
-        emulator = os.environ.get("STORAGE_EMULATOR_HOST", "").removeprefix("default")
         domain = os.environ.get("GOOGLE_CLOUD_UNIVERSE_DOMAIN") or "googleapis.com"
-        address = self.options.get("endpoint_url") or emulator or f"https://storage.{domain}"
-        make = partial(GCSStore, self.name, base_url=(address if "://" in address else f"http://{address}").rstrip("/"))
+        address = self.options.get("endpoint_url") or f"https://storage.{domain}"
+        make = partial(GCSStore, self.name, base_url=address.rstrip("/"))
+        # With skip_signature, obstore would still ask the metadata server for a token when it writes.
+        anonymously = partial(make, credential_provider=partial(dict, token="", expires_at=None))
         if self.options.get("token") == "anon":
-            return Connection(partial(make, skip_signature=True))
+            return Connection(anonymously)
         try:
             found, _ = google.auth.default(scopes=["https://www.googleapis.com/auth/devstorage.read_write"])
-        except DefaultCredentialsError:  # A public bucket and an emulator need none.
-            return Connection(partial(make, skip_signature=True), lack="Google's default credentials were not found.")
+        except DefaultCredentialsError:  # A public bucket needs none.
+            return Connection(anonymously, lack="Google's default credentials were not found.")
         return Connection(partial(make, credential_provider=GoogleCredentialProvider(found)))
 
 

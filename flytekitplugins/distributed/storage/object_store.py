@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 #: A request with a body of up to this size is expected to be sent at once, even on a slow and busy link.
 _SMALL_BODY = 2**18
+#: obstore takes no name with an empty part, a part of dots or a control character.
+_REFUSED_NAME = re.compile(r"//|/\.\.?(/|$)|[\x00-\x1f\x7f]")
 _BAD_NAME = re.compile("InvalidBucketName|InvalidResourceName|InvalidObjectName|KeyTooLong")
 
 
@@ -43,7 +45,7 @@ def _operation(method: Callable[Concatenate["ObjectStore", P], T]) -> Callable[C
         connection = self._connect()
         try:
             return method(self, *args, **kwargs)
-        except (exceptions.BaseError, FileNotFoundError, ValueError) as error:
+        except (exceptions.BaseError, FileNotFoundError) as error:
             if reason := _reason_for_fsspec(error):
                 return cast(T, getattr(self._fallback(reason), method.__name__)(*args, **kwargs))
             translated = _translate(error, connection)
@@ -142,7 +144,9 @@ class ObjectStore:
             raise
 
     def _key(self, uri: str) -> str:
-        return uri.removeprefix(self._bucket.uri).removeprefix("/")
+        if _REFUSED_NAME.search(path := uri.removeprefix(self._bucket.uri)):
+            raise exceptions.InvalidPathError(path)
+        return path.strip("/")
 
     def _connect(self) -> Connection:
         with self._connecting:
@@ -173,14 +177,14 @@ def _lend(part: Part) -> memoryview:
 
 
 def _reason_for_fsspec(error: Exception) -> str | None:
-    if isinstance(error, exceptions.InvalidPathError) or str(error).startswith("Could not parse path"):
+    if isinstance(error, exceptions.InvalidPathError):
         return 'a name with "//" or a control character'
     # gcsfs sends a large file as one stream, which needs only the right to create objects.
     return "a role without storage.multipartUploads.create" if "storage.multipartUploads.create" in str(error) else None
 
 
 def _status(error: Exception) -> int | None:
-    found = re.search(r"code:? (\d{3})", str(error))
+    found = re.search(r"(?:status |\()code: (\d{3})", str(error))
     return int(found[1]) if found else None
 
 
@@ -192,7 +196,7 @@ def _translate(error: Exception, connection: Connection) -> Exception:
     summary = f"{code} ({status}): {' '.join(words).strip()}" if code else text.partition("<")[0].strip()
     if isinstance(error, FileNotFoundError) or status == 404:
         return FileNotFoundError(summary)
-    if isinstance(error, exceptions.UnauthenticatedError) or status == 401 or BAD_CREDENTIALS.search(code):
+    if isinstance(error, exceptions.UnauthenticatedError) or status == 401 or BAD_CREDENTIALS.search(summary):
         return CredentialsError(summary)
     if status == 403:
         return CredentialsError(f"{summary} {connection.lack}") if connection.lack else PermissionError(summary)

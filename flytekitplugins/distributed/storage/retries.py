@@ -19,10 +19,10 @@ _LONGEST_PAUSE_SECONDS = 5
 #: These errors are believed the second time. A network file system can report a file as missing once and find it the
 #: next time, and a refused request is repeated with credentials that have been read again.
 _TRIED_TWICE = (FileNotFoundError, PermissionError)
-#: The error codes with which the clouds reject the credentials themselves, rather than what these may do.
+#: The words with which the clouds reject the credentials themselves, rather than what these may do.
 BAD_CREDENTIALS = re.compile(
     "ExpiredToken|InvalidToken|TokenRefreshRequired|InvalidAccessKeyId|InvalidSecurity|SignatureDoesNotMatch"
-    "|RequestTimeTooSkewed|AuthenticationRequired|AuthenticationFailed|InvalidAuthenticationInfo"
+    "|RequestTimeTooSkewed|AuthenticationRequired|failed to authenticate|InvalidAuthenticationInfo"
 )
 
 _LASTING_NUMBERS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP}
