@@ -94,7 +94,8 @@ def memory_while_uploading(runner: Runner, repeats: int) -> Iterator[Result]:
 
 def _transfer(runner: Runner, mode: str, uri: str, files: int, mebibytes: int) -> list[float]:
     with paced_store() as store, tempfile.TemporaryDirectory(dir=runner.folder()) as scratch:
-        return numbers_from("transfers.py", mode, uri, str(files), str(mebibytes), TMPDIR=scratch, **store.variables)
+        variables = {**store.variables, "TMPDIR": scratch, "BENCHMARK_URI": uri}
+        return numbers_from("transfers.py", mode, str(files), str(mebibytes), **variables)
 
 
 def _job(store: SlowStore | PacedStore, launcher: Launcher, workload: str, mebibytes: int, **settings: object) -> Job:

@@ -59,6 +59,13 @@ async def _answer(request: web.Request) -> web.StreamResponse:
     is_dropped = path.startswith("/sink/") and (request.content_length or 0) > 2**20
     sent: _Blocks = [range(len(each)) if is_dropped else each async for each in request.content.iter_any()]
     await asyncio.sleep(began + sum(map(len, sent)) / BYTES_PER_SECOND - time.monotonic())
+    if "delete" in query:
+        for key in re.findall("<Key>(.+?)<", b"".join(sent).decode()):
+            _files.pop(f"{path}/{key}", None)
+        return web.Response(text="<DeleteResult/>")
+    if source := request.headers.get("x-amz-copy-source"):
+        _files[path] = _files[f"/{source}"]
+        return web.Response(text="<CopyObjectResult/>")
     if "/" not in path.strip("/"):
         return _list(request)
     if "uploads" in query:

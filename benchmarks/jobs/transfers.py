@@ -1,4 +1,4 @@
-"""Stores and fetches plain files, and prints what that took: transfers.py MODE URI FILES MIB_PER_FILE.
+"""Stores and fetches plain files, and prints what that took: transfers.py MODE FILES MIB_PER_FILE.
 
 "ours" and "bare" print the seconds to store and to fetch. "memory" prints the MiB that a save adds to the task process.
 """
@@ -19,7 +19,8 @@ from obstore.store import S3Store
 from flytekitplugins.distributed import Distributed, get_context
 
 PART, REQUESTS = 8 * 2**20, 32
-CONFIG = Distributed(nproc_per_node=1, checkpoint_dir="{inputs.uri}", inputs_may_change=True)
+URI = os.environ["BENCHMARK_URI"]
+CONFIG = Distributed(nproc_per_node=1, checkpoint_dir=URI, inputs_may_change=True)
 
 
 def fill(folder: Path, files: int, mebibytes: int) -> list[Path]:
@@ -31,7 +32,7 @@ def fill(folder: Path, files: int, mebibytes: int) -> list[Path]:
 
 
 @task(task_config=CONFIG)
-def store(uri: str, files: int, mebibytes: int) -> float:
+def store(files: int, mebibytes: int) -> float:
     with get_context().save_checkpoint(1) as folder:
         fill(folder, files, mebibytes)
         began = time.perf_counter()
@@ -39,14 +40,14 @@ def store(uri: str, files: int, mebibytes: int) -> float:
 
 
 @task(task_config=CONFIG)
-def fetch(uri: str, files: int) -> float:
+def fetch(files: int) -> float:
     checkpoint, began = get_context().load_checkpoint(), time.perf_counter()
     assert len(list(checkpoint.path.iterdir())) == files
     return time.perf_counter() - began
 
 
 @task(task_config=CONFIG)
-def added_memory(uri: str, mebibytes: int, process: int) -> float:
+def added_memory(mebibytes: int, process: int) -> float:
     def kibibytes(name: str) -> int:
         return int(re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[1])
 
@@ -59,8 +60,8 @@ def added_memory(uri: str, mebibytes: int, process: int) -> float:
     return (kibibytes("VmHWM") - before) / 1024
 
 
-def bare(uri: str, files: int, mebibytes: int) -> tuple[float, float]:
-    client = S3Store.from_url(uri, client_options={"allow_http": True})
+def bare(files: int, mebibytes: int) -> tuple[float, float]:
+    client = S3Store.from_url(URI, client_options={"allow_http": True})
 
     def get(path: Path, start: int) -> None:
         data = obstore.get_range(client, path.name, start=start, length=PART)
@@ -81,10 +82,10 @@ def bare(uri: str, files: int, mebibytes: int) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
-    mode, uri, files, mebibytes = *sys.argv[1:3], *map(int, sys.argv[3:])
+    mode, files, mebibytes = sys.argv[1], *map(int, sys.argv[2:])
     if mode == "ours":
-        print(store(uri=uri, files=files, mebibytes=mebibytes), fetch(uri=uri, files=files))
+        print(store(files=files, mebibytes=mebibytes), fetch(files=files))
     elif mode == "bare":
-        print(*bare(uri, files, mebibytes))
+        print(*bare(files, mebibytes))
     else:
-        print(added_memory(uri=uri, mebibytes=mebibytes, process=os.getpid()))
+        print(added_memory(mebibytes=mebibytes, process=os.getpid()))

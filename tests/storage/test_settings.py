@@ -195,7 +195,10 @@ class TestGcs:
             refusal(403, "AccessDenied", details) if "?uploads" in request.target else None
         )
         streamed = SimpleNamespace(write_parts=lambda uri, *rest: local(uri).write_parts(str(tmp_path / "sent"), *rest))
-        local, store = lambda uri: Backends()(str(tmp_path)), ObjectStore(Gcs(cloud.uri, {}), lambda reason: streamed)
+        local, store = (
+            lambda uri: Backends()(str(tmp_path)),
+            ObjectStore(Gcs(cloud.uri, {"endpoint_url": cloud.proxy.url}), lambda reason: streamed),
+        )
         (tmp_path / "file").write_bytes(content := bytes(range(256)) * (PART_BYTES // 100))
         Storage(lambda uri: store if "://" in uri else local(uri)).copy(tmp_path / "file", f"{cloud.uri}/file")
         assert (tmp_path / "sent").read_bytes() == content

@@ -1,6 +1,7 @@
 """Defines the calls that ``Storage`` makes of a store, and implements them with fsspec."""
 
 import glob
+import mmap
 import os
 import secrets
 from collections.abc import Iterator
@@ -59,7 +60,15 @@ class FsspecBackend:
         return stamp
 
     def read(self, uri: str, span: Span | None = None) -> Any:
-        return self._fs.cat_file(uri, start=span[0], end=span[1]) if span else self._fs.cat_file(uri)
+        if span is None:
+            return self._fs.cat_file(uri)
+        if is_remote(uri):
+            return self._fs.cat_file(uri, start=span[0], end=span[1])
+        # Memory from malloc would stay with each of the threads that has read a part, which doubles a transfer's use.
+        buffer = memoryview(mmap.mmap(-1, span[1] - span[0], mmap.MAP_PRIVATE))
+        with open(local_path(uri), "rb") as file:
+            file.seek(span[0])
+            return buffer[: file.readinto(buffer)]
 
     def write(self, uri: str, data: bytes) -> None:
         with self._writing(uri) as file:

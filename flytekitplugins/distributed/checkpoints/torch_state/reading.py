@@ -20,8 +20,9 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMe
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 from torch.distributed.checkpoint.utils import find_state_dict_object
 
+from .planning import OF_RANK
 from .trees import DTensor, Layout, Path, empty, keys_in, map_leaves, storable
-from .writing import OF_RANK, layout_key
+from .writing import layout_key
 
 ANOTHER_MODEL = "It is of another model. To start afresh, set another checkpoint_dir."
 ANOTHER_SIZE = (

@@ -16,7 +16,7 @@ from ...frameworks.torch.generators import random_state, set_random_state
 from ...storage.retries import storage_errors
 from ...storage.versioned_json import JsonFormat
 from ..copies import PartialCopy
-from ..disk import LOADED, SAVING
+from ..disk import LOADED, SAVING, explaining_a_full_disk
 from ..format import Folder
 from ..requests import MarkDamaged
 from . import format_1
@@ -24,14 +24,16 @@ from .entries import FOR_A_LOADER, GeneratorEntry, ObjectEntry, StateEntry, Tens
 from .loaders import LoaderEntry
 from .modules import ModuleEntry
 from .optimizers import OptimizerEntry
+from .planning import Plans
 from .reading import ANOTHER_MODEL, ANOTHER_SIZE, Misfit, Reading, StoredEntry, unpickle
 from .trees import DTensor, Layout, Leaves, keys_in
-from .writing import layout_key, write
+from .writing import Writer, layout_key
 
 if TYPE_CHECKING:
     from ...runtime.rank.worker import Worker
 
 _INDEX, _FORMAT = "state.json", JsonFormat(2)
+_PLANS = Plans()
 FOR_ELASTIC_STATE = (
     "Make it equal on all ranks before the save, leave it out of state, keep the number of ranks fixed, or load with "
     "strict=False to do without it after such a change."
@@ -51,27 +53,28 @@ def save(state: Mapping[str, Any], folder: Path, worker: "Worker", last_good_ste
     # This gather raises if another rank has already failed, so that no rank hangs in torch's collectives below.
     kinds = client.gather("collected its state", {name: each.kind for name, each in layouts.items()})
 
+    writer = Writer(leaves, layouts, _PLANS, check)
     try:
-        if written := write(leaves, layouts, folder, rank, check):
-            with (folder / _rank_file(rank)).open("wb") as file:
-                # The random state is read last, because a loader's first state_dict() call draws random numbers.
-                torch.save({"entries": list(layouts), "keys": written.own_keys, "random": random_state()}, file)
-        if written and rank == 0:
-            all_kinds = {name: kind for each in reversed(kinds) for name, kind in each.items()}
-            index = _FORMAT.encode(
-                world_size=world_size,
-                kinds=all_kinds,
-                on_some_ranks=[name for name in all_kinds if not all(name in each for each in kinds)],
-                differing=written.differing,
-            )
-            (folder / _INDEX).write_bytes(index)
+        with explaining_a_full_disk("write the state", folder, lambda: writer.size * worker.place.local_world_size):
+            if is_written := writer.write(folder, rank):
+                with (folder / _rank_file(rank)).open("wb") as file:
+                    # The random state is read last, because a loader's first state_dict() call draws random numbers.
+                    torch.save({"entries": list(layouts), "keys": writer.own_keys, "random": random_state()}, file)
+            if is_written and rank == 0:
+                (folder / _INDEX).write_bytes(_index_of(kinds, writer.differing))
     except OSError:
         with storage_errors(f"write the state to {folder}"):
             raise
     # If another rank failed to write, this rank gets that error at the save's next barrier.
-    differing = set(written.differing if written else ())
+    differing = set(writer.differing)
     tied = [each.name for each in entries if _is_tied_to_the_size(each, layouts[each.name], differing)]
     return [*tied, *sorted(set().union(*kinds) - {*layouts})]
+
+
+def _index_of(kinds_by_rank: Sequence[Mapping[str, str]], differing: list[str]) -> bytes:
+    kinds = {name: kind for each in reversed(kinds_by_rank) for name, kind in each.items()}
+    on_some_ranks = [name for name in kinds if not all(name in each for each in kinds_by_rank)]
+    return _FORMAT.encode(world_size=len(kinds_by_rank), kinds=kinds, on_some_ranks=on_some_ranks, differing=differing)
 
 
 def _refuse_nan(entries: Sequence[StateEntry], last_good_step: int | None, keys: Collection[str]) -> None:
