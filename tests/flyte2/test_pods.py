@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.rigs import jobsets
+from tests.rigs.commands import write
 
 TASKS = Path(__file__).with_name("tasks") / "pod_jobs.py"
 
@@ -120,3 +121,31 @@ def test_the_template_is_a_jobset_with_time_to_save():
         "%7B%22version%22%3A1%2C%22task%22%3A%22%22%2C%22config%22%3A%7B%22Distributed%22%3A%7B%22nnodes%22%3A3%2C%22"
         "nproc_per_node%22%3A1%7D%7D%7D",
     ]
+
+
+DEFAULT_GRACE = """
+    import flyte
+    from flytekitplugins.distributed.flyte2 import Distributed
+
+    env = flyte.TaskEnvironment("env", image="example/image:1", plugin_config=Distributed(nnodes=2))
+
+    @env.task
+    def default() -> None: ...
+
+    @env.task(pod_template=flyte.PodTemplate().with_termination_grace_period(45))
+    def shorter() -> None: ...
+
+    overridden = default.override(plugin_config=Distributed(grace_period=5), resources=flyte.Resources(cpu=2))
+"""
+
+
+def test_the_default_grace_period_follows_from_the_template_and_an_override_starts_afresh(tmp_path):
+    templates = jobsets.templates(write(tmp_path / "graces.py", DEFAULT_GRACE))
+    assert {
+        name: (
+            each["k8sPod"]["podSpec"]["terminationGracePeriodSeconds"],
+            jobsets.container_of(each)[1].get("FLYTE_DISTRIBUTED_POD_GRACE"),
+            "sharedMemory" in each.get("extendedResources", {}),
+        )
+        for name, each in templates.items()
+    } == {"default": (120, "110", True), "shorter": (45, "35", False), "overridden": (15, None, True)}

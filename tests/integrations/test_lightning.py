@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from flytekitplugins.distributed import Distributed, DistributedError, Keep, get_context
+from flytekitplugins.distributed.context import checkpoints_of
 from flytekitplugins.distributed.integrations import LightningCallback
 from flytekitplugins.distributed.testing import fake_context
 from tests.integrations.lightning_setups import QUIET, pl
@@ -416,3 +417,37 @@ def test_a_metric_that_is_no_submodule_is_refused_as_it_is_first_logged():
     with fake_context(), pytest.raises(ValueError, match="logged as 'mean' is not the LightningModule's submodule"):
         fit(LightningCallback(), model=Logging())
     assert metrics["mean"].update_count == 1
+
+
+@pytest.mark.parametrize("changes_weights", [False, True])
+def test_the_weights_are_written_once_unless_they_change_after_the_trainers_save(changes_weights, tmp_path):
+    class Wide(Regression):
+        def __init__(self):
+            super().__init__({})
+            self.layers = nn.Sequential(nn.Linear(4, 50_000), nn.Linear(50_000, 1))
+
+    class Late(ModelCheckpoint):
+        def on_train_epoch_end(self, trainer, module):
+            super().on_train_epoch_end(trainer, module)
+            module.layers[1].bias.data += changes_weights
+
+    def fit(name, epochs):
+        torch.manual_seed(0)
+        callback, model, data = LightningCallback(), Wide(), torch.randn(4, 4)
+        saver = Late(tmp_path / name, "model", enable_version_counter=False)
+        trainer = pl.Trainer(max_epochs=epochs, callbacks=[callback, saver], **QUIET)
+        trainer.fit(model, DataLoader(data, batch_size=2), ckpt_path=callback.resume_path)
+        return model, saver
+
+    with fake_context():
+        undisturbed, _ = fit("undisturbed", 3)
+    with fake_context() as ctx:
+        _, saver = fit("first", 2)
+        own, stored = Path(saver.best_model_path), ctx.load_checkpoint().path
+        assert (
+            ((stored / "trainer.ckpt").read_bytes() == own.read_bytes()) == (own.stat().st_nlink > 1) != changes_weights
+        )
+        assert changes_weights or (stored / "rest.ckpt").stat().st_size < own.stat().st_size / 100
+        checkpoints_of(ctx).taken_series.clear()
+        resumed, _ = fit("second", 3)
+    torch.testing.assert_close(resumed.state_dict(), undisturbed.state_dict(), rtol=0, atol=0)

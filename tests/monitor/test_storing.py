@@ -1,13 +1,16 @@
 """The logs and the attempts' records on their way to a store, which is a folder here."""
 
 import math
+import shutil
 import threading
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from flytekitplugins.distributed.monitor import console
 from flytekitplugins.distributed.monitor.history import History
-from flytekitplugins.distributed.monitor.record import AttemptRecord, LogFolder, RepeatedUpload
+from flytekitplugins.distributed.monitor.record import AttemptRecord, LogFolder, RecordKeeper, RepeatedUpload
 from flytekitplugins.distributed.monitor.series import MAX_POINTS
 from flytekitplugins.distributed.monitor.timeline import KEPT, Progress, split_time
 from flytekitplugins.distributed.storage.files import Storage
@@ -142,3 +145,33 @@ def test_the_wait_for_a_stalled_upload_ends_when_the_result_becomes_urgent(time_
     RepeatedUpload(may_end.wait, "The logs").wait(3600, unless=lambda: next(answers))
     may_end.set()
     assert "did not take all of it in time" in capsys.readouterr().err
+
+
+def test_the_last_lines_of_a_rank_wait_neither_for_other_files_nor_for_a_checkpoint(tmp_path, time_limits):
+    time_limits(first_record=0.01)
+    is_busy, may_go_on = threading.Event(), threading.Event()
+
+    def slow(name, arguments, call):
+        if name == "write_parts" and "sample" in arguments[0]:
+            is_busy.set()
+            may_go_on.wait()
+        return call()
+
+    for number in range(3000):
+        write(tmp_path / "own" / f"sample-{number}", "image")
+    log, stored = write(tmp_path / "own" / "rank-0.log", "first"), tmp_path / "stored" / "host" / "rank-0.log"
+    job = SimpleNamespace(
+        stored_logs=str(tmp_path / "stored"),
+        storage=replace(intercepted_storage(slow), budget=threading.Semaphore(0)),
+        plan=SimpleNamespace(leads=False, members=[SimpleNamespace(host="host")]),
+        log_dir=lambda host: tmp_path / "own",
+        attempts=[],
+        keeps_output=True,
+    )
+    keeper = RecordKeeper(job, History())
+    assert is_busy.wait(60)
+    log.write_text("first, last")
+    keeper.job_ended(has_failed=True)
+    wait_until(lambda: stored.exists() and stored.read_text() == "first, last", "the last lines", timeout=60)
+    shutil.rmtree(tmp_path / "own")
+    may_go_on.set()

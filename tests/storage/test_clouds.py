@@ -38,11 +38,13 @@ def test_files_of_any_size_and_name_come_back_and_go_away(cloud, tmp_path):
         None,
         None,
     )
-    storage.write(f"{root} and more/kept", b"kept")
     for name, file in files.items():
         described = {"size": file.stat().st_size, "sha256": hashlib.sha256(file.read_bytes()).hexdigest()}
         assert storage.copy(file, f"{root}/{name}") == storage.copy(f"{root}/{name}", tmp_path / "back") == described
         assert (tmp_path / "back").read_bytes() == file.read_bytes()
+        assert storage.copy(f"{root}/{name}", f"{root} and more/{name}") == described
+    storage.remove_tree(f"{root} and more")
+    storage.write(f"{root} and more/kept", b"kept")
 
     assert cloud.files(root) == {name: file.read_bytes() for name, file in files.items()}
     assert storage.sizes(root) == dict(zip(NAMES, sizes, strict=True))

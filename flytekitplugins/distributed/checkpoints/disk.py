@@ -14,9 +14,15 @@ from ..monitor.figures import byte_size
 #: The names of two local folders on each host: for the checkpoints that its ranks write, and for those that they
 #: download. After its upload, the newest checkpoint stays in the first as a cache, under the name it has in the store.
 SAVING, LOADED = "saving", "checkpoints"
+PARTS = "parts"
 
 #: The last two are all that ``torch.save`` says of a full disk.
 _FULL = re.compile("No space left on device|Disk quota exceeded|unexpected pos \\d|file write failed")
+
+
+def partial_copies(host_folder: Path) -> set[Path]:
+    """Returns the folders into which ``load_state()`` has downloaded. One stays behind if its load has failed."""
+    return {*(host_folder / LOADED).glob(f"{PARTS}-*")}
 
 
 @contextmanager

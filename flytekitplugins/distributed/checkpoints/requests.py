@@ -176,7 +176,7 @@ ToDownloader = IsVisible | ReadManifest | FetchFiles | FetchSpans
 
 
 class MakeRoom(Request[None]):
-    """Asks a host to delete the local files of all saves except the saves in flight."""
+    """Asks a host to delete the local files of all saves except those in flight. The answer follows the deletion."""
 
     in_flight: list[int]
 

@@ -1,16 +1,14 @@
 """Uploads a host's checkpoint files. The task process does this, so that an upload survives the crash of a rank."""
 
-import asyncio
 import shutil
 import threading
-from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import Future
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..concurrency import in_parallel, on_thread, start_thread
+from ..concurrency import in_parallel, on_thread
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
 from ..storage.files import Storage
@@ -18,7 +16,7 @@ from ..storage.listings import Listing, describe, names_in, shards_named_in
 from ..storage.parts import REQUESTS_PER_HOST
 from ..storage.retries import storage_errors
 from . import requests as r
-from .disk import LOADED, SAVING
+from .disk import LOADED, SAVING, partial_copies
 from .downloader import confirm_visible, copy_files, largest_first
 from .exports import confirm_exported, export_errors
 from .format import Folder
@@ -92,17 +90,15 @@ class Uploader:
         self._uploads: dict[int, Upload] = {}
         #: The events that end the running transfers, by the save's number or by the folder that is being exported.
         self._interrupts: dict[int | Folder, threading.Event] = {}
-        self._removals: list[Future[None]] = []
-        self._last_size = 0
         self._is_closed = False
 
     async def answer(self, request: r.ToUploader) -> object:
         match request:
             case r.MakeRoom(in_flight):
-                await self._make_room(in_flight)
+                old = {*(self._host_folder / SAVING).glob("*")} - {*map(self._source, in_flight)}
+                await on_thread(partial(_remove, [*old, *partial_copies(self._host_folder)]))
             case r.ListFiles(save):
                 self._uploads[save] = upload = await on_thread(partial(Upload, self._source(save)))
-                self._last_size = sum(each["size"] for each in upload.files.values())
                 return upload.files, upload.shards
             case r.ConfirmVisible(folder, host):
                 sees = partial(self._storage.size, folder.origin)
@@ -116,7 +112,9 @@ class Uploader:
             case r.CheckUnchanged(save):
                 await on_thread(self._uploads[save].check_unchanged)
             case r.RetireSave(save, keep_for):
-                self._retire(save, keep_for)
+                self._uploads.pop(save, None)
+                self._interrupts.pop(save, None)
+                await on_thread(partial(self._retire, save, keep_for))
         return None
 
     def close(self) -> None:
@@ -142,34 +140,17 @@ class Uploader:
             raise DistributedError("The job has ended.", retryable=True)
         return await on_thread(partial(transfer, self._storage.until(interrupt)))
 
-    async def _make_room(self, in_flight: Collection[int]) -> None:
-        """Deletes the local files of earlier saves, so that the disk never holds more than two checkpoints.
-
-        Deleting gigabytes takes a while. So the ranks may write meanwhile, if that is the only other checkpoint there
-        and the disk has ample room for both.
-        """
-        await self._await_removals()
-        if old := {*(self._host_folder / SAVING).glob("*")} - {*map(self._source, in_flight)}:
-            self._remove(old)
-            if len(old) + len(in_flight) > 1 or shutil.disk_usage(self._host_folder).free < 2 * self._last_size:
-                await self._await_removals()
-
     def _retire(self, save: int, keep_for: Folder | None) -> None:
-        self._uploads.pop(save, None)
-        self._interrupts.pop(save, None)
         source = self._source(save)
         with suppress(OSError):  # The local files are only a cache, so they are deleted if they cannot be renamed.
             if keep_for:
                 source.rename(source.with_name(keep_for.name))
                 return
-        self._remove([source])
+        _remove([source])
 
-    def _remove(self, folders: Iterable[Path]) -> None:
-        self._removals += [start_thread(partial(shutil.rmtree, each, ignore_errors=True)) for each in folders]
 
-    async def _await_removals(self) -> None:
-        await asyncio.gather(*map(asyncio.wrap_future, self._removals))
-        self._removals = [each for each in self._removals if not each.done()]
+def _remove(folders: Collection[Path]) -> None:
+    in_parallel(partial(shutil.rmtree, ignore_errors=True), folders)
 
 
 def _export(request: r.ExportFiles, storage: Storage) -> None:

@@ -17,6 +17,7 @@ import torch
 from . import lightning_loops as loops
 from .lightning_files import TRAINER_FILE, SaverFiles, move_paths, paths_of
 from .lightning_loops import Boundary, FitLoops
+from .lightning_sharing import load_whole
 from .private_names import Overrides
 from .trainer_job import TrainerJob
 
@@ -88,10 +89,10 @@ class LightningCallback(pl.Callback):
         loops.check_library(loops.library_of(trainer))
         loops.disarm_sigterm(trainer, self._overrides)
         own = [path for saver in loops.savers(trainer) for path in (saver.best_model_path, *paths_of(saver))]
+        resume_path = self.resume_path if stage == "fit" else None
         if stage == "fit":
-            own.append(self.resume_path or "")
             self._loops = FitLoops(trainer, self._overrides, self._job.resumption)
-        self._overrides.wrap(trainer.strategy, "load_checkpoint", partial(_load, own))
+        self._overrides.wrap(trainer.strategy, "load_checkpoint", partial(_load, own, resume_path))
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._overrides.undo()
@@ -193,8 +194,7 @@ class LightningCallback(pl.Callback):
         shared, own = self._loops.shared_state(boundary), self._loops.rank_state(boundary)
         note = {"saves": self._saves, "world_size": trainer.world_size, "best": files.stored, "loops": shared}
         with self._job.save(step, note, own, tag=tag, best=files.tags, waits=waits) as folder:
-            trainer.save_checkpoint(folder / TRAINER_FILE, weights_only=False)
-            files.copy_into(folder, copies)
+            files.save_into(folder, copies)
         self._is_stored = True
 
     def _report_and_record(self, trainer: "Trainer") -> None:
@@ -212,12 +212,16 @@ class LightningCallback(pl.Callback):
         return new
 
 
-def _load(own: list[str], load: Callable[..., Any], checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+def _load(
+    own: list[str], resume_path: str | None, load: Callable[..., Any], checkpoint_path: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Loads a checkpoint. One of the run's own may hold any object, such as a config among the hyperparameters."""
     # Not every version and strategy passes weights_only on to torch.load(), but torch reads its default from here.
-    trust = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"} if str(checkpoint_path) in own else {}
+    trust = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"} if str(checkpoint_path) in (*own, resume_path) else {}
     with patch.dict(os.environ, trust), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Environment variable TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
+        if str(checkpoint_path) == resume_path:
+            return load_whole(lambda path: load(path, *args, **kwargs), checkpoint_path)
         return load(checkpoint_path, *args, **kwargs)
 
 

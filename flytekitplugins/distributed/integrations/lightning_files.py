@@ -10,6 +10,7 @@ from ..context import get_context
 from ..frameworks.content import content_hash
 from .lightning_loops import savers
 from .lightning_module import local_part
+from .lightning_sharing import SharedFile
 from .private_names import Overrides
 from .trainer_job import TrainerJob, copy
 
@@ -33,6 +34,7 @@ class SaverFiles:
         self.stored: dict[str, dict[str, tuple[str, str]]] = {}
         self._saved_here: set[str] = set()
         self._removed: set[str] = set()
+        self._shared = SharedFile(trainer, overrides)
         overrides.wrap(trainer, "save_checkpoint", self._save)
         overrides.wrap(trainer.strategy, "remove_checkpoint", self._remove)
 
@@ -62,9 +64,10 @@ class SaverFiles:
         self.stored, copies = self._trainer.strategy.broadcast((self.stored, copies))
         return copies
 
-    def copy_into(self, folder: Path, copies: Mapping[str, str]) -> None:
-        """Adds the files that :meth:`assign` returned to a checkpoint's folder. Call it after the trainer has saved."""
+    def save_into(self, folder: Path, copies: Mapping[str, str]) -> None:
+        """Writes the trainer's state into a checkpoint's folder, with the files that :meth:`assign` has returned."""
         trainer = self._trainer
+        self._shared.save(folder / TRAINER_FILE)
         # A sharded model is a folder, of which every host has a part. Lightning removes only the part on host 0.
         for name, source in copies.items():
             if trainer.is_global_zero or (trainer.local_rank == 0 and os.path.isdir(source)):
@@ -109,8 +112,9 @@ class SaverFiles:
 
     def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
         save(filepath, *args, **kwargs)
-        self.unstored[os.path.realpath(filepath)] = self._model()
-        self._removed.discard(str(filepath))
+        if filepath != self._shared.own:
+            self.unstored[os.path.realpath(filepath)] = self._model()
+            self._removed.discard(str(filepath))
 
     def _model(self) -> str:
         """Identifies the trainer's step and this rank's weights."""

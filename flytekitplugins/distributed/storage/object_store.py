@@ -52,6 +52,10 @@ def _operation(method: Callable[Concatenate["ObjectStore", P], T]) -> Callable[C
             if isinstance(translated, CredentialsError | PermissionError) and self._connection is connection:
                 self._connection = None
             raise translated from None
+        except BaseException as error:
+            if type(error).__name__ == "PanicException":  # `except Exception` would miss a panic in obstore's Rust.
+                raise OSError(f"obstore failed: {error}") from None
+            raise
 
     return call
 

@@ -6,11 +6,11 @@ one slot of the budget from before it is read until it has been written. That bo
 
 import math
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from ..concurrency import start_thread
@@ -54,22 +54,35 @@ def read_ahead(
 ) -> Iterator[Iterator[Part]]:
     """Yields an iterator over the parts in order. It reads as many of them at once as the budget has free slots."""
     taken: list[Part] = []
+    reads: SimpleQueue[Future[Any]] = SimpleQueue()
+    has_ended = threading.Event()
+
+    def take(span: Span) -> Part:
+        budget.acquire()
+        taken.append(part := Part(span, budget))
+        return part
 
     def fill(part: Part) -> Part:
         part.data = read(part.span)
         return part
 
+    def start_reads() -> None:
+        # Slots are taken in order, so the part that the writer needs next never waits for a later one's slot.
+        for part in map(take, spans):
+            if has_ended.is_set():
+                part.release()
+                return
+            reads.put(start_thread(partial(fill, part)))
+
     def parts() -> Iterator[Part]:
-        reading: deque[Future[Part]] = deque()
-        while reading or len(taken) < len(spans):
-            # Waiting for a slot while holding parts that nobody has written could deadlock two transfers.
-            while len(taken) < len(spans) and budget.acquire(blocking=not reading):
-                taken.append(part := Part(spans[len(taken)], budget))
-                reading.append(start_thread(partial(fill, part)))
-            yield reading.popleft().result()
+        start_thread(start_reads).add_done_callback(reads.put)  # The loop gets to that future only if it has failed.
+        for _ in spans:
+            yield reads.get().result()
 
     try:
-        yield parts()
+        # A single part needs no thread. It is read here, since obstore cannot be called while it iterates.
+        yield parts() if len(spans) > 1 else iter([fill(take(span)) for span in spans])
     finally:
+        has_ended.set()
         for part in taken:
             part.release()

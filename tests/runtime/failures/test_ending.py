@@ -1,9 +1,13 @@
 """What the ranks get to do once the job has failed or is stopping, and what its verdict says of the next attempt."""
 
+import os
+import signal
+
 import pytest
 
 from flytekitplugins.distributed import DistributedError
 from flytekitplugins.distributed.runtime.host.starters import InterpreterStarter
+from tests.rigs.commands import write
 from tests.runtime.failures.tasks import ending
 
 
@@ -103,3 +107,31 @@ def test_ranks_that_work_independently_hear_of_a_stop_at_once(tmp_path):
     with pytest.raises(DistributedError, match="was stopped by SIGTERM"):
         ending.works_independently(folder=str(tmp_path))
     assert [(tmp_path / f"agreed-{rank}").read_text() for rank in range(2)] == ["False", "True"]
+
+
+IMPORTS_SLOWLY = """
+    import os, time
+    from flytekit import task
+    from flytekitplugins.distributed import Distributed, get_context
+
+    if os.environ.get("RANK") == "1":
+        print("importing")
+        time.sleep(3600)
+
+    @task(task_config=Distributed(nproc_per_node=2, grace_period=3600))
+    def train() -> None:
+        print("waiting for the other")
+        with get_context().save_checkpoint(1):
+            pass
+"""
+
+
+@pytest.mark.slow
+def test_a_stop_while_a_rank_imports_does_not_wait_out_the_grace_period(background, tmp_path):
+    job = background.start("pyflyte", "run", write(tmp_path / "slow.py", IMPORTS_SLOWLY), "train")
+    job.wait_for("importing")
+    job.wait_for("waiting for the other")
+    os.kill(job.pid, signal.SIGTERM)
+    assert job.wait() != 0
+    assert "stopped by SIGTERM" in job.output and "nothing to save, since rank 1 had not started" in job.output
+    background.await_no_process()

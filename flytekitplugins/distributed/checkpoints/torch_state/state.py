@@ -16,7 +16,7 @@ from ...frameworks.torch.generators import random_state, set_random_state
 from ...storage.retries import storage_errors
 from ...storage.versioned_json import JsonFormat
 from ..copies import PartialCopy
-from ..disk import LOADED, SAVING, explaining_a_full_disk
+from ..disk import LOADED, PARTS, SAVING, explaining_a_full_disk, partial_copies
 from ..format import Folder
 from ..requests import MarkDamaged
 from . import format_1
@@ -119,8 +119,8 @@ def load(state: Mapping[str, Any], find: Callable[[], Folder | None], worker: "W
         refuse_in_an_elastic_job([each.name for each in entries if isinstance(each, LoaderEntry)])
 
     while True:
-        path = worker.folder / LOADED / f"parts-{place.restart_count}-{client.barriers_passed}"
-        for unneeded in set(path.parent.glob("parts-*")) - {path} if place.local_rank == 0 else ():
+        path = worker.folder / LOADED / f"{PARTS}-{place.restart_count}-{client.barriers_passed}"
+        for unneeded in partial_copies(worker.folder) - {path} if place.local_rank == 0 else ():
             shutil.rmtree(unneeded, ignore_errors=True)
         folder, loading, damage = find(), None, None
         try:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, BinaryIO
 
 import torch
 from torch.distributed.checkpoint.api import CheckpointException
@@ -112,9 +113,16 @@ class _FolderWriter(FileSystemWriter):
     def __init__(self, folder: Path, get_metadata: Callable[[], Metadata]) -> None:
         super().__init__(folder, sync_files=False)  # These local files are about to be uploaded, so they need no fsync.
         self._get_metadata = get_metadata
+        # From 2.7 on, torch defines a class for each item, only to keep its file open. That takes a sixth of a save.
+        if hasattr(self, "transforms"):
+            vars(self.transforms)["transform_save_stream"] = lambda item, file: (_left_open(file), [])
 
     def finish(self, metadata: Metadata, results: Any) -> None:
         super().finish(self._get_metadata(), results)
+
+
+def _left_open(file: BinaryIO) -> SimpleNamespace:
+    return SimpleNamespace(write=file.write, flush=lambda: None, close=lambda: None)
 
 
 def _is_split_among_all_ranks(value: Any) -> bool:
