@@ -118,12 +118,12 @@ class TimeLimits:
     # Limits on the checkpoint store.
     #: How long a failing storage call is retried. It counts from the first failure, so long uploads get retries too.
     store_timeout: float = 300
-    #: How long a store may stay silent during a download or a small request.
+    #: How long a store may stay silent, and how long a part's upload may take until the link has proved slow.
     store_silence: float = 30
     #: How long one request to a store may take. It is long, since 32 parts may share a slow link.
     store_request: float = 900
     #: How long a failing part of an upload is sent again, before its whole file is begun anew.
-    part_retries: float = 30
+    part_retries: float = 45
     #: How long the removal of an old checkpoint is retried. The limit is short because the next save tries again.
     removal_timeout: float = 2
     #: How long a host waits to see a file that host 0 has written. A network file system may cache its absence.

@@ -15,11 +15,12 @@ import torch
 from flytekit import task
 
 from flytekitplugins.distributed import Distributed, DistributedError, Keep, get_context
-from flytekitplugins.distributed.checkpoints import uploader
+from flytekitplugins.distributed.checkpoints import copies, uploader
 from flytekitplugins.distributed.checkpoints.copies import WholeCopies
 from flytekitplugins.distributed.checkpoints.format import Folder
 from flytekitplugins.distributed.checkpoints.torch_state import planning
 from flytekitplugins.distributed.storage.backend import FsspecBackend
+from flytekitplugins.distributed.testing import fake_context
 from tests.checkpoints.jobs import steps_in
 from tests.rigs.commands import write
 from tests.rigs.components import missing
@@ -37,7 +38,8 @@ def save(step, text="text", background=False):
 # The local disk.
 
 
-def test_a_rank_keeps_the_two_last_copies_and_those_whose_paths_it_has(job):
+def test_a_rank_keeps_the_two_last_copies_and_those_whose_paths_it_has(job, monkeypatch):
+    monkeypatch.setattr(copies, "_SPARE_BYTES", 0)
     writer = job(keep=Keep(last=9))
     folders = [Folder.at(str(writer.save(step))) for step in range(7)]
     own, other = (WholeCopies(writer.scratch, 0) for _ in range(2))
@@ -57,9 +59,21 @@ def test_a_rank_keeps_the_two_last_copies_and_those_whose_paths_it_has(job):
     assert (writer.download(folders[0], "0", own) / "state").read_text() == "0"
 
 
+@pytest.mark.parametrize(
+    ("limit", "value", "left"), [("_SPARE_BYTES", 2**30, 8), ("_SPARE_BYTES", 250_000, 4), ("_SPARE_COPIES", 4, 5)]
+)
+def test_a_few_small_copies_stay_although_only_strings_point_to_them(limit, value, left, job, monkeypatch):
+    monkeypatch.setattr(copies, limit, value)
+    writer = job(keep=Keep(last=9))
+    own, folders = WholeCopies(writer.scratch, 0), [writer.save(step, {"state": "x" * 100_000}) for step in range(8)]
+    paths = [str(writer.download(Folder.at(str(each)), each.name, own)) for each in folders]
+    assert sum(map(os.path.exists, paths)) == left and all(map(os.path.exists, paths[-2:]))
+
+
 def test_going_through_all_checkpoints_needs_room_for_two(root):
     @task(task_config=Distributed(checkpoint_dir=root, keep_checkpoints=Keep(every=1)))
     def evaluate() -> list[int]:
+        copies._SPARE_BYTES = 0
         for step in range(6):
             save(step, str(step))
         checkpoints = get_context().list_checkpoints()
@@ -136,6 +150,11 @@ def test_a_full_disk_says_what_is_needed_what_is_free_and_how_to_get_more(root, 
     assert steps_in(root) == [1, 3]
 
 
+def test_another_disk_that_is_full_is_not_taken_for_the_checkpoints():
+    with fake_context() as ctx, pytest.raises(OSError, match="No space left"), ctx.save_checkpoint(1):
+        Path("/dev/full").write_text("text")
+
+
 # Many checkpoints.
 
 
@@ -191,7 +210,7 @@ def indexed(job, root):
     for step in range(1, 21):
         writer.save(step, metrics={"loss": abs(step - 7)})
     writer.store.close()
-    assert len(json.loads((root / "index.json").read_text())["checkpoints"]) == 17
+    assert len(json.loads((root / "flyte-distributed-index.json").read_text())["checkpoints"]) == 17
     return writer.keep
 
 
@@ -212,7 +231,7 @@ def test_the_index_is_never_believed_about_what_is_loaded_or_removed(indexed, jo
     "text", ["", "[]", '{"format": 2}', '{"format": 1, "checkpoints": {}, "origins": {"1": 2}}', "entry"]
 )
 def test_an_index_that_cannot_be_read_costs_only_time(text, indexed, job, root):
-    index = root / "index.json"
+    index = root / "flyte-distributed-index.json"
     index.write_text(index.read_text().replace('"size":1', '"size":null') if text == "entry" else text)
     assert job(keep=indexed).step("best") == 7
     job(keep=indexed).save(21)

@@ -427,6 +427,9 @@ def test_the_weights_are_written_once_unless_they_change_after_the_trainers_save
             self.layers = nn.Sequential(nn.Linear(4, 50_000), nn.Linear(50_000, 1))
 
     class Late(ModelCheckpoint):
+        def on_train_epoch_start(self, trainer, module):
+            self.links = self.best_model_path and Path(self.best_model_path).stat().st_nlink
+
         def on_train_epoch_end(self, trainer, module):
             super().on_train_epoch_end(trainer, module)
             module.layers[1].bias.data += changes_weights
@@ -444,9 +447,9 @@ def test_the_weights_are_written_once_unless_they_change_after_the_trainers_save
     with fake_context() as ctx:
         _, saver = fit("first", 2)
         own, stored = Path(saver.best_model_path), ctx.load_checkpoint().path
-        assert (
-            ((stored / "trainer.ckpt").read_bytes() == own.read_bytes()) == (own.stat().st_nlink > 1) != changes_weights
-        )
+        assert ((stored / "trainer.ckpt").read_bytes() == own.read_bytes()) != changes_weights
+        # The file was shared during the second epoch, and may be rewritten now.
+        assert (saver.links, own.stat().st_nlink) == (1 if changes_weights else 2, 1)
         assert changes_weights or (stored / "rest.ckpt").stat().st_size < own.stat().st_size / 100
         checkpoints_of(ctx).taken_series.clear()
         resumed, _ = fit("second", 3)

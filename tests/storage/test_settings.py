@@ -5,6 +5,7 @@ import ipaddress
 import json
 import re
 import ssl
+import sys
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -139,6 +140,18 @@ def test_an_option_that_only_s3fs_knows_is_never_dropped(cloud, tmp_path, monkey
     Storage().copy(tmp_path / "file", f"{cloud.uri}/file")
     assert cloud.client().head_object(Bucket=cloud.bucket, Key="file")["ServerSideEncryption"] == "AES256"
     assert "because of s3_additional_kwargs.ServerSideEncryption" in capsys.readouterr().err
+
+
+def test_a_registered_subclass_of_s3fs_is_used(cloud, monkeypatch):
+    from s3fs import S3FileSystem
+
+    class Encrypting(S3FileSystem):
+        def __init__(self):
+            super().__init__(endpoint_url=cloud.proxy.url, s3_additional_kwargs={"ServerSideEncryption": "AES256"})
+
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "s3", Encrypting)
+    Storage().write(f"{cloud.uri}/file", b"secret")
+    assert cloud.client().head_object(Bucket=cloud.bucket, Key="file")["ServerSideEncryption"] == "AES256"
 
 
 @pytest.mark.parametrize(

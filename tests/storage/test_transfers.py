@@ -1,5 +1,6 @@
 """How parts share the budget of requests, and what a failure, a cancellation, a fork or an exit does to a transfer."""
 
+import gc
 import hashlib
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import sys
 import threading
 from collections import Counter
 from dataclasses import replace
+from time import sleep
 
 import fsspec
 import pytest
@@ -121,14 +123,14 @@ def test_the_parts_of_any_file_cover_it_within_the_stores_limits(size):
 
 def test_a_source_that_keeps_failing_gets_its_time_once_and_leaves_no_file(tmp_path):
     def broken(name, arguments, call):
-        if name == "read":
+        if name == "read" and arguments[1][0]:
             raise TimeoutError("no answer")
         return call()
 
     storage = replace(intercepted_storage(broken), clock=(time := FakeTime()).clock())
     with pytest.raises(TimeoutError, match="no answer"):
-        storage.copy(zeros(tmp_path / "file", 9), tmp_path / "to" / "file")
-    assert 300 <= time.now <= 305 and not list((tmp_path / "to").iterdir())
+        storage.copy(zeros(tmp_path / "file", PART_BYTES + 1), tmp_path / "to" / "file")
+    assert 300 <= time.now <= 305 and not list(tmp_path.glob("to/*"))
 
 
 def test_a_file_that_shrinks_is_copied_as_it_is_then_and_a_copy_onto_itself_loses_nothing(tmp_path):
@@ -168,6 +170,44 @@ def test_an_outage_that_outlasts_the_parts_own_retries_begins_the_file_again(clo
     storage.copy(zeros(tmp_path / "file", PART_BYTES + 1), f"{cloud.uri}/run/file")
     assert cloud.files(f"{cloud.uri}/run") == {"file": bytes(PART_BYTES + 1)}
     assert free_slots(storage) == REQUESTS_PER_HOST
+
+
+def test_a_part_that_gets_no_answer_is_sent_again_alone(cloud, tmp_path, time_limits):
+    time_limits(store_silence=5)
+    gate = cloud.proxy.rule = Gate(lambda request: "partNumber=2" in request.target and not gate.held)
+    Storage().copy(zeros(tmp_path / "file", PART_BYTES + 1), f"{cloud.uri}/file")
+    assert gate.held and sum(method == "POST" for method, _, _ in cloud.proxy.seen) == 2
+    gate.opened.set()
+
+
+def test_parts_get_more_time_once_the_link_has_proved_slow(cloud, tmp_path, time_limits):
+    time_limits(store_silence=0.5, part_retries=0.1)
+    cloud.proxy.rule = lambda request: sleep(1) if request.is_part else None
+    Storage(timeout=60).copy(zeros(tmp_path / "file", PART_BYTES + 1), f"{cloud.uri}/run/file")
+    assert cloud.files(f"{cloud.uri}/run") == {"file": bytes(PART_BYTES + 1)}
+
+
+def test_a_role_that_may_not_abort_an_upload_does_not_make_an_outage_lasting(cloud, tmp_path):
+    answers = {"PUT": refusal(400, "RequestTimeout"), "DELETE": refusal(403, "AccessDenied")}
+    cloud.proxy.rule = lambda request: answers.get(request.method)
+    with pytest.raises(DistributedError, match="parts could not be removed") as raised, storage_errors("save"):
+        Storage(timeout=0).copy(zeros(tmp_path / "file", PART_BYTES + 1), f"{cloud.uri}/file")
+    assert raised.value.retryable
+
+
+@pytest.mark.parametrize("options", [{}, {"requester_pays": True}], ids=["obstore", "fsspec"])
+def test_a_copy_that_fails_halfway_leaves_the_stored_file_as_it_was(options, cloud, tmp_path, monkeypatch):
+    def broken(name, arguments, call):
+        if name == "read" and arguments[1][0]:
+            raise IsADirectoryError
+        return call()
+
+    monkeypatch.setitem(fsspec.config.conf, "s3", {**options, "endpoint_url": cloud.proxy.url})
+    (storage := intercepted_storage(broken)).write(f"{cloud.uri}/run/file", b"old")
+    with pytest.raises(IsADirectoryError):
+        storage.copy(zeros(tmp_path / "file", PART_BYTES + 1), f"{cloud.uri}/run/file")
+    gc.collect()
+    assert cloud.files(f"{cloud.uri}/run") == {"file": b"old"}
 
 
 def test_a_store_that_falls_silent_is_asked_again(cloud, time_limits):

@@ -100,11 +100,6 @@ class Catalog:
         refuse_if_only_damaged(read)
         return found, searched
 
-    def finished(self, folders: Sequence[Folder]) -> list[Entry]:
-        """Reads the checkpoints in ``folders``, and returns the complete and the damaged ones in the same order."""
-        refuse_if_only_damaged(entries := in_parallel(self.entry, folders))
-        return [entry for entry in entries if entry.state is not State.UNFINISHED]
-
     def entry(self, folder: Folder) -> Entry:
         try:
             if (manifest := self.manifest(folder)) is None:

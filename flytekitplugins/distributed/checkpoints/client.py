@@ -80,8 +80,8 @@ class Checkpoint:
         """A local folder with the checkpoint's files from all ranks.
 
         The files are downloaded on first use, once per host, and verified against their checksums. The host's ranks
-        share the folder. It stays while a rank has this path or one that it has joined to it, and otherwise until
-        that rank has asked for two other checkpoints' paths.
+        share the folder. It stays while a rank has this path or one that it has joined to it. Otherwise a large one is
+        removed once that rank has asked for two other checkpoints' paths.
 
         Raises:
             DistributedError: If the download fails or a file is corrupt. A later load skips a corrupt checkpoint.

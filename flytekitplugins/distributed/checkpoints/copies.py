@@ -19,7 +19,7 @@ from ..storage.listings import Listing, list_files, locked, names_in, shards_nam
 from ..storage.parts import Span
 from ..storage.retries import storage_errors
 from . import requests as r
-from .disk import LOADED
+from .disk import LOADED, bytes_on_disk
 from .downloader import changed
 from .format import Folder
 
@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 #: How many of the whole copies that a rank has last asked for stay on the disk, although it no longer has their paths.
 _RECENT_COPIES = 2
+#: Other copies stay too while they are this small and few, since a program may have kept a path as a string.
+_SPARE_BYTES, _SPARE_COPIES = 4 * 2**30, 64
 #: A file's byte ranges are downloaded and checked in stretches of this length, so that the checks overlap the download.
 _STRETCH = 2**28
 
@@ -67,7 +69,7 @@ class WholeCopies:
     """Gives a rank whole checkpoints, which are downloaded once for all ranks of its host.
 
     All ranks get the same copy for the same call of ``load_checkpoint()``. A later call reuses that copy only if its
-    files are unchanged. Each new download first removes the copies that no rank claims.
+    files are unchanged. Each new download first removes the copies that no rank claims, except for a few small ones.
 
     A copy has the same name on every host, so that a library can send rank 0's path to all ranks.
     """
@@ -99,7 +101,7 @@ class WholeCopies:
         files, prefix = host.request(r.ReadManifest(folder)), f"{folder.name}."
         candidates = (each for each in sorted(self._copies.iterdir()) if each.name.startswith(prefix))
         if (copy := next((each for each in candidates if _has_only(each, files)), None)) is None:
-            self._make_room()
+            self._make_room(sum(each["size"] for each in files.values()))
             copy = next(each for number in count(1) if not (each := self._copies / f"{prefix}{number}").exists())
             with tempfile.TemporaryDirectory(dir=self._copies, ignore_cleanup_errors=True) as incoming:
                 os.mkdir(unfinished := f"{incoming}/files")
@@ -114,13 +116,17 @@ class WholeCopies:
             )
         return copy
 
-    def _make_room(self) -> None:
+    def _make_room(self, needed: int) -> None:
         self._recent = dict([*self._recent.items()][1 - _RECENT_COPIES :])
         for old in {*self._cache.glob("restart-*")} - {self._links}:
             shutil.rmtree(old, ignore_errors=True)
-        for copy in self._copies.iterdir():
+        handed_out = {link.readlink() for link in self._links.iterdir()}
+        spare = min(_SPARE_BYTES, shutil.disk_usage(self._copies).free - needed)
+        for age, copy in enumerate(sorted(self._copies.iterdir(), key=os.path.getctime, reverse=True)):
             with suppress(BlockingIOError):
                 _Claim(self._claims / copy.name, fcntl.LOCK_EX)
+                if copy in handed_out and age < _SPARE_COPIES and (spare := spare - bytes_on_disk(copy)) > 0:
+                    continue
                 shutil.rmtree(copy, ignore_errors=True)
                 (self._claims / copy.name).unlink()
 

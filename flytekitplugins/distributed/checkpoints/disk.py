@@ -18,6 +18,7 @@ PARTS = "parts"
 
 #: The last two are all that ``torch.save`` says of a full disk.
 _FULL = re.compile("No space left on device|Disk quota exceeded|unexpected pos \\d|file write failed")
+_AMPLE = 2**28
 
 
 def partial_copies(host_folder: Path) -> set[Path]:
@@ -35,7 +36,9 @@ def explaining_a_full_disk(doing: str, folder: Path, needed: Callable[[], int] =
     except Exception as error:
         if not (folder.is_dir() and _FULL.search("".join(traceback.format_exception(error, limit=0)))):
             raise
-        room = shutil.disk_usage(folder).free + _bytes_on_disk(folder)
+        if (free := shutil.disk_usage(folder).free) > max(needed(), _AMPLE):
+            raise  # The block has filled another disk, or a quota.
+        room = free + bytes_on_disk(folder)
         amount = f"about {byte_size(needed())}" if needed() else "more"
         raise DistributedError(
             f"The disk of {socket.gethostname()} is full, so it could not {doing}: {folder} has room for "
@@ -46,7 +49,7 @@ def explaining_a_full_disk(doing: str, folder: Path, needed: Callable[[], int] =
         ) from error
 
 
-def _bytes_on_disk(folder: Path) -> int:
+def bytes_on_disk(folder: Path) -> int:
     total = 0
     for file in folder.rglob("*"):
         with suppress(OSError):  # Another rank may be removing its unfinished file.

@@ -1,7 +1,7 @@
 """Remembers what the manifests of many checkpoints say, so that a decision does not have to read them all again.
 
 A manifest does not change, unless it is marked as damaged or removed. So the index is only a cache: the checkpoints on
-which a decision turns are read afresh, and a missing, stale or unreadable ``index.json`` costs only time.
+which a decision turns are read afresh, and a missing, stale or unreadable index costs only time.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -20,7 +20,7 @@ from .catalog import Catalog, Entry, State, refuse_if_only_damaged
 from .format import FORMAT, Folder, Labels, Origin, Writer
 from .requests import Query
 
-_FILE = "index.json"
+_FILE = "flyte-distributed-index.json"
 #: Up to this many checkpoints are simply read, so a job that keeps only a few has no index.
 _FEW = 16
 
@@ -38,9 +38,9 @@ class Index:
         """Reads the roots' indexes, if more than a few of their ``folders`` are unknown."""
         if len(unknown := [each for each in folders if each.name not in self._entries]) <= _FEW:
             return
-        for data in filter(None, in_parallel(lambda root: storage.read(f"{root}/{_FILE}"), roots)):
-            with suppress(ValueError, TypeError, KeyError, DistributedError, msgspec.ValidationError):
-                document = FORMAT.decode(_FILE, data, checkpoints=dict, origins=dict)
+        for root in roots:
+            with suppress(PermissionError, ValueError, TypeError, KeyError, DistributedError, msgspec.ValidationError):
+                document = FORMAT.decode(_FILE, storage.read(f"{root}/{_FILE}") or b"", checkpoints=dict, origins=dict)
                 found = document["checkpoints"]
                 entries = {each.name: _decode(each, found[each.name]) for each in unknown if each.name in found}
                 self.origins = msgspec.convert(document["origins"], dict[str, Origin]) | self.origins

@@ -6,6 +6,9 @@ from typing import Any
 import rich_click as click
 
 from ..checkpoints.catalog import Catalog
+from ..checkpoints.index import Index
+from ..checkpoints.requests import Query
+from ..config import Keep
 from ..errors import DistributedError
 from ..monitor.figures import byte_size
 from ..storage.files import as_root
@@ -35,7 +38,7 @@ def checkpoints(uri: str, as_json: bool) -> None:
 
 
 def _read(root: str) -> list[dict[str, Any]]:
-    # flytekit's file systems are used for their configured endpoint and credentials. The import is late, as it is slow.
+    # flytekit is asked for its configured endpoint and credentials. The import is late, as it is slow.
     from flytekit import FlyteContextManager
 
     from ..flyte1.context import storage_of
@@ -43,6 +46,7 @@ def _read(root: str) -> list[dict[str, Any]]:
     storage = storage_of(FlyteContextManager.current_context()).with_timeout(_TIMEOUT_SECONDS)
     with storage_errors(f"list the checkpoints in {root}", checkpoints=False):
         catalog = Catalog(storage)
+        entries = Index().candidates(catalog, catalog.contents([root]).folders, Query("all"), Keep())
         return [
             {
                 "step": entry.folder.step,
@@ -51,7 +55,7 @@ def _read(root: str) -> list[dict[str, Any]]:
                 "metrics": entry.labels.to_json()["metrics"],
                 "uri": entry.folder.files,
             }
-            for entry in reversed(catalog.finished(catalog.contents([root]).folders))
+            for entry in reversed(entries)
             if entry.counts
         ]
 

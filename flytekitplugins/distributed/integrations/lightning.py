@@ -183,6 +183,7 @@ class LightningCallback(pl.Callback):
             self._job.stop()
 
     def _at_end(self, trainer: "Trainer") -> None:
+        self._files.shared.end_sharing()
         # A task with named callbacks goes on to other models, and a retry should not train this one's end again.
         if self._job.name and not self._is_stored:
             self._save(trainer, Boundary.AFTER_EPOCH, waits=False)

@@ -34,7 +34,7 @@ class SaverFiles:
         self.stored: dict[str, dict[str, tuple[str, str]]] = {}
         self._saved_here: set[str] = set()
         self._removed: set[str] = set()
-        self._shared = SharedFile(trainer, overrides)
+        self.shared = SharedFile(trainer, overrides)
         overrides.wrap(trainer, "save_checkpoint", self._save)
         overrides.wrap(trainer.strategy, "remove_checkpoint", self._remove)
 
@@ -67,7 +67,7 @@ class SaverFiles:
     def save_into(self, folder: Path, copies: Mapping[str, str]) -> None:
         """Writes the trainer's state into a checkpoint's folder, with the files that :meth:`assign` has returned."""
         trainer = self._trainer
-        self._shared.save(folder / TRAINER_FILE)
+        self.shared.save(folder / TRAINER_FILE)
         # A sharded model is a folder, of which every host has a part. Lightning removes only the part on host 0.
         for name, source in copies.items():
             if trainer.is_global_zero or (trainer.local_rank == 0 and os.path.isdir(source)):
@@ -112,7 +112,7 @@ class SaverFiles:
 
     def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
         save(filepath, *args, **kwargs)
-        if filepath != self._shared.own:
+        if filepath != self.shared.own:
             self.unstored[os.path.realpath(filepath)] = self._model()
             self._removed.discard(str(filepath))
 

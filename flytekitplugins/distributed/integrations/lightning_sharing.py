@@ -30,6 +30,7 @@ class SharedFile:
         self._last: tuple[Path, object, str] | None = None
         #: The file that :meth:`save` was last asked for.
         self.own: Path | None = None
+        self._linked: set[Path] = set()
         library, strategy = library_of(trainer), trainer.strategy
         is_plain = type(strategy).load_checkpoint is library.strategies.Strategy.load_checkpoint
         if is_plain and type(strategy.checkpoint_io) is library.plugins.TorchCheckpointIO:
@@ -40,15 +41,23 @@ class SharedFile:
         self.own = file
         self._trainer.save_checkpoint(file, weights_only=False)
 
+    def end_sharing(self) -> None:
+        """Gives the trainer's files their own bytes, since a program may rewrite them once training is over."""
+        self._last = None
+        for file in self._linked:
+            if _is_linked(file):
+                place(file, file, link=False)
+
     def _write(self, write: Callable[..., None], checkpoint: dict[str, Any], path: Any, **options: Any) -> None:
         if path == self.own:
             last, self._last = self._last, None
             if last and last[1:] == (_version(last[0]), content_hash(_large_values(checkpoint))):
                 place(last[0], path, link=True)
+                self._linked.add(last[0])
                 checkpoint, path = _with_large_values(checkpoint, None), path.with_name(_REST)
             write(checkpoint, path, **options)
             return
-        if os.path.isfile(path) and os.stat(path).st_nlink > 1:
+        if _is_linked(path):
             os.unlink(path)  # Lightning may write in place, which would change a checkpoint that is being uploaded.
         write(checkpoint, path, **options)
         if os.path.isfile(path) and {"state_dict", "optimizer_states"} <= checkpoint.keys():
@@ -72,6 +81,10 @@ def _with_large_values(checkpoint: dict[str, Any], source: dict[str, Any] | None
     pairs = zip(optimizers, states, strict=True)
     optimizers = [{**each, "state": state} if "state" in each else each for each, state in pairs]
     return {**checkpoint, "state_dict": weights, "optimizer_states": optimizers}
+
+
+def _is_linked(file: Any) -> bool:
+    return os.path.isfile(file) and os.stat(file).st_nlink > 1
 
 
 def _version(file: Path) -> object:

@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any, BinaryIO, Protocol
 
 from ..concurrency import in_parallel
-from .parts import Part, Span
+from .parts import Part, Span, part_bytes
 
 
 class Backend(Protocol):
@@ -71,14 +71,16 @@ class FsspecBackend:
             return buffer[: file.readinto(buffer)]
 
     def write(self, uri: str, data: bytes) -> None:
-        with self._writing(uri) as file:
+        if is_remote(uri):
+            self._fs.pipe_file(uri, data)
+            return
+        with self._writing_locally(uri) as file:
             file.write(data)
-            if not is_remote(uri):
-                file.flush()
-                os.fsync(file.fileno())
+            file.flush()
+            os.fsync(file.fileno())
 
     def write_parts(self, uri: str, parts: Iterator[Part], size: int) -> None:
-        with self._writing(uri) as file:
+        with self._writing_remotely(uri, size) if is_remote(uri) else self._writing_locally(uri) as file:
             for part in parts:
                 file.write(part.data)
                 part.release()
@@ -93,12 +95,20 @@ class FsspecBackend:
             self._fs.rm(folder, recursive=True)
 
     @contextmanager
-    def _writing(self, uri: str) -> Iterator[BinaryIO]:
-        """Opens a file for writing. A local file gets its name only once it is whole."""
-        if is_remote(uri):
-            with self._fs.open(uri, "wb") as file:
+    def _writing_remotely(self, uri: str, size: int) -> Iterator[BinaryIO]:
+        """Opens a file for writing. After a failure it is discarded, since closing would store what it has so far."""
+        with self._fs.open(uri, "wb", block_size=part_bytes(size)) as file:
+            try:
                 yield file
-            return
+            except BaseException:
+                with suppress(Exception):  # Not every file system can.
+                    file.closed = True
+                    file.discard()
+                raise
+
+    @contextmanager
+    def _writing_locally(self, uri: str) -> Iterator[BinaryIO]:
+        """Opens a file for writing. It gets its name only once it is whole."""
         path = local_path(uri)
         unfinished = os.path.join(os.path.dirname(path), f".{secrets.token_hex(4)}.partial")
         try:

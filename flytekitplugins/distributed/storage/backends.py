@@ -36,6 +36,8 @@ class Backends:
         bucket = CLOUDS[scheme](uri, options)
         if _first_process != [os.getpid()]:
             return _through_fsspec(bucket.uri, bucket.options)
+        if own := _users_filesystem(scheme):
+            return self._fall_back(bucket, own.__name__)
         if settings := bucket.unsupported():
             return self._fall_back(bucket, settings[0])
         from .object_store import ObjectStore
@@ -49,16 +51,25 @@ class Backends:
         return _through_fsspec(bucket.uri, bucket.options)
 
 
+def _users_filesystem(scheme: str) -> type | None:
+    """Returns a subclass of s3fs, gcsfs or adlfs that is registered for the scheme. flytekit would use it too."""
+    from fsspec.registry import registry
+
+    kind: type = registry.get(scheme, object)
+    is_standard = [each.__module__.partition(".")[0] in ("s3fs", "gcsfs", "adlfs") for each in kind.__mro__]
+    return kind if any(is_standard) and not is_standard[0] else None
+
+
 def _through_fsspec(uri: str, options: Options) -> Backend:
     from fsspec.registry import get_filesystem_class, known_implementations
 
     scheme = uri.partition("://")[0]
     try:
-        # Flyte 2 registers its own file systems for the clouds, and those use obstore.
-        is_cloud = scheme in CLOUDS
-        kind = (
-            pkgutil.resolve_name(known_implementations[scheme]["class"]) if is_cloud else get_filesystem_class(scheme)
-        )
+        if scheme in CLOUDS and not _users_filesystem(scheme):
+            # Flyte 2 registers its own file systems for the clouds, and those use obstore.
+            kind = pkgutil.resolve_name(known_implementations[scheme]["class"])
+        else:
+            kind = get_filesystem_class(scheme)
         return FsspecBackend(kind(**{**options, **kind._get_kwargs_from_urls(uri)}))
     except (ImportError, ValueError) as error:
         raise DistributedError(f"{uri} cannot be opened: {error}. Check the URI's scheme.") from error

@@ -97,12 +97,14 @@ class S3(Bucket):
             until = datetime.now(timezone.utc) + timedelta(minutes=6)
             return {"access_key_id": key, "secret_access_key": secret, "token": token, "expires_at": until}
 
-        bundle = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE", True)
+        bundle = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
         verify, http = options.get("client_kwargs", {}).get("verify", bundle), dict[str, Any]()
         if verify is False:
             http["allow_invalid_certificates"] = True
         elif address.startswith("https:"):
-            http["root_certificate"] = Path(get_cert_path(verify)).read_bytes()
+            trusted = Path(get_cert_path(verify or True))
+            files = trusted.glob("*.[0-9]") if trusted.is_dir() else [trusted]
+            http["root_certificate"] = b"\n".join(map(Path.read_bytes, files))
         return Connection(partial(S3Store, self.name, config=config, credential_provider=credentials), http)
 
     def _locate(self, session: Any) -> tuple[str, str]:

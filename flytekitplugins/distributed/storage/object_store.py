@@ -67,6 +67,7 @@ class ObjectStore:
         self._bucket, self._fallback = bucket, fallback
         self._connecting = threading.Lock()
         self._connection: Connection | None = None
+        self._is_link_slow = False
         #: When each recently written object may be changed again, by ``time.monotonic()``.
         self._busy_until: dict[str, float] = {}
 
@@ -129,6 +130,9 @@ class ObjectStore:
             # Without its content type, a browser would download a deck or a log instead of showing it.
             options["attributes"] = {"Content-Type": mimetypes.guess_type(key)[0] or "application/octet-stream"}
             obstore.put(client, key, content, use_multipart=size > PART_BYTES, **options)
+        except exceptions.BaseError as error:
+            self._is_link_slow |= size > _SMALL_BODY and "kind: Timeout" in str(error)
+            raise
         finally:
             if pause := self._bucket.seconds_between_writes:
                 now = time.monotonic()
@@ -160,14 +164,18 @@ class ObjectStore:
     def _client(self, *, is_bulk: bool = False) -> Any:
         """Returns a client that fails at once, or one for large bodies that waits longer and repeats a failed request.
 
-        ``Storage`` retries every operation. But obstore gives up a whole file when one of its parts has failed.
+        ``Storage`` retries every operation. But obstore gives up a whole file when one of its parts has failed. It also
+        cannot tell a slow upload from a silent store, so a part gets little time until a file has failed by that.
         """
-        if is_bulk:
-            backoff = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=2), "base": 2}
-            limit = timedelta(seconds=min(LIMITS.part_retries, LIMITS.store_timeout))
-            return self._connect().client("bulk", {}, {"max_retries": 1000, "retry_timeout": limit, "backoff": backoff})
-        silence = {"read_timeout": timedelta(seconds=LIMITS.store_silence)}
-        return self._connect().client("quick", silence, {"max_retries": 0})
+        silence, connection = timedelta(seconds=LIMITS.store_silence), self._connect()
+        if not is_bulk:
+            return connection.client("quick", {"read_timeout": silence}, {"max_retries": 0})
+        backoff = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=2), "base": 2}
+        limit = timedelta(seconds=min(LIMITS.part_retries, LIMITS.store_timeout))
+        retries = {"max_retries": 1000, "retry_timeout": limit, "backoff": backoff}
+        if self._is_link_slow:
+            return connection.client("slow bulk", {}, retries)
+        return connection.client("bulk", {"timeout": silence}, retries)
 
 
 def _lend(part: Part) -> memoryview:
@@ -198,6 +206,8 @@ def _translate(error: Exception, connection: Connection) -> Exception:
     code, *words = ("".join(re.findall(f"<{tag}>([^<\n]*)", text)[:1]) for tag in ("Code", "Message", "Details"))
     # The rest of the answer is left out, since it can repeat the request's session token.
     summary = f"{code} ({status}): {' '.join(words).strip()}" if code else text.partition("<")[0].strip()
+    if re.search("DELETE [^ ]*uploadId=", text):  # obstore drops an upload's own error if it then cannot abort it.
+        return OSError(f"An upload failed, and its parts could not be removed. {summary}")
     if isinstance(error, FileNotFoundError) or status == 404:
         return FileNotFoundError(summary)
     if isinstance(error, exceptions.UnauthenticatedError) or status == 401 or BAD_CREDENTIALS.search(summary):

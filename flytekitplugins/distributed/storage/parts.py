@@ -25,7 +25,7 @@ _MOST_PARTS = 10_000
 
 
 def part_bytes(size: int) -> int:
-    return max(PART_BYTES, math.ceil(size / _MOST_PARTS))
+    return math.ceil(size / _MOST_PARTS / 2**20) * 2**20 if size > _MOST_PARTS * PART_BYTES else PART_BYTES
 
 
 def split(span: Span, length: int = PART_BYTES) -> list[Span]:
