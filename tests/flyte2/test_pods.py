@@ -100,7 +100,7 @@ def test_after_a_drain_the_ranks_save_and_the_retry_resumes_there(flyte2):
     result = run.finish()
     assert result.attempts == 2 and result.outputs["o0"] > 1
     assert f"saved {result.outputs['o0']} steps" in run.log(0, attempt=0)
-    assert "was stopped by SIGTERM" in run.log(0, attempt=0)
+    assert "was stopped by SIGTERM" in run.log(0, attempt=0) and "have 110 s to save" in run.log(0, attempt=0)
 
 
 @pytest.mark.soak
@@ -112,7 +112,7 @@ def test_the_template_is_a_jobset_with_time_to_save():
     template = jobsets.templates(TASKS)["places"]
     assert (template["type"], template["taskTypeVersion"]) == ("clustered-task", 1)
     assert template["custom"] == {"replicas": 2, "nprocPerNode": 1}
-    assert template["k8sPod"]["podSpec"]["terminationGracePeriodSeconds"] == 70
+    assert template["k8sPod"]["podSpec"]["terminationGracePeriodSeconds"] == 120
     assert template["extendedResources"]["sharedMemory"]["mountPath"] == "/dev/shm"
     # Registered tasks hold these arguments, so every later release has to take them.
     assert jobsets.container_of(jobsets.templates(TASKS)["resized"])[0][-9:] == [

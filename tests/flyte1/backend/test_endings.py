@@ -67,7 +67,7 @@ def test_a_drained_pod_is_named_and_the_retry_resumes_from_the_last_save(pod, ba
     result = execution.finish()
     [error] = result.errors
     assert error.startswith(f"rank {pod} on {execution.pod(pod, attempt=0)} was stopped by SIGTERM")
-    assert result.outputs["o0"] > 0
+    assert result.outputs["o0"] > 0 and "have 110 s to save" in execution.log(0, attempt=0)
 
 
 @soak

@@ -18,7 +18,7 @@ if os.environ.get("LATE_POD", "none") == os.environ.get("JOB_COMPLETION_INDEX"):
     time.sleep(10)
 
 IMAGE = os.environ.get("SUITE_IMAGE", "example/image:1")
-TWO = Distributed(nnodes=2, nproc_per_node=1, output_rank="all", grace_period=60, host_timeout=15)
+TWO = Distributed(nnodes=2, nproc_per_node=1, output_rank="all", host_timeout=15)
 two = flyte.TaskEnvironment("two", image=IMAGE, plugin_config=TWO)
 plain = flyte.TaskEnvironment("plain", image=IMAGE, depends_on=[two])
 

@@ -19,7 +19,7 @@ if os.environ.get("_F_WN", "").endswith(f"-worker-{os.environ.get('CRASHING_POD'
     os._exit(139)
 
 SMALL = {"requests": Resources(cpu="500m", mem="1Gi"), "limits": Resources(cpu="2", mem="2Gi")}
-TWO = Distributed(nnodes=2, nproc_per_node=1, grace_period=60, host_timeout=15)
+TWO = Distributed(nnodes=2, nproc_per_node=1, host_timeout=15)
 #: The name of the Kubernetes secret that the suite makes.
 SECRET = "flytedistributedsuite"
 
@@ -146,7 +146,7 @@ def is_overdue() -> int:
     return train_until_stopped()
 
 
-@task(task_config=Distributed(nnodes=2, nproc_per_node=1, host_timeout=8), retries=3, **SMALL)
+@task(task_config=Distributed(nnodes=2, nproc_per_node=1, grace_period=20, host_timeout=8), retries=3, **SMALL)
 def never_ends() -> None:
     """Takes one step in each run, and saves it only if it is stopped."""
     steps = load()
