@@ -42,7 +42,8 @@ $(STORES)/bin/azurite-blob:
 # The oldest and the newest Python, each with the oldest torch, in environments of their own.
 VERSIONS ?= 3.10 3.12
 VERSION_TESTS = tests/conformance tests/cli/test_run.py tests/runtime/test_scripts.py tests/runtime/rank \
-	tests/runtime/failures/test_local.py tests/checkpoints/test_ranks.py tests/test_context.py
+	tests/runtime/failures/test_local.py tests/checkpoints/test_ranks.py tests/checkpoints/test_real_size.py \
+	tests/storage tests/test_context.py
 # Without torch's record of collectives, which begins with 2.8, that deadlock has no proof.
 NEEDS_RECORDER = --deselect "tests/runtime/failures/test_local.py::test_a_rank_failure_is_told_as_its_own[early return]"
 

@@ -14,10 +14,12 @@ import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from flytekitplugins.distributed import DistributedError, Keep, concurrency
+from flytekitplugins.distributed.checkpoints import index
 from flytekitplugins.distributed.checkpoints.catalog import Catalog
 from flytekitplugins.distributed.checkpoints.format import Labels, Manifest
 from flytekitplugins.distributed.checkpoints.requests import Query
@@ -400,7 +402,9 @@ def run_sequences(seeds, base, tmp_path, backends, steps=STEPS):
         (scratch := tmp_path / str(seed)).mkdir()
         world = World(seed, f"{base}/{seed}/layers=[1,2]", scratch, backends)
         try:
-            world.run(steps)
+            # With every second seed, the jobs write and read their index although they keep only a few checkpoints.
+            with mock.patch.object(index, "_FEW", index._FEW * (seed % 2)):
+                world.run(steps)
         except BaseException:
             print(f"Seed {seed}:", *world.trace, sep="\n")
             raise

@@ -5,8 +5,10 @@ import os
 import pickle
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -319,6 +321,35 @@ def test_every_host_copies_a_share_of_an_export_and_a_wrong_byte_is_not_exported
     assert cloud.files(train(saves=False)) == {"0": b"1", "1": b"1"}
 
 
+@pytest.mark.parametrize("mishap", ["stop", "failure"])
+def test_an_export_that_is_stuck_holds_up_neither_a_stop_nor_a_failure(mishap, root, tmp_path, monkeypatch):
+    ended = threading.Event()
+
+    def stuck(request, storage):
+        (tmp_path / "exporting").touch()
+        storage.clock.sleep(3600)
+        ended.set()
+
+    monkeypatch.setattr(uploader, "_export", stuck)
+
+    @task(task_config=Distributed(**PAIR, checkpoint_dir=root, grace_period=3600))
+    def train() -> None:
+        save(1)
+        if get_context().rank == 0:
+            (tmp_path / "uri").write_text(get_context().load_checkpoint().export())
+            return
+        wait_until((tmp_path / "exporting").exists, "the export")
+        assert mishap == "stop", "the rank has failed"
+        signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(
+        (DistributedError, AssertionError), match="SIGTERM" if mishap == "stop" else "the rank has failed"
+    ):
+        train()
+    assert ended.wait(60)
+    assert mishap == "failure" or Path((tmp_path / "uri").read_text()).is_relative_to(root)
+
+
 # The plan of a save.
 
 
@@ -326,8 +357,8 @@ def test_every_host_copies_a_share_of_an_export_and_a_wrong_byte_is_not_exported
 def test_a_plan_is_reused_only_while_the_structure_and_what_differs_between_the_ranks_are_unchanged(root):
     @task(task_config=Distributed(**PAIR, checkpoint_dir=root, keep_checkpoints=Keep(every=1)))
     def train() -> list[bool]:
+        from torch.distributed._tensor import Shard, distribute_tensor
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.tensor import Shard, distribute_tensor
 
         ctx, plan, made = get_context(), planning._plan, []
         ctx.init_process_group()

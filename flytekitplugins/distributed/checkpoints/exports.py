@@ -42,12 +42,13 @@ class Exports:
         copying, stop = asyncio.create_task(self._copy(folder, hosts)), asyncio.create_task(self.is_pointless.wait())
         try:
             await asyncio.wait([copying, stop], return_when=asyncio.FIRST_COMPLETED)
-            return copying.result() if copying.done() else folder.files
         finally:
-            copying.cancel()
             stop.cancel()
+            is_given_up = copying.cancel()
+        if is_given_up or copying.exception():
             with suppress(DistributedError):
                 await asyncio.gather(*(host.ask(r.InterruptExport(folder)) for host in hosts))
+        return folder.files if is_given_up else copying.result()
 
     async def _copy(self, folder: Folder, hosts: Sequence[r.Host]) -> str:
         destination = self._new_output()

@@ -15,7 +15,7 @@ def totals_of(metric: Any) -> dict[str, Any]:
     others = {
         name: each
         for name, each in vars(metric).items()
-        if (type(each) is torch.Tensor or (type(each) is int and name[0] == "_"))
+        if (isinstance(each, torch.Tensor) or (type(each) is int and name[0] == "_"))
         and name not in ("_computed", "_forward_cache")
     }
     return {**others, **metric.metric_state}
