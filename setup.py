@@ -16,10 +16,13 @@ setup(
     python_requires=">=3.10,<3.13",
     install_requires=[
         "flytekit>=1.16.31,<1.17",
+        "azure-identity",
+        "azure-storage-blob",
         "botocore",
         "cloudpickle",
         "flyteidl",
         "fsspec",
+        "google-auth",
         "jinja2>=3",
         "kubernetes",
         "msgspec>=0.19",

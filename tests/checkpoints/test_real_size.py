@@ -103,7 +103,7 @@ def test_old_files_are_gone_before_the_ranks_write_however_slow_the_disk(backgro
 
 
 FILLS_THE_DISK = """
-    import os, sys, torch
+    import gc, sys, torch
     from flytekit import task
     from flytekitplugins.distributed import Distributed, DistributedError, get_context
 
@@ -123,6 +123,7 @@ FILLS_THE_DISK = """
                 call()
             except DistributedError as error:
                 print(error)
+            gc.collect()  # torch 2.4 leaves the file of a failed save open.
         ctx.save_state(3, {"weights": torch.zeros(2**18)})
 
     train()
