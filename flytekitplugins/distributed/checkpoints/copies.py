@@ -62,7 +62,7 @@ class CheckpointPath(PosixPath):
         return joined
 
     def __reduce__(self) -> Any:
-        return Path, (str(self),)
+        return PosixPath, (str(self),)
 
 
 class WholeCopies:
