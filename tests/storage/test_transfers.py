@@ -191,7 +191,7 @@ def test_a_role_that_may_not_abort_an_upload_does_not_make_an_outage_lasting(clo
     answers = {"PUT": refusal(400, "RequestTimeout"), "DELETE": refusal(403, "AccessDenied")}
     cloud.proxy.rule = lambda request: answers.get(request.method)
     with (
-        pytest.raises(DistributedError, match="parts could not be removed|RequestTimeout") as raised,
+        pytest.raises(DistributedError, match=r"parts could not be removed|RequestTimeout") as raised,
         storage_errors("save"),
     ):
         Storage(timeout=0).copy(zeros(tmp_path / "file", PART_BYTES + 1), f"{cloud.uri}/file")
