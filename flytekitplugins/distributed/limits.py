@@ -66,6 +66,8 @@ class TimeLimits:
     log_flush: float = 5
     #: How long the exiting process waits for its remaining output to be written, before it drops the rest.
     log_at_exit: float = 300
+    #: How long a rank may take, after a stop signal, to enter the user's function. Ranks never enter it all at once.
+    start_after_stop: float = 3
     #: How long a rank's threads and exit handlers may run after the job has succeeded.
     exit_handlers: float = 120
     #: How long a rank's threads and exit handlers may still run once the host has received SIGTERM.

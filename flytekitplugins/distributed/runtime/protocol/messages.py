@@ -232,7 +232,7 @@ class StopCalls(Message):
     """A rank's answer to ``Stop``: how many times it has called ``should_stop()``."""
 
     count: Count
-    #: Whether the rank has yet to enter the user's function, so that the job has nothing to save.
+    #: Set in a second answer, if the rank has still not entered the user's function, so that there is nothing to save.
     is_starting: bool = False
 
 

@@ -65,6 +65,7 @@ class RankClient:
         self._waiting_with: m.RankEvent | None = None
         #: Whether the rank is still importing the task's module or reading its inputs.
         self.is_starting = True
+        self._must_start_by = float("inf")
         self.stopping = False
         self._asks_to_stop = False
         self._stop_calls = 0
@@ -243,6 +244,9 @@ class RankClient:
                 ready = wait([connection, self._signals], LIMITS.batch)
                 with self._sending:
                     self._send(self._poller.news(self._waiting_with))
+                if self.is_starting and time.monotonic() > self._must_start_by:
+                    self._must_start_by = float("inf")
+                    self._send(m.StopCalls(0, is_starting=True))
                 if connection in ready:
                     self._obey(self._channel.receive(m.RankOrder))
         except Closed:
@@ -259,7 +263,8 @@ class RankClient:
         match order:
             case m.Stop():
                 self.stopping = True
-                self._send(m.StopCalls(self._stop_calls, self.is_starting))
+                self._send(m.StopCalls(self._stop_calls))
+                self._must_start_by = time.monotonic() + LIMITS.start_after_stop
                 self._signal_worker()  # Run the user's SIGTERM handler on every rank, not only the signalled one.
             case m.PassSignal(stops=True):
                 # A stop signal that has no handler would kill a rank that polls should_stop() before it could save.
