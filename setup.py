@@ -38,7 +38,7 @@ setup(
         "xxhash>=3",
     ],
     extras_require={
-        "torch": ["torch>=2.4"],
+        "torch": ["torch>=2.4", "numpy"],
         "tensorflow": ["tensorflow>=2.16", "tf-keras>=2.16"],
         "flyte2": ["flyte>=2.12.1,<2.13"],
         "jax": ["jax>=0.5.1"],

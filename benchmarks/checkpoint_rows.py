@@ -5,9 +5,11 @@ import json
 import random
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
+from statistics import geometric_mean
 
 from .launchers import Job, Launcher, Runner, numbers_from
 from .paced_store import PacedStore, paced_store
@@ -62,15 +64,22 @@ def fetched(runner: Runner, repeats: int) -> Iterator[Result]:
     yield ratio("Fetched after a restart in place / the checkpoint", restart, size, "MiB", 0.05)
 
 
-def useful_steps(runner: Runner, repeats: int) -> Iterator[Result]:
-    def measure(launcher: Launcher, **settings: object) -> float:
-        job = _job(store, launcher, "endure", 64, seconds=TRAINING_SECONDS, **settings)
-        return runner.command(job).number("steps")
+def kept_steps(runner: Runner, repeats: int) -> Iterator[Result]:
+    ours, against_hand = _beside_fixed_intervals(runner, repeats, paced_store, "8 MiB/s a request")
+    with paced_store() as store:
+        undisturbed = [_endure(runner, store, OURS, kills=[], save_every=2 * TRAINING_SECONDS) for _ in range(repeats)]
+    yield ratio("Steps kept by `ctx.steps` / an undisturbed run", ours, undisturbed, "steps", 0.88, at_least=True)
+    yield against_hand
 
-    generator = random.Random(0)
-    kills = sorted(generator.uniform(0, TRAINING_SECONDS) for _ in range(TRAINING_SECONDS // KILL_EVERY))
-    troubles = {"kills": kills, "save_every": SAVE_EVERY}
+
+def kept_steps_on_a_slow_store(runner: Runner, repeats: int) -> Iterator[Result]:
+    yield _beside_fixed_intervals(runner, repeats, slow_store, "16 MiB/s in all")[1]
+
+
+def useful_steps(runner: Runner, repeats: int) -> Iterator[Result]:
+    troubles = {"kills": (kills := _kills(0)), "save_every": SAVE_EVERY}
     with slow_store() as store:
+        measure = partial(_endure, runner, store)
         sides = [
             partial(measure, OURS, kills=[], save_every=2 * TRAINING_SECONDS),
             partial(measure, OURS, background=True, **troubles),
@@ -90,6 +99,30 @@ def memory_while_uploading(runner: Runner, repeats: int) -> Iterator[Result]:
         small, large = ([added for (added,) in side] for side in in_turns((400, 4096), repeats, measure).values())
         yield ratio(f"Memory added to the task process on {cloud}, saving 4 GiB / 400 MiB", large, small, "MiB", 1.2)
         yield ratio(f"The same on {cloud}, saving 4 GiB / 512 MiB of memory", large, [512, 512], "MiB", 1)
+
+
+def _beside_fixed_intervals(
+    runner: Runner, seeds: int, new_store: Callable[[], AbstractContextManager[SlowStore | PacedStore]], speed: str
+) -> tuple[list[float], Result]:
+    """Returns the steps that ``ctx.steps`` keeps with each seed's kills, and their ratio to the best fixed interval's."""
+    kept: dict[int | None, list[float]] = {interval: [] for interval in (None, 3, 10, 30)}
+    for seed, interval in itertools.product(range(seeds), kept):
+        with new_store() as store:
+            troubles = {"kills": _kills(seed), "save_every": interval}
+            kept[interval].append(_endure(runner, store, OURS, background=True, **troubles))
+    ours, figure = kept.pop(None), f"Steps kept by `ctx.steps` / the best fixed interval, at {speed}"
+    result = ratio(figure, ours, max(kept.values(), key=geometric_mean), "steps", 0.95, at_least=True, paired=True)
+    by_hand = ", ".join(f"every {interval} s: {amount(steps, 'steps')}" for interval, steps in kept.items())
+    return ours, replace(result, basis=f"{result.basis}; {by_hand}")
+
+
+def _kills(seed: int) -> list[float]:
+    generator = random.Random(seed)
+    return sorted(generator.uniform(0, TRAINING_SECONDS) for _ in range(TRAINING_SECONDS // KILL_EVERY))
+
+
+def _endure(runner: Runner, store: SlowStore | PacedStore, launcher: Launcher, **settings: object) -> float:
+    return runner.command(_job(store, launcher, "endure", 64, seconds=TRAINING_SECONDS, **settings)).number("steps")
 
 
 def _transfer(runner: Runner, mode: str, uri: str, files: int, mebibytes: int) -> list[float]:

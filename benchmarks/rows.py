@@ -71,7 +71,7 @@ def steps(runner: Runner, repeats: int) -> Findings:
     launches = [rates_in_slices(runner, (OURS, TORCHRUN)[:: (-1) ** turn]) for turn in range(3 * repeats)]
     rates = {launcher: [each[launcher] for each in launches] for launcher in (OURS, TORCHRUN)}
     yield compared("Training, 2 ranks", rates, "steps/s")
-    figure = "Steps per second with `report()` and `should_stop()` / torchrun"
+    figure = "Steps per second with `ctx.steps` and `report()`, between saves / torchrun"
     yield ratio(figure, rates[OURS], rates[TORCHRUN], "steps/s", 0.98, at_least=True, paired=True)
 
 
@@ -101,6 +101,13 @@ def hosts(runner: Runner, repeats: int) -> Findings:
     yield ratio("Joining the coordinator, 1,000 simulated hosts / 100", seconds["1000"], seconds["100"], "s", 10)
 
 
+def sampler(runner: Runner, repeats: int) -> Findings:
+    samples = in_turns(("ours", "torch"), repeats, lambda side: numbers_from("sampling.py", side, str(10**8)))
+    for index, (what, unit) in enumerate((("Time to a first batch", "ms"), ("Memory added by then", "MiB"))):
+        ours, theirs = ([each[index] for each in side] for side in samples.values())
+        yield ratio(f"{what}, 100 million samples / `DistributedSampler`", ours, theirs, unit, 0.01)
+
+
 def _volume(workload: str, noun: str, runner: Runner, repeats: int) -> Findings:
     few, many = (
         runner.calls(Job(OURS, workload, size=size, deck=True), 1 + repeats)[1:] for size in (100_000, 1_000_000)
@@ -122,12 +129,15 @@ ROWS: dict[str, Callable[[Runner, int], Findings]] = {
     "import": imports,
     "ranks": ranks,
     "hosts": hosts,
+    "sampler": sampler,
     "lines": partial(_volume, "lines", "log lines"),
     "reports": partial(_volume, "reports", "reports"),
     "transfers": checkpoint_rows.transfers,
     "blocking": checkpoint_rows.blocking_save,
     "pause": checkpoint_rows.pause,
     "fetched": checkpoint_rows.fetched,
+    "kept": checkpoint_rows.kept_steps,
+    "kept-slow": checkpoint_rows.kept_steps_on_a_slow_store,
     "useful": checkpoint_rows.useful_steps,
     "uploading": checkpoint_rows.memory_while_uploading,
 }

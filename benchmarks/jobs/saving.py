@@ -3,6 +3,7 @@
 torchrun runs this file as a script, with torch's own functions: saving.py NAME FOLDER SIZE.
 """
 
+import itertools
 import json
 import math
 import os
@@ -62,7 +63,8 @@ def resume(folder: Path, saver: Any) -> None:
 
 def endure(folder: Path, saver: Any) -> None:
     """Trains for a fixed time from the first start. A step waits 50 ms, as if for an accelerator."""
-    step = saver.load()
+    interval = SETTINGS["save_every"]  # Without one, the saver's own loop resumes and saves.
+    steps = itertools.count(saver.load() + 1) if interval else saver.steps()
     if dist.get_rank() == 0 and not (folder / "began").exists():
         (folder / "began").write_text(str(time.time()))
     dist.barrier()
@@ -70,19 +72,18 @@ def endure(folder: Path, saver: Any) -> None:
     ahead = [began + kill - time.time() for kill in SETTINGS["kills"] if began + kill > time.time()]
     if ahead and dist.get_rank() == len(ahead) % dist.get_world_size():
         threading.Timer(ahead[0], os.kill, [os.getpid(), signal.SIGKILL]).start()
-    while True:
+    for step in steps:
         now = torch.tensor(time.time(), dtype=torch.float64)
         dist.all_reduce(now, dist.ReduceOp.MAX)
         if now >= began + SETTINGS["seconds"]:
             break
-        if now >= saved + SETTINGS["save_every"]:
+        if interval and now >= saved + interval:
             saved = now.item()
-            saver.save(step)
+            saver.save(step - 1)
         time.sleep(0.05)
-        step += 1
     saver.wait()
     if dist.get_rank() == 0:
-        (folder / "steps").write_text(str(step))
+        (folder / "steps").write_text(str(step - 1))
 
 
 class TorchSaver:

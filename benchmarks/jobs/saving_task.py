@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 
 import saving
 import torch
@@ -22,6 +23,9 @@ class PluginSaver:
 
     def load(self) -> int:
         return get_context().load_state(self._state) or 0
+
+    def steps(self) -> Iterator[int]:
+        return get_context().steps(10**9, self._state)
 
 
 # Each launch has another folder for its findings, also one that resumes from the launch before it.

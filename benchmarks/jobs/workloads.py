@@ -3,11 +3,13 @@
 torchrun runs this file as a script: workloads.py NAME FOLDER SIZE.
 """
 
+import itertools
 import mmap
 import os
 import re
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +68,7 @@ def fail_once(folder: Path, size: int, ctx: Any) -> None:
 
 
 def train(folder: Path, size: int, ctx: Any) -> None:
-    """Steps of about a millisecond, on which any cost per step shows."""
+    """Steps of a few milliseconds, on which any cost per step shows. A save is always far off."""
     dist.init_process_group("gloo")
     layers = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10))
     model = torch.nn.parallel.DistributedDataParallel(layers)
@@ -75,17 +77,17 @@ def train(folder: Path, size: int, ctx: Any) -> None:
     # The benchmark reads the step from the first number, and writes the last step to the second.
     with (folder / "progress").open("r+b") as file:
         progress = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
-    step, rank = 0, _rank()
-    while not 0 < progress[1] <= step:
+    rank, state = _rank(), {"model": model, "optimizer": optimizer}
+    for step in ctx.steps(10**9, state, save_every=timedelta(days=1)) if ctx else itertools.count(1):
+        if 0 < progress[1] < step:
+            break
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(images), labels)
         loss.backward()
         optimizer.step()
-        value, step = loss.item(), step + 1
+        value = loss.item()
         if ctx:
             ctx.report(step, loss=value)
-            if ctx.should_stop():
-                return
         if rank == 0:
             progress[0] = step
     if not ctx:  # Under torchrun a rank now and then aborts as it exits, when gloo's thread frees the model's work.

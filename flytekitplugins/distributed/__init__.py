@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .errors import ClusterError, DistributedError, HangError, RankError
     from .flyte1.context import with_distributed_context
     from .flyte1.task import Distributed
+    from .reading import list_checkpoints, load_state
     from .runtime.rank.scripts import run_script
     from .targets.sagemaker.submitting.remote_shell import shell_targets
 
@@ -34,6 +35,8 @@ __all__ = [
     "RankError",
     "SageMaker",
     "get_context",
+    "list_checkpoints",
+    "load_state",
     "run_script",
     "shell_targets",
     "with_distributed_context",
@@ -54,6 +57,8 @@ _HOMES = {
     "RankError": ".errors",
     "SageMaker": ".config",
     "get_context": ".context",
+    "list_checkpoints": ".reading",
+    "load_state": ".reading",
     "run_script": ".runtime.rank.scripts",
     "shell_targets": ".targets.sagemaker.submitting.remote_shell",
     "with_distributed_context": ".flyte1.context",

@@ -1,14 +1,16 @@
 """The context that training code uses: its rank and hosts, and the calls for metrics, stopping and checkpoints."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, SupportsFloat, cast
+from typing import TYPE_CHECKING, Any, SupportsFloat, TypeVar, cast, overload
 
 from . import clusters
 from .clusters import sagemaker
+from .config.values import checked_interval
 from .errors import ClusterError, DistributedError
 from .frameworks import torch as pytorch
 from .frameworks.devices import GpuShare
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
 
     from .checkpoints.client import Checkpoint, CheckpointClient, Which
     from .runtime.rank.client import RankClient
+    from .sampler import BatchSampler
+
+Batch = TypeVar("Batch")
 
 DISTRIBUTED_TRAINING_CONTEXT_KEY = "DISTRIBUTED_TRAINING_CONTEXT"
 """The key of the distributed context in flytekit's ``current_context().get(...)``."""
@@ -40,13 +45,8 @@ class DistributedTrainingContext:
         ctx = get_context()
         ctx.init_process_group()
         state = {"model": model, "optimizer": optimizer}
-        for step in range((ctx.load_state(state) or 0) + 1, steps + 1):
+        for step in ctx.steps(1000, state):
             ctx.report(step, loss=train_step())
-            stopping = ctx.should_stop()
-            if stopping or step % 100 == 0:
-                ctx.save_state(step, state)
-            if stopping:
-                break
     """
 
     current_host: str
@@ -83,6 +83,8 @@ class DistributedTrainingContext:
     _client: "RankClient | None" = field(default=None, repr=False, compare=False)
     _checkpoints: "CheckpointClient | None" = field(default=None, repr=False, compare=False)
     _gpus: GpuShare | None = field(default=None, repr=False, compare=False)
+    #: The world size to which an elastic job can grow, or 0.
+    _most_ranks: int = field(default=0, repr=False, compare=False)
     #: The metrics that ``report()`` has already warned about because their values were not numbers.
     _not_numbers: set[str] = field(default_factory=set, repr=False, compare=False)
 
@@ -208,13 +210,85 @@ class DistributedTrainingContext:
         os.environ.update(clusters.network.defaults(place, os.environ))
         pytorch.init_process_group(backend, self._gpu_share(), arguments)
 
+    @overload
+    def steps(
+        self, total: int, state: dict[str, Any], loader: None = None, *, save_every: int | timedelta | None = None
+    ) -> Iterator[int]: ...
+
+    @overload
+    def steps(
+        self, total: int, state: dict[str, Any], loader: Iterable[Batch], *, save_every: int | timedelta | None = None
+    ) -> Iterator[tuple[int, Batch]]: ...
+
+    def steps(
+        self,
+        total: int,
+        state: MutableMapping[str, Any],
+        loader: Iterable[Any] | None = None,
+        *,
+        save_every: int | timedelta | None = None,
+    ) -> Iterator[Any]:
+        """Loads ``state``, and yields the steps that are left, from 1 to ``total``, saving between them.
+
+        Call it once, on every rank, after :meth:`init_process_group`. It saves in the background when a save is due,
+        after the last step, and at the steps that ``Keep`` asks for. A save has the metrics that were reported for its
+        step. An exception or a ``break`` saves nothing.
+
+        Args:
+            total: The number of the last step.
+            state: What to save and restore, as in :meth:`save_state`.
+            loader: Makes it yield ``(step, batch)``, through as many epochs as that takes. It is a ``DataLoader`` with
+                :meth:`batch_sampler`, that sampler itself, or a loader with ``state_dict()``.
+            save_every: A number of steps or a ``timedelta``, in place of the interval that the plugin chooses.
+
+        Raises:
+            SystemExit: After a stop signal, once the state is saved, so that no later line sees a half-trained model.
+            TypeError: If the loader could not be resumed.
+            DistributedError: If :meth:`load_state` or :meth:`save_state` would raise it, or the checkpoint is past
+                ``total``, or the task has already had such a loop.
+
+        Example::
+
+            loader = DataLoader(dataset, batch_sampler=ctx.batch_sampler(len(dataset), 256))
+            for step, batch in ctx.steps(1000, {"model": model, "optimizer": optimizer}, loader):
+                ctx.report(step, loss=train_step(batch))
+        """
+        return checkpoints_of(self, "steps").steps(self._job("steps"), total, state, loader, save_every)
+
+    def batch_sampler(
+        self, size: int, global_batch: int, *, shuffle: bool = True, seed: int = 0, drop_last: bool = True
+    ) -> "BatchSampler":
+        """Returns a sampler of this rank's part of each global batch, for a ``DataLoader``'s ``batch_sampler``.
+
+        The samples of a step follow from its number alone, so they are the same at any world size, and the loader's
+        workers may read ahead. The ranks' parts differ by at most one sample. Each pass is the next epoch.
+
+        Args:
+            size: The number of samples in the dataset.
+            global_batch: The number of samples in one step of all ranks together.
+            shuffle: Whether each epoch has a random order of its own.
+            seed: Decides those orders, and the random numbers in the loader's workers. It must be equal on all ranks.
+            drop_last: Whether to leave out the samples that do not fill an epoch's last batch.
+
+        Raises:
+            ValueError: If some batch would have no sample for some rank, also once an elastic job has grown.
+            ClusterError: If the rank or the world size is unknown.
+        """
+        from .sampler import BatchSampler, SampleOrder
+
+        if self.rank is None or self.world_size is None:
+            raise ClusterError(f"batch_sampler() needs a rank's context, such as get_context()'s ({self.describe()}).")
+        order = SampleOrder(size, global_batch, shuffle, seed, drop_last)
+        order.check_fills(max(self.world_size, self._most_ranks))
+        return BatchSampler(order, self.rank, self.world_size)
+
     def report(self, /, step: SupportsFloat | None = None, **metrics: object) -> None:
         """Records metrics for the task's deck, and marks progress so that ``hang_timeout`` starts again.
 
         Any subset of the ranks may call it, and it waits for no other rank. Outside a job it logs the metrics.
 
         Args:
-            step: The training step that the metrics belong to.
+            step: The training step that the metrics belong to. In :meth:`steps` it is the running step by default.
             **metrics: Numbers or one-element tensors, by name. A GPU tensor is read at once, as by ``.item()``. Any
                 other value, such as ``None`` or a string, is left out with one warning.
 
@@ -224,6 +298,8 @@ class DistributedTrainingContext:
         """
         numbers = {name: read for name, value in metrics.items() if (read := self._number(name, value)) is not None}
         at = None if step is None else self._number("step", step)
+        if self._checkpoints and self._checkpoints.loop:
+            at = self._checkpoints.loop.note_report(at, numbers)
         if self._client is not None:
             self._client.report(at, numbers)
         else:
@@ -250,6 +326,29 @@ class DistributedTrainingContext:
                 return
         """
         return self._job("should_stop").should_stop(sync)
+
+    def should_save(self, every: int | timedelta | None = None) -> bool:
+        """Returns whether a save is due or a stop signal has come, for a loop that does not use :meth:`steps`.
+
+        Call it on every rank once per step. It is true at the same call on all ranks, and needs no communication in
+        between. By default the first save is due at once, and later ones as often as pays, given the pause for a save
+        and the failures so far. No save is due by the clock while an upload runs.
+
+        Args:
+            every: A number of calls or a ``timedelta``, in place of the interval that the plugin chooses.
+
+        Raises:
+            DistributedError: If this context is not that of a running rank.
+
+        Example::
+
+            if ctx.should_save():
+                ctx.save_state(step, state, background=True)
+            if ctx.should_stop():
+                break
+        """
+        is_due = checkpoints_of(self, "should_save").timer.is_due(checked_interval("every", every))
+        return self._job("should_save").should_stop(True, for_a_save=True) or is_due
 
     def save_checkpoint(
         self, step: int, *, metrics: Mapping[str, SupportsFloat] | None = None, background: bool = False
@@ -321,8 +420,9 @@ class DistributedTrainingContext:
 
         Args:
             step: The training step, a whole number from 0.
-            state: By name: modules, optimizers, tensors, ``torch.Generator`` objects, and any other objects with
-                ``state_dict()`` and ``load_state_dict()``. A plain ``DataLoader`` and FSDP1 are refused.
+            state: By name: modules, optimizers, tensors, ``torch.Generator`` objects, any other objects with
+                ``state_dict()`` and ``load_state_dict()``, and plain values such as numbers, dicts and dataclasses. A
+                plain ``DataLoader`` and FSDP1 are refused.
             metrics: Numbers to store with the checkpoint, as in :meth:`save_checkpoint`.
             background: Upload while training goes on, as in :meth:`save_checkpoint`.
 
@@ -343,7 +443,8 @@ class DistributedTrainingContext:
         are resharded. Loading unpickles the files, so use only a store that you trust.
 
         Args:
-            state: The objects to restore, under the names that they were saved with.
+            state: The objects to restore, under the names that they were saved with. Numbers, strings and ``None`` are
+                replaced in ``state`` itself.
             which: ``"latest"``, ``"best"`` or the number of a step, as in :meth:`load_checkpoint`.
             strict: Pass ``False`` to restore what can be restored, and get a warning that names the rest.
 
@@ -447,6 +548,11 @@ def run_as(context: DistributedTrainingContext, when_asked: Callable[[], None]) 
 def warn(text: str) -> None:
     """Logs a warning. In a running rank, the warning is also shown in the task's deck."""
     (_running._client.warn if _running and _running._client else logger.warning)(text)
+
+
+def own_checkpoints() -> "CheckpointClient | None":
+    """Returns the checkpoint client of the running rank, if this process is one and has checkpoints."""
+    return _running._checkpoints if _running else None
 
 
 def checkpoints_of(context: DistributedTrainingContext, method: str = "save_checkpoint") -> "CheckpointClient":

@@ -36,6 +36,8 @@ class TimeLimits:
     #: How long the coordinator waits for the root cause after a collective has failed. The rank that caused the failure
     #: may still be in its `finally` blocks.
     settle_after_collective: float = 5
+    #: How long the ranks may take to agree on the call at which they save. It doubles each time that they begin again.
+    save_agreement: float = 2
     #: How long the coordinator waits for all ranks to send their stacks.
     stacks: float = 3
     #: How long a checkpoint may take before it counts as a hang, if ``hang_timeout`` is set and is shorter. This is

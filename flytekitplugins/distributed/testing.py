@@ -40,7 +40,8 @@ def fake_context(
 
     Args:
         stop_at: Simulates a stop signal: ``should_stop()`` is true from this call on, counted from 1. Calls with
-            ``sync=False`` are not counted, and are true once the next counted call would be.
+            ``sync=False`` are not counted, and are true once the next counted call would be. The same number of calls
+            of ``should_save()``, or of steps of ``steps()``, brings the stop too.
         keep_checkpoints: Which checkpoints are kept. By default the last two.
 
     Raises:
@@ -79,6 +80,7 @@ def _as_the_only_rank(stop_at: int | None, keep: Keep) -> Iterator["RankContext"
     with ExitStack() as running:
         worker = running.enter_context(_lent_worker(Distributed(keep_checkpoints=keep)))
         context = replace(worker.context(Storage()), _client=cast(RankClient, _FakeClient(worker.client, stop_at)))
+        checkpoints_of(context).may_repeat_loops = True
         running.enter_context(running_as(context))
         if "flytekit" in sys.modules:
             from .flyte1.context import with_context
@@ -92,17 +94,19 @@ class _FakeClient:
     """Replaces ``RankClient`` in ``fake_context()``: logs each report at once, and simulates a stop signal."""
 
     def __init__(self, real: RankClient, stop_at: int | None) -> None:
-        self._real, self._stop_at, self._calls = real, stop_at, 0
-        self.warn = logger.warning
+        self._real, self._stop_at = real, stop_at
+        #: The calls of ``should_stop()`` and of ``should_save()``, which are counted apart, since a step may have both.
+        self._calls = [0, 0]
+        self.warn, self.gather = logger.warning, real.gather
 
     def report(self, step: float | None, metrics: Mapping[str, float]) -> None:
         self._real.note_metrics(metrics)
         log_report(0, step, metrics)
 
-    def should_stop(self, sync: bool) -> bool:
-        self._calls += sync
+    def should_stop(self, sync: bool, *, for_a_save: bool = False) -> bool:
+        self._calls[for_a_save] += sync
         # As in a real job, ``sync=False`` sees the stop signal one call before the ranks agree to stop.
-        return self._stop_at is not None and self._calls >= (self._stop_at if sync else self._stop_at - 1)
+        return self._stop_at is not None and max(self._calls) >= (self._stop_at if sync else self._stop_at - 1)
 
 
 @contextmanager

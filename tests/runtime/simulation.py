@@ -161,7 +161,7 @@ class Host:
                 self.take_step(rank)
             case m.Stop():
                 rank.is_stopping = True
-                self.say(rank, m.StopCalls(rank.step))
+                self.say(rank, m.Calls(rank.step))
             case m.StopAt():
                 rank.stop_at = order.call
             case m.SendStack():

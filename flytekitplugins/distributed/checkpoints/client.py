@@ -7,12 +7,13 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
+from typing import TYPE_CHECKING, Any, Literal, Protocol, SupportsFloat
 
 from ..config import Keep
 from ..context import as_number
@@ -22,27 +23,38 @@ from ..log import logger
 from ..storage.files import Storage
 from ..storage.retries import storage_errors
 from . import requests as r
-from .catalog import Catalog, Entry
+from .cadence import SaveTimer
+from .catalog import Entry
 from .copies import Host, WholeCopies
 from .disk import SAVING, explaining_a_full_disk
 from .downloader import Downloader, confirm_visible
 from .format import Folder, Labels
-from .index import Index
+from .index import look_up
 from .locations import Locations
 from .requests import Query
 
 if TYPE_CHECKING:
+    from ..runtime.rank.client import RankClient
     from ..runtime.rank.worker import Worker
+    from .steps import Loop
 
 #: Selects a checkpoint: the latest, the best, or the one saved at a given step.
 Which = Literal["latest", "best"] | int
 
 
+class _Provider(Protocol):
+    """Downloads and exports the checkpoints that it has found."""
+
+    def download(self, files: "Files") -> Path: ...
+
+    def export(self, folder: Folder) -> str: ...
+
+
 @dataclass(eq=False)
-class _Files:
+class Files:
     """Links a user's ``Checkpoint`` to its stored files. The job does not delete the files while this object lives."""
 
-    checkpoints: "CheckpointClient"
+    checkpoints: _Provider
     folder: Folder
     #: Identifies the load call that returned the checkpoint. All ranks have the same id for the same call.
     call: str
@@ -68,7 +80,11 @@ class Checkpoint:
     """The checkpoint's folder in the store. A later save may delete it, so use :meth:`export` for a task's output."""
     metrics: dict[str, float] = field(compare=False)
     """The metrics that rank 0 saved with the checkpoint."""
-    _files: _Files = field(repr=False, compare=False)
+    _files: Files = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, entry: Entry, files: Files) -> "Checkpoint":
+        return cls(entry.folder.step, entry.folder.files, dict(entry.labels.metrics), files)
 
     @property
     def name(self) -> str | None:
@@ -111,14 +127,14 @@ class CheckpointClient:
     """Implements the context's checkpoint calls in one rank."""
 
     def __init__(self, storage: Storage, locations: Locations, keep: Keep, worker: "Worker") -> None:
-        self._storage, self._locations, self._keep = storage, locations, keep
+        self.storage, self._locations, self.keep = storage, locations, keep
         self._worker, self._client, self._place = worker, worker.client, worker.place
-        self._copies = WholeCopies(worker.folder, worker.place.restart_count)
+        self.copies = WholeCopies(worker.folder, worker.place.restart_count)
         self._pid, self._stopwatch = os.getpid(), _Stopwatch(worker)
         #: The number of barriers that this rank has passed, and how often it has made each checkpoint query since the
         #: last one. Together they give each load call an id that is the same on all ranks. Every save passes a barrier.
         self._asked: tuple[int, Counter[Query]] = (0, Counter())
-        self._held: weakref.WeakSet[_Files] = weakref.WeakSet()
+        self._held: weakref.WeakSet[Files] = weakref.WeakSet()
         #: The step that this rank last passed to ``save_state()`` or got from ``load_state()``.
         self._last_good_step: int | None = None
         #: Whether the last ``load_state()`` had ``strict=True``. Such a load refuses per-rank state at another world
@@ -126,7 +142,10 @@ class CheckpointClient:
         self._loads_strictly = False
         #: The series that trainers' callbacks have taken, each for one model.
         self.taken_series: set[str | None] = set()
-        self.is_elastic = worker.is_elastic
+        self.is_elastic, self.folder, self.timer = worker.is_elastic, worker.folder, SaveTimer(worker)
+        #: The last call of ``steps()``, and whether another may follow it, as when a unit test plays a retry.
+        self.loop: Loop | None = None
+        self.may_repeat_loops = False
 
     @contextmanager
     def save(
@@ -156,7 +175,7 @@ class CheckpointClient:
         client.note_metrics(labels.metrics)
         # hang_timeout is paused only after this barrier, so that it still catches a rank that never joins the save.
         client.barrier(BarrierName(f"called {call}({step})", "call"))
-        with self._stopwatch.timing("saving"), client.busy(), client.together():
+        with self._resetting_timer(), self._stopwatch.timing("saving"), client.busy(), client.together():
             try:
                 # If the save cannot begin, no rank enters the user's block, where it might hang in a collective.
                 number = client.request(r.BeginSave(step, background, series)) if decides else None
@@ -187,7 +206,7 @@ class CheckpointClient:
             # This import loads torch's compiler, which is slow, so it is done here while hang_timeout is paused.
             from .torch_state.state import FOR_ELASTIC_STATE, refuse_in_an_elastic_job, save
 
-            of_each_rank = save(state, folder, self._worker, self._last_good_step)
+            of_each_rank = save(operator.index(step), state, folder, self._worker, self._last_good_step)
         self._last_good_step = operator.index(step)
         if self._worker.is_elastic and self._loads_strictly:
             names = self._client.broadcast("compared its state", [] if self._client.stopping else of_each_rank)
@@ -219,6 +238,25 @@ class CheckpointClient:
         self._last_good_step = self._last_good_step if step is None else step
         return step
 
+    def steps(
+        self,
+        client: "RankClient",
+        total: int,
+        state: MutableMapping[str, Any],
+        loader: Any,
+        save_every: int | timedelta | None,
+    ) -> Iterator[Any]:
+        from .steps import Loop
+
+        loop = Loop(self, client, total, state, loader, save_every)
+        if self.loop and not self.may_repeat_loops and (self.loop.has_finished or self.loop.state is not state):
+            raise DistributedError(
+                "This task has already called steps(), so a second loop would resume from the first one's checkpoint. "
+                "Give each model or stage a task of its own, or write one loop whose body looks at the step."
+            )
+        steps, self.loop = loop.start(), loop
+        return steps
+
     def finish(self) -> None:
         """Waits for the other ranks to return, and then for the background saves. Call it when the rank's work ends."""
         self._client.barrier(RETURNED)
@@ -230,10 +268,10 @@ class CheckpointClient:
         with self._stopwatch.timing("saving"):
             self._client.request(r.AwaitSaves())
 
-    def download(self, files: _Files) -> Path:
-        with self._stopwatch.timing("loading"), self._busy():
+    def download(self, files: Files) -> Path:
+        with self._stopwatch.timing("loading"), self.busy():
             try:
-                return self._copies.path(self._host, files.folder, files.call)
+                return self.copies.path(self.host, files.folder, files.call)
             except DamagedCheckpoint as damage:
                 if not self._is_forked:
                     self._client.request(r.MarkDamaged(damage.uri, damage.file))
@@ -244,8 +282,15 @@ class CheckpointClient:
     def export(self, folder: Folder) -> str:
         if self._is_forked:
             raise DistributedError("export() was called in a process that a rank has forked. Call it in the rank.")
-        with self._stopwatch.timing("saving"), self._busy():
+        with self._stopwatch.timing("saving"), self.busy():
             return self._client.request(r.Export(folder))
+
+    @contextmanager
+    def _resetting_timer(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.timer.reset()
 
     @property
     def _is_forked(self) -> bool:
@@ -253,10 +298,10 @@ class CheckpointClient:
         return os.getpid() != self._pid
 
     @property
-    def _host(self) -> Host:
-        return Downloader(self._storage, self._worker.folder) if self._is_forked else self._client
+    def host(self) -> Host:
+        return Downloader(self.storage, self._worker.folder) if self._is_forked else self._client
 
-    def _busy(self) -> AbstractContextManager[None]:
+    def busy(self) -> AbstractContextManager[None]:
         return nullcontext() if self._is_forked else self._client.busy()
 
     def _query(self, which: Any) -> Query:
@@ -264,7 +309,7 @@ class CheckpointClient:
             return Query("step", operator.index(which))
         if which not in ("latest", "best"):
             raise ValueError(f'A checkpoint is chosen by "latest", "best" or its step, got {which!r:.80}.')
-        if which == "best" and not self._keep.best:
+        if which == "best" and not self.keep.best:
             raise ValueError(
                 'The task does not say which checkpoint is the "best". Name a metric, as in '
                 'Distributed(keep_checkpoints=Keep(best="val_loss", mode="min")), and save it in metrics=. '
@@ -286,11 +331,9 @@ class CheckpointClient:
             logger.info("Found the checkpoint of step %d at %s.", found[0].folder.step, found[0].folder.uri)
             if query.kind == "latest":
                 self._client.note_metrics(dict.fromkeys(found[0].labels.nan_metrics, math.nan))
-        checkpoints = []
-        for folder, labels in ((each.folder, each.labels) for each in found):
-            self._held.add(files := _Files(self, folder, f"{call}-{folder.name}", query.kind == "latest"))
-            checkpoints.append(Checkpoint(folder.step, folder.files, dict(labels.metrics), files))
-        return checkpoints
+        files = [Files(self, each.folder, f"{call}-{each.folder.name}", query.kind == "latest") for each in found]
+        self._held.update(files)
+        return list(map(Checkpoint.of, found, files))
 
     def _ask(self, query: Query, call: str) -> list[Entry]:
         with self._stopwatch.timing("loading"), self._client.busy():
@@ -299,20 +342,14 @@ class CheckpointClient:
                 sees, host_0_sees = (
                     partial(self._client.request, each) for each in (r.IsVisible(folder), r.FileExists(folder.manifest))
                 )
-                confirm_visible(folder, self._place.current_host, sees, host_0_sees, self._storage.clock)
+                confirm_visible(folder, self._place.current_host, sees, host_0_sees, self.storage.clock)
                 self._stopwatch.step = folder.step
         return found
 
     def _read_the_store(self, query: Query) -> list[Entry]:
         with storage_errors(f"look for checkpoints in {self._locations.root}"):
-            found, catalog = self._locations.find_roots(self._storage), Catalog(self._storage)
-            roots = (*found.own, *found.recovered)
-            if query.kind == "latest":
-                entries = [newest] if (newest := catalog.newest(roots, query.covers)[0]) else []
-            else:
-                (index := Index()).recall(self._storage, roots, folders := catalog.contents(roots).folders)
-                entries = index.candidates(catalog, folders, query, self._keep)
-        return query.choose(entries, self._keep)
+            found = self._locations.find_roots(self.storage)
+            return look_up(self.storage, (*found.own, *found.recovered), query, self.keep)
 
 
 class _Stopwatch:

@@ -6,8 +6,8 @@ import shutil
 import tempfile
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path, PosixPath
 from typing import Any, BinaryIO, Protocol, TypeVar
@@ -42,10 +42,10 @@ class Host(Protocol):
 class _Claim:
     """Keeps a copy on the disk while this object lives. It is a shared lock, which ends with the process too."""
 
-    def __init__(self, file: Path, kind: int = fcntl.LOCK_SH) -> None:
+    def __init__(self, file: Path, kind: int = fcntl.LOCK_SH | fcntl.LOCK_NB) -> None:
         descriptor = os.open(file, os.O_RDWR | os.O_CREAT)
         weakref.finalize(self, os.close, descriptor).atexit = False
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, kind)
 
 
 class CheckpointPath(PosixPath):
@@ -124,7 +124,7 @@ class WholeCopies:
         spare = min(_SPARE_BYTES, shutil.disk_usage(self._copies).free - needed)
         for age, copy in enumerate(sorted(self._copies.iterdir(), key=os.path.getctime, reverse=True)):
             with suppress(BlockingIOError):
-                _Claim(self._claims / copy.name, fcntl.LOCK_EX)
+                _Claim(self._claims / copy.name, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if copy in handed_out and age < _SPARE_COPIES and (spare := spare - bytes_on_disk(copy)) > 0:
                     continue
                 shutil.rmtree(copy, ignore_errors=True)
@@ -135,13 +135,28 @@ def _has_only(copy: Path, files: Listing) -> bool:
     return names_in(copy) == sorted(files) and list_files(copy) == files
 
 
+@contextmanager
+def shared_scratch(path: Path) -> Iterator[Path]:
+    """Yields a folder that processes may use at the same time without waiting for each other. The last removes it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    claims = [_Claim(lock := path.with_suffix(".claim"), fcntl.LOCK_SH)]
+    try:
+        yield path
+    finally:
+        claims.clear()
+        with suppress(BlockingIOError):
+            claims.append(_Claim(lock, fcntl.LOCK_EX | fcntl.LOCK_NB))
+            shutil.rmtree(path, ignore_errors=True)
+        claims.clear()
+
+
 class PartialCopy:
     """Downloads only the files and byte ranges of a checkpoint that a rank needs, into ``path``.
 
-    Bytes that the host still has in ``saved``, or that another of its ranks has fetched, are not downloaded again.
+    Bytes that the host has in the folder ``saved``, or that another of its ranks has fetched, are not downloaded again.
     """
 
-    def __init__(self, host: Host, folder: Folder, path: Path, saved: Path) -> None:
+    def __init__(self, host: Host, folder: Folder, path: Path, saved: Path | None) -> None:
         self._host, self._folder, self._saved, self.path = host, folder, saved, path
         self._doing = f"download the checkpoint at {folder.uri}"
         self.files = host.request(r.ReadManifest(folder))
@@ -180,8 +195,10 @@ class PartialCopy:
 
         with locked(file):
             with suppress(OSError):
-                os.link(self._saved / self._folder.name / name, file)
-            file.touch()
+                if self._saved:
+                    os.link(self._saved / name, file)
+            if not file.exists():
+                file.touch()
         spans = lacking(spans)
         with locked(file.with_name(f"{file.name}.{stretch}")):
             for _ in range(2):  # A corrupt range may come from the transfer, so the download is tried twice.

@@ -67,6 +67,8 @@ class Downloader:
 
 
 def files_of(storage: Storage, folder: Folder) -> Listing:
+    if folder.is_export:  # It has no manifest, so only torch's own checksums protect it.
+        return {name: {"size": size} for name, size in storage.sizes(folder.files).items()}
     if (manifest := Catalog(storage).manifest(folder)) is None:
         raise removed(folder)
     return manifest.files
@@ -82,7 +84,7 @@ def copy_files(storage: Storage, folder: Folder, files: Listing, into: str | Pat
                 return
         try:
             # A checksum mismatch may come from the transfer, so the copy is tried twice.
-            if all(storage.copy(source, target) != files[name] for _ in range(2)):
+            if not any(storage.copy(source, target).items() >= files[name].items() for _ in range(2)):
                 raise changed(folder, name)
         except FileNotFoundError:
             if storage.size(source) is None:

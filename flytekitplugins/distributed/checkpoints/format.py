@@ -134,6 +134,14 @@ class Folder:
     uri: str
     #: The ``name`` of the trainer's callback that saved the checkpoint. Each series is loaded and pruned on its own.
     series: str | None = field(default=None, compare=False)
+    #: Whether this is a folder of a checkpoint's files alone, as ``export()`` makes it. Only its ``uri`` is known.
+    is_export: bool = field(default=False, compare=False)
+
+    @classmethod
+    def holding(cls, files: str) -> "Folder":
+        """Returns the checkpoint that a user means by a URI: that of its folder, of its files, or of an export."""
+        uri = files.removesuffix("/files")
+        return cls.at(uri) if _FOLDER.fullmatch(uri.rpartition("/")[2]) else cls(0, "", 0, files, is_export=True)
 
     @classmethod
     def at(cls, uri: str) -> "Folder":
@@ -151,7 +159,7 @@ class Folder:
 
     @property
     def files(self) -> str:
-        return f"{self.uri}/files"
+        return self.uri if self.is_export else f"{self.uri}/files"
 
     @property
     def manifest(self) -> str:

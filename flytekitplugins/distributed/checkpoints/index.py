@@ -86,6 +86,15 @@ class Index:
         return [each for each in entries if each.state is not State.UNFINISHED]
 
 
+def look_up(storage: Storage, roots: Sequence[str], query: Query, keep: Keep) -> list[Entry]:
+    """Returns the checkpoints that match a query, for a process that only reads and takes no part in a job."""
+    catalog = Catalog(storage)
+    if query.kind == "latest":
+        return [newest] if (newest := catalog.newest(roots, query.covers)[0]) else []
+    (index := Index()).recall(storage, roots, folders := catalog.contents(roots).folders)
+    return query.choose(index.candidates(catalog, folders, query, keep), keep)
+
+
 def key_of(writer: Writer) -> str:
     return f"{writer.generation}-{writer.token}"
 

@@ -131,7 +131,25 @@ class AwaitSaves(Request[None]):
     """Asks host 0 to wait for the saves in flight. The request fails if one of the saves has failed."""
 
 
-ToService = FindCheckpoints | FileExists | MarkDamaged | Export | BeginSave | SubmitSave | AbandonSave | AwaitSaves
+class AwaitDueSave(Request[None]):
+    """Asks host 0 to wait until a save is due. In place of an answer, the coordinator tells all ranks."""
+
+    turn: int
+    #: The seconds to wait, or ``None`` to follow ``save_interval()``.
+    seconds: float | None
+
+
+ToService = (
+    FindCheckpoints
+    | FileExists
+    | MarkDamaged
+    | Export
+    | BeginSave
+    | SubmitSave
+    | AbandonSave
+    | AwaitSaves
+    | AwaitDueSave
+)
 
 
 # Requests from a rank to its own host's downloader. ``into`` is a local folder.

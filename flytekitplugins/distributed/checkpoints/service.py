@@ -1,9 +1,11 @@
 """The checkpoint service, which runs on host 0 and answers all ranks, so that they agree on every checkpoint."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from ..concurrency import on_thread
 from ..config import Distributed, Keep, grace_seconds
@@ -14,6 +16,7 @@ from ..monitor.history import History
 from ..storage.files import Storage
 from . import requests as r
 from . import retention
+from .cadence import Experience, save_interval
 from .catalog import Catalog, Entry
 from .exports import Exports
 from .format import Folder, Origin
@@ -44,7 +47,9 @@ class CheckpointService:
         )
         self._store, self._storage, self._exports = self._threads.store, storage, Exports(storage, new_output)
         self._queries, self._saves = QueryCache(self._store, keep), Saves(self._threads, history, grace)
-        self._locations, self._keep, self._origin = locations, keep, origin
+        self._locations, self._keep, self._origin, self._history = locations, keep, origin, history
+        #: The asyncio task that waits until the next save is due. A later request takes its place.
+        self._timer: asyncio.Task[Any] | None = None
         self._is_kept_for_next_attempt = bool(
             config.checkpoint_dir or locations.pointer or locations.outlives_a_requeue
         )
@@ -76,6 +81,8 @@ class CheckpointService:
                 self._saves.abandon()
             case r.AwaitSaves():
                 await self._await_saves()
+            case r.AwaitDueSave(_, seconds):
+                await self._await_due_save(seconds)
         return None
 
     def restarting(self) -> None:
@@ -142,6 +149,17 @@ class CheckpointService:
                 f'The task asked for the "best" checkpoint and got none. {doubt} Correct the name. The best by each '
                 "of those has been kept."
             )
+
+    async def _await_due_save(self, seconds: float | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, began = asyncio.current_task(), time.monotonic()
+        while True:
+            await self._saves.wait()
+            interval = seconds or save_interval(Experience.of(self._history.attempts()))
+            if (left := began + interval - time.monotonic()) <= 0:
+                return
+            await asyncio.sleep(left)
 
     def _search(self, limit: float) -> tuple[Folder | None, list[str]]:
         """Returns the newest checkpoint, and the names of any differing inputs that forbid resuming from it."""

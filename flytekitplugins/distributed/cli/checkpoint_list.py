@@ -5,8 +5,7 @@ from typing import Any
 
 import rich_click as click
 
-from ..checkpoints.catalog import Catalog
-from ..checkpoints.index import Index
+from ..checkpoints.index import look_up
 from ..checkpoints.requests import Query
 from ..config import Keep
 from ..errors import DistributedError
@@ -45,8 +44,6 @@ def _read(root: str) -> list[dict[str, Any]]:
 
     storage = storage_of(FlyteContextManager.current_context()).with_timeout(_TIMEOUT_SECONDS)
     with storage_errors(f"list the checkpoints in {root}", checkpoints=False):
-        catalog = Catalog(storage)
-        entries = Index().candidates(catalog, catalog.contents([root]).folders, Query("all"), Keep())
         return [
             {
                 "step": entry.folder.step,
@@ -55,8 +52,7 @@ def _read(root: str) -> list[dict[str, Any]]:
                 "metrics": entry.labels.to_json()["metrics"],
                 "uri": entry.folder.files,
             }
-            for entry in reversed(entries)
-            if entry.counts
+            for entry in look_up(storage, [root], Query("all"), Keep())
         ]
 
 

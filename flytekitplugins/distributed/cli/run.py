@@ -218,7 +218,7 @@ def _input_name(option: str) -> str:
 
 
 def _exit_with(history: History, result: job.JobResult) -> NoReturn:
-    tell_time_split(history.snapshot().attempts)
+    tell_time_split(history.attempts())
     code = _tell(result)
     # close() waits for the other hosts. It is skipped if this process is stuck, so that its launcher is not kept
     # waiting.

@@ -96,7 +96,7 @@ class Distributed:
                     f"signal, and storing the error takes time too. Use at most {SageMaker._longest_grace:g} s."
                 )
         if self.checkpoint_dir is not None:
-            object.__setattr__(self, "checkpoint_dir", _checked_location(self.checkpoint_dir))
+            object.__setattr__(self, "checkpoint_dir", checked_location("checkpoint_dir", self.checkpoint_dir))
         if self.inputs_may_change is not True:
             names = self.inputs_may_change or ()
             if not (isinstance(names, list | tuple | set | frozenset) and all(isinstance(each, str) for each in names)):
@@ -146,10 +146,10 @@ class Distributed:
                 )
 
 
-def _checked_location(given: object) -> str:
+def checked_location(name: str, given: object) -> str:
     text = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not (isinstance(text, str) and text.strip()) or re.search(r"[\x00-\x1f]", text):
-        raise ValueError(f"checkpoint_dir must be a path or a URI, with no control characters, got {given!r}.")
+        raise ValueError(f"{name} must be a path or a URI, with no control characters, got {given!r}.")
     # A mistyped URI such as "s3:/bucket" would be taken for a local folder, and the checkpoints lost with the pod.
     is_mistyped = re.match(r"\s*([a-z][a-z0-9+.-]+:[/\\]|(s3a?|gs|gcs|abfss?|az)(:|//))", text, re.IGNORECASE)
     if (is_mistyped or "://" in text) and not re.match(
@@ -157,7 +157,7 @@ def _checked_location(given: object) -> str:
     ):
         advice = " A pathlib.Path drops one of the two slashes, so pass a string." if text is not given else ""
         raise ValueError(
-            f'checkpoint_dir={text!r} is no valid URI. Write it as in "s3://bucket/folder", or begin a local '
+            f'{name}={text!r} is no valid URI. Write it as in "s3://bucket/folder", or begin a local '
             f'folder\'s name with "./".{advice}'
         )
     return text

@@ -23,9 +23,9 @@ _EARLIER_BEST = "earlier/best"
 class HuggingFaceCallback(TrainerCallback):
     """A Hugging Face ``Trainer`` callback that reports metrics, stores checkpoints, and resumes exactly.
 
-    Create it inside the task on every rank, one for each ``train()``. Whenever the trainer saves, the callback uploads
-    that checkpoint in the background. The checkpoint with the best model is always kept, so ``load_best_model_at_end``
-    works after a retry.
+    Create it inside the task on every rank, one for each ``train()``. Whenever the trainer saves, and in between when a
+    save is due, the callback uploads a checkpoint in the background. The checkpoint with the best model is always kept,
+    so ``load_best_model_at_end`` works after a retry.
 
     On a stop signal the callback saves and raises ``SystemExit`` from ``train()``, so that the code after training
     never sees a half-trained model. Before its first step, ``train()`` raises if the task has a checkpoint and the
@@ -139,7 +139,7 @@ class HuggingFaceCallback(TrainerCallback):
     def _at_boundary(self, before_evaluation: bool) -> None:
         stopping = before_evaluation or self._job.should_stop()
         self._is_stored = False
-        if stopping or self._has_saved:
+        if stopping or self._has_saved or (self._args.save_strategy != "no" and self._job.is_save_due()):
             self._store(waits=stopping, before_evaluation=before_evaluation)
         if stopping:
             self._job.stop()
@@ -156,10 +156,8 @@ class HuggingFaceCallback(TrainerCallback):
 
     def _store(self, *, waits: bool, before_evaluation: bool) -> None:
         assert self._loop
-        source, context = self._loop.folder, get_context()
-        shared, own = self._loop.state(before_evaluation=before_evaluation)
-        if not self._has_saved:
-            self._loop.save()
+        context, (shared, own) = get_context(), self._loop.state(before_evaluation=before_evaluation)
+        source = self._loop.folder if self._has_saved else self._loop.save_aside()
         if self._earlier_best:
             self._earlier_best_tag = self._earlier_best_tag or source.name
         note = {"best": self._best, "earlier_best": self._earlier_best_tag, **shared}
@@ -183,6 +181,8 @@ class HuggingFaceCallback(TrainerCallback):
         for each in [each for each in self._folders if each.name not in kept]:
             shutil.rmtree(each, ignore_errors=True)
             self._folders.remove(each)
+        if not self._has_saved and context.local_rank == 0:
+            shutil.rmtree(source.parent, ignore_errors=True)
         self._has_saved, self._is_stored = False, True
 
     def _restore_best(self, *, fetch: bool) -> None:

@@ -31,7 +31,7 @@ from .trainer_job import Resumption
 
 _PRIVATE_NAMES = (
     "_maybe_log_save_evaluate _save_checkpoint _load_rng_state _train_batch_size _total_loss_scalar "
-    "_globalstep_last_logged _inner_training_loop get_batch_samples"
+    "_globalstep_last_logged _inner_training_loop _get_output_dir _push_from_checkpoint get_batch_samples"
 )
 #: The local variables of ``_inner_training_loop()`` that are read, since no event or attribute has their values.
 _LOCALS = {"resume_from_checkpoint", "ignore_keys_for_eval", "total_train_batch_size", "num_update_steps_per_epoch"}
@@ -128,7 +128,7 @@ class TrainingLoop:
     @property
     def folder(self) -> Path:
         """The folder to which the trainer saves at this step."""
-        return Path(self._trainer.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self._trainer.state.global_step}")
+        return Path(self._trainer._get_output_dir(None), f"{PREFIX_CHECKPOINT_DIR}-{self._trainer.state.global_step}")
 
     def _refuse_miscounted_steps(self, loader: Any) -> None:
         args, accumulation = self._trainer.args, self.batching.accumulation
@@ -144,10 +144,22 @@ class TrainingLoop:
 
     # Saving.
 
-    def save(self) -> None:
-        """Writes the trainer's checkpoint folder, with no event and no effect on its best model."""
-        trainer = self._trainer
-        trainer._save_checkpoint(trainer.model_wrapped, None)
+    def save_aside(self) -> Path:
+        """Writes a checkpoint's folder that the trainer did not ask for, and returns it. The caller removes its parent.
+
+        The folder is not among the trainer's own, where it would displace one under ``save_total_limit``. No event is
+        sent, nothing is pushed to the hub, and the best model stays the same.
+        """
+        trainer, overrides = self._trainer, Overrides()
+        parent = Path(trainer.args.output_dir, f"distributed-step-{trainer.state.global_step}")
+        overrides.replace(trainer, "_get_output_dir", lambda trial: str(parent))
+        overrides.replace(trainer, "_push_from_checkpoint", lambda folder: None)
+        overrides.replace(trainer.state, "best_model_checkpoint", trainer.state.best_model_checkpoint)
+        try:
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+            return self.folder
+        finally:
+            overrides.undo()
 
     def state(self, *, before_evaluation: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """Returns the state that the trainer's folder lacks: JSON values that all ranks share, and this rank's own."""

@@ -33,9 +33,9 @@ else:
 class LightningCallback(pl.Callback):
     """A Lightning callback that reports metrics, stores checkpoints, and resumes exactly, even in mid-epoch.
 
-    Create it inside the task on every rank, one for each ``fit()``. Whenever the trainer saves, the callback uploads a
-    checkpoint in the background. The checkpoint with the best model is always kept, so ``best_model_path`` works after
-    a retry.
+    Create it inside the task on every rank, one for each ``fit()``. Whenever the trainer saves, and in between when a
+    save is due, the callback uploads a checkpoint in the background. The checkpoint with the best model is always kept,
+    so ``best_model_path`` works after a retry.
 
     On a stop signal the callback saves and raises ``SystemExit`` from ``fit()``, so that the code after training never
     sees a half-trained model. Before its first step, ``fit()`` raises if the task has a checkpoint and the trainer was
@@ -177,7 +177,7 @@ class LightningCallback(pl.Callback):
             self._report_and_record(trainer)
         stopping = boundary is Boundary.BEFORE_VALIDATION or self._job.should_stop()
         self._is_stored = False
-        if stopping or self._files.unstored:
+        if stopping or self._files.unstored or (_saves_at_all(trainer) and self._job.is_save_due()):
             self._save(trainer, boundary, waits=stopping)
         if stopping:
             self._job.stop()
@@ -224,6 +224,12 @@ def _load(
         if str(checkpoint_path) == resume_path:
             return load_whole(lambda path: load(path, *args, **kwargs), checkpoint_path)
         return load(checkpoint_path, *args, **kwargs)
+
+
+def _saves_at_all(trainer: "Trainer") -> bool:
+    return any(
+        getattr(each, "save_top_k", 1) or getattr(each, "save_last", None) for each in trainer.checkpoint_callbacks
+    )
 
 
 def _refuse_what_cannot_resume(trainer: "Trainer") -> None:

@@ -149,6 +149,10 @@ class TrainerJob:
     def should_stop(self) -> bool:
         return get_context().should_stop()
 
+    def is_save_due(self) -> bool:
+        """Returns whether the trainer has gone too long without a save. All ranks must call it equally often."""
+        return self._checkpoints.timer.is_due(None)
+
     def stop(self) -> NoReturn:
         """Raises ``SystemExit``, so that the code after the trainer does not take its model for a finished one."""
         self.give_up()

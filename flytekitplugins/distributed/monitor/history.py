@@ -248,10 +248,10 @@ class History:
             self._checkpoint_count += 1
             self._timeline.checkpointed(step)
 
-    def spent(self, activity: Activity, seconds: float, step: int | None) -> None:
+    def spent(self, activity: Activity, seconds: float, step: int | None, is_stopping: bool = False) -> None:
         """Records how long rank 0 was blocked by saving or loading the checkpoint of ``step``."""
         with self._changing():
-            self._timeline.spent(activity, seconds, step)
+            self._timeline.spent(activity, seconds, step, is_stopping)
 
     def warned(self, text: str) -> None:
         """Records and logs a warning, unless it is a duplicate. Any thread may call this."""
@@ -290,6 +290,10 @@ class History:
             self._timeline.finished(succeeded)
             self._state, self._took = "succeeded" if succeeded else "failed", self._elapsed()
 
+    def attempts(self) -> tuple[AttemptTimes, ...]:
+        with self._lock:
+            return self._attempts()
+
     def snapshot(self) -> Snapshot:
         with self._lock:
             return Snapshot(
@@ -307,7 +311,7 @@ class History:
                 checkpoints=tuple(self._checkpoints),
                 checkpoint_count=self._checkpoint_count,
                 warnings=tuple(self._warnings),
-                attempts=(*self._earlier_attempts, self._timeline.times().after(self._earlier_container)),
+                attempts=self._attempts(),
                 logs=self.logs,
             )
 
@@ -316,6 +320,9 @@ class History:
         with self._lock:
             self.version += 1
             yield
+
+    def _attempts(self) -> tuple[AttemptTimes, ...]:
+        return (*self._earlier_attempts, self._timeline.times().after(self._earlier_container))
 
     def _curves(self) -> dict[str, Curve]:
         curves = dict(self._earlier_curves)

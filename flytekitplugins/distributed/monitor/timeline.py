@@ -11,6 +11,8 @@ from .figures import count, duration
 
 Activity = Literal["saving", "loading"]
 _MOST_SAVES = 100
+#: How many of the last saves the pause of the next one is estimated from.
+RECENT_PAUSES = 5
 
 JOINING, STARTING, KEPT, REDONE, SAVING, LOADING, WAITING = PARTS = (
     "joining",
@@ -53,6 +55,10 @@ class RoundTimes:
     resumed: int | None = None
     #: The first and the last step that was reported.
     steps: tuple[float, float] | None = None
+    #: The seconds for which the most recent saves held up training, leaving out those after a stop signal.
+    pauses: tuple[float, ...] = ()
+    #: The step of the last save after a stop signal.
+    stop_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -154,7 +160,7 @@ class Timeline:
         own.reports, own.last_report = own.reports + progress.calls, own.work(now - progress.ages[1])
         own.times = replace(own.times, steps=((own.times.steps or [first_step])[0], last_step))
 
-    def spent(self, activity: Activity, seconds: float, step: int | None) -> None:
+    def spent(self, activity: Activity, seconds: float, step: int | None, is_stopping: bool) -> None:
         own, times = self._open, self._open.times
         if own.started is None:
             return
@@ -165,7 +171,8 @@ class Timeline:
         own.times = replace(times, saving=times.saving + seconds)
         if step is not None:
             saves = (*times.saves, (step, own.work(self._clock())))[-_MOST_SAVES:]
-            own.times = replace(own.times, saves=saves)
+            pauses = times.pauses if is_stopping else (*times.pauses, seconds)[-RECENT_PAUSES:]
+            own.times = replace(own.times, saves=saves, pauses=pauses, stop_step=step if is_stopping else None)
 
     def checkpointed(self, step: int) -> None:
         self._stored = step

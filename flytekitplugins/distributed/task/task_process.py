@@ -107,7 +107,7 @@ def _run(call: TaskCall, placement: Placement, pod: PodEnding | None) -> str | N
             if history.snapshot().restart:
                 _warn_of_edits(history)
             if plan.leads:
-                tell_time_split(history.snapshot().attempts)
+                tell_time_split(history.attempts())
 
     def end(result: job.JobResult) -> str | None:
         for member in () if result.verdict else plan.members:

@@ -101,7 +101,7 @@ class Stage:
         self.say(rank, m.Busy(is_busy, is_writing))
 
     def count_stop_calls(self, rank, count):
-        self.say(rank, m.StopCalls(count))
+        self.say(rank, m.Calls(count))
 
     def send_stack(self, rank, text, handling=None):
         self.say(rank, m.Stack(text, handling))

@@ -17,6 +17,8 @@ class StateEntry(ABC):
     """Saves and restores one named object of the ``state`` that the user passes to ``save_state()``."""
 
     kind: ClassVar[str]
+    #: The other kinds of stored entry that it can be restored from.
+    reads: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, name: str, value: Any) -> None:
         self.name, self.value = name, value
@@ -108,9 +110,9 @@ class GeneratorEntry(StateEntry):
 
 
 FOR_A_LOADER = (
-    "On another number of ranks, some samples would be seen twice and others never. Keep the number of ranks fixed, "
-    "pass strict=False to start the epoch again when it changes, or leave the loader out of state and choose each "
-    "step's samples by the step's number."
+    "On another number of ranks, some samples would be seen twice and others never. Use ctx.batch_sampler(), which "
+    "gives each step the same samples at any size, keep the number of ranks fixed, or pass strict=False to "
+    "load_state() to start the epoch again when it changes."
 )
 
 

@@ -9,18 +9,23 @@ restored loader has to tell the two kinds of loop apart.
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import asdict, fields, is_dataclass
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
-from .entries import FOR_A_LOADER, ObjectEntry, Restore
+from .entries import FOR_A_LOADER, ObjectEntry, Restore, StateEntry, nothing
 from .reading import StoredEntry
 from .trees import Layout, Leaves
 
 #: Matches the name of an epoch counter, but not names such as ``warmup_epochs``, ``steps_per_epoch`` or ``best_epoch``.
 _EPOCH = re.compile(r"(?<!per_)(?<!best_)epoch(?!s)|epochs_(done|completed|trained)", re.IGNORECASE)
+_SAME_ORDER = (
+    "Samples would be repeated or skipped. Pass the same arguments, which must not depend on the number of ranks. To "
+    "train on other batches, begin a new run from these weights with load_state(state, source)."
+)
 
 
 class LoaderEntry(ObjectEntry):
@@ -28,9 +33,7 @@ class LoaderEntry(ObjectEntry):
 
     def __init__(self, name: str, value: Any) -> None:
         super().__init__(name, value)
-        samplers = (value.sampler, getattr(value.batch_sampler, "sampler", None))
-        self._sampler = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
-        self._is_restored = False
+        self._sampler, self._is_restored = distributed_sampler_of(value), False
 
     def collect(self, leaves: Leaves) -> Layout:
         layout = super().collect(leaves)
@@ -82,6 +85,28 @@ class LoaderEntry(ObjectEntry):
         _wrap_first_pass(self.value, is_in_next_epoch)
 
 
+def distributed_sampler_of(loader: Any) -> "DistributedSampler[Any] | None":
+    samplers = (
+        (loader.sampler, getattr(loader.batch_sampler, "sampler", None)) if isinstance(loader, DataLoader) else ()
+    )
+    return next((each for each in samplers if isinstance(each, DistributedSampler)), None)
+
+
+class OrderEntry(StateEntry):
+    """Saves the arguments of ``ctx.batch_sampler()``, and refuses to go on with others. It restores nothing."""
+
+    kind = "order"
+
+    def collect(self, leaves: Leaves) -> Layout:
+        return Layout(self.kind, details=asdict(self.value))
+
+    def prepare(self, stored: StoredEntry) -> Restore:
+        for name, present in asdict(self.value).items():
+            if (saved := stored.layout.details[name]) != present:
+                stored.misfit(f"its batch_sampler() had {name}={saved}, and this one has {present}", _SAME_ORDER)
+        return nothing
+
+
 class _SavedEpoch(int):
     """Marks the epoch number that was restored into a sampler.
 
@@ -99,6 +124,8 @@ def _numbers_in(value: Any, name: str) -> Iterator[tuple[str, float]]:
     elif isinstance(value, dict):
         for key, each in value.items():
             yield from _numbers_in(each, f"{name}.{key}")
+    elif is_dataclass(value) and not hasattr(value, "state_dict"):
+        yield from _numbers_in({each.name: getattr(value, each.name, None) for each in fields(value)}, name)
     # A number whose name contains "epoch" may be taken for the loop's epoch counter. An LR scheduler's last_epoch often
     # counts steps, so it is reported as "count".
     elif isinstance(value, LRScheduler):

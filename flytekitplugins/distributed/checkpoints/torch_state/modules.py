@@ -1,6 +1,6 @@
 """Saves and restores an ``nn.Module``. Its keys are stored without wrappers' prefixes, so it loads wrapped or not."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from .trees import Layout, Leaves, around_shards, as_torch_does, is_dense
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 #: The key prefix for the running totals of torchmetrics' metrics, which a module's state dict leaves out.
 _METRIC = "@metric"
+_PARALLEL = "module."
 
 
 class ModuleEntry(StateEntry):
@@ -34,7 +35,12 @@ class ModuleEntry(StateEntry):
             )
         # state_dict() is called first, because it makes FSDP2 put back the sharded parameters that optimizers hold.
         self._state_dict = value.state_dict()
-        submodules = list(_submodules(value))
+        self._index_keys(list(_submodules(value)))
+        #: The keys in the checkpoint that this rank's module lacks. :meth:`prepare` sets it.
+        self.unused: list[str] = []
+        self._ddp_orders: list[list[int]] = []
+
+    def _index_keys(self, submodules: Sequence[tuple[str, str, nn.Module]]) -> None:
         #: Maps each submodule's key prefix in the checkpoint to its prefix in the state dict, and to the submodule.
         self._owners = {stored: (own, module) for own, stored, module in submodules}
         prefixes = {own: stored for own, stored, _ in submodules}
@@ -43,9 +49,6 @@ class ModuleEntry(StateEntry):
         for key in self._state_dict:
             prefix = _longest_prefix(key, prefixes)
             self._keys[prefixes[prefix] + key.removeprefix(prefix)] = key
-        #: The keys in the checkpoint that this rank's module lacks. :meth:`prepare` sets it.
-        self.unused: list[str] = []
-        self._ddp_orders: list[list[int]] = []
 
     def collect(self, leaves: Leaves) -> Layout:
         layout = Layout(self.kind, details={"ddp_orders": ddp_buckets.orders_in(self.value), "unset": []})
@@ -64,6 +67,7 @@ class ModuleEntry(StateEntry):
         return layout
 
     def prepare(self, stored: StoredEntry) -> Restore:
+        self._follow_data_parallel([item[0] for item in stored.items if len(item) == 1])
         new_buffers = [key for (key,) in stored.layout.buffers if key not in self._keys and self._can_add_buffer(key)]
         for key in new_buffers:
             stored.want((key,))
@@ -88,6 +92,14 @@ class ModuleEntry(StateEntry):
             for name, each in module.named_parameters(recurse=False):
                 if not is_lazy(each):
                     yield f"{self.name}.{prefix}{name}", each
+
+    def _follow_data_parallel(self, saved: Sequence[str]) -> None:
+        """Adds or drops the prefix that ``nn.DataParallel`` leaves in a checkpoint, if only one side has it."""
+        had, has = (bool(keys) and all(key.startswith(_PARALLEL) for key in keys) for keys in (saved, self._keys))
+        if had and not has:
+            self._index_keys(list(_submodules(self.value, stored=_PARALLEL)))
+        elif has and not had:
+            self._index_keys([(own, at.removeprefix(_PARALLEL), each) for own, at, each in _submodules(self.value)])
 
     def _has_another_type(self, stored: StoredEntry, key: str) -> bool:
         present, saved = self._state_dict[self._keys[key]], (key,) in stored.items and stored.tensor((key,))

@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader
 from ...diagnosis.faults import name_some
 from ...errors import DamagedCheckpoint, DistributedError
 from ...frameworks.torch.generators import random_state, set_random_state
+from ...log import logger
+from ...sampler import SampleOrder
 from ...storage.retries import storage_errors
 from ...storage.versioned_json import JsonFormat
 from ..copies import PartialCopy
@@ -21,12 +23,13 @@ from ..format import Folder
 from ..requests import MarkDamaged
 from . import format_1
 from .entries import FOR_A_LOADER, GeneratorEntry, ObjectEntry, StateEntry, TensorEntry, has_nan
-from .loaders import LoaderEntry
+from .loaders import LoaderEntry, OrderEntry
 from .modules import ModuleEntry
 from .optimizers import OptimizerEntry
 from .planning import Plans
 from .reading import ANOTHER_MODEL, ANOTHER_SIZE, Misfit, Reading, StoredEntry, unpickle
 from .trees import DTensor, Layout, Leaves, keys_in
+from .values import ValueEntry, is_plain
 from .writing import Writer, layout_key
 
 if TYPE_CHECKING:
@@ -41,7 +44,7 @@ FOR_ELASTIC_STATE = (
 
 
 @torch.no_grad()  # With gradients on, each access to a DTensor's shard would go through autograd.
-def save(state: Mapping[str, Any], folder: Path, worker: "Worker", last_good_step: int | None) -> list[str]:
+def save(step: int, state: Mapping[str, Any], folder: Path, worker: "Worker", last_good_step: int | None) -> list[str]:
     """Writes this rank's part of the state into ``folder``.
 
     On rank 0, it returns the names of the entries that could not be loaded at another world size.
@@ -61,7 +64,7 @@ def save(state: Mapping[str, Any], folder: Path, worker: "Worker", last_good_ste
                     # The random state is read last, because a loader's first state_dict() call draws random numbers.
                     torch.save({"entries": list(layouts), "keys": writer.own_keys, "random": random_state()}, file)
             if is_written and rank == 0:
-                (folder / _INDEX).write_bytes(_index_of(kinds, writer.differing))
+                (folder / _INDEX).write_bytes(_index_of(step, kinds, writer.differing))
     except OSError:
         with storage_errors(f"write the state to {folder}"):
             raise
@@ -71,10 +74,12 @@ def save(state: Mapping[str, Any], folder: Path, worker: "Worker", last_good_ste
     return [*tied, *sorted(set().union(*kinds) - {*layouts})]
 
 
-def _index_of(kinds_by_rank: Sequence[Mapping[str, str]], differing: list[str]) -> bytes:
+def _index_of(step: int, kinds_by_rank: Sequence[Mapping[str, str]], differing: list[str]) -> bytes:
     kinds = {name: kind for each in reversed(kinds_by_rank) for name, kind in each.items()}
     on_some_ranks = [name for name in kinds if not all(name in each for each in kinds_by_rank)]
-    return _FORMAT.encode(world_size=len(kinds_by_rank), kinds=kinds, on_some_ranks=on_some_ranks, differing=differing)
+    return _FORMAT.encode(
+        step=step, world_size=len(kinds_by_rank), kinds=kinds, on_some_ranks=on_some_ranks, differing=differing
+    )
 
 
 def _refuse_nan(entries: Sequence[StateEntry], last_good_step: int | None, keys: Collection[str]) -> None:
@@ -124,9 +129,9 @@ def load(state: Mapping[str, Any], find: Callable[[], Folder | None], worker: "W
             shutil.rmtree(unneeded, ignore_errors=True)
         folder, loading, damage = find(), None, None
         try:
-            loading = folder and _Loading(
-                entries, PartialCopy(client, folder, path, worker.folder / SAVING), folder, worker
-            )
+            if folder:
+                copy = PartialCopy(client, folder, path, worker.folder / SAVING / folder.name)
+                loading = _Loading(entries, state, copy, folder, place.rank, place.world_size)
         except DamagedCheckpoint as found:
             damage = found
         if loading and strict:
@@ -134,7 +139,7 @@ def load(state: Mapping[str, Any], find: Callable[[], Folder | None], worker: "W
         reports = client.gather("read its state", loading and vars(loading.report))
         is_whole = not folder or all(reports)
         if loading and reports and is_whole:
-            loading.judge([_Report(**each) for each in reports], strict=strict)
+            loading.judge([_Report(**each) for each in reports], client.warn, strict=strict)
         if client.broadcast("checked the state", is_whole):
             break
         # The checkpoint is marked as damaged only now that all ranks have looked it up. If it were marked earlier, a
@@ -144,7 +149,8 @@ def load(state: Mapping[str, Any], find: Callable[[], Folder | None], worker: "W
         client.gather("set a damaged checkpoint aside")
 
     if loading:
-        loading.restore(state)
+        loading.restore()
+        loading.restore_generators()
     names = client.gather("restored its state", [each.name for each in entries])
     # Restoring DDP's bucket order is a collective, so it is skipped for a module that only some ranks have.
     on_all_ranks = client.broadcast("compared the names in its state", [*set(state).intersection(*names)])
@@ -154,6 +160,16 @@ def load(state: Mapping[str, Any], find: Callable[[], Folder | None], worker: "W
     if place.local_rank == 0:
         shutil.rmtree(path, ignore_errors=True)
     return folder.step if folder else None
+
+
+def load_alone(state: Mapping[str, Any], copy: PartialCopy, folder: Folder, *, strict: bool) -> int | None:
+    """Restores the state's entries, and nothing else, without a word to other ranks. Returns the step, if known."""
+    in_group = torch.distributed.is_initialized()
+    rank, world_size = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if in_group else (0, 1)
+    loading = _Loading(_entries_of(state, world_size), state, copy, folder, rank, world_size)
+    loading.judge([loading.report], logger.warning, strict=strict)
+    loading.restore()
+    return loading.step
 
 
 @dataclass(frozen=True)
@@ -168,12 +184,21 @@ class _Report:
 class _Loading:
     """One rank's load of one checkpoint. The constructor downloads and verifies; only ``restore`` changes objects."""
 
-    def __init__(self, entries: Sequence[StateEntry], copy: PartialCopy, folder: Folder, worker: "Worker") -> None:
-        self._entries, self._folder, self._worker = entries, folder, worker
+    def __init__(
+        self,
+        entries: Sequence[StateEntry],
+        state: Mapping[str, Any],
+        copy: PartialCopy,
+        folder: Folder,
+        rank: int,
+        world_size: int,
+    ) -> None:
+        self._entries, self._state, self._folder, self._world_size = entries, state, folder, world_size
         self._index = index = _read_index(copy, folder)
-        self._is_same_size = index["world_size"] == worker.place.world_size
-        rank = worker.place.rank if self._is_same_size else 0
-        self._rank_file = unpickle(copy.whole(_rank_file(rank)))
+        #: An export does not have its step in its name, and neither has the index of format 1.
+        self.step: int | None = index.get("step") if folder.is_export else folder.step
+        self._is_same_size = index["world_size"] == world_size
+        self._rank_file = unpickle(copy.whole(_rank_file(rank if self._is_same_size else 0)))
         own_keys = self._rank_file.get("keys", {}) if self._is_same_size else {}
         self._reading = Reading(copy, index.get("differing", ()), own_keys)
 
@@ -187,10 +212,12 @@ class _Loading:
         layouts = self._read_layouts()
         for entry in entries:
             found, own = layouts.get(entry.name, ([], None))
-            if found and (own or found[0]).kind == entry.kind:
+            kind = (own or found[0]).kind if found else None
+            has_become_plain = isinstance(entry, TensorEntry) and kind == ValueEntry.kind
+            if has_become_plain or kind in (entry.kind, *entry.reads):
                 stored = StoredEntry(entry.name, found, own, self._reading, list(meshes.values()))
-                self._restorers.append(entry.prepare(stored))
-            else:
+                self._restorers.append((ValueEntry(entry.name, state) if has_become_plain else entry).prepare(stored))
+            elif not isinstance(entry, OrderEntry):  # A run may go on under steps() from a loop of its own.
                 held = name_some([f"{kind} {name!r}" for name, kind in index["kinds"].items()], 8)
                 advice = (
                     f"It has {held}. Pass strict=False to restore those, or set another checkpoint_dir to start afresh."
@@ -207,7 +234,7 @@ class _Loading:
             alike = [each.what for each in misfits if each.advice == misfits[0].advice]
             raise DistributedError(f"{self._subject} cannot be loaded: {name_some(alike, 4)}. {misfits[0].advice}")
 
-    def judge(self, reports: Sequence[_Report], *, strict: bool) -> None:
+    def judge(self, reports: Sequence[_Report], warn: Callable[[str], object], *, strict: bool) -> None:
         """Looks, on rank 0, for saved values that no rank would restore. Raises if ``strict``, and otherwise warns."""
         names = {name for each in reports for name in each.unused}
         for name in sorted(names):
@@ -223,21 +250,23 @@ class _Loading:
             self.refuse_misfits()
         rest = [*(each.what for each in self._reading.misfits), *(what for each in reports for what in each.misfits)]
         if rest:
-            self._worker.client.warn(f"{self._subject} was restored in part: {name_some(list(dict.fromkeys(rest)))}.")
+            warn(f"{self._subject} was restored in part: {name_some(list(dict.fromkeys(rest)))}.")
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def restore(self) -> None:
         self._reading.read()
         for restore in self._restorers:
             restore()
         for entry in self._entries:
             if isinstance(entry, LoaderEntry):
-                entry.expect_first_pass(self._folder.step, dict(state))
+                entry.expect_first_pass(self.step or 0, dict(self._state))
+
+    def restore_generators(self) -> None:
         if self._is_same_size:
             set_random_state(self._rank_file["random"])
 
     @property
     def _subject(self) -> str:
-        sizes = f", saved by {self._index['world_size']} rank(s) and read by {self._worker.place.world_size},"
+        sizes = f", saved by {self._index['world_size']} rank(s) and read by {self._world_size},"
         return f"The checkpoint at {self._folder.uri}{'' if self._is_same_size else sizes}"
 
     def _read_layouts(self) -> dict[str, tuple[list[Layout], Layout | None]]:
@@ -281,15 +310,20 @@ def _entry(name: str, value: Any, state: Mapping[str, Any]) -> StateEntry:
         return GeneratorEntry(name, value)
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return LoaderEntry(name, value) if isinstance(value, DataLoader) else ObjectEntry(name, value)
+    if isinstance(value, SampleOrder):
+        return OrderEntry(name, value)
+    if is_plain(value):
+        return ValueEntry(name, state)
     if isinstance(value, DataLoader):
         raise TypeError(
             f"state[{name!r}] is a DataLoader, which does not know its position, so a resumed run would see its "
-            "samples again. Use StatefulDataLoader from torchdata.stateful_dataloader, with the same arguments."
+            "samples again. Leave it out of state and give it to steps(), with ctx.batch_sampler(). Or use "
+            "StatefulDataLoader from torchdata.stateful_dataloader, with the same arguments."
         )
     raise TypeError(
         f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place. Pass a module, an "
-        "optimizer, a tensor, a torch.Generator, or an object with state_dict() and load_state_dict(). Pass the "
-        "object itself and not its state_dict(), and a number as a tensor."
+        "optimizer, a tensor, a torch.Generator, or an object with state_dict() and load_state_dict(). A number, a "
+        "string, a dict, a list and a dataclass work too, and the last three may hold anything that can be pickled."
     )
 
 
@@ -302,7 +336,7 @@ def _read_index(copy: PartialCopy, folder: Folder) -> Mapping[str, Any]:
         # The file is not save_state()'s index. The user may have written their own state.json in save_checkpoint().
         pass
     raise DistributedError(
-        f"The checkpoint at {folder.uri} was not saved by save_state(). Read its files from load_checkpoint().path."
+        f"The checkpoint at {folder.uri} was not saved by save_state(). Read its files from its Checkpoint's path."
     )
 
 

@@ -6,6 +6,7 @@ The coordinator does no I/O and reads no clock. It returns effects, which ``Coor
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ...checkpoints.requests import AwaitDueSave
 from ...config import Distributed, seconds
 from ...diagnosis.faults import Fault, Kind, name_some, of_deadline, of_join_timeout, of_lost_host, of_stop
 from ...diagnosis.verdict import Recovery, Verdict, decide, recovery
@@ -201,7 +202,10 @@ class Coordinator:
 
     def reply(self, asked: AskService, reply: m.Reply) -> list[Effect]:
         if self._round and self._round.restart == asked.restart:
-            self._send_to_ranks(m.ToRanks(reply, only=asked.rank))
+            if isinstance(request := asked.request.body, AwaitDueSave):
+                self._round.propose_save(request.turn)
+            else:
+                self._send_to_ranks(m.ToRanks(reply, only=asked.rank))
         return self._advance()
 
     def abort(self, fault: Fault) -> list[Effect]:

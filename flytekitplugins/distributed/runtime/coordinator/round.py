@@ -1,7 +1,7 @@
 """Tracks a round: one start of all ranks, up to their results or their failure. Each restart begins a new round."""
 
 from collections import defaultdict
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
@@ -17,6 +17,7 @@ from ...monitor.history import History
 from ..protocol import messages as m
 from ..protocol.messages import AtBarrier, PassedBarrier, ToRanks
 from ..spec import Outcome
+from .agreements import Agreements
 from .assignment import assign
 from .evidence import Evidence
 from .watchdog import StackCollection, Standstills, Watchdog
@@ -77,7 +78,7 @@ class Round:
         self._mismatch_due = float("inf")
         self._evidence = Evidence()
         self._watchdog = Watchdog(None if config.hang_timeout is None else seconds(config.hang_timeout), now)
-        self._stop_agreement: StopAgreement | None = None
+        self._agreements = Agreements(lambda order: send(m.ToRanks(order)))
         self._stacks: StackCollection | None = None
         self._standstills = Standstills(self._barrier_of)
         #: The recent collectives of each rank that has failed in a collective.
@@ -119,7 +120,7 @@ class Round:
             case m.Busy():
                 self._watchdog.set_busy(event, self._now)
             case m.Spent():
-                self._history.spent(event.activity, event.seconds, event.step)
+                self._history.spent(event.activity, event.seconds, event.step, self.phase is RoundPhase.STOPPING)
             case m.Warned():
                 self._history.warned(event.text)
             case m.DeckTabs():
@@ -129,12 +130,12 @@ class Round:
             case m.LeftBarrier():
                 for order in self._barrier.abandon(event.number, f"Rank {rank} on {peer.host} {event.reason}"):
                     self._send(order)
-            case m.StopCalls(is_starting=True):
+            case m.NotStarted():
                 # A save needs all ranks, so the others have nothing to wait for.
                 self._starting.add(rank)
                 self._grace_ends = self._real_now
-            case m.StopCalls() if self._stop_agreement:
-                self._stop_agreement.counts[rank] = event.count
+            case m.Calls():
+                self._agreements.hear(rank, event)
             case m.Stack():
                 self._add_stack(peer, rank, event)
             case m.Signalled():
@@ -174,15 +175,17 @@ class Round:
     def stop_at_deadline(self, fault: Fault) -> None:
         self._begin_stop(None, fault, fault.summary)
 
+    def propose_save(self, turn: int) -> None:
+        if self.phase is RoundPhase.RUNNING:
+            self._agreements.propose_save(turn, self._now)
+
     def advance(self, now: float) -> Outcome | None:
         """Checks the timers and the ranks' state, and returns the round's outcome once it has one."""
         evidence, world_size, is_paused = self._evidence, len(self._hosts), self._keep_time(now)
         all_done = 0 < world_size == len(self._results)
         if all_done and not evidence.faults and self.phase is not RoundPhase.STOPPING:
             return Outcome(results={rank: result for rank, result in self._results.items() if result is not None})
-        if self._stop_agreement and (call := self._stop_agreement.agreed_call(evidence.failed_ranks)):
-            self._send(m.ToRanks(m.StopAt(call)))
-            self._stop_agreement = None
+        self._agreements.advance(world_size, evidence.failed_ranks, self._now)
         if self._barrier.is_mismatched and self._now >= self._mismatch_due:
             fault, self._mismatch_due = self._barrier.mismatch(), float("inf")
             self.fail(replace(fault, host=self._hosts[fault.rank or 0]))
@@ -262,8 +265,8 @@ class Round:
         self._grace_ends = min(self._grace_ends, self._real_now + grace)
         if self.phase is RoundPhase.RUNNING:
             logger.warning("%s The ranks have %g s to save.", news, grace)
-            self.phase, self._stop_agreement = RoundPhase.STOPPING, StopAgreement(len(self._hosts))
-            self._send(m.ToRanks(m.Stop()))
+            self.phase = RoundPhase.STOPPING
+            self._agreements.propose_stop()
 
     def _watch(self) -> None:
         if self.phase is RoundPhase.STARTING:
@@ -364,23 +367,3 @@ class Barrier:
             del self.waiting[rank]
         self.is_mismatched = len({arrival.name for arrival in self.waiting.values()}) > 1
         return [ToRanks(PassedBarrier(error=reason), only=rank) for rank in turned_away]
-
-
-class StopAgreement:
-    """Finds the call of ``should_stop()`` at which all ranks stop together, from each rank's count of calls so far.
-
-    A rank that knows of the stop blocks in its next call until the agreed call is announced. So no rank gets past the
-    highest count, and every rank can still stop at the call after that.
-    """
-
-    def __init__(self, world_size: int) -> None:
-        self._world_size = world_size
-        self.counts: dict[int, int] = {}
-
-    def agreed_call(self, failed_ranks: Set[int]) -> int | None:
-        """Returns the number of the call at which to stop, or ``None`` until every rank has answered or failed."""
-        if len(self.counts) + len(failed_ranks) < self._world_size:
-            return None  # This cheap check saves a large job from computing a set union at every message.
-        if len(self.counts.keys() | failed_ranks) < self._world_size:
-            return None
-        return max(self.counts.values(), default=0) + 1

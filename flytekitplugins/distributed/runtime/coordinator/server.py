@@ -45,11 +45,12 @@ class CoordinatorServer:
         self, job: JobSpec, key: bytes, history: History, service: CheckpointService | None, invitation: m.Invitation
     ) -> None:
         self._job, self._key, self._service, self._invitation = job, key, service, invitation
+        most_hosts = len(job.plan.membership.names) if job.plan.membership.is_elastic else 0
         self._coordinator = Coordinator(
             job.config,
             job.plan.membership,
             history,
-            m.Run(job.origin.run, job.locations, job.config.keep_checkpoints),
+            m.Run(job.origin.run, job.locations, job.config.keep_checkpoints, job.origin.attempt, most_hosts),
             asks_to_start=job.may_start is not None,
             shares_results=job.share_results,
         )

@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import NoReturn
 
@@ -45,8 +44,6 @@ class Supervisor:
                 self._become_rank()
                 return rank
             self._running[pid] = rank
-            with suppress(OSError):  # Parent and child both set the process group, since either may run first.
-                os.setpgid(pid, pid)
         return None
 
     def supervise(self) -> NoReturn:
@@ -77,7 +74,8 @@ class Supervisor:
                     self._agent.send(m.Exited(self._running.pop(pid), code))
 
     def _become_rank(self) -> None:
-        os.setpgid(0, 0)
+        # Linux may share the cores out by session, and ranks in one session then slow each other's short steps.
+        os.setsid()
         descendants.die_with_parent()
         signal.set_wakeup_fd(-1)
         for each in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, *USER_SIGNALS):

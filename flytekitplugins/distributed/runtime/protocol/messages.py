@@ -23,6 +23,9 @@ from ...monitor.timeline import Progress
 Count = Annotated[int, Meta(ge=0)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 
+#: The number of the poll that ``Stop`` opens. Those of ``SaveDue`` count from 1.
+STOP_POLL = 0
+
 
 class Message(Struct, tag=True):
     """The base of all messages. On the wire, the field ``type`` holds the name of the class."""
@@ -78,6 +81,10 @@ class Run(Struct, frozen=True):
     #: Where checkpoints are saved and loaded, or ``None`` if the job has no checkpoint storage.
     locations: Locations | None = None
     keep: Keep = Keep()
+    #: The number of Flyte's attempt, from 0.
+    attempt: Count = 0
+    #: The number of hosts to which an elastic job can grow.
+    most_hosts: Count = 0
 
 
 class MpiHost(Struct, frozen=True):
@@ -228,12 +235,15 @@ class Signalled(Message):
     """The rank's process has received SIGTERM."""
 
 
-class StopCalls(Message):
-    """A rank's answer to ``Stop``: how many times it has called ``should_stop()``."""
+class Calls(Message):
+    """A rank's answer to ``Stop`` or ``SaveDue``: how many times it has asked whether to stop or to save."""
 
     count: Count
-    #: Set in a second answer, if the rank has still not entered the user's function, so that there is nothing to save.
-    is_starting: bool = False
+    poll: Count = STOP_POLL
+
+
+class NotStarted(Message):
+    """Some seconds after ``Stop``, the rank has still not entered the user's function, so there is nothing to save."""
 
 
 class Stack(Message):
@@ -296,7 +306,8 @@ RankEvent = (
     | LeftBarrier
     | ServiceRequest
     | Signalled
-    | StopCalls
+    | Calls
+    | NotStarted
     | Stack
     | Pulse
     | Standstill
@@ -370,6 +381,19 @@ class StopAt(Message):
     call: Count
 
 
+class SaveDue(Message):
+    """Tells the ranks that a save is due, unless they have saved since rank 0 asked in this ``turn``."""
+
+    poll: Count
+    turn: Count
+
+
+class SaveAt(Message):
+    """Tells all ranks at which call the last ``SaveDue`` takes effect, or with ``None`` that it is withdrawn."""
+
+    call: Count | None
+
+
 class SendStack(Message):
     """Asks for the rank's Python stack and its record of collectives."""
 
@@ -393,7 +417,20 @@ class Exit(Message):
     """The job has succeeded, so the rank may exit."""
 
 
-RankOrder = Assignment | PassedBarrier | Reply | Stop | StopAt | SendStack | SendArrivals | Abort | PassSignal | Exit
+RankOrder = (
+    Assignment
+    | PassedBarrier
+    | Reply
+    | Stop
+    | StopAt
+    | SaveDue
+    | SaveAt
+    | SendStack
+    | SendArrivals
+    | Abort
+    | PassSignal
+    | Exit
+)
 
 
 # Messages from an agent to the coordinator.

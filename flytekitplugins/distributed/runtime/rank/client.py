@@ -24,6 +24,7 @@ from ...limits import LIMITS
 from ...signals import is_caught
 from ..protocol import messages as m
 from ..protocol.framing import BlockingChannel, Closed
+from .agreements import Agreements
 from .progress import CollectivePoller, Reports
 from .stop_signal import has_users_handler
 
@@ -66,11 +67,8 @@ class RankClient:
         #: Whether the rank is still importing the task's module or reading its inputs.
         self.is_starting = True
         self._must_start_by = float("inf")
-        self.stopping = False
+        self.agreements = Agreements()
         self._asks_to_stop = False
-        self._stop_calls = 0
-        self._stop_at = 0
-        self._stop_agreed = threading.Event()
 
         self._reports = Reports()
         #: The metrics whose last value on this rank was NaN.
@@ -95,17 +93,13 @@ class RankClient:
             elif len(self.nan_metrics) < _MOST_NAN_METRICS:
                 self.nan_metrics.add(name)
 
-    def should_stop(self, sync: bool) -> bool:
+    @property
+    def stopping(self) -> bool:
+        return self.agreements.is_stopping
+
+    def should_stop(self, sync: bool, *, for_a_save: bool = False) -> bool:
         self._asks_to_stop = True
-        if not sync:
-            return self.stopping
-        # This method counts the call before it reads `stopping`, and the listener sets `stopping` before it reads the
-        # count. So every call that returned False is counted, and no rank has passed the call at which all will stop.
-        self._stop_calls += 1
-        if not self.stopping:
-            return False
-        self._stop_agreed.wait()
-        return self._stop_calls >= self._stop_at
+        return self.agreements.should_stop(for_a_save=for_a_save) if sync else self.stopping
 
     def warn(self, text: str) -> None:
         """Shows a warning in host 0's log and in the deck, whichever ranks' output is shown."""
@@ -144,6 +138,10 @@ class RankClient:
         if reply is None:
             raise Ended
         return request.read_answer(reply.result())
+
+    def post(self, request: ToService) -> None:
+        """Sends a request to host 0's checkpoint service, and waits for no answer."""
+        self._send(m.ServiceRequest(next(self._request_ids), request))
 
     def barrier(self, name: BarrierName) -> None:
         """Waits for all ranks. The job fails if the ranks pass different barrier names."""
@@ -246,7 +244,7 @@ class RankClient:
                     self._send(self._poller.news(self._waiting_with))
                 if self.is_starting and time.monotonic() > self._must_start_by:
                     self._must_start_by = float("inf")
-                    self._send(m.StopCalls(0, is_starting=True))
+                    self._send(m.NotStarted())
                 if connection in ready:
                     self._obey(self._channel.receive(m.RankOrder))
         except Closed:
@@ -257,13 +255,12 @@ class RankClient:
         self._answers.put(None)
         for replies in self._requests.copy().values():
             replies.put(None)
-        self._stop_agreed.set()
+        self.agreements.close()
 
     def _obey(self, order: m.RankOrder) -> None:
         match order:
             case m.Stop():
-                self.stopping = True
-                self._send(m.StopCalls(self._stop_calls))
+                self._send(m.Calls(self.agreements.expect_stop()))
                 self._must_start_by = time.monotonic() + LIMITS.start_after_stop
                 self._signal_worker()  # Run the user's SIGTERM handler on every rank, not only the signalled one.
             case m.PassSignal(stops=True):
@@ -280,8 +277,11 @@ class RankClient:
             case m.SendArrivals():
                 self._send(m.Arrived(self._recorder.arrivals()))
             case m.StopAt():
-                self._stop_at = order.call
-                self._stop_agreed.set()
+                self.agreements.stop_at(order.call)
+            case m.SaveDue():
+                self._send(m.Calls(self.agreements.expect_save(order.turn), order.poll))
+            case m.SaveAt():
+                self.agreements.save_at(order.call)
             case m.Reply():
                 if replies := self._requests.get(order.id):
                     replies.put(order)
@@ -311,7 +311,7 @@ class RankClient:
         with self._sending:
             self._channel.send(m.CleaningUp())
         if not has_left:
-            self.stopping = True
+            self.agreements.expect_stop()
             self._signal_worker()
         raise Closed("the round has failed")
 

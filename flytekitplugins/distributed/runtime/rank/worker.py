@@ -41,6 +41,7 @@ class Worker:
             _client=self.client,
             _checkpoints=run.locations and CheckpointClient(storage, run.locations, run.keep, self),
             _gpus=self.gpus,
+            _most_ranks=run.most_hosts * self.place.local_world_size,
         )
 
 

@@ -1,0 +1,128 @@
+"""Saves and restores the plain values of a state: numbers, strings, ``None``, dicts, lists and dataclasses."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
+from numbers import Number
+from typing import Any
+
+import torch
+
+from .entries import Restore, StateEntry, TensorEntry, nothing
+from .reading import StoredEntry
+from .trees import DTensor, Layout, Leaves, around_shards, is_dense
+
+
+def is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, Number | str | dict | list) or _is_record(value)
+
+
+class ValueEntry(StateEntry):
+    """Saves and restores a plain value. Containers are restored in place, and anything else is replaced in the state.
+
+    A value may change its type during a run, as when ``math.inf`` gives way to the first loss, which is a tensor.
+    """
+
+    kind = "value"
+    reads = (TensorEntry.kind,)
+
+    def __init__(self, name: str, state: Mapping[str, Any]) -> None:
+        super().__init__(name, state[name])
+        if not isinstance(state, MutableMapping):
+            raise TypeError(f"state[{name!r}] is a plain value, so state has to be a dict in which it can be replaced.")
+        self._state = state
+        for each in _everything_in(self.value, set()):
+            if hasattr(each, "load_state_dict") or isinstance(each, torch.Generator):
+                raise TypeError(
+                    f"state[{name!r}] holds a {type(each).__name__}, which would be replaced by a copy and not "
+                    "restored. Give that object a name of its own in state."
+                )
+        if isinstance(self.value, dict) and self.value.keys() == {"state", "param_groups"}:
+            raise TypeError(f"state[{name!r}] is an optimizer's state_dict(), which is a copy. Pass the optimizer.")
+
+    def collect(self, leaves: Leaves) -> Layout:
+        # The outermost class is not stored, so it may be a local one, or have a lambda as its default factory.
+        value = self.value
+        layout = Layout(self.kind, details={"fields": list(_fields_of(value)) if _is_record(value) else None})
+        plain = _fields_of(value) if _is_record(value) else dict(value) if isinstance(value, defaultdict) else value
+        leaves.add_item(layout, self.name, (), plain, around_shards)
+        return layout
+
+    def prepare(self, stored: StoredEntry) -> Restore:
+        saved, present = stored.layout.details.get("fields"), _fields_of(self.value)
+        if saved is not None and not _is_record(self.value):
+            stored.misfit(f"{self.name} is a dataclass there", "Put a dataclass with the same fields in state.")
+            return nothing
+        for name in sorted(present.keys() - saved if saved is not None else ()):
+            stored.misfit(f"it has no {self.name}.{name}", "Pass strict=False to restore the other fields.")
+        if not stored.want((), present or self.value):
+            return nothing
+
+        def restore() -> None:
+            if saved is None:
+                self._state[self.name] = _refilled(self.value, stored.value(()), self._taken())
+            else:
+                _refill_fields(self.value, stored.value(()), self._taken())
+
+        return restore
+
+    def _taken(self) -> set[int]:
+        """Returns the addresses of the modules' and the state's own tensors, which a plain value must not overwrite."""
+        modules = [each for each in self._state.values() if isinstance(each, torch.nn.Module)]
+        owned = [*self._state.values(), *(each for one in modules for each in (*one.parameters(), *one.buffers()))]
+        return {_address(each) for each in owned if is_dense(each) and not torch.nn.parameter.is_lazy(each)}
+
+
+def _refilled(present: Any, saved: Any, taken: set[int]) -> Any:
+    """Returns ``present`` with the content of ``saved`` if it can take that, and otherwise ``saved``.
+
+    ``taken`` has the addresses of what is already filled, since one object may stand in several places, as in
+    ``[[]] * 3``, which hold different values by now.
+    """
+    if (address := _address(present)) in taken:
+        return saved
+    taken.add(address)
+    if isinstance(present, dict) and isinstance(saved, dict):
+        items = {key: _refilled(present.get(key), each, taken) for key, each in saved.items()}
+        present.clear()
+        present.update(items)
+    elif isinstance(present, list) and isinstance(saved, list):
+        filled = [_refilled(*pair, taken) for pair in zip(present, saved, strict=False)]
+        present[:] = [*filled, *saved[len(filled) :]]
+    elif is_dense(present) and is_dense(saved) and (present.shape, present.dtype) == (saved.shape, saved.dtype):
+        present.detach().copy_(saved.detach())
+    elif _is_record(present) and type(saved) is type(present) and not present.__dataclass_params__.frozen:
+        _refill_fields(present, _fields_of(saved), taken)
+    else:
+        return saved
+    return present
+
+
+def _refill_fields(record: Any, saved: Mapping[str, Any], taken: set[int]) -> None:
+    for name in {each.name for each in fields(record)}.intersection(saved):
+        object.__setattr__(record, name, _refilled(getattr(record, name, None), saved[name], taken))
+
+
+def _address(value: Any) -> int:
+    if not is_dense(value):
+        return id(value)
+    return (value.to_local() if isinstance(value, DTensor) else value).data_ptr()
+
+
+def _is_record(value: Any) -> bool:
+    return is_dataclass(value) and not isinstance(value, type)
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    names = (each.name for each in fields(value)) if _is_record(value) else ()
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
+def _everything_in(value: Any, seen: set[int]) -> Iterator[Any]:
+    if isinstance(value, int | float | str) or id(value) in seen:
+        return
+    seen.add(id(value))
+    yield value
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    for each in parts or _fields_of(value).values():
+        yield from _everything_in(each, seen)
