@@ -104,7 +104,7 @@ def memory_while_uploading(runner: Runner, repeats: int) -> Iterator[Result]:
 def _beside_fixed_intervals(
     runner: Runner, seeds: int, new_store: Callable[[], AbstractContextManager[SlowStore | PacedStore]], speed: str
 ) -> tuple[list[float], Result]:
-    """Returns the steps that ``ctx.steps`` keeps with each seed's kills, and their ratio to the best fixed interval's."""
+    """Returns the steps that ``ctx.steps`` keeps for each seed, and their ratio to the best fixed interval's."""
     kept: dict[int | None, list[float]] = {interval: [] for interval in (None, 3, 10, 30)}
     for seed, interval in itertools.product(range(seeds), kept):
         with new_store() as store:

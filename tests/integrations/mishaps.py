@@ -1,15 +1,18 @@
 """What befalls a trainer's run, and the check that it ends as if nothing had."""
 
+import itertools
 import json
 import os
 import random
 import signal
+from unittest import mock
 
 import cloudpickle
 import pytest
 from flytekit import task
 
 from flytekitplugins.distributed import Distributed, DistributedError, Keep, get_context
+from flytekitplugins.distributed.integrations.trainer_job import TrainerJob
 from tests.rigs.processes import wait_until
 
 #: `make soak` draws 100 set-ups for each trainer.
@@ -49,9 +52,15 @@ class Moments:
             befall(self.mishaps, moment)
 
 
+def saves_due_at(pattern):
+    """Makes a callback's saves due by a repeating pattern of answers, in place of the clock."""
+    return mock.patch.object(TrainerJob, "is_save_due", side_effect=itertools.cycle(pattern))
+
+
 @task(task_config=Distributed(inputs_may_change=True))
 def call(function: str, mishaps: dict[str, str]) -> str:
-    result = cloudpickle.loads(bytes.fromhex(function))(moments := Moments(mishaps))
+    with saves_due_at(json.loads(mishaps.get("saves due", "[false]"))):
+        result = cloudpickle.loads(bytes.fromhex(function))(moments := Moments(mishaps))
     moments.at("the end")
     return json.dumps([result, moments.passed])
 
@@ -66,23 +75,27 @@ def job(function, root, ranks=2, **config):
 
 
 def assert_resumes_exactly(function, tmp_path, seed, ranks):
-    """Stops or crashes a run at up to three random moments, and compares its result with an undisturbed run's."""
+    """Stops or crashes a run at up to three random moments, and compares its result with an undisturbed run's.
+
+    Only the disturbed run has saves that are due, at random points.
+    """
     expected, moments = job(function, tmp_path / "undisturbed", ranks)({})
     train, draw = job(function, tmp_path / "disturbed", ranks), random.Random(f"mishaps {seed}")
     chosen = sorted(draw.sample([*moments, "the end"], 3), key=moments.index)
+    due = {"saves due": json.dumps([draw.random() < 0.3 for _ in range(7)])}
     # The first is a stop, so that there is a checkpoint.
     for number, moment in enumerate(dict.fromkeys(chosen)):
         mishap = "stop" if number == 0 or draw.random() < 0.6 else "crash"
         print(f"A {mishap} at {moment}.")
         try:
-            result, passed = train({moment: mishap})
+            result, passed = train({moment: mishap, **due})
         except DistributedError as error:
             assert ("SIGTERM" if mishap == "stop" else "SIGKILL") in str(error)
         else:
             assert number and moment not in passed  # The attempt before has saved a little later.
             break
     else:
-        result, passed = train({})
+        result, passed = train(due)
     pairs = [(name, got[name], right[name]) for got, right in zip(result, expected, strict=True) for name in right]
     differing = {name: f"{got} != {right}" for name, got, right in pairs if got != right}
     assert not differing, "\n".join([", ".join(differing), *sorted(differing.values(), key=len)])

@@ -14,7 +14,7 @@ from flytekitplugins.distributed import Distributed, DistributedError, Keep, get
 from flytekitplugins.distributed.integrations import HuggingFaceCallback, huggingface_loop
 from flytekitplugins.distributed.testing import fake_context
 from tests.integrations.huggingface_setups import QUIET, Stream, collate, rows
-from tests.integrations.mishaps import befall, job, run_through
+from tests.integrations.mishaps import befall, job, run_through, saves_due_at
 
 pytestmark = pytest.mark.slow
 # Accelerate imports DeepSpeed wherever that is installed.
@@ -382,3 +382,27 @@ def test_a_batch_size_finder_that_starts_over_after_a_checkpoint_is_told_so(tmp_
     options = {"auto_find_batch_size": True, "save_steps": 1, "callbacks": [OutOfMemory()]}
     with pytest.raises(ValueError, match="as auto_find_batch_size makes it do when memory runs out"):
         job(partial(refused, options), tmp_path, 1)({})
+
+
+@pytest.mark.parametrize("strategy", ["epoch", "no"])
+def test_the_first_save_is_due_after_one_step_unless_saving_is_turned_off(strategy):
+    with fake_context(keep_checkpoints=Keep(last=9)) as ctx:
+        trainer_for(Level(), [1.0] * 8, HuggingFaceCallback(), num_train_epochs=1, save_strategy=strategy).train()
+        assert [each.step for each in ctx.list_checkpoints()][:1] == ([1] if strategy == "epoch" else [])
+
+
+def test_saves_that_are_due_leave_the_trainers_files_and_best_model_alone():
+    def outcome(is_due):
+        with fake_context(keep_checkpoints=Keep(last=99)) as ctx, saves_due_at([is_due]):
+            transformers.set_seed(0)
+            options = {"eval_strategy": "epoch", "save_strategy": "epoch", "save_total_limit": 2}
+            best = {"load_best_model_at_end": True, "greater_is_better": True}
+            trainer = trainer_for(model := Level(), [5.0] * 6, HuggingFaceCallback(), **options, **best)
+            trainer.train()
+            folders = sorted(each.name for each in ctx.log_dir.iterdir() if each.is_dir())
+            steps = {each.step for each in ctx.list_checkpoints()}
+            return folders, Path(trainer.state.best_model_checkpoint).name, model.level.item(), steps
+
+    (*with_saves, steps), (*without, own_steps) = outcome(True), outcome(False)
+    assert with_saves == without and without[:2] == [["checkpoint-3", "checkpoint-9"], "checkpoint-3"]
+    assert (steps, own_steps) == ({*range(1, 10)}, {3, 6, 9})

@@ -15,7 +15,7 @@ from flytekitplugins.distributed.context import checkpoints_of
 from flytekitplugins.distributed.integrations import LightningCallback
 from flytekitplugins.distributed.testing import fake_context
 from tests.integrations.lightning_setups import QUIET, pl
-from tests.integrations.mishaps import befall, job, run_through
+from tests.integrations.mishaps import befall, job, run_through, saves_due_at
 
 pytestmark = pytest.mark.slow
 PRELOAD = [pl.__name__]
@@ -454,3 +454,22 @@ def test_the_weights_are_written_once_unless_they_change_after_the_trainers_save
         checkpoints_of(ctx).taken_series.clear()
         resumed, _ = fit("second", 3)
     torch.testing.assert_close(resumed.state_dict(), undisturbed.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("saver", ["default", "none", "with no files"])
+def test_the_first_save_is_due_after_one_step_unless_saving_is_turned_off(saver):
+    with fake_context(keep_checkpoints=Keep(last=9)) as ctx:
+        savers = [ModelCheckpoint(save_top_k=0)] if saver == "with no files" else []
+        fit(LightningCallback(), *savers, max_epochs=1, enable_checkpointing=saver != "none")
+        assert [each.step for each in ctx.list_checkpoints()][:1] == ([1] if saver == "default" else [])
+
+
+def test_saves_that_are_due_leave_the_trainers_files_and_best_model_alone():
+    def outcome(is_due):
+        with fake_context(keep_checkpoints=Keep(last=99)) as ctx, saves_due_at([is_due]):
+            fit(LightningCallback(), saver := ModelCheckpoint(monitor="loss", mode="max", save_last=True))
+            files = {each.name: torch.load(each)["global_step"] for each in ctx.log_dir.rglob("*.ckpt")}
+            return files, Path(saver.best_model_path).name, [each.step for each in ctx.list_checkpoints()]
+
+    (*with_saves, steps), (*without, own_steps) = outcome(True), outcome(False)
+    assert with_saves == without and steps == [*range(1, 9)] and set(own_steps) <= {4, 8}

@@ -4,9 +4,13 @@ On the rig, a case marked ``soak`` is left to `make soak`. test_staged.py assert
 operator alone does with a setting is asserted on the template, in tests/targets/test_kubernetes.py.
 """
 
+import json
 import re
 
 import pytest
+
+from flytekitplugins.distributed import DistributedTrainingContext
+from tests.rigs.real_flyte import wait_until
 
 soak = pytest.mark.soak
 
@@ -109,6 +113,25 @@ def test_an_elastic_job_goes_on_without_a_pod_and_grows_back(how, backend):
     result = execution.finish()
     assert result.errors == []
     assert result.outputs["o0"][0] == 3  # Three hosts saved, and three resumed from that.
+
+
+@soak
+@pytest.mark.parametrize("how", ["drain", "delete"])
+def test_an_elastic_loop_loses_and_regains_a_host_and_repeats_and_skips_no_sample(how, backend):
+    # The third pod and its replacement start late, so that the job trains on two in between.
+    execution = backend.start("has_the_readmes_loop", {"steps": 600}, env={"LATE_POD": "2"})
+    wait_until(lambda: len(re.findall(r"after sizes 2?3$", execution.log(0), re.MULTILINE)) > 20, "20 steps on three")
+    getattr(execution, how)(2)
+    result = execution.finish()
+    sizes, samples, weight = json.loads(result.outputs["o0"])
+    assert result.errors == [] and sizes.endswith("323")
+
+    (undisturbed := DistributedTrainingContext.local_execute().batch_sampler(120, 12)).start_at(1, 600)
+    assert samples == list(map(sorted, undisturbed))
+    expected = 0
+    for rows in samples:
+        expected -= 0.001 * 2 * (expected - sum(rows) / 12)
+    assert weight == pytest.approx(expected, abs=1e-3)
 
 
 @soak

@@ -17,7 +17,7 @@ import psutil
 from flyte.errors import NonRecoverableError, RuntimeUserError
 from flyte.io import Dir, File
 
-from flytekitplugins.distributed import DISTRIBUTED_TRAINING_CONTEXT_KEY, SageMaker, get_context
+from flytekitplugins.distributed import DISTRIBUTED_TRAINING_CONTEXT_KEY, SageMaker, get_context, load_state
 from flytekitplugins.distributed.flyte2 import Distributed
 from flytekitplugins.distributed.flyte2.resolver import ConfigResolver
 
@@ -219,6 +219,28 @@ def case_a_run_in_another_shape_is_not_cached():
         finally:
             del os.environ["FLYTE_DISTRIBUTED_LOCAL"]
         assert (first := run(task, call)[0]).startswith("2 ") and run(task, call)[0] == first
+
+
+@two.task(retries=1)
+def loops() -> Dir:
+    ctx, state = get_context(), {"batches": []}
+    ctx.init_process_group()
+    for step, rows in ctx.steps(4, state, ctx.batch_sampler(8, 2, shuffle=False)):
+        state["batches"].append(rows[0] - ctx.rank)
+        if step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+            while not ctx.should_stop(sync=False):
+                time.sleep(0.01)
+    return Dir.from_existing_remote(ctx.load_checkpoint().export())
+
+
+@plain.task
+def reads(folder: Dir) -> list[int]:
+    return [load_state(state := {"batches": []}, folder), *state["batches"]]
+
+
+def case_steps_go_on_in_the_retry_and_a_plain_task_reads_their_state():
+    assert run(reads, run(loops)[0])[0] == [4, 0, 2, 4, 6]
 
 
 @two.task(retries=3)

@@ -13,7 +13,7 @@ from ...checkpoints.requests import Host, ToUploader
 from ...checkpoints.service import CheckpointService
 from ...clusters.network import bind
 from ...concurrency import Changes, WatchedTasks, on_thread, tick
-from ...config import grace_seconds
+from ...config import grace_seconds, node_range
 from ...diagnosis.exceptions import capture, of_bug
 from ...diagnosis.faults import Fault, Kind
 from ...errors import ClusterError, DistributedError
@@ -45,7 +45,7 @@ class CoordinatorServer:
         self, job: JobSpec, key: bytes, history: History, service: CheckpointService | None, invitation: m.Invitation
     ) -> None:
         self._job, self._key, self._service, self._invitation = job, key, service, invitation
-        most_hosts = len(job.plan.membership.names) if job.plan.membership.is_elastic else 0
+        most_hosts = node_range(job.config)[1] if job.plan.membership.is_elastic else 0
         self._coordinator = Coordinator(
             job.config,
             job.plan.membership,

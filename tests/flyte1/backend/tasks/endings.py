@@ -3,6 +3,7 @@
 The plugin preloads a framework that a task's file names. This one names none, which spares each pod seconds.
 """
 
+import json
 import os
 import signal
 import time
@@ -17,6 +18,8 @@ if os.environ.get("_F_WN", "").endswith(f"-worker-{os.environ.get('BROKEN_POD')}
     raise ImportError("this pod lacks a package")
 if os.environ.get("_F_WN", "").endswith(f"-worker-{os.environ.get('CRASHING_POD')}"):
     os._exit(139)
+if os.environ.get("_F_WN", "").endswith(f"-worker-{os.environ.get('LATE_POD')}"):
+    time.sleep(0 if "TORCHELASTIC_RUN_ID" in os.environ else 40)
 
 SMALL = {"requests": Resources(cpu="500m", mem="1Gi"), "limits": Resources(cpu="2", mem="2Gi")}
 TWO = Distributed(nnodes=2, nproc_per_node=1, host_timeout=15)
@@ -134,6 +137,33 @@ def is_elastic(save_first: bool) -> list[int]:
         time.sleep(0.1)
     save([*sizes, ctx.world_size], 3)
     return []
+
+
+@task(task_config=Distributed(nnodes="2:3", nproc_per_node=1, max_restarts=3, host_timeout=15), **SMALL)
+def has_the_readmes_loop(steps: int) -> str:
+    """Notes every step's samples in its state. It takes its time until it has lost its third host and regained it."""
+    import torch
+
+    ctx = context()
+    ctx.init_process_group()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+    torch.nn.init.zeros_(model.module.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+    loader = torch.utils.data.DataLoader(range(120), batch_sampler=ctx.batch_sampler(120, 12), num_workers=1)
+    state = {"model": model, "optimizer": optimizer, "samples": [], "sizes": ""}
+    for step, rows in ctx.steps(steps, state, loader):
+        loss = (model(torch.ones(len(rows), 1)) - rows[:, None]).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        ctx.report(step, loss=loss)
+        torch.distributed.all_gather_object(parts := [None] * ctx.world_size, rows.tolist())
+        state["samples"].append(sorted(row for part in parts for row in part))
+        if not state["sizes"].endswith(size := str(ctx.world_size)):
+            state["sizes"] += size
+        print(f"step {step} after sizes {state['sizes']}")
+        time.sleep(0 if state["sizes"].endswith("323") else 0.5)
+    return json.dumps([state["sizes"], state["samples"], model.module.weight.item()])
 
 
 @task(task_config=Distributed(nnodes=2, nproc_per_node=1, target=Kubernetes(active_deadline=45)), retries=1, **SMALL)
