@@ -63,9 +63,9 @@ def test_the_order_is_the_one_that_stored_checkpoints_rely_on():
     assert steps(5, 2, 1, 1, 4, shuffle=False, drop_last=False) == [([0, 1],), ([2, 3],), ([4],), ([0, 1],)]
 
 
-@pytest.mark.parametrize("size", [2, 3, 4, 5])
+@pytest.mark.parametrize("size", [2, 3, 4, 5, 6])
 def test_every_order_of_a_small_dataset_is_about_as_likely(size):
-    orders = Counter(tuple(part) for (part,) in steps(size, size, 1, 1, 6000))
+    orders = Counter(tuple(part) for (part,) in steps(size, size, 1, 1, 15_000))
     assert len(orders) == len(list(itertools.permutations(range(size))))
     assert stats.chisquare(list(orders.values())).pvalue > 1e-4
 

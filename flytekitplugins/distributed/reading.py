@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from .checkpoints.catalog import Catalog, State
 from .checkpoints.client import Checkpoint, Files
 from .checkpoints.copies import Host, PartialCopy, WholeCopies, shared_scratch
 from .checkpoints.disk import LOADED
@@ -105,9 +106,13 @@ class _Reader:
             ) from None
 
     def refuse_unless_checkpoint(self, folder: Folder) -> None:
-        sign = f"{folder.files}/.metadata" if folder.is_export else folder.manifest
         with storage_errors(f"read the checkpoint at {folder.uri}", checkpoints=False), suppress(NotADirectoryError):
-            if self.storage.size(sign) is not None:
+            if folder.is_export:
+                if self.storage.size(f"{folder.files}/.metadata") is not None:
+                    return
+            elif (state := Catalog(self.storage).entry(folder).state) is State.DAMAGED:
+                raise DistributedError(f"The checkpoint at {folder.uri} is damaged, as the log explains. Use another.")
+            elif state is State.WHOLE:
                 return
         raise DistributedError(
             f"There is no complete checkpoint of save_state() or steps() at {folder.uri}. Pass a Checkpoint, its uri, "

@@ -134,7 +134,7 @@ def _permuted(places: _Numbers, keys: _Numbers, size: int) -> _Numbers:
     A Feistel network permutes a rectangle that is a little larger than ``size``. A place that lands outside the range
     is permuted again until it is inside, which keeps the mapping one to one.
     """
-    rows = math.isqrt(size) // 2 * 2 + 2  # With an odd number of rows, the network would give only even permutations.
+    rows = math.isqrt(size - 1) // 2 * 2 + 2  # An odd number of rows would favour even permutations.
     height, width = numpy.uint64(rows), numpy.uint64(-(-size // rows))
     for number in range(_ROUNDS):
         row, column = numpy.divmod(places, width)

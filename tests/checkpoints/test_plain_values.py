@@ -104,7 +104,9 @@ def test_a_field_that_was_added_is_refused_unless_the_load_is_not_strict(ctx):
     [
         ({"nets": {"critic": [nn.Linear(1, 1)]}}, r"state\['nets'\] holds a Linear.*a name of its own"),
         ({"progress": Progress(losses=[torch.Generator()])}, "holds a Generator"),
-        ({"optimizer": torch.optim.SGD([torch.ones(1)]).state_dict()}, "which is a copy. Pass the optimizer"),
+        ({"optimizer": torch.optim.SGD([torch.ones(1)]).state_dict()}, "not its state_dict"),
+        ({"rate": torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1).state_dict()}, "is a copy"),
+        ({"scaler": torch.amp.GradScaler("cpu").state_dict()}, "is a copy"),
         ({"array": numpy.zeros(2)}, "is a ndarray, which cannot be restored in place"),
         (MappingProxyType({"count": 1}), "state has to be a dict"),
     ],

@@ -132,7 +132,7 @@ def test_a_source_that_is_no_checkpoint_is_refused(run, tmp_path):
 
 @pytest.mark.parametrize("harm", ["a wrong byte", "a lost shard", "a lost rank's file"])
 @pytest.mark.parametrize("is_export", [False, True])
-def test_damage_is_named_and_nothing_is_marked(run, tmp_path, harm, is_export):
+def test_damage_is_named_and_nothing_is_marked(run, tmp_path, harm, is_export, capfd):
     source = shutil.copytree(run[1] if is_export else run[0], tmp_path / "copy")
     source = source if is_export else Path(list_checkpoints(source)[-1].uri)
     name = "rank-0.pt" if "rank" in harm else "__1_0.distcp"
@@ -141,8 +141,9 @@ def test_damage_is_named_and_nothing_is_marked(run, tmp_path, harm, is_export):
     if harm == "a wrong byte":
         (source / name).write_bytes(data.replace(network(1)[0].weight[3:].detach().numpy().tobytes(), bytes(48)))
     manifests = {file: file.read_bytes() for file in tmp_path.rglob("manifest.json")}
-    with pytest.raises(DistributedError, match=f"is damaged: {name} is missing or has changed"):
+    with pytest.raises(DistributedError, match="is damaged") as caught:
         load_state({"model": network(2)}, source)
+    assert name in f"{caught.value} {capfd.readouterr().err}"
     assert manifests == {file: file.read_bytes() for file in manifests}
 
 

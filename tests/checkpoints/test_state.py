@@ -186,7 +186,7 @@ def test_what_cannot_be_saved_or_does_not_fit_is_explained(root):
     @task(task_config=Distributed(checkpoint_dir=root))
     def misuses() -> int:
         ctx, model = get_context(), network()
-        refusals = {"StatefulDataLoader": DataLoader([1]), "itself and not its state_dict": model.state_dict()}
+        refusals = {"StatefulDataLoader": DataLoader([1]), "cannot be restored in place": object()}
         for advice, value in refusals.items():
             with pytest.raises(TypeError, match=advice):
                 ctx.save_state(1, {"model": model, "other": value})

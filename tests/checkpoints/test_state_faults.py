@@ -252,7 +252,7 @@ def fails_once_in_each_way(on: int) -> list[list[str]]:
             if each == "load":
                 ctx.load_state({"model": model, **({"absent": torch.ones(1)} if way else {})})
             else:
-                ctx.save_state(-1 if way == "step" else number, {"model": 1 if way == "entry" else model})
+                ctx.save_state(-1 if way == "step" else number, {"model": object() if way == "entry" else model})
         except Exception as error:
             caught.append(type(error).__name__)
         way = None

@@ -90,7 +90,8 @@ def trainer_task(root):
             compute_metrics=lambda _: {"error": ERRORS[trainer.state.global_step]},
             callbacks=[watcher := Watcher(mishaps, model), callback],
         )
-        trainer.train(resume_from_checkpoint=callback.resume_path)
+        with saves_due_at([False]):
+            trainer.train(resume_from_checkpoint=callback.resume_path)
         assert trainer.state.best_global_step == 6 and weights_of(model) != watcher.last
         assert get_context().load_checkpoint("best").metrics["eval_error"] == 5
         return str([watcher.last, weights_of(model)])

@@ -70,7 +70,8 @@ def trainer_task(root):
             **QUIET,
         )
         loaders = DataLoader(data, batch_size=2, shuffle=True), DataLoader(data, batch_size=2)
-        trainer.fit(model, *loaders, ckpt_path=callback.resume_path)
+        with saves_due_at([False]):
+            trainer.fit(model, *loaders, ckpt_path=callback.resume_path)
         best = torch.load(saver.best_model_path, weights_only=False)
         assert best["global_step"] == 8
         assert ctx.load_checkpoint("best").metrics["val_loss"] == 5

@@ -162,6 +162,8 @@ class PartialCopy:
         self.files = host.request(r.ReadManifest(folder))
 
     def whole(self, name: str) -> Path:
+        if name not in self.files:
+            raise changed(self._folder, name)
         with storage_errors(self._doing), locked(self.path / name):
             if not (self.path / name).exists():
                 (incoming := self.path / "incoming").mkdir(exist_ok=True)

@@ -12,6 +12,9 @@ from .entries import Restore, StateEntry, TensorEntry, nothing
 from .reading import StoredEntry
 from .trees import DTensor, Layout, Leaves, around_shards, is_dense
 
+#: Keys that reveal the ``state_dict()`` of an optimizer, a scheduler and a gradient scaler.
+_COPIED_STATES = ({"state", "param_groups"}, {"last_epoch", "_last_lr"}, {"scale", "_growth_tracker"})
+
 
 def is_plain(value: Any) -> bool:
     return value is None or isinstance(value, Number | str | dict | list) or _is_record(value)
@@ -37,8 +40,10 @@ class ValueEntry(StateEntry):
                     f"state[{name!r}] holds a {type(each).__name__}, which would be replaced by a copy and not "
                     "restored. Give that object a name of its own in state."
                 )
-        if isinstance(self.value, dict) and self.value.keys() == {"state", "param_groups"}:
-            raise TypeError(f"state[{name!r}] is an optimizer's state_dict(), which is a copy. Pass the optimizer.")
+        if isinstance(self.value, dict) and any(keys <= self.value.keys() for keys in _COPIED_STATES):
+            raise TypeError(
+                f"state[{name!r}] is a copy of an object's state. Pass the object itself and not its state_dict()."
+            )
 
     def collect(self, leaves: Leaves) -> Layout:
         # The outermost class is not stored, so it may be a local one, or have a lambda as its default factory.
