@@ -10,7 +10,7 @@ import torch
 from flytekit import FlyteFile, current_context, task, workflow
 from torch import nn
 
-from flytekitplugins.distributed import Distributed
+from flytekitplugins.distributed import Distributed, get_context
 
 BATCH = 96
 
@@ -41,22 +41,23 @@ def prepare() -> Digits:
 
 @task(task_config=Distributed(nnodes=2, nproc_per_node=2))
 def train(data: Digits, epochs: int) -> FlyteFile:
-    ctx = current_context().distributed_training_context
+    ctx = get_context()
     ctx.init_process_group()
     images, labels = torch.load(data.train.download(), map_location=ctx.device)
     model = nn.parallel.DistributedDataParallel(network().to(ctx.device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
-    for epoch in range(epochs):
-        for batch in torch.arange(len(labels)).split(BATCH):
-            mine = batch[ctx.rank :: ctx.world_size]
-            loss = nn.functional.cross_entropy(model(images[mine]), labels[mine])
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            ctx.report(loss=loss)
-        if ctx.is_main:
-            print(f"epoch {epoch + 1}: loss {loss.item():.3f} on {ctx.nnodes} x {ctx.local_world_size} ranks")
+    batches = ctx.batch_sampler(len(labels), BATCH, shuffle=False)  # prepare() has shuffled the rows.
+    for step, rows in ctx.steps(epochs * len(batches), {"model": model, "optimizer": optimizer}, batches):
+        loss = nn.functional.cross_entropy(model(images[rows]), labels[rows])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        ctx.report(step, loss=loss)
+        if ctx.is_main and step % len(batches) == 0:
+            print(
+                f"epoch {step // len(batches)}: loss {loss.item():.3f} on {ctx.nnodes} x {ctx.local_world_size} ranks"
+            )
 
     weights = Path(current_context().working_directory, "weights.pt")
     if ctx.is_main:

@@ -10,9 +10,9 @@ import sys
 import time
 
 import torch
-from flytekit import current_context, task
+from flytekit import task
 
-from flytekitplugins.distributed import Distributed
+from flytekitplugins.distributed import Distributed, get_context
 
 
 def load_batch(how: str) -> None:
@@ -30,7 +30,7 @@ def load_batch(how: str) -> None:
 
 @task(task_config=Distributed(nnodes=2, nproc_per_node=2, hang_timeout=5))
 def train(how: str = "exception") -> None:
-    ctx = current_context().distributed_training_context
+    ctx = get_context()
     ctx.init_process_group()
     for step in range(10):
         if ctx.rank == 3 and step == 7:

@@ -38,14 +38,13 @@ def train(data: File, epochs: int) -> File | None:
     model = nn.parallel.DistributedDataParallel(network().to(ctx.device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
-    for _ in range(epochs):
-        for batch in torch.arange(len(labels)).split(BATCH):
-            mine = batch[ctx.rank :: ctx.world_size]
-            loss = nn.functional.cross_entropy(model(images[mine]), labels[mine])
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            ctx.report(loss=loss)
+    batches = ctx.batch_sampler(len(labels), BATCH, shuffle=False)  # digits() has shuffled the rows.
+    for step, rows in ctx.steps(epochs * len(batches), {"model": model, "optimizer": optimizer}, batches):
+        loss = nn.functional.cross_entropy(model(images[rows]), labels[rows])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        ctx.report(step, loss=loss)
     return stored(model.module.cpu().state_dict(), "weights.pt") if ctx.is_main else None
 
 

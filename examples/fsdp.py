@@ -4,13 +4,12 @@ pyflyte run examples/fsdp.py sharded
 """
 
 import torch
-import torch.distributed.checkpoint as dcp
 from flytekit import FlyteDirectory, task, workflow
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from flytekitplugins.distributed import Distributed, get_context
+from flytekitplugins.distributed import Distributed, get_context, load_state
 
 
 def network() -> nn.Module:
@@ -29,27 +28,21 @@ def train(steps: int) -> FlyteDirectory:
     ctx.init_process_group()
     model = fully_shard(network(), mesh=init_device_mesh(ctx.device.type, (ctx.world_size,)))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
-    state = {"model": model, "optimizer": optimizer}
 
-    for step in range((ctx.load_state(state) or 0) + 1, steps + 1):
+    for step in ctx.steps(steps, {"model": model, "optimizer": optimizer}):
         inputs, targets = (tensor.to(ctx.device) for tensor in batch(step * ctx.world_size + ctx.rank))
         loss = nn.functional.mse_loss(model(inputs), targets)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         ctx.report(step, loss=loss)
-        stopping = ctx.should_stop()
-        if stopping or step % 20 == 0 or step == steps:
-            ctx.save_state(step, state, background=True)
-        if stopping:
-            break
     return FlyteDirectory(ctx.load_checkpoint().export())
 
 
 @task
 def evaluate(checkpoint: FlyteDirectory) -> float:
     model = network()
-    dcp.load({"model": model.state_dict()}, checkpoint_id=checkpoint.download(), no_dist=True)
+    load_state({"model": model}, checkpoint)
     inputs, targets = batch(seed=10**6)
     error = nn.functional.mse_loss(model(inputs), targets).item()
     print(f"held-out error: {error:.3f}")

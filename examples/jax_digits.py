@@ -6,11 +6,11 @@ pyflyte run examples/jax_digits.py train
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flytekit import current_context, task
+from flytekit import task
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from sklearn.datasets import load_digits
 
-from flytekitplugins.distributed import Distributed
+from flytekitplugins.distributed import Distributed, get_context
 
 
 def cross_entropy(weights, images, labels):
@@ -26,7 +26,7 @@ def descend(weights, images, labels):
 @task(task_config=Distributed(nnodes=2, framework="jax"))
 def train(steps: int = 100) -> float:
     """Return the accuracy on images that were held out."""
-    ctx = current_context().distributed_training_context
+    ctx = get_context()
     images, labels = load_digits(return_X_y=True)
     images = images / 16
 

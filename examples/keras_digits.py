@@ -4,10 +4,10 @@ pyflyte run examples/keras_digits.py train
 """
 
 import tensorflow as tf
-from flytekit import current_context, task
+from flytekit import task
 from sklearn.datasets import load_digits
 
-from flytekitplugins.distributed import Distributed
+from flytekitplugins.distributed import Distributed, get_context
 
 GLOBAL_BATCH = 64
 
@@ -15,7 +15,7 @@ GLOBAL_BATCH = 64
 @task(task_config=Distributed(nnodes=2, framework="tensorflow"))
 def train(epochs: int = 10) -> float:
     """Return the accuracy on images that were held out."""
-    ctx = current_context().distributed_training_context
+    ctx = get_context()
     strategy = tf.distribute.MultiWorkerMirroredStrategy()  # Finds its peers in TF_CONFIG, which is already set.
 
     images, labels = load_digits(return_X_y=True)

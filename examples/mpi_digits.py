@@ -4,10 +4,10 @@ pyflyte run examples/mpi_digits.py train
 """
 
 import numpy as np
-from flytekit import current_context, task
+from flytekit import task
 from sklearn.datasets import load_digits
 
-from flytekitplugins.distributed import Distributed
+from flytekitplugins.distributed import Distributed, get_context
 
 TRAINING_IMAGES = 1536
 
@@ -17,7 +17,7 @@ def train(steps: int = 100) -> float:
     """Return the accuracy on images that were held out."""
     from mpi4py import MPI  # Importing it starts MPI, which only a rank should do.
 
-    ctx = current_context().distributed_training_context
+    ctx = get_context()
     world = MPI.COMM_WORLD
     images, labels = load_digits(return_X_y=True)
     images = images / 16

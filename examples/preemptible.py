@@ -10,6 +10,7 @@ import time
 import torch
 from flytekit import task
 from torch import nn
+from torch.utils.data import DataLoader
 
 from flytekitplugins.distributed import Distributed, get_context
 
@@ -32,29 +33,17 @@ def train(steps: int = 2000) -> float:
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(nn.Linear(8, 1).to(ctx.device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    dataset = torch.randn(4096, 8)
+    loader = DataLoader(dataset, batch_sampler=ctx.batch_sampler(len(dataset), 128))
 
-    state = {"model": model, "optimizer": optimizer}
-    step = ctx.load_state(state) or 0
-    if ctx.is_main:
-        print(f"starting at step {step}")
-
-    while step < steps:
-        # The batch follows from the step, so a resumed run sees the data that an undisturbed one would.
-        generator = torch.Generator().manual_seed(step * ctx.world_size + ctx.rank)
-        inputs = torch.randn(32, 8, generator=generator).to(ctx.device)
+    for step, batch in ctx.steps(steps, {"model": model, "optimizer": optimizer}, loader):
+        inputs = batch.to(ctx.device)
         loss = nn.functional.mse_loss(model(inputs), inputs.sum(dim=1, keepdim=True))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         time.sleep(0.005)  # Stands for a model that is worth saving.
-        step += 1
         ctx.report(step, loss=loss)
-
-        stopping = ctx.should_stop()
-        if stopping or step % 100 == 0:
-            ctx.save_state(step, state, background=True)
-            if ctx.is_main:
-                print(f"saving step {step}")
-        if stopping:
-            break  # The attempt ends as retryable, whatever is returned.
+        if ctx.is_main and step % 100 == 0:
+            print(f"step {step}")
     return model.module.weight.mean().item()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from flytekitplugins.distributed import list_checkpoints
 from tests.rigs.commands import EXAMPLES
 from tests.rigs.components import require_module
 from tests.rigs.models import tiny_gpt2
@@ -60,13 +61,13 @@ def test_the_preemptible_example_goes_on_where_it_was_stopped(background, monkey
 
     monkeypatch.setenv("FLYTE_DISTRIBUTED_LOCAL", "2x1")
     first = background.start("pyflyte", "run", EXAMPLES / "preemptible.py", "train", "--steps", 10**6)
-    first.wait_for("saving step 100")
+    first.wait_for(r"\] step 100")
     first.signal(signal.SIGTERM)
     assert first.wait() == 1
-    stopped_at = int(re.findall(r"saving step (\d+)", first.output)[-1])
+    assert (stopped_at := list_checkpoints("checkpoints")[-1].step) >= 100
 
     assert train(steps=stopped_at + 50) == pytest.approx(1, abs=0.01)
-    assert f"starting at step {stopped_at}\n" in capfd.readouterr().out
+    assert f"Found the checkpoint of step {stopped_at} " in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

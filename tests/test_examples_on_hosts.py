@@ -115,7 +115,7 @@ def test_lora_resumes_and_returns_the_adapter(cluster, tmp_path):
     from examples import lora
 
     inputs = {"model_name": tiny_gpt2(tmp_path / "tiny", lora.TEXTS), "steps": 5}
-    adapter = crash_and_retry(cluster, "lora", "finetune", inputs, after_step=2).outputs["o0"]
+    adapter = crash_and_retry(cluster, "lora", "finetune", inputs, after_step=1).outputs["o0"]
     assert "adapter_config.json" in (files := cluster.store.list(adapter)) and "model.safetensors" not in files
     weights = cluster.store.read(f"{adapter}/adapter_model.safetensors")
     assert all(each.any() for each in load(weights).values())  # Half of an adapter starts out as zeros.

@@ -231,8 +231,8 @@ class DistributedTrainingContext:
         """Loads ``state``, and yields the steps that are left, from 1 to ``total``, saving between them.
 
         Call it once, on every rank, after :meth:`init_process_group`. It saves in the background when a save is due,
-        after the last step, and at the steps that ``Keep`` asks for. A save has the metrics that were reported for its
-        step. An exception or a ``break`` saves nothing.
+        and at the steps that ``Keep`` asks for. It also saves the last step. A save has the metrics that were reported
+        for its step. An exception or a ``break`` saves nothing.
 
         Args:
             total: The number of the last step.
@@ -374,7 +374,7 @@ class DistributedTrainingContext:
             with ctx.save_checkpoint(step) as folder:
                 torch.save(model.state_dict(), folder / f"rank-{ctx.rank}.pt")
         """
-        return checkpoints_of(self, "save_checkpoint").save(step, metrics, background)
+        return checkpoints_of(self, "save_checkpoint").save_files(step, metrics, background)
 
     def load_checkpoint(self, which: "Which" = "latest") -> "Checkpoint | None":
         """Returns a complete checkpoint from this or an earlier restart or attempt, or ``None`` if there is none.

@@ -97,7 +97,7 @@ class _FakeClient:
         self._real, self._stop_at = real, stop_at
         #: The calls of ``should_stop()`` and of ``should_save()``, which are counted apart, since a step may have both.
         self._calls = [0, 0]
-        self.warn, self.gather = logger.warning, real.gather
+        self.warn, self.gather, self.broadcast = logger.warning, real.gather, real.broadcast
 
     def report(self, step: float | None, metrics: Mapping[str, float]) -> None:
         self._real.note_metrics(metrics)

@@ -3,14 +3,15 @@
 import math
 import os
 import random
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 
 import numpy
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from flytekitplugins.distributed import DistributedError, get_context
 from flytekitplugins.distributed.testing import fake_context
@@ -60,7 +61,7 @@ def test_containers_are_restored_in_place_and_the_rest_is_replaced(ctx):
 
 def random_value(draw, depth=0):
     makers = [
-        lambda: draw.choice([None, True, "", "text", 2**70, -0.0, math.inf, 1j]),
+        lambda: draw.choice([None, True, "", "text", 2**70, -0.0, math.inf, 1j, b"", (1, [2]), numpy.bool_(1)]),
         lambda: torch.full([draw.randint(1, 2)] * draw.randint(0, 2), draw.random()),
         lambda: [random_value(draw, depth + 1) for _ in range(draw.randint(0, 3))],
         lambda: [random_value(draw, depth + 1)] * 2,
@@ -95,8 +96,24 @@ def test_a_field_that_was_added_is_refused_unless_the_load_is_not_strict(ctx):
     with pytest.raises(DistributedError, match=r"it has no progress\.tokens\. Pass strict=False"):
         restored(ctx, {"progress": Progress(3)}, {"progress": Longer()})
     assert restored(ctx, {"progress": Progress(3)}, {"progress": Longer()}, strict=False) == {"progress": Longer(3)}
-    with pytest.raises(DistributedError, match="progress is a dataclass there"):
-        ctx.load_state({"progress": None})
+
+
+def test_none_gives_way_to_a_dataclass(ctx):
+    assert restored(ctx, {"best": Progress(3, [1])}, {"best": None}) == {"best": Progress(3, [1])}
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_other_containers_and_generators_are_restored_in_place(ctx, is_nested):
+    def build(seed):
+        generators = [random.Random(seed), numpy.random.default_rng(seed), numpy.random.RandomState(seed)]
+        return [{seed}, deque([seed], 3), numpy.full(2, seed), *generators]
+
+    def state_of(values):
+        return {"all": {"of": tuple(values)}} if is_nested else dict(zip("abcdef", values, strict=True))
+
+    restored(ctx, state_of(saved := build(1)), state_of(own := build(2)))
+    assert (own[0], own[1], own[2].tolist()) == ({1}, deque([1]), [1, 1])
+    assert [each.random() for each in own[3:]] == [each.random() for each in saved[3:]]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +124,10 @@ def test_a_field_that_was_added_is_refused_unless_the_load_is_not_strict(ctx):
         ({"optimizer": torch.optim.SGD([torch.ones(1)]).state_dict()}, "not its state_dict"),
         ({"rate": torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1).state_dict()}, "is a copy"),
         ({"scaler": torch.amp.GradScaler("cpu").state_dict()}, "is a copy"),
-        ({"array": numpy.zeros(2)}, "is a ndarray, which cannot be restored in place"),
+        ({"helper": SimpleNamespace()}, "is a SimpleNamespace, which cannot be restored in place"),
+        ({"helpers": [SimpleNamespace(model=nn.Linear(1, 1))]}, "holds a Linear"),
+        ({"weights": [nn.Parameter(torch.ones(1))]}, "holds a Parameter"),
+        ({"loaders": {"train": DataLoader([1])}}, "holds a DataLoader"),
         (MappingProxyType({"count": 1}), "state has to be a dict"),
     ],
 )

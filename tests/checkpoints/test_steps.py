@@ -231,6 +231,36 @@ def test_what_could_not_be_resumed_is_refused_as_soon_as_it_shows():
                 list(loader)
 
 
+def test_a_loader_with_our_sampler_is_refused_in_the_state():
+    with fake_context() as ctx, pytest.raises(TypeError, match="whose position follows from the step"):
+        ctx.steps(3, {"loader": (loader := LOADERS["stateful with our sampler"](ctx))}, loader)
+
+
+def test_a_save_in_the_body_can_be_resumed_from_or_is_refused():
+    with fake_context(keep_checkpoints=Keep(best="loss", mode="min")) as ctx:
+        for step, _ in ctx.steps(9, state := {"a": 0, "b": 0}, stateful("in order")):
+            for save in (partial(ctx.save_state, step, {"a": 0}), partial(ctx.save_checkpoint, step)):
+                with pytest.raises(DistributedError, match="without the loop's whole state"):
+                    save()
+            with pytest.raises(ValueError, match=f"loss was reported for step 0 during step {step}"):
+                ctx.report(0, loss=1)
+            if step == 2:
+                ctx.save_state(step, state)
+                break
+        assert [(step, rows.tolist()) for step, rows in ctx.steps(3, state, stateful("in order"))] == [(3, [4, 5])]
+        assert list_checkpoints(Path(ctx.load_checkpoint(2).uri).parents[1])[-1].step == 3
+
+
+def seeds_by_rank() -> list[int]:
+    (ctx := get_context()).init_process_group()
+    return [step for step, _ in ctx.steps(1, {"none": None}, ctx.batch_sampler(8, 2, seed=ctx.rank))]
+
+
+def test_ranks_with_different_samplers_are_refused():
+    with pytest.raises(ValueError, match=r"rank 1 .* have different batch samplers.*'seed': 1.*'seed': 0"):
+        on_ranks(2, seeds_by_rank)
+
+
 def two_folds(leaves_early: bool) -> list[int]:
     ctx = get_context()
     for _ in range(2):

@@ -407,3 +407,18 @@ def test_saves_that_are_due_leave_the_trainers_files_and_best_model_alone():
     (*with_saves, steps), (*without, own_steps) = outcome(True), outcome(False)
     assert with_saves == without and without[:2] == [["checkpoint-3", "checkpoint-9"], "checkpoint-3"]
     assert (steps, own_steps) == ({*range(1, 10)}, {3, 6, 9})
+
+
+def test_no_save_is_due_while_auto_find_batch_size_may_start_over():
+    with fake_context(keep_checkpoints=Keep(last=9)) as ctx, saves_due_at([True]):
+        options = {"auto_find_batch_size": True, "max_steps": 4, "save_steps": 2}
+        trainer_for(Level(), [1.0] * 16, HuggingFaceCallback(), **options).train()
+        assert [each.step for each in ctx.list_checkpoints()][:2] == [2, 3]
+
+
+def test_the_plugins_batch_sampler_is_refused():
+    with fake_context() as ctx, pytest.raises(ValueError, match="would take it back to its first epoch"):
+        trainer = trainer_for(Level(), [1.0] * 8, HuggingFaceCallback())
+        loader = torch.utils.data.DataLoader(trainer.train_dataset, batch_sampler=ctx.batch_sampler(8, 2))
+        trainer.get_train_dataloader = lambda: loader
+        trainer.train()

@@ -474,3 +474,8 @@ def test_saves_that_are_due_leave_the_trainers_files_and_best_model_alone():
 
     (*with_saves, steps), (*without, own_steps) = outcome(True), outcome(False)
     assert with_saves == without and steps == [*range(1, 9)] and set(own_steps) <= {4, 8}
+
+
+def test_the_plugins_batch_sampler_is_refused():
+    with fake_context() as ctx, pytest.raises(ValueError, match="would take it back to its first epoch"):
+        fit(LightningCallback(), loader=DataLoader(torch.ones(8), batch_sampler=ctx.batch_sampler(8, 2)))

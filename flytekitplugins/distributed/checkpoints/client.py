@@ -199,9 +199,17 @@ class CheckpointClient:
             client.gather(f"handed over checkpoint {step}")
             self._stopwatch.step = step
 
+    def save_files(
+        self, step: int, metrics: Mapping[str, SupportsFloat] | None, background: bool
+    ) -> AbstractContextManager[Path]:
+        if self.loop:
+            self.loop.complete({})  # In the loop's body, this refuses a checkpoint that has no state.
+        return self.save(step, metrics, background)
+
     def save_state(
         self, step: int, state: Mapping[str, Any], metrics: Mapping[str, SupportsFloat] | None, background: bool
     ) -> None:
+        state = self.loop.complete(state) if self.loop else state
         with self.save(step, metrics, background, call="save_state") as folder:
             # This import loads torch's compiler, which is slow, so it is done here while hang_timeout is paused.
             from .torch_state.state import FOR_ELASTIC_STATE, refuse_in_an_elastic_job, save

@@ -5,19 +5,18 @@ import signal
 from collections import ChainMap
 from collections.abc import Generator, Iterator, Mapping, MutableMapping
 from contextlib import closing
+from dataclasses import asdict
 from datetime import timedelta
 from itertools import count, repeat
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from ..config import Keep
 from ..config.values import checked_interval, whole_number
 from ..diagnosis.faults import name_some
 from ..errors import DistributedError
-from ..sampler import BatchSampler
-from .torch_state.loaders import distributed_sampler_of
+from .torch_state.loaders import batch_sampler_of, distributed_sampler_of
 
 if TYPE_CHECKING:
     from ..runtime.rank.client import RankClient
@@ -25,6 +24,8 @@ if TYPE_CHECKING:
 
 #: The names under which a checkpoint has the position of a loader that is not in the user's state.
 _LOADER, _ORDER = "steps/loader", "steps/order"
+#: A rank may validate alone for hours. The job itself finds ranks that hang or have died.
+_FOR_EVER = timedelta(days=20)
 
 
 class Loop:
@@ -43,19 +44,25 @@ class Loop:
         self._total, self._every = whole_number("total", total, 0), checked_interval("save_every", save_every)
         if not isinstance(state, MutableMapping):
             raise TypeError(f'state is a dict of objects by name, as in {{"model": model}}, got {state!r:.80}.')
-        self.state, self._names, self._sampler = state, set(state), _sampler_of(loader)
-        self._with_loader: MutableMapping[str, Any] = state
-        if self._sampler:
-            self._with_loader = ChainMap(state, {_ORDER: self._sampler.order})
-        elif loader is not None and all(each is not loader for each in state.values()):
-            self._with_loader = ChainMap(state, {_LOADER: loader})
+        _check(loader)
+        self.state, self._names, self._sampler = state, set(state), batch_sampler_of(loader)
+        #: What a checkpoint has beside the user's state.
+        self._position: dict[str, Any] = {_ORDER: self._sampler.order} if self._sampler else {}
+        if not self._sampler and loader is not None and all(each is not loader for each in state.values()):
+            self._position[_LOADER] = loader
         #: The step that the loop's body is in, and what the body has reported for it, if it has called ``report()``.
         self._step: int | None = None
         self._metrics: dict[str, float] | None = None
         self.has_finished = False
 
     def start(self) -> Iterator[Any]:
-        done = self._checkpoints.load_state(self._with_loader, "latest", strict=True) or 0
+        own = self._sampler and asdict(self._sampler.order)
+        if (first := self._client.broadcast("called steps()", own)) != own:
+            raise ValueError(
+                f"The ranks have different batch samplers, so their samples would overlap: this one's has {own}, and "
+                f"rank 0's {first}. Pass the same arguments on all ranks, also the same seed."
+            )
+        done = self._checkpoints.load_state(ChainMap(self.state, self._position), "latest", strict=True) or 0
         if done > self._total:
             raise DistributedError(
                 f"The newest checkpoint is of step {done}, so the model has had more than the {self._total} steps that "
@@ -71,7 +78,23 @@ class Loop:
         if step is None or step == self._step:
             self._metrics.update(metrics)
             return self._step
+        if (best := self._checkpoints.keep.best) in metrics:
+            raise ValueError(
+                f"{best} was reported for step {step:g} during step {self._step}, so no checkpoint would have it and "
+                "Keep could not find the best. Report it with the step that steps() has yielded, or with none."
+            )
         return step
+
+    def complete(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Completes what the loop's body is about to save, since the loop may have to resume from that checkpoint."""
+        if self._step is None:
+            return state
+        if not (isinstance(state, Mapping) and state and self._names <= state.keys()):
+            raise DistributedError(
+                "The body of steps() is saving a checkpoint without the loop's whole state, so a restart could not "
+                "resume from it. Pass that state to save_state(), or put what you want to keep in it."
+            )
+        return {**state, **self._position}
 
     def _run(self, steps: range) -> Iterator[Any]:
         keep = self._checkpoints.keep
@@ -90,7 +113,7 @@ class Loop:
                 is_kept = best.is_beaten(metrics) or (keep.every and step % keep.every == 0)
                 is_due, stopping = self._is_due(step), self._client.should_stop(True, for_a_save=True)
                 if is_due or is_kept or stopping or step == self._total:
-                    self._save(step, metrics, background=not stopping)
+                    self._save(step, metrics, background=not stopping and step < self._total)
                 if stopping:
                     raise SystemExit(128 + signal.SIGTERM)
         self.has_finished = True
@@ -103,7 +126,7 @@ class Loop:
         # The values travel as text, since JSON has no NaN. Where ranks have reported one name, the lowest rank counts.
         by_rank = self._client.gather(f"finished step {step}", {name: repr(each) for name, each in metrics.items()})
         merged = {name: float(text) for name, text in ChainMap(*by_rank).items()}
-        self._checkpoints.save_state(step, self._with_loader, merged, background)
+        self._checkpoints.save_state(step, {**self.state, **self._position}, merged, background)
 
     def _refuse_other_names(self) -> None:
         if changed := self.state.keys() ^ self._names:
@@ -140,7 +163,9 @@ class _BestSoFar:
         # One rank alone may report the metric, so the ranks have to compare at every step. A group of its own keeps
         # that off the GPUs.
         has_peers = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
-        self._group = torch.distributed.new_group(backend="gloo") if keep.best and has_peers else None
+        self._group = (
+            torch.distributed.new_group(backend="gloo", timeout=_FOR_EVER) if keep.best and has_peers else None
+        )
 
     def is_beaten(self, metrics: Mapping[str, float]) -> bool:
         score = metrics.get(self._keep.best or "", math.nan) * (-1 if self._keep.mode == "max" else 1)
@@ -152,24 +177,21 @@ class _BestSoFar:
         return bool(votes)
 
 
-def _sampler_of(loader: Any) -> BatchSampler | None:
-    """Returns the loader's sampler from ``ctx.batch_sampler()``, if any. Raises if the loader could not be resumed."""
-    found = loader
-    if isinstance(loader, DataLoader):
-        found = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    if isinstance(found, BatchSampler):
+def _check(loader: Any) -> None:
+    """Raises if the loader could not be resumed."""
+    if batch_sampler_of(loader):
         if not getattr(loader, "in_order", True):
             raise ValueError(
                 "With in_order=False, a step's batch depends on the loader's timing. Remove that argument."
             )
-        return found
-    if loader is not None and not all(hasattr(loader, each) for each in ("state_dict", "load_state_dict", "__iter__")):
+    elif loader is not None and not all(
+        hasattr(loader, each) for each in ("state_dict", "load_state_dict", "__iter__")
+    ):
         raise TypeError(
             f"The loader is a {type(loader).__name__} that does not know its position, so a resumed run would see its "
             "samples again. Pass DataLoader(dataset, batch_sampler=ctx.batch_sampler(len(dataset), GLOBAL_BATCH)), or "
             "a loader with state_dict() and load_state_dict(), such as torchdata's StatefulDataLoader."
         )
-    return None
 
 
 def _epochs_of(loader: Any) -> Iterator[Any]:

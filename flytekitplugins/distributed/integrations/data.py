@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from ..errors import DistributedError
-from ..frameworks.torch.generators import random_state, set_random_state
+from ..frameworks.torch.generators import generator_state, random_state, set_generator_state, set_random_state
+from ..sampler import BatchSampler
 
 _GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 
@@ -69,7 +70,7 @@ def data_random_state(loaders: Iterable[object]) -> dict[str, Any]:
     """Returns the state of the global generators, and of those in the loaders' samplers, datasets and collators."""
     # A collator may make its generator at first use, so the lack of one is a state too.
     found = ((path, each) for path, _, each in parts_of(loaders) if type(each) in _GENERATORS or _is_unmade(path, each))
-    return {**random_state(), "loaders": {path: each and _state_of(each) for path, each in found}}
+    return {**random_state(), "loaders": {path: each and generator_state(each) for path, each in found}}
 
 
 def set_data_random_state(loaders: Iterable[object], state: Mapping[str, Any]) -> None:
@@ -81,10 +82,8 @@ def set_data_random_state(loaders: Iterable[object], state: Mapping[str, Any]) -
             generator = vars(owner)["generator"] = None
         elif _is_unmade(path, generator) and isinstance(saved, torch.Tensor):
             generator = vars(owner)["generator"] = torch.Generator()
-        if isinstance(generator, numpy.random.Generator):
-            generator.bit_generator.state = saved
-        elif generator is not None:
-            (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(saved)
+        if generator is not None:
+            set_generator_state(generator, saved)
 
 
 def parts_of(loaders: Iterable[object]) -> Iterator[tuple[str, object, Any]]:
@@ -102,6 +101,14 @@ def parts_of(loaders: Iterable[object]) -> Iterator[tuple[str, object, Any]]:
         yield from inside(getattr(loader, "base_dataloader", loader), f"/{number}")  # Accelerate wraps its loaders.
 
 
+def refuse_batch_sampler(loaders: Iterable[object]) -> None:
+    if any(isinstance(each, BatchSampler) for _, _, each in parts_of(loaders)):
+        raise ValueError(
+            "ctx.batch_sampler() is for ctx.steps() and loops of your own. A resumed trainer would take it back to its "
+            "first epoch. Give the loader a batch_size, and let the trainer deal out the samples."
+        )
+
+
 def start_persistent_workers(loader: Any) -> None:
     """Starts a loader's persistent workers. That draws a random number, which an uninterrupted run drew long ago."""
     if getattr(loader, "persistent_workers", False):
@@ -110,9 +117,3 @@ def start_persistent_workers(loader: Any) -> None:
 
 def _is_unmade(path: str, value: object) -> bool:
     return value is None and path.endswith("/generator")
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, numpy.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()

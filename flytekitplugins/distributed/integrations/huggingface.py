@@ -10,6 +10,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..context import get_context
+from .data import refuse_batch_sampler
 from .huggingface_loop import EvaluationAbandoned, TrainingLoop, barrier, check_library
 from .private_names import Overrides
 from .trainer_job import Resumption, TrainerJob, copy, files_of, place
@@ -59,6 +60,7 @@ class HuggingFaceCallback(TrainerCallback):
         self._earlier_best_tag: str | None = None
         #: Whether the trainer has saved since the last boundary, and whether the newest checkpoint is of that boundary.
         self._has_saved = self._is_stored = False
+        self._has_stored = False
         #: The trainer's folders from which this host has stored files.
         self._folders: set[Path] = set()
 
@@ -76,7 +78,8 @@ class HuggingFaceCallback(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
         _refuse_what_cannot_resume(args, state)
-        if self._loop and self._folders:
+        refuse_batch_sampler([kw["train_dataloader"]])
+        if self._loop and self._has_stored:
             raise ValueError(
                 "Training has begun again after it had stored a checkpoint, as auto_find_batch_size makes it do when "
                 "memory runs out. Lower per_device_train_batch_size, and raise gradient_accumulation_steps to match."
@@ -139,10 +142,15 @@ class HuggingFaceCallback(TrainerCallback):
     def _at_boundary(self, before_evaluation: bool) -> None:
         stopping = before_evaluation or self._job.should_stop()
         self._is_stored = False
-        if stopping or self._has_saved or (self._args.save_strategy != "no" and self._job.is_save_due()):
+        if stopping or self._has_saved or self._is_save_due():
             self._store(waits=stopping, before_evaluation=before_evaluation)
         if stopping:
             self._job.stop()
+
+    def _is_save_due(self) -> bool:
+        # auto_find_batch_size may start training over, which is possible only until a checkpoint has been stored.
+        may_start_over = self._args.auto_find_batch_size and not self._has_stored
+        return self._args.save_strategy != "no" and not may_start_over and self._job.is_save_due()
 
     def _at_end(self) -> None:
         # A task with named callbacks goes on to other models, and a retry should not train this one's end again.
@@ -183,7 +191,7 @@ class HuggingFaceCallback(TrainerCallback):
             self._folders.remove(each)
         if not self._has_saved and context.local_rank == 0:
             shutil.rmtree(source.parent, ignore_errors=True)
-        self._has_saved, self._is_stored = False, True
+        self._has_saved, self._is_stored, self._has_stored = False, True, True
 
     def _restore_best(self, *, fetch: bool) -> None:
         """Points the trainer at its best checkpoint. All ranks call it, and ranks with ``fetch`` download it first."""

@@ -23,7 +23,14 @@ from torch.utils.data import DistributedSampler, IterableDataset, Sampler, Seque
 
 from ..checkpoints.torch_state import ddp_buckets
 from ..errors import DistributedError
-from .data import Batching, data_random_state, parts_of, set_data_random_state, start_persistent_workers
+from .data import (
+    Batching,
+    data_random_state,
+    parts_of,
+    refuse_batch_sampler,
+    set_data_random_state,
+    start_persistent_workers,
+)
 from .lightning_module import ModuleState
 from .private_names import Overrides, require_names, require_version
 from .trainer_job import Resumption
@@ -264,6 +271,7 @@ class FitLoops:
         ``check`` is called once the loaders are set up, and ``on_resumed`` gets the checkpoint's metrics.
         """
         self._fit.setup_data()
+        refuse_batch_sampler(self._loaders)
         self._refuse_unsaved_samplers()
         check()
         if not self._resumption:

@@ -110,9 +110,9 @@ class GeneratorEntry(StateEntry):
 
 
 FOR_A_LOADER = (
-    "On another number of ranks, some samples would be seen twice and others never. Use ctx.batch_sampler(), which "
-    "gives each step the same samples at any size, keep the number of ranks fixed, or pass strict=False to "
-    "load_state() to start the epoch again when it changes."
+    "On another number of ranks, some samples would be seen twice and others never. Use ctx.steps() with "
+    "ctx.batch_sampler(), which has the same samples at any size. Or keep the number of ranks fixed, or pass "
+    "strict=False to load_state() to start the epoch again when it changes."
 )
 
 

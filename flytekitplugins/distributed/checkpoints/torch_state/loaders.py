@@ -16,6 +16,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, DistributedSampler
 
+from ...sampler import BatchSampler
 from .entries import FOR_A_LOADER, ObjectEntry, Restore, StateEntry, nothing
 from .reading import StoredEntry
 from .trees import Layout, Leaves
@@ -33,6 +34,11 @@ class LoaderEntry(ObjectEntry):
 
     def __init__(self, name: str, value: Any) -> None:
         super().__init__(name, value)
+        if batch_sampler_of(value):
+            raise TypeError(
+                f"state[{name!r}] has ctx.batch_sampler(), whose position follows from the step and not from a saved "
+                "count. Leave it out of state. Give it to steps(), or call the sampler's start_at(step + 1)."
+            )
         self._sampler, self._is_restored = distributed_sampler_of(value), False
 
     def collect(self, leaves: Leaves) -> Layout:
@@ -83,6 +89,13 @@ class LoaderEntry(ObjectEntry):
             return not names_the_epoch and (has_asked_for_length or not may_hold_it)
 
         _wrap_first_pass(self.value, is_in_next_epoch)
+
+
+def batch_sampler_of(loader: Any) -> BatchSampler | None:
+    """Returns the sampler from ``ctx.batch_sampler()`` that a loader has, or is."""
+    if isinstance(loader, DataLoader):
+        loader = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return loader if isinstance(loader, BatchSampler) else None
 
 
 def distributed_sampler_of(loader: Any) -> "DistributedSampler[Any] | None":

@@ -322,8 +322,8 @@ def _entry(name: str, value: Any, state: Mapping[str, Any]) -> StateEntry:
         )
     raise TypeError(
         f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place. Pass a module, an "
-        "optimizer, a tensor, a torch.Generator, or an object with state_dict() and load_state_dict(). A number, a "
-        "string, a dict, a list and a dataclass work too, and the last three may hold anything that can be pickled."
+        "optimizer, a tensor, a torch.Generator, or an object with state_dict() and load_state_dict(). Plain values "
+        "work too: numbers, strings, dicts, lists and dataclasses. An object inside those comes back as a copy."
     )
 
 

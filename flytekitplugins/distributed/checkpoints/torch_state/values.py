@@ -1,23 +1,34 @@
 """Saves and restores the plain values of a state: numbers, strings, ``None``, dicts, lists and dataclasses."""
 
-from collections import defaultdict
+import pickle
+import random
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from numbers import Number
+from types import ModuleType
 from typing import Any
 
+import cloudpickle
+import numpy
 import torch
+from torch.utils.data import DataLoader
 
+from ...frameworks.torch.generators import generator_state, set_generator_state
 from .entries import Restore, StateEntry, TensorEntry, nothing
 from .reading import StoredEntry
 from .trees import DTensor, Layout, Leaves, around_shards, is_dense
 
 #: Keys that reveal the ``state_dict()`` of an optimizer, a scheduler and a gradient scaler.
 _COPIED_STATES = ({"state", "param_groups"}, {"last_epoch", "_last_lr"}, {"scale", "_growth_tracker"})
+_REPLACED = (Number, str, bytes, tuple, numpy.generic, type(None))
+_GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
+_REFILLED = (dict, list, set, deque, numpy.ndarray, *_GENERATORS)
 
 
 def is_plain(value: Any) -> bool:
-    return value is None or isinstance(value, Number | str | dict | list) or _is_record(value)
+    return isinstance(value, (*_REPLACED, *_REFILLED)) or _is_record(value)
 
 
 class ValueEntry(StateEntry):
@@ -35,7 +46,7 @@ class ValueEntry(StateEntry):
             raise TypeError(f"state[{name!r}] is a plain value, so state has to be a dict in which it can be replaced.")
         self._state = state
         for each in _everything_in(self.value, set()):
-            if hasattr(each, "load_state_dict") or isinstance(each, torch.Generator):
+            if hasattr(each, "load_state_dict") or isinstance(each, torch.Generator | torch.nn.Parameter | DataLoader):
                 raise TypeError(
                     f"state[{name!r}] holds a {type(each).__name__}, which would be replaced by a copy and not "
                     "restored. Give that object a name of its own in state."
@@ -46,28 +57,32 @@ class ValueEntry(StateEntry):
             )
 
     def collect(self, leaves: Leaves) -> Layout:
-        # The outermost class is not stored, so it may be a local one, or have a lambda as its default factory.
-        value = self.value
-        layout = Layout(self.kind, details={"fields": list(_fields_of(value)) if _is_record(value) else None})
-        plain = _fields_of(value) if _is_record(value) else dict(value) if isinstance(value, defaultdict) else value
-        leaves.add_item(layout, self.name, (), plain, around_shards)
+        # A load does not need the outermost class, so it may be a local one, or have a lambda as its default factory.
+        value, layout = self.value, Layout(self.kind)
+        if _is_record(value):
+            layout.details["fields"] = list(value := _fields_of(value))
+            with suppress(Exception):  # The class is for a load that has no such object yet, as in {"best": None}.
+                layout.details["class"] = cloudpickle.dumps(type(self.value))
+        leaves.add_item(layout, self.name, (), dict(value) if isinstance(value, defaultdict) else value, around_shards)
         return layout
 
     def prepare(self, stored: StoredEntry) -> Restore:
-        saved, present = stored.layout.details.get("fields"), _fields_of(self.value)
-        if saved is not None and not _is_record(self.value):
+        details, present = stored.layout.details, _fields_of(self.value)
+        if "fields" in details and not (_is_record(self.value) or "class" in details):
             stored.misfit(f"{self.name} is a dataclass there", "Put a dataclass with the same fields in state.")
             return nothing
-        for name in sorted(present.keys() - saved if saved is not None else ()):
+        for name in sorted(present.keys() - details.get("fields", present)):
             stored.misfit(f"it has no {self.name}.{name}", "Pass strict=False to restore the other fields.")
         if not stored.want((), present or self.value):
             return nothing
 
         def restore() -> None:
-            if saved is None:
+            if "fields" not in details:
                 self._state[self.name] = _refilled(self.value, stored.value(()), self._taken())
-            else:
-                _refill_fields(self.value, stored.value(()), self._taken())
+                return
+            if not _is_record(self.value):
+                self._state[self.name] = object.__new__(pickle.loads(details["class"]))
+            _refill_fields(self._state[self.name], stored.value(()), self._taken())
 
         return restore
 
@@ -94,13 +109,31 @@ def _refilled(present: Any, saved: Any, taken: set[int]) -> Any:
     elif isinstance(present, list) and isinstance(saved, list):
         filled = [_refilled(*pair, taken) for pair in zip(present, saved, strict=False)]
         present[:] = [*filled, *saved[len(filled) :]]
+    elif isinstance(present, tuple) and type(saved) is tuple and len(present) == len(saved):
+        return tuple(_refilled(*pair, taken) for pair in zip(present, saved, strict=True))
     elif is_dense(present) and is_dense(saved) and (present.shape, present.dtype) == (saved.shape, saved.dtype):
         present.detach().copy_(saved.detach())
-    elif _is_record(present) and type(saved) is type(present) and not present.__dataclass_params__.frozen:
-        _refill_fields(present, _fields_of(saved), taken)
-    else:
+    elif not (type(saved) is type(present) and _refill_alike(present, saved, taken)):
         return saved
     return present
+
+
+def _refill_alike(present: Any, saved: Any, taken: set[int]) -> bool:
+    """Gives an object the content of another of its type, and returns whether that was possible."""
+    if isinstance(present, set) or (isinstance(present, deque) and present.maxlen == saved.maxlen):
+        present.clear()
+        (present.update if isinstance(present, set) else present.extend)(saved)
+    elif isinstance(present, numpy.ndarray) and (present.shape, present.dtype) == (saved.shape, saved.dtype):
+        if not present.flags.writeable:
+            return False
+        present[...] = saved
+    elif isinstance(present, _GENERATORS):
+        set_generator_state(present, generator_state(saved))
+    elif _is_record(present) and not present.__dataclass_params__.frozen:
+        _refill_fields(present, _fields_of(saved), taken)
+    else:
+        return False
+    return True
 
 
 def _refill_fields(record: Any, saved: Mapping[str, Any], taken: set[int]) -> None:
@@ -128,6 +161,7 @@ def _everything_in(value: Any, seen: set[int]) -> Iterator[Any]:
         return
     seen.add(id(value))
     yield value
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    for each in parts or _fields_of(value).values():
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | deque) else ()
+    attributes = {} if callable(value) or isinstance(value, ModuleType) else getattr(value, "__dict__", {})
+    for each in parts or {**attributes, **_fields_of(value)}.values():
         yield from _everything_in(each, seen)
