@@ -49,7 +49,7 @@ def list_checkpoints(location: "str | os.PathLike[str]") -> list[Checkpoint]:
     root, reader = as_root(checked_location("location", location)), _Reader()
     with storage_errors(f"list the checkpoints in {root}", checkpoints=False):
         found = look_up(reader.storage, [root], Query("all"), Keep())
-    return [Checkpoint.of(each, Files(reader, each.folder, secrets.token_hex(8), False)) for each in found]
+    return [Files(reader, each.folder, secrets.token_hex(8), False).as_checkpoint(each) for each in found]
 
 
 def load_state(state: Mapping[str, Any], source: object, *, strict: bool = True) -> int | None:

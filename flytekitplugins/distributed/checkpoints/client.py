@@ -60,6 +60,9 @@ class Files:
     call: str
     is_latest: bool
 
+    def as_checkpoint(self, entry: Entry) -> "Checkpoint":
+        return Checkpoint(self.folder.step, self.folder.files, dict(entry.labels.metrics), self)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -81,10 +84,6 @@ class Checkpoint:
     metrics: dict[str, float] = field(compare=False)
     """The metrics that rank 0 saved with the checkpoint."""
     _files: Files = field(repr=False, compare=False)
-
-    @classmethod
-    def of(cls, entry: Entry, files: Files) -> "Checkpoint":
-        return cls(entry.folder.step, entry.folder.files, dict(entry.labels.metrics), files)
 
     @property
     def name(self) -> str | None:
@@ -341,7 +340,7 @@ class CheckpointClient:
                 self._client.note_metrics(dict.fromkeys(found[0].labels.nan_metrics, math.nan))
         files = [Files(self, each.folder, f"{call}-{each.folder.name}", query.kind == "latest") for each in found]
         self._held.update(files)
-        return list(map(Checkpoint.of, found, files))
+        return list(map(Files.as_checkpoint, files, found))
 
     def _ask(self, query: Query, call: str) -> list[Entry]:
         with self._stopwatch.timing("loading"), self._client.busy():
