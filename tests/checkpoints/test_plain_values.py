@@ -98,6 +98,15 @@ def test_a_field_that_was_added_is_refused_unless_the_load_is_not_strict(ctx):
     assert restored(ctx, {"progress": Progress(3)}, {"progress": Longer()}, strict=False) == {"progress": Longer(3)}
 
 
+def test_an_object_that_stands_in_two_places_stays_one_only_if_it_was_one_at_the_save(ctx):
+    assert restored(ctx, {"best": [1], "last": [2]}, dict.fromkeys(["best", "last"], list[int]())) == {
+        "best": [1],
+        "last": [2],
+    }
+    logs = restored(ctx, {"logs": [shared := [1], shared, [1]]}, {"logs": [own := []] * 3})["logs"]
+    assert logs == [[1]] * 3 and [each is own for each in logs] == [True, True, False]
+
+
 def test_none_gives_way_to_a_dataclass(ctx):
     assert restored(ctx, {"best": Progress(3, [1])}, {"best": None}) == {"best": Progress(3, [1])}
 

@@ -25,6 +25,8 @@ _COPIED_STATES = ({"state", "param_groups"}, {"last_epoch", "_last_lr"}, {"scale
 _REPLACED = (Number, str, bytes, tuple, numpy.generic, type(None))
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 _REFILLED = (dict, list, set, deque, numpy.ndarray, *_GENERATORS)
+#: By the address of each object that may not be filled again: the saved object that it was filled from, and the result.
+_Taken = dict[int, tuple[Any, Any]]
 
 
 def is_plain(value: Any) -> bool:
@@ -86,22 +88,30 @@ class ValueEntry(StateEntry):
 
         return restore
 
-    def _taken(self) -> set[int]:
-        """Returns the addresses of the modules' and the state's own tensors, which a plain value must not overwrite."""
-        modules = [each for each in self._state.values() if isinstance(each, torch.nn.Module)]
-        owned = [*self._state.values(), *(each for one in modules for each in (*one.parameters(), *one.buffers()))]
-        return {_address(each) for each in owned if is_dense(each) and not torch.nn.parameter.is_lazy(each)}
+    def _taken(self) -> _Taken:
+        """Returns the addresses of what the other entries hold, which restoring this one must not overwrite."""
+        owned: list[Any] = []
+        for other in (each for name, each in self._state.items() if name != self.name):
+            if isinstance(other, torch.nn.Module):
+                owned += [*other.parameters(), *other.buffers()]
+            elif is_plain(other) or is_dense(other):
+                owned += _everything_in(other, set())
+        return {_address(each): (None, None) for each in owned if not torch.nn.parameter.is_lazy(each)}
 
 
-def _refilled(present: Any, saved: Any, taken: set[int]) -> Any:
+def _refilled(present: Any, saved: Any, taken: _Taken) -> Any:
     """Returns ``present`` with the content of ``saved`` if it can take that, and otherwise ``saved``.
 
-    ``taken`` has the addresses of what is already filled, since one object may stand in several places, as in
-    ``[[]] * 3``, which hold different values by now.
+    One object may stand in several places, as in ``[[]] * 3``. It stays in those that still shared one at the save.
     """
-    if (address := _address(present)) in taken:
-        return saved
-    taken.add(address)
+    if (address := _address(present)) not in taken:
+        taken[address] = None, None
+        taken[address] = saved, _refill(present, saved, taken)
+    source, filled = taken[address]
+    return filled if source is saved else saved
+
+
+def _refill(present: Any, saved: Any, taken: _Taken) -> Any:
     if isinstance(present, dict) and isinstance(saved, dict):
         items = {key: _refilled(present.get(key), each, taken) for key, each in saved.items()}
         present.clear()
@@ -118,7 +128,7 @@ def _refilled(present: Any, saved: Any, taken: set[int]) -> Any:
     return present
 
 
-def _refill_alike(present: Any, saved: Any, taken: set[int]) -> bool:
+def _refill_alike(present: Any, saved: Any, taken: _Taken) -> bool:
     """Gives an object the content of another of its type, and returns whether that was possible."""
     if isinstance(present, set) or (isinstance(present, deque) and present.maxlen == saved.maxlen):
         present.clear()
@@ -136,7 +146,7 @@ def _refill_alike(present: Any, saved: Any, taken: set[int]) -> bool:
     return True
 
 
-def _refill_fields(record: Any, saved: Mapping[str, Any], taken: set[int]) -> None:
+def _refill_fields(record: Any, saved: Mapping[str, Any], taken: _Taken) -> None:
     for name in {each.name for each in fields(record)}.intersection(saved):
         object.__setattr__(record, name, _refilled(getattr(record, name, None), saved[name], taken))
 
