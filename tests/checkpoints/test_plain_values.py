@@ -99,10 +99,8 @@ def test_a_field_that_was_added_is_refused_unless_the_load_is_not_strict(ctx):
 
 
 def test_an_object_that_stands_in_two_places_stays_one_only_if_it_was_one_at_the_save(ctx):
-    assert restored(ctx, {"best": [1], "last": [2]}, dict.fromkeys(["best", "last"], list[int]())) == {
-        "best": [1],
-        "last": [2],
-    }
+    saved, both = {"best": [1], "last": [2]}, []
+    assert restored(ctx, saved, {"best": both, "last": both}) == saved
     logs = restored(ctx, {"logs": [shared := [1], shared, [1]]}, {"logs": [own := []] * 3})["logs"]
     assert logs == [[1]] * 3 and [each is own for each in logs] == [True, True, False]
 
