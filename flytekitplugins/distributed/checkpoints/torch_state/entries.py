@@ -17,8 +17,6 @@ class StateEntry(ABC):
     """Saves and restores one named object of the ``state`` that the user passes to ``save_state()``."""
 
     kind: ClassVar[str]
-    #: The other kinds of stored entry that it can be restored from.
-    reads: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, name: str, value: Any) -> None:
         self.name, self.value = name, value

@@ -9,7 +9,7 @@ restored loader has to tell the two kinds of loop apart.
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from ...sampler import BatchSampler
 from .entries import FOR_A_LOADER, ObjectEntry, Restore, StateEntry, nothing
 from .reading import StoredEntry
 from .trees import Layout, Leaves
+from .values import fields_of, is_record
 
 #: Matches the name of an epoch counter, but not names such as ``warmup_epochs``, ``steps_per_epoch`` or ``best_epoch``.
 _EPOCH = re.compile(r"(?<!per_)(?<!best_)epoch(?!s)|epochs_(done|completed|trained)", re.IGNORECASE)
@@ -137,8 +138,8 @@ def _numbers_in(value: Any, name: str) -> Iterator[tuple[str, float]]:
     elif isinstance(value, dict):
         for key, each in value.items():
             yield from _numbers_in(each, f"{name}.{key}")
-    elif is_dataclass(value) and not hasattr(value, "state_dict"):
-        yield from _numbers_in({each.name: getattr(value, each.name, None) for each in fields(value)}, name)
+    elif is_record(value) and not hasattr(value, "state_dict"):
+        yield from _numbers_in(fields_of(value), name)
     # A number whose name contains "epoch" may be taken for the loop's epoch counter. An LR scheduler's last_epoch often
     # counts steps, so it is reported as "count".
     elif isinstance(value, LRScheduler):

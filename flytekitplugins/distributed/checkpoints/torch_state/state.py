@@ -213,10 +213,11 @@ class _Loading:
         for entry in entries:
             found, own = layouts.get(entry.name, ([], None))
             kind = (own or found[0]).kind if found else None
-            has_become_plain = isinstance(entry, TensorEntry) and kind == ValueEntry.kind
-            if has_become_plain or kind in (entry.kind, *entry.reads):
+            # A number may have given way to a tensor during the run, or the reverse. Either is restored as a value.
+            has_changed = {kind, entry.kind} == {TensorEntry.kind, ValueEntry.kind}
+            if has_changed or kind == entry.kind:
                 stored = StoredEntry(entry.name, found, own, self._reading, list(meshes.values()))
-                self._restorers.append((ValueEntry(entry.name, state) if has_become_plain else entry).prepare(stored))
+                self._restorers.append((ValueEntry(entry.name, state) if has_changed else entry).prepare(stored))
             elif not isinstance(entry, OrderEntry):  # A run may go on under steps() from a loop of its own.
                 held = name_some([f"{kind} {name!r}" for name, kind in index["kinds"].items()], 8)
                 advice = (

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ...frameworks.torch.generators import generator_state, set_generator_state
-from .entries import Restore, StateEntry, TensorEntry, nothing
+from .entries import Restore, StateEntry, nothing
 from .reading import StoredEntry
 from .trees import DTensor, Layout, Leaves, around_shards, is_dense
 
@@ -30,7 +30,7 @@ _Taken = dict[int, tuple[Any, Any]]
 
 
 def is_plain(value: Any) -> bool:
-    return isinstance(value, (*_REPLACED, *_REFILLED)) or _is_record(value)
+    return isinstance(value, (*_REPLACED, *_REFILLED)) or is_record(value)
 
 
 class ValueEntry(StateEntry):
@@ -40,7 +40,6 @@ class ValueEntry(StateEntry):
     """
 
     kind = "value"
-    reads = (TensorEntry.kind,)
 
     def __init__(self, name: str, state: Mapping[str, Any]) -> None:
         super().__init__(name, state[name])
@@ -61,16 +60,16 @@ class ValueEntry(StateEntry):
     def collect(self, leaves: Leaves) -> Layout:
         # A load does not need the outermost class, so it may be a local one, or have a lambda as its default factory.
         value, layout = self.value, Layout(self.kind)
-        if _is_record(value):
-            layout.details["fields"] = list(value := _fields_of(value))
+        if is_record(value):
+            layout.details["fields"] = list(value := fields_of(value))
             with suppress(Exception):  # The class is for a load that has no such object yet, as in {"best": None}.
                 layout.details["class"] = cloudpickle.dumps(type(self.value))
         leaves.add_item(layout, self.name, (), dict(value) if isinstance(value, defaultdict) else value, around_shards)
         return layout
 
     def prepare(self, stored: StoredEntry) -> Restore:
-        details, present = stored.layout.details, _fields_of(self.value)
-        if "fields" in details and not (_is_record(self.value) or "class" in details):
+        details, present = stored.layout.details, fields_of(self.value)
+        if "fields" in details and not (is_record(self.value) or "class" in details):
             stored.misfit(f"{self.name} is a dataclass there", "Put a dataclass with the same fields in state.")
             return nothing
         for name in sorted(present.keys() - details.get("fields", present)):
@@ -82,7 +81,7 @@ class ValueEntry(StateEntry):
             if "fields" not in details:
                 self._state[self.name] = _refilled(self.value, stored.value(()), self._taken())
                 return
-            if not _is_record(self.value):
+            if not is_record(self.value):
                 self._state[self.name] = object.__new__(pickle.loads(details["class"]))
             _refill_fields(self._state[self.name], stored.value(()), self._taken())
 
@@ -139,8 +138,8 @@ def _refill_alike(present: Any, saved: Any, taken: _Taken) -> bool:
         present[...] = saved
     elif isinstance(present, _GENERATORS):
         set_generator_state(present, generator_state(saved))
-    elif _is_record(present) and not present.__dataclass_params__.frozen:
-        _refill_fields(present, _fields_of(saved), taken)
+    elif is_record(present) and not present.__dataclass_params__.frozen:
+        _refill_fields(present, fields_of(saved), taken)
     else:
         return False
     return True
@@ -157,12 +156,12 @@ def _address(value: Any) -> int:
     return (value.to_local() if isinstance(value, DTensor) else value).data_ptr()
 
 
-def _is_record(value: Any) -> bool:
+def is_record(value: Any) -> bool:
     return is_dataclass(value) and not isinstance(value, type)
 
 
-def _fields_of(value: Any) -> dict[str, Any]:
-    names = (each.name for each in fields(value)) if _is_record(value) else ()
+def fields_of(value: Any) -> dict[str, Any]:
+    names = (each.name for each in fields(value)) if is_record(value) else ()
     return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 
@@ -173,5 +172,5 @@ def _everything_in(value: Any, seen: set[int]) -> Iterator[Any]:
     yield value
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | deque) else ()
     attributes = {} if callable(value) or isinstance(value, ModuleType) else getattr(value, "__dict__", {})
-    for each in parts or {**attributes, **_fields_of(value)}.values():
+    for each in parts or {**attributes, **fields_of(value)}.values():
         yield from _everything_in(each, seen)
