@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 # pytest leaves out the tests that are marked soak unless it is given another -m.
 WITH_SOAK := -m "not stores"
 
-.PHONY: demo test test-all test-cluster test-stores test-versions lint soak bench image
+.PHONY: demo test test-all test-cluster test-cluster-flyte2 test-gpu test-stores test-versions lint soak bench image
 
 demo: $(VENV)/.demo
 	$(BIN)/pyflyte run examples/digits.py digits
@@ -18,6 +18,10 @@ test:
 test-all: $(VENV)/.dev
 	$(BIN)/python -m compileall -q flytekitplugins
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+# It installs nothing, so that it tests this machine's own torch. PYTHON must have the package and pytest.
+test-gpu:
+	$(PYTHON) -m pytest tests/gpu --confcutdir tests/gpu -m gpu --verbose -rs -W ignore::pytest.PytestConfigWarning $(ARGS)
 
 # PROJECT, DOMAIN and IMAGE are required; docs/flyte-cluster.md has the rest.
 test-cluster: $(VENV)/.dev

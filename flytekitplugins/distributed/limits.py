@@ -96,6 +96,8 @@ class TimeLimits:
     last_logs: float = 300
     #: How long the last upload of the logs may take after a failure, when the pod may be about to be killed.
     last_logs_after_failure: float = 10
+    #: How long nvidia-smi or neuron-ls may take to list the host's devices.
+    device_listing: float = 60
     #: How long a framework may take to load and to list the GPUs that it can use.
     gpu_check: float = 120
     #: How long mpirun, ssh-keygen or sshd may take to start, and ssh to connect.

@@ -21,8 +21,8 @@ def auto_nproc(env):
 
 @pytest.fixture
 def with_tool(tmp_path):
-    def with_tool(name, output, status=0):
-        (tmp_path / name).write_text(f"#!/bin/sh\necho '{output}'\nexit {status}\n")
+    def with_tool(name, output, ending="exit 0"):
+        (tmp_path / name).write_text(f"#!/bin/sh\necho '{output}'\n{ending}\n")
         (tmp_path / name).chmod(0o755)
         return {"PATH": str(tmp_path)}
 
@@ -68,8 +68,12 @@ def test_the_tool_is_found_where_gke_puts_it(with_tool, monkeypatch):
     assert auto_nproc({"PATH": "/nowhere"}) == 4
 
 
-def test_a_tool_without_a_driver_means_no_gpus(with_tool):
-    assert visible_gpus(with_tool("nvidia-smi", "NVIDIA-SMI has failed", 9) | {"CUDA_VISIBLE_DEVICES": "0"}) == []
+@pytest.mark.parametrize("failure", ["exit 9", "exec /bin/sleep 60"])
+def test_a_tool_that_fails_or_hangs_counts_as_absent(with_tool, time_limits, failure):
+    time_limits(device_listing=0.5)
+    env = with_tool("nvidia-smi", "NVIDIA-SMI has failed", failure)
+    assert accelerators.find_gpus(env) is None and accelerators.may_have_gpus(env)
+    assert visible_gpus(env | {"CUDA_VISIBLE_DEVICES": "4,5"}) == ["4", "5"]
 
 
 def test_neuron_cores_count_when_there_is_no_gpu(with_tool):

@@ -2,8 +2,8 @@
 
 import os
 import re
-import shutil
 import sys
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from flytekitplugins.distributed import ClusterError
-from flytekitplugins.distributed.clusters import accelerators
 from flytekitplugins.distributed.frameworks import devices
 from flytekitplugins.distributed.frameworks.devices import GpuShare
 from flytekitplugins.distributed.frameworks.torch import loading_onto_own_gpu
@@ -33,16 +32,7 @@ BOTH = "cpu:gloo,cuda:nccl"
 
 @pytest.fixture
 def with_gpus(tmp_path):
-    def with_gpus(listed, usable=None):
-        lines = "".join(f"GPU {n}: NVIDIA A10G (UUID: GPU-{n}f)\n" for n in range(listed))
-        write(tmp_path / "bin" / "nvidia-smi", f"#!/bin/sh\necho '{lines}'\n").chmod(0o755)
-        env = {"PATH": f"{tmp_path / 'bin'}:{PATH}"}
-        if usable is not None:
-            shutil.copy(stand_in_torch.__file__, tmp_path / "bin" / "torch.py")
-            env |= {"PYTHONPATH": str(tmp_path / "bin"), "STAND_IN_GPUS": str(usable)}
-        return env
-
-    return with_gpus
+    return partial(stand_in_torch.on_a_host, tmp_path / "bin")
 
 
 def chosen(output):
@@ -64,6 +54,26 @@ def test_without_the_tool_the_framework_is_asked(with_gpus, tmp_path):
     output = run(sys.executable, "-c", command, "run", write(tmp_path / "s.py", SCRIPT), env=env)
     assert chosen(output) == ([f"cuda:{n}" for n in range(8)], {BOTH})
     assert output.count("on the CPU: None") == 8
+
+
+def test_if_the_tool_fails_the_frameworks_count_is_used(with_gpus, tmp_path):
+    output = run("flyte-distributed", "run", write(tmp_path / "s.py", SCRIPT), env=with_gpus(None, usable=8))
+    assert chosen(output) == ([f"cuda:{n}" for n in range(8)], {BOTH})
+
+
+@pytest.mark.parametrize(("left", "told"), [(0, "none .*Error 802"), (1, "1"), (2, None)])
+def test_ranks_do_not_restart_on_a_host_that_has_lost_a_gpu(with_gpus, tmp_path, left, told):
+    source = f"""
+        import os, pathlib
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            pathlib.Path("count").write_text("{left}")
+            raise RuntimeError("CUDA error: unspecified launch failure")
+    """
+    env = with_gpus(2, usable=write(tmp_path / "count", "2"))
+    command = "flyte-distributed", "run", "--nproc-per-node=1", "--max-restarts=3", write(tmp_path / "s.py", source)
+    output = run(*command, cwd=tmp_path, env=env, code=None if told else 0)
+    assert "Restart 1 of 3" in output and "Restart 2" not in output
+    assert not told or re.search(rf"had 2 GPU\(s\) when the job began, and now torch .* can use {told}", output)
 
 
 @pytest.mark.parametrize(("visible", "backend"), [("$OMPI_COMM_WORLD_RANK", BOTH), ("1", "gloo")])
@@ -95,22 +105,53 @@ def test_one_crowded_host_makes_all_ranks_choose_gloo():
 def test_gpus_that_the_real_torch_cannot_use_are_a_warning_with_both_sides(with_gpus, tmp_path):
     script = write(tmp_path / "s.py", "print('trained')")
     output = run("flyte-distributed", "run", script, env=with_gpus(2))
-    assert f"nvidia-smi's list has 2 GPU(s), but torch {torch.__version__} for " in output
+    assert f"nvidia-smi's list has 2, but torch {torch.__version__} for " in output
     assert "It runs on the CPU." in output and output.count("trained") == 2
 
 
-def test_they_are_an_error_where_a_task_has_asked_for_them(with_gpus, monkeypatch):
-    env = {**os.environ, **with_gpus(2, usable=0)}
-    monkeypatch.setattr(sys, "path", [env["PYTHONPATH"], *sys.path])
-    with pytest.raises(ClusterError, match=r"has 2 GPU.*torch 2.13.0\+cu130 for CUDA 13.0 can use none.*driver"):
-        devices.check("torch", accelerators.find_gpus(env), env, are_required=True)
+@pytest.fixture
+def check(with_gpus, monkeypatch):
+    """Checks a host on which a task has asked for 8 GPUs."""
+
+    def check(listed, usable, **variables):
+        env = {**os.environ, **with_gpus(listed, usable), "FLYTE_DISTRIBUTED_GPUS": "8", **variables}
+        monkeypatch.setattr(sys, "path", [env["PYTHONPATH"], *sys.path])
+        return devices.check("torch", devices.find("torch", env), env)
+
+    return check
 
 
-def test_a_check_that_crashes_is_a_warning_and_takes_no_gpu_away(with_gpus, monkeypatch):
-    env = {**os.environ, **with_gpus(2, usable="many")}
-    monkeypatch.setattr(sys, "path", [env["PYTHONPATH"], *sys.path])
-    gpus, warning = devices.check("torch", accelerators.find_gpus(env), env, are_required=True)
-    assert len(gpus) == 2 and "It is not known whether torch can use" in warning and "ValueError" in warning
+@pytest.mark.parametrize(
+    ("listed", "usable", "variables", "told"),
+    [
+        (8, 0, {}, r"list has 8, and torch 2.13.0\+cu130 for CUDA 13.0 can use none .*Error 802: system not yet"),
+        (8, 7, {}, "list has 8, and torch .* can use 7"),
+        (7, 7, {}, "list has 7"),
+        (0, 0, {}, "list has none"),
+        (None, 7, {}, "this host has 7"),
+        (None, "crash", {}, "this host has none"),
+        (8, 8, {"CUDA_VISIBLE_DEVICES": "0"}, "CUDA_VISIBLE_DEVICES=0 has 1"),
+    ],
+)
+def test_fewer_gpus_than_the_task_has_asked_for_are_a_retryable_error(check, listed, usable, variables, told):
+    with pytest.raises(ClusterError, match=rf"asks for 8 GPU.*{told}.*set FLYTE_DISTRIBUTED_GPUS") as raised:
+        check(listed, usable, **variables)
+    assert raised.value.retryable
+
+
+@pytest.mark.parametrize(("listed", "usable"), [(8, 8), (None, 8), (9, 9)])
+def test_enough_gpus_pass(check, listed, usable):
+    gpus, warning = check(listed, usable)
+    assert (len(gpus), warning) == (usable, None)
+
+
+def test_neuron_cores_may_stand_for_the_gpus_that_a_task_has_asked_for(check):
+    assert check(0, 0, NEURON_RT_NUM_CORES="2")[1] is None
+
+
+def test_a_check_that_crashes_is_a_warning_and_takes_no_gpu_away(check):
+    gpus, warning = check(8, "crash")
+    assert len(gpus) == 8 and "It is not known whether torch can use" in warning and "status 139" in warning
 
 
 def test_inputs_load_onto_each_ranks_own_gpu(monkeypatch):

@@ -9,7 +9,14 @@ import pytest
 from flytekitplugins.distributed.frameworks import recognise
 
 PHRASES = {
-    "torch/lib/libc10_cuda.so": ["CUDA out of memory"],
+    "torch/lib/libc10_cuda.so": [
+        "CUDA out of memory",
+        "CUDA unknown error",
+        "CUDA driver error: unknown error",
+        "CUDA driver initialization failed",
+        "Found no NVIDIA driver on your system",
+        "Unexpected error from cudaGetDeviceCount",
+    ],
     "torch/lib/libtorch_cuda.so": [
         "ncclUnhandledCudaError",
         "ncclInvalidUsage",

@@ -10,7 +10,7 @@ from flytekit.extras.accelerators import T4
 from flytekit.image_spec.image_spec import ImageBuildEngine
 from flytekit.tools.translator import get_serializable
 from google.protobuf.json_format import MessageToDict
-from kubernetes.client import V1Container, V1EnvVar, V1PodSpec, V1Toleration, V1VolumeMount
+from kubernetes.client import V1Container, V1EnvVar, V1PodSpec, V1ResourceRequirements, V1Toleration, V1VolumeMount
 
 from flytekitplugins.distributed import Distributed, Kubernetes
 from flytekitplugins.distributed.config import grace_seconds
@@ -241,10 +241,10 @@ def scale(number: int) -> int:
     return number
 
 
-def overriding_pod(entity, given, **inputs):
+def overriding_pod(entity, given, first=None, **inputs):
     @workflow
     def overrides():
-        entity(**inputs).with_overrides(pod_template=given)
+        entity(**inputs).with_overrides(**first or {}).with_overrides(pod_template=given)
 
     settings = SerializationSettings(ImageConfig.auto(img_name="example/image:1"), "project", "domain", "v1")
     [node] = get_serializable(OrderedDict(), settings, overrides).template.to_flyte_idl().nodes
@@ -261,6 +261,47 @@ def test_an_overriding_template_keeps_the_time_to_save(mapped):
     assert spec["terminationGracePeriodSeconds"] == 70
     assert [container["name"] for container in spec["containers"]] == ["primary", "sidecar"]
     assert mapped or dict(pod.metadata.labels) == {"queue": "gpu"}
+
+
+def gpus_in(pod):
+    variables = pod["containers"][0]["env"] if pod else ()
+    return [each["value"] for each in variables if each["name"] == "FLYTE_DISTRIBUTED_GPUS"]
+
+
+def asking_for(gpus):
+    return pod_template(V1Container(name="primary", resources=V1ResourceRequirements(limits={"nvidia.com/gpu": gpus})))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, []),
+        ({"limits": Resources(gpu="8")}, ["8"]),
+        ({"requests": Resources(gpu="2")}, ["2"]),
+        ({"resources": Resources(gpu="4")}, ["4"]),
+        ({"limits": Resources(gpu="0.5")}, []),
+        ({"pod_template": asking_for("4")}, ["4"]),
+        ({"pod_template": asking_for("4"), "requests": Resources(cpu="1")}, []),
+        ({"limits": Resources(gpu="8"), "environment": {"FLYTE_DISTRIBUTED_GPUS": "1"}}, ["1"]),
+    ],
+    ids=str,
+)
+def test_a_pod_is_told_how_many_gpus_it_has_asked_for(options, expected):
+    assert gpus_in(pod_of(Distributed(nnodes=2), **options)) == expected
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("given", [None, pod_template(termination_grace_period_seconds=200)], ids=["alone", "chained"])
+@pytest.mark.parametrize("gpus", [0, 2, 8, 16])
+def test_an_override_of_the_gpus_reaches_the_pod(gpus, given, mapped):
+    trainer = task(scale, task_config=Distributed(nnodes=2), limits=Resources(gpu="8"))
+    entity, number = (map_task(trainer), [1]) if mapped else (trainer, 1)
+    pod = MessageToDict(overriding_pod(entity, given, {"limits": Resources(gpu=str(gpus))}, number=number).pod_spec)
+    if gpus == 8 and not given:
+        assert not pod
+    else:
+        assert gpus_in(pod) == ([str(gpus)] if gpus else [])
+        assert pod["terminationGracePeriodSeconds"] == (200 if given else 120)
 
 
 def test_an_overriding_template_that_cuts_the_grace_period_short_is_refused():

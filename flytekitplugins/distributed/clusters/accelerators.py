@@ -1,15 +1,20 @@
 """Counts this host's accelerators without initialising CUDA or the Neuron runtime, which would not survive a fork."""
 
+import glob
 import json
 import os
 import re
 import shutil
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ..errors import ClusterError
+from ..limits import LIMITS
 from .variables import Env, excerpt, number, text
 
+#: The variable that says how many GPUs each host must have. A registered task has the number that it asks for there.
+GPUS_VARIABLE = "FLYTE_DISTRIBUTED_GPUS"
 _CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 #: The folders in which GKE and WSL put nvidia-smi. An image's PATH may lack them.
 _TOOL_FOLDERS = ("/usr/local/nvidia/bin", "/usr/lib/wsl/lib")
@@ -27,7 +32,7 @@ class Gpus:
     ids: tuple[str, ...] = ()
     variable: str = _CUDA
     #: Where the list of GPUs came from, for use in error messages.
-    source: str = "This host"
+    source: str = "this host"
 
     @classmethod
     def numbered(cls, count: int) -> "Gpus":
@@ -46,12 +51,16 @@ class Gpus:
 
 def find_gpus(env: Env) -> Gpus | None:
     """Returns the GPUs that CUDA or ROCm will see, or ``None`` if neither nvidia-smi nor a variable lists them."""
-    listing = _output(env, "nvidia-smi", "--list-gpus")
+    # CUDA often works where nvidia-smi fails or hangs, so that is no sign of a host without GPUs.
+    listing = None
+    with suppress(ClusterError):
+        listing = _output(env, "nvidia-smi", "--list-gpus")
     if listing is not None:
         lines = re.findall(r"^GPU .*", listing, re.MULTILINE)
         uuids = {str(index): line.partition("UUID: ")[2].rstrip(")") or line for index, line in enumerate(lines)}
         entries = _selected(env[_CUDA], len(lines)) if _CUDA in env else tuple(uuids)
-        return Gpus(entries, tuple(uuids.get(entry, entry) for entry in entries), source="nvidia-smi's list")
+        source = f"{_CUDA}={env[_CUDA]}" if len(entries) < len(lines) else "nvidia-smi's list"
+        return Gpus(entries, tuple(uuids.get(entry, entry) for entry in entries), source=source)
     if name := next((each for each in (_HIP, _CUDA, _ROCR) if each in env), None):
         entries = _selected(env[name], None)
         # ROCm applies ROCR_VISIBLE_DEVICES first, and the HIP and CUDA variables index into the GPUs that remain.
@@ -61,8 +70,17 @@ def find_gpus(env: Env) -> Gpus | None:
     return None if count is None else Gpus.numbered(count)
 
 
-def has_gpu_driver() -> bool:
-    return any(map(os.path.exists, _DRIVER_FILES))
+def requested_gpus(env: Env) -> int:
+    return number(env, GPUS_VARIABLE) or 0
+
+
+def may_have_gpus(env: Env) -> bool:
+    return bool(requested_gpus(env) or _path_of(env, "nvidia-smi") or any(map(os.path.exists, _DRIVER_FILES)))
+
+
+def count_device_files() -> int:
+    """Returns how many NVIDIA GPUs this machine or container was given, whether or not they work."""
+    return len(glob.glob("/dev/nvidia[0-9]*"))
 
 
 def are_bound_to_the_task(env: Env) -> bool:
@@ -110,15 +128,24 @@ def neuron_cores(env: Env) -> int:
         ) from None
 
 
+def _path_of(env: Env, program: str) -> str | None:
+    return shutil.which(program, path=os.pathsep.join([env.get("PATH", os.defpath), *_TOOL_FOLDERS]))
+
+
 def _output(env: Env, program: str, *arguments: str) -> str | None:
-    """Returns the output of a tool such as nvidia-smi: ``None`` if it is not installed, and "" if it fails."""
-    path = shutil.which(program, path=os.pathsep.join([env.get("PATH", os.defpath), *_TOOL_FOLDERS]))
-    if not path:
+    """Returns the output of a tool such as nvidia-smi, or ``None`` if it is not installed or reports a failure."""
+    if not (path := _path_of(env, program)):
         return None
     try:
         done = subprocess.run(
-            [path, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=60
+            [path, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=LIMITS.device_listing,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise ClusterError(f"{program} cannot count this host's devices: {error}. Check the driver.") from None
-    return done.stdout if done.returncode == 0 else ""
+        message = f"{program} cannot count this host's devices: {error}. Check the driver."
+        raise ClusterError(message, retryable=True) from None
+    return done.stdout if done.returncode == 0 else None

@@ -20,6 +20,7 @@ from flytekit.core.local_cache import LocalTaskCache
 from flytekit.core.node import Node
 from flytekit.core.promise import Promise, VoidPromise
 from flytekit.models.literals import Literal, LiteralMap
+from flytekit.models.task import Resources
 from flytekit.types.directory.types import FlyteDirToMultipartBlobTransformer
 from flytekit.types.file.file import FlyteFilePathTransformer
 from flytekit.utils.asyn import run_sync
@@ -97,18 +98,28 @@ def _after_file_conversions(method: str, then: Callable[[Any], None]) -> Iterato
 
 
 @functools.cache
-def adjust_overriding_templates(kind: type[T], adjust: Callable[[T, PodTemplate], PodTemplate]) -> None:
-    """Makes ``with_overrides(pod_template=...)`` pass the template through ``adjust`` for tasks of class ``kind``.
+def adjust_overriding_templates(
+    kind: type[T], adjust: Callable[[T, PodTemplate | None, str | None], PodTemplate | None]
+) -> None:
+    """Makes ``with_overrides()`` on a task of class ``kind`` take its pod template from ``adjust``.
 
-    flytekit keeps the override on the workflow's node and never passes it to the task, so this patches ``Node``.
+    ``adjust`` gets the task, and the template and the number of GPUs that the node overrides, if any. flytekit keeps
+    those on the workflow's node and never passes them to the task, so this patches ``Node``.
     """
     with_overrides = Node.with_overrides
 
     @functools.wraps(with_overrides)
     def adjusted(node: Node, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(task := node.run_entity, kind) and kwargs.get("pod_template"):
-            kwargs["pod_template"] = adjust(task, kwargs["pod_template"])
-        return with_overrides(node, *args, **kwargs)
+        with_overrides(node, *args, **kwargs)
+        if isinstance(task := node.run_entity, kind):
+            # with_overrides() may be called again on the same node, so the user's own template is kept.
+            given = vars(node)["given_template"] = kwargs.get("pod_template") or vars(node).get("given_template")
+            # flytekit cannot override the template of its legacy map task.
+            resources = None if isinstance(node.flyte_entity, MapPythonTask) else node._resources
+            entries = (*resources.limits, *resources.requests) if resources else ()
+            gpus = next((each.value for each in entries if each.name == Resources.ResourceName.GPU), None)
+            node._pod_template = adjust(task, given, gpus)
+        return node
 
     Node.with_overrides = adjusted  # type: ignore[method-assign,assignment]
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from flyteidl.core.tasks_pb2 import ExtendedResources
-from flytekit import FlyteContext, FlyteContextManager, PodTemplate, PythonFunctionTask
+from flytekit import FlyteContext, FlyteContextManager, PodTemplate, PythonFunctionTask, Resources
 from flytekit.configuration import SerializationSettings
 from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.promise import Promise, translate_inputs_to_literals
@@ -24,6 +24,7 @@ from flytekit.models.literals import LiteralMap
 from flytekit.models.task import K8sPod
 from flytekit.models.types import SimpleType
 
+from ..clusters.accelerators import GPUS_VARIABLE
 from ..config import Distributed, changeable_inputs
 from ..config.input_fields import check_fields, fields_in
 from ..config.transport import CONFIG_VARIABLE, dump_config, load_config
@@ -35,6 +36,7 @@ from .context import params_of, reseed_paths, state_of, with_params
 from .task_process import execute
 
 _IN_A_PATH = (SimpleType.INTEGER, SimpleType.FLOAT, SimpleType.STRING, SimpleType.BOOLEAN)
+_GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
 T = TypeVar("T", bound="RegisteredTask")
 
 __all__ = ["Distributed", "DistributedTask"]
@@ -119,18 +121,22 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
 
     @property
     def pod_template(self) -> PodTemplate | None:
-        return self._completed(self._given_pod_template)
+        return self._completed(self._given_pod_template, self._gpus(self._given_pod_template))
 
     @pod_template.setter
     def pod_template(self, template: PodTemplate | None) -> None:
         self._given_pod_template = template
 
-    def overriding_template(self, given: PodTemplate) -> PodTemplate:
-        """Returns the pod template to register for ``with_overrides(pod_template=given)``.
+    def overriding_template(self, given: PodTemplate | None, gpus: str | None) -> PodTemplate | None:
+        """Returns the pod template for a workflow's node, which may override the template and the number of GPUs.
 
-        The override replaces the task's whole template, so it needs the plugin's settings too.
+        An overriding template replaces the task's whole template, so it needs the plugin's settings too. A pod cannot
+        see its own resources, so a node with another number of GPUs needs a template to tell it the number.
         """
-        template = self._completed(given) or given
+        base = given or self._given_pod_template
+        has_changed = given or self._gpus(base, gpus) != self._gpus(base)
+        if not (template := has_changed and self._completed(base, self._gpus(base, gpus))):
+            return given
         containers = [each for each in template.pod_spec.containers if each.name == template.primary_container_name]  # type: ignore[union-attr]
         twice = self.environment.keys() & {variable.name for each in containers for variable in each.env or ()}
         if twice and self.task_type == "pytorch":
@@ -140,8 +146,21 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
             )
         return template
 
-    def _completed(self, given: PodTemplate | None) -> PodTemplate | None:
-        template = target_of(self.task_config).pod_template(self.task_config, given)
+    def _gpus(self, template: PodTemplate | None, override: str | None = None) -> int:
+        """Returns how many GPUs each pod asks for, or 0 if the user's own value of the variable is to count."""
+        if GPUS_VARIABLE in super().environment:
+            return 0
+        counts = [override, self.resources.limits.gpu, self.resources.requests.gpu]
+        # flytekit replaces the resources of the template's container if the task has any.
+        if template and template.pod_spec and self.resources.limits == self.resources.requests == Resources():
+            for container in template.pod_spec.containers:
+                if container.name == template.primary_container_name and container.resources:
+                    counts += map((container.resources.limits or {}).get, _GPU_RESOURCES)
+        count = str(next((each for each in counts if each is not None), 0))
+        return int(count) if count.isdecimal() else 0  # Some clusters share out fractions of a GPU.
+
+    def _completed(self, given: PodTemplate | None, gpus: int) -> PodTemplate | None:
+        template = target_of(self.task_config).pod_template(self.task_config, given, gpus)
         if template is None:
             return None
         # The task's labels override the pod template's, as they do in Flyte's single-pod tasks.

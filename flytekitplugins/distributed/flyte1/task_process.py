@@ -53,7 +53,6 @@ def execute(task: Task, config: Distributed, ctx: FlyteContext, inputs: LiteralM
         raw_prefix=ctx.file_access.raw_output_prefix,
         folder=Path(ctx.file_access.get_random_local_directory()),
         has_deck=params_of(ctx).enable_deck,
-        asks_for_gpus=any(str(each.gpu or 0) != "0" for each in (task.resources.requests, task.resources.limits)),
         inputs={name: literal.to_flyte_idl() for name, literal in inputs.literals.items()},
         input_hashes={name: _hash(literal) for name, literal in inputs.literals.items()},
     )

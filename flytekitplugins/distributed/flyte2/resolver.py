@@ -3,20 +3,19 @@
 The task's module has only the declared config, so one from ``override(plugin_config=...)`` would be lost.
 """
 
-from dataclasses import replace
+import os
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-import flyte
-
+from ..clusters.accelerators import GPUS_VARIABLE
 from ..config import Distributed
 from ..config.transport import dump_config, load_config
 from .private_api import DefaultTaskResolver
 
 
 class ConfigResolver(DefaultTaskResolver):
-    """Adds the task's ``Distributed`` config to the arguments with which a pod loads the task.
+    """Adds the task's ``Distributed`` config and its number of GPUs to the arguments with which a pod loads the task.
 
     Registered tasks refer to this class by its import path, so do not move or rename it.
     """
@@ -31,18 +30,16 @@ class ConfigResolver(DefaultTaskResolver):
         if not isinstance(task.plugin_config, Distributed):
             return arguments
         # The config is URL-quoted, since Flyte substitutes anything between double braces in a container's arguments.
-        return [*arguments, "gpus", str(int(_has_gpus(task))), "config", quote(dump_config("", task.plugin_config))]
+        return [*arguments, "gpus", str(_gpus_of(task)), "config", quote(dump_config("", task.plugin_config))]
 
     def load_task(self, loader_args: list[str]) -> Any:
         task = super().load_task(loader_args)
         if loader_args[-2] != "config":
             return task
-        resources = task.resources
-        # The pod needs to know only whether the task requested GPUs, not how many.
-        if (has_gpus := loader_args[-3] == "1") != _has_gpus(task):
-            resources = replace(resources or flyte.Resources(), gpu=1 if has_gpus else None)
-        return task.override(plugin_config=load_config("", unquote(loader_args[-1])), resources=resources)
+        os.environ.setdefault(GPUS_VARIABLE, loader_args[-3])
+        return task.override(plugin_config=load_config("", unquote(loader_args[-1])))
 
 
-def _has_gpus(task: Any) -> bool:
-    return bool(task.resources and task.resources.gpu)
+def _gpus_of(task: Any) -> int:
+    device = task.resources and task.resources.get_device()
+    return int(device.quantity) if device and device.device_class in ("GPU", "AMD_GPU") else 0

@@ -59,7 +59,6 @@ async def execute(task: Template, config: Distributed, values: dict[str, Any]) -
         raw_prefix=context.raw_data_path.path,
         folder=Path(flyte.storage.get_random_local_directory()),
         has_deck=task.report,
-        asks_for_gpus=bool(task.resources and task.resources.gpu),
         inputs={each.name: each.value for each in inputs.literals},
         input_hashes={
             each.name: short_hash(each.value.SerializeToString(deterministic=True)) for each in inputs.literals

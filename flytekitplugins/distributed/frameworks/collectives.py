@@ -62,6 +62,9 @@ class CollectiveRecord:
 class Recorder:
     """Reads a framework's record of a rank's collectives, from any thread. This base class records nothing."""
 
+    #: A warning for the user, once a read has failed.
+    problem: str | None = None
+
     def counters(self) -> object:
         """Returns a value that is cheap to read, and changes whenever a collective begins or ends."""
         return None

@@ -1,7 +1,7 @@
 """Decides which GPUs a rank has, and checks that its framework can use them.
 
-Each task process finds and checks its host's GPUs before it joins the job. The coordinator then sends every rank the
-list of ranks that see the same GPUs, from which each rank works out its own GPU.
+Each task process finds and checks its host's GPUs before it joins the job, and checks them again before a restart. The
+coordinator sends every rank the list of ranks that see the same GPUs, from which each rank works out its own GPU.
 """
 
 import functools
@@ -14,9 +14,14 @@ from dataclasses import dataclass
 import msgspec
 
 from ..clusters import accelerators
-from ..clusters.accelerators import Gpus
+from ..clusters.accelerators import GPUS_VARIABLE, Gpus
 from ..errors import ClusterError
 from ..limits import LIMITS
+
+CHECK_THE_DRIVER = (
+    "See what nvidia-smi shows on that host. If its driver is older than the build's CUDA, update the driver or "
+    "install a build for an older CUDA."
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,10 @@ class UsableGpus:
     is_built_for_gpus: bool
     #: The framework's own explanation of why it can use no GPU, if it gives one.
     reason: str = ""
+
+    def describe(self) -> str:
+        reason = self.reason.partition("\n")[0].rstrip(".")
+        return f"{self.build} can use {self.count or 'none'}" + (f" ({reason:.400})" if reason else "")
 
 
 @dataclass(frozen=True)
@@ -47,9 +56,7 @@ def find(framework: str, env: Mapping[str, str]) -> Gpus:
     """Returns this host's GPUs, from the vendor's tool or environment variables, or else from the framework."""
     if (gpus := accelerators.find_gpus(env)) is not None:
         return gpus
-    if torch := sys.modules.get("torch"):
-        return Gpus.numbered(torch.cuda.device_count())  # device_count() uses NVML, and so does not initialize CUDA.
-    usable = _ask(framework, frozenset(env.items())) if accelerators.has_gpu_driver() else None
+    usable = _ask(framework, frozenset(env.items())) if accelerators.may_have_gpus(env) else None
     return Gpus.numbered(usable.count if isinstance(usable, UsableGpus) else 0)
 
 
@@ -61,33 +68,50 @@ def auto_ranks(gpus: Gpus, env: Mapping[str, str]) -> int:
     return len(gpus) or accelerators.neuron_cores(env) or 1
 
 
-def check(framework: str, gpus: Gpus, env: Mapping[str, str], *, are_required: bool) -> tuple[Gpus, str | None]:
-    """Returns the host's GPUs that the framework can use, and a warning if they are fewer than expected.
+def check(framework: str, gpus: Gpus, env: Mapping[str, str]) -> tuple[Gpus, str | None]:
+    """Returns those of the host's GPUs that the framework can use, and a warning if they are not all.
 
-    ``are_required`` means that a registered task has asked for GPUs. If a GPU build of the framework can then use none
-    of the host's GPUs, it raises ``ClusterError``, since the task would pay for GPUs and train on the CPU.
+    If the task has asked for more, it raises a retryable ``ClusterError``, since the next attempt may get a sound node.
     """
-    usable = _ask(framework, frozenset(env.items())) if gpus or are_required else None
-    if usable is None:
-        return gpus, None
+    # Some clusters give Neuron devices to a task that asks for GPUs.
+    if (requested := accelerators.requested_gpus(env)) and not gpus and accelerators.neuron_cores(env):
+        requested = 0
+    usable = _ask(framework, frozenset(env.items())) if gpus or requested else None
+    shown = f"{gpus.source} has {len(gpus) or 'none'}"
+    if isinstance(usable, UsableGpus) and usable.is_built_for_gpus and usable.count < requested:
+        raise _too_few(requested, f"{shown}, and {usable.describe()}")
+    if len(gpus) < requested:
+        raise _too_few(requested, shown)
     if isinstance(usable, str):
         return gpus, f"It is not known whether {framework} can use this host's {len(gpus)} GPU(s): {usable}"
-    if usable.count >= max(len(gpus), 1):
+    if usable is None or usable.count >= len(gpus):
         return gpus, None
-    if not gpus:
-        return gpus, f"The task asks for GPUs, but this host shows none, and {usable.build} finds none either."
-    mismatch = f"{gpus.source} has {len(gpus)} GPU(s), but {usable.build} can use {usable.count or 'none'}"
-    mismatch += f" ({usable.reason.rstrip('.')})." if usable.reason else "."
     if usable.count:
-        return gpus.part(0, usable.count), f'{mismatch} If nproc_per_node is "auto", set it to {usable.count}.'
-    if not usable.is_built_for_gpus:
-        return gpus.part(
-            0, 0
-        ), f"{mismatch} It runs on the CPU. To use the GPUs, install a build that is made for them."
-    fix = "Update the driver, or install a build for the CUDA version that nvidia-smi shows."
-    if are_required:
-        raise ClusterError(f"The task asks for GPUs. {mismatch} {fix}")
-    return gpus.part(0, 0), f"{mismatch} It runs on the CPU. {fix}"
+        advice = f'If nproc_per_node is "auto", set it to {usable.count}.'
+    elif usable.is_built_for_gpus:
+        advice = f"It runs on the CPU. {CHECK_THE_DRIVER}"
+    else:
+        advice = "It runs on the CPU. To use the GPUs, install a build that is made for them."
+    return gpus.part(0, usable.count), f"Not all GPUs are used: {shown}, but {usable.describe()}. {advice}"
+
+
+def _too_few(requested: int, found: str) -> ClusterError:
+    return ClusterError(
+        f"The task asks for {requested} GPU(s) on each host, but {found}. {CHECK_THE_DRIVER} If the task is meant to "
+        f"run with fewer, set {GPUS_VARIABLE} to their number in its environment.",
+        retryable=True,
+    )
+
+
+def describe_loss(framework: str, gpus: Gpus, env: Mapping[str, str]) -> str | None:
+    """Asks the framework anew, and says what has changed if it can no longer use all of ``gpus``.
+
+    A GPU that has failed may be gone by the restart, and a framework that finds none trains on the CPU.
+    """
+    usable = _ask.__wrapped__(framework, frozenset(env.items()))
+    if isinstance(usable, UsableGpus) and usable.count < len(gpus):
+        return f"had {len(gpus)} GPU(s) when the job began, and now {usable.describe()}"
+    return None
 
 
 def share_of(rank: int, views: Sequence[tuple[int, int]]) -> GpuShare:

@@ -131,8 +131,8 @@ class Framework:
         ``reserved`` is a socket that is bound to this rank's port. The framework may use it or close it.
         """
 
-    def finish(self) -> None:
-        """Shuts the framework down in a rank, after the job has succeeded."""
+    def finish(self, *, is_exiting: bool) -> None:
+        """Shuts the framework down in a rank, after the job has succeeded. The process ends if ``is_exiting``."""
 
     def abandon(self) -> None:
         """Cleans up in a rank after the job has failed. It must not wait for other ranks, which may have exited."""

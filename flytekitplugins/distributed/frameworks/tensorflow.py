@@ -5,11 +5,13 @@ import os
 import socket
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 
 from ..errors import DistributedError
 from ..placement import host_port
+from .cuda_errors import CUDA_ERRORS
 from .devices import UsableGpus, hide_other_ranks_gpus
 from .framework import Blame, Framework, KnownError
 
@@ -27,6 +29,7 @@ class TensorFlow(Framework):
     known_errors = (
         KnownError("collective ops? is aborted|coordination service", Blame.PEER, classes=("OpError", "RuntimeError")),
         KnownError("NCCL.*(remote process exit|communicator was aborted)", Blame.PEER, classes=("OpError",)),
+        *(replace(each, classes=("OpError",)) for each in CUDA_ERRORS),
     )
 
     @staticmethod

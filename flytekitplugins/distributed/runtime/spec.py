@@ -54,8 +54,8 @@ class JobSpec:
     preload: tuple[str, ...] = ()
     #: Whether a rank counts as finished only after its threads and exit handlers have run, as a script does.
     work_ends_at_exit: bool = False
-    #: Whether the job has requested GPUs from its platform, so that falling back to the CPU would be an error.
-    wants_gpus: bool = False
+    #: Whether the hosts were requested alike, so that one with fewer accelerators than the others is faulty.
+    has_equal_hosts: bool = False
     #: Whether the ranks' results are sent to every host, and not only to host 0.
     share_results: bool = False
 

@@ -38,8 +38,11 @@ class Target(ABC):
     def check(self, config: "Distributed", task: "PythonFunctionTask[Distributed]") -> None:
         """Raises ``ValueError`` at registration if the task has options that cannot work on this target."""
 
-    def pod_template(self, config: "Distributed", given: "PodTemplate | None") -> "PodTemplate | None":
-        """Returns the pod template to register, based on the user's template ``given``, which is not modified."""
+    def pod_template(self, config: "Distributed", given: "PodTemplate | None", gpus: int) -> "PodTemplate | None":
+        """Returns the pod template to register, based on the user's template ``given``, which is not modified.
+
+        ``gpus`` is the number of GPUs that each host must have.
+        """
         return given
 
     def shared_memory(self, task: "PythonFunctionTask[Distributed]") -> Literal[True] | str | None:

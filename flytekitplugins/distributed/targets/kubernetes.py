@@ -10,6 +10,7 @@ from flyteidl.plugins.kubeflow import common_pb2, pytorch_pb2
 from flytekit import PodTemplate, PythonFunctionTask
 from google.protobuf.json_format import MessageToDict
 
+from ..clusters.accelerators import GPUS_VARIABLE
 from ..config import Distributed, Kubernetes, grace_in_pod, node_range, seconds
 from ..config.on_kubernetes import GRACE_VARIABLE, LONGEST, SHORTEST_TTL, TIME_TO_REPORT
 from ..log import logger
@@ -74,7 +75,7 @@ class KubernetesTarget(Target):
                 *(task.name, ", ".join(sidecars)),
             )
 
-    def pod_template(self, config: Distributed, given: PodTemplate | None) -> PodTemplate:
+    def pod_template(self, config: Distributed, given: PodTemplate | None, gpus: int) -> PodTemplate:
         """Returns the pod template to register, with a grace period that is long enough to save a checkpoint.
 
         A template is returned even if it changes nothing. Flyte applies its pod defaults differently to a task without
@@ -108,6 +109,8 @@ class KubernetesTarget(Target):
         if config.grace_period is None:
             others = [each for each in primary[0].env or () if each.name != GRACE_VARIABLE]
             primary[0].env = [*others, V1EnvVar(name=GRACE_VARIABLE, value=str(grace))]
+        if gpus and all(each.name != GPUS_VARIABLE for each in primary[0].env or ()):
+            primary[0].env = [*(primary[0].env or ()), V1EnvVar(name=GPUS_VARIABLE, value=str(gpus))]
         spec.containers = primary + [container for container in spec.containers if container.name != name]
         return replace(template, pod_spec=spec)
 

@@ -64,7 +64,6 @@ class TaskCall(ABC):
     #: A local scratch folder that no other task call uses.
     folder: Path
     has_deck: bool
-    asks_for_gpus: bool
     #: Each input's ``Literal`` message, and its hash. The hash covers a file's URI and not its content.
     inputs: dict[str, Any]
     input_hashes: dict[str, str]

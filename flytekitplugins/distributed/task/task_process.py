@@ -161,7 +161,7 @@ def _in_a_pod(spec: JobSpec, call: TaskCall, prefix: OutputPrefix, pod: PodEndin
     return replace(
         spec,
         identity=prefix.uri,
-        wants_gpus=_asks_for_gpus(call, spec.plan.placement),
+        has_equal_hosts=True,
         attempts=[each.uri for each in (*reversed(prefix.earlier()), prefix)],
         may_start=pod.may_start,
         deadline=_deadline(config),
@@ -245,12 +245,6 @@ def _age() -> float:
     boot = psutil.boot_time()
     uptime = time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else time.time() - boot
     return float(uptime - (psutil.Process().create_time() - boot))
-
-
-def _asks_for_gpus(call: TaskCall, placement: Placement) -> bool:
-    if placement.platform == "sagemaker":
-        return os.environ.get("SM_NUM_GPUS", "0") not in ("", "0")
-    return call.asks_for_gpus
 
 
 def _deadline(config: Distributed) -> Deadline | None:

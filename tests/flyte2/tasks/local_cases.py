@@ -144,10 +144,12 @@ def case_a_rank_cannot_start_ranks():
         run(starts_a_run)
 
 
-def case_the_pod_knows_whether_an_override_has_asked_for_gpus():
+def case_the_pod_knows_how_many_gpus_an_override_has_asked_for():
     resolver = ConfigResolver()
-    arguments = resolver.loader_args(restarts.override(resources=flyte.Resources(gpu="T4:2")), Path(__file__).parent)
-    assert resolver.load_task(arguments).resources.gpu and not restarts.resources.gpu
+    for asked, count in [("T4:2", "2"), (8, "8"), (None, "0"), (flyte.TPU("V5P", "2x2x1"), "0")]:
+        overridden = restarts.override(resources=flyte.Resources(gpu=asked))
+        resolver.load_task(resolver.loader_args(overridden, Path(__file__).parent))
+        assert os.environ.pop("FLYTE_DISTRIBUTED_GPUS") == count
 
 
 @two.task

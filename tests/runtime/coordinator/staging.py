@@ -10,19 +10,21 @@ from flytekitplugins.distributed.runtime.plan import Membership
 from flytekitplugins.distributed.runtime.protocol import messages as m
 
 
-def peer(index, ranks=1):
+def peer(index, ranks=1, gpus=0):
     addresses = {"own_address": "192.0.2.2", "dialled_address": "192.0.2.1"}
-    return m.Peer(index=index, host=f"h{index}", node=None, ranks=ranks, folder="/", **addresses)
+    return m.Peer(index=index, host=f"h{index}", node=None, ranks=ranks, folder="/", gpus=("a",) * gpus, **addresses)
 
 
 class Stage:
     """Host ``n`` is called ``hn`` and runs rank ``n``. A rank speaks in the current round unless one is named."""
 
-    def __init__(self, hosts=3, *, fewest=None, asks_to_start=False, **options):
-        config = Distributed(nnodes=f"{fewest}:{hosts}" if fewest else hosts, nproc_per_node=1, **options)
+    def __init__(self, hosts=3, *, fewest=None, asks_to_start=False, has_equal_hosts=False, **options):
+        config = Distributed(nnodes=f"{fewest}:{hosts}" if fewest else hosts, **{"nproc_per_node": 1, **options})
         self.hosts, self.history = range(hosts), History()
         membership = Membership(tuple(f"h{index}" for index in self.hosts), fewest)
-        self.coordinator = Coordinator(config, membership, self.history, m.Run(), asks_to_start=asks_to_start)
+        self.coordinator = Coordinator(
+            config, membership, self.history, m.Run(), asks_to_start=asks_to_start, has_equal_hosts=has_equal_hosts
+        )
         self._inboxes = {host: [] for host in self.hosts}
         #: The effects other than messages.
         self.effects = []
@@ -36,9 +38,9 @@ class Stage:
                 self.effects.append(effect)
         return self
 
-    def join(self, *hosts):
+    def join(self, *hosts, **size):
         for host in hosts:
-            self.apply(self.coordinator.receive(host, m.Join(peer(host), 900)))
+            self.apply(self.coordinator.receive(host, m.Join(peer(host, **size), 900)))
         return self
 
     def start(self):

@@ -26,6 +26,27 @@ def test_absent_hosts_are_named_while_they_are_awaited_and_when_the_time_is_up()
     assert cause.retryable and cause.headline.startswith("h1, h3 did not join within join_timeout (30 s)")
 
 
+@pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.parametrize(
+    ("usual", "small"),
+    [((8, 8), (1, 0)), ((8, 8), (7, 7)), ((1, 8), (1, 4)), ((32, 0), (1, 0))],
+    ids=["no GPU", "one GPU fewer", "a rank per host", "Neuron"],
+)
+def test_a_registered_job_under_auto_fails_retryably_and_names_its_smaller_host(usual, small, is_first):
+    stage = Stage(nproc_per_node="auto", has_equal_hosts=True)
+    for host in (1, 0, 2) if is_first else (0, 2, 1):
+        ranks, gpus = small if host == 1 else usual
+        stage.join(host, ranks=ranks, gpus=gpus)
+    cause = stage.verdict.cause
+    assert cause.retryable and stage.restart_count is None
+    assert cause.headline.startswith(f"h1 has {small[1]} GPU(s) and {small[0]} rank(s), but h0 has {usual[1]} GPU(s)")
+
+
+@pytest.mark.parametrize("options", [{"nproc_per_node": "auto"}, {"has_equal_hosts": True}], ids=str)
+def test_other_jobs_may_have_unequal_hosts(options):
+    assert Stage(2, **options).join(0, gpus=8).join(1, gpus=4).restart_count == 0
+
+
 def test_a_host_that_is_lost_before_the_start_can_be_replaced():
     stage = Stage().join(0, 1)
     stage.lose(1)

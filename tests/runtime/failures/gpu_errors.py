@@ -69,6 +69,12 @@ ERRORS = {
     "system error": Error(BACKEND, nccl(*SYSTEM), True, "NCCL_DEBUG=INFO", retryable=True),
     "device-side assert": Error("AcceleratorError", ASSERT, True, "out of range"),
     "ECC": Error("AcceleratorError", "CUDA error: uncorrectable ECC error encountered", True, "hardware", True),
+    "a node that is not ready": Error(
+        BACKEND, nccl(*CUDA, "Cuda failure 802 'system not yet initialized'"), True, "out of service", retryable=True
+    ),
+    "the watchdog meets a failed launch": Error(
+        "abort", aborted("CUDA error: unspecified launch failure"), True, "out of service", retryable=True
+    ),
     "an error of a class that peers cause too": Error(BACKEND, "Tensors must be CUDA and dense", True),
     "the watchdog meets an assert": Error("abort", aborted(ASSERT), True, "out of range"),
     "the watchdog meets a bad address": Error(

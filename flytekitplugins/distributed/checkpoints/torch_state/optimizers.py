@@ -12,11 +12,12 @@ import torch
 from torch import nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from .entries import Restore, StateEntry, nothing, want_parameter
 from .modules import CHECKPOINTED, COMPILED
 from .reading import StoredEntry
-from .trees import DTensor, Layout, Leaves, as_torch_does, is_dense, keys_in, map_leaves
+from .trees import DTensor, Layout, Leaves, address_of, as_torch_does, is_dense, keys_in, map_leaves, walk
 
 #: The keys of a parameter group that list its parameters. All other keys are options, such as the learning rate.
 MEMBERS = ("params", "param_names")
@@ -45,6 +46,7 @@ class OptimizerEntry(StateEntry):
         names = self._names(owners := self._owners())
         parameters, plain = _parameters_of(self._local), self._local.state_dict()
         layout = Layout(self.kind, details={"owners": owners, "groups": [], "like_parameter": set()})
+        layout.details["options_in_place"] = self._options_in_place()
         add = partial(leaves.add_item, layout, self.name, opens=as_torch_does)
 
         for index, slots in plain["state"].items():
@@ -91,10 +93,11 @@ class OptimizerEntry(StateEntry):
         # So if only other ranks had state for it, it gets none.
         own = {name for group in stored.own.details["groups"] for name in group["params"]} if stored.own else set()
         parameters = [*_parameters_of(self._local), *(each for group in new_groups for each in group["params"])]
+        taken = set(map(address_of, parameters))
         for parameter in (each for each in parameters if id(each) not in stored.reshaped):
             item = ("state", name := names[id(parameter)])
             if item in (stored.layout.items if name in own else stored.items):
-                stored.want(item, parameter, partial(self._slot_for, parameter))
+                stored.want(item, self._local.state.get(parameter), partial(_slot_for, parameter, taken))
         for index in range(len(self.value.param_groups) + len(new_groups)):
             stored.want(("param_groups", index))
         for item in stored.layout.items:
@@ -115,22 +118,68 @@ class OptimizerEntry(StateEntry):
 
     def _load(self, stored: StoredEntry, names: Mapping[int, str]) -> None:
         plain, parameters = self._local.state_dict(), _parameters_of(self._local)
+        options = self._restore_options(stored)
         items = {index: ("state", names[id(each)]) for index, each in enumerate(parameters)}
         items |= {item[1]: item for item in stored.items if item[0] == "other state"}
         plain["state"] = {index: stored.value(item) for index, item in items.items() if stored.has(item)}
-        for index, group in enumerate(plain["param_groups"]):
-            if stored.has(item := ("param_groups", index)):
-                plain["param_groups"][index] = stored.value(item) | {key: group[key] for key in MEMBERS if key in group}
-                self.value.param_groups[index].update(stored.value(item))
+        for index, saved in options.items():
+            group = plain["param_groups"][index]
+            plain["param_groups"][index] = saved | {key: group[key] for key in MEMBERS if key in group}
         plain |= {item[0]: stored.value(item) for item in stored.items if len(item) == 1 and stored.has(item)}
-        self._local.load_state_dict(plain)
+        with _WithoutCasts(plain["state"]):
+            self._local.load_state_dict(plain)
 
-        # load_state_dict() casts every tensor to its parameter's dtype and garbles strings, so both are undone here.
+        # load_state_dict() has copied the options, and a scheduler or a CUDA graph may hold a tensor among them.
+        for index, saved in options.items():
+            for optimizer in (self.value, self._local):
+                optimizer.param_groups[index].update(saved)
+        # It has also garbled strings, and a subclass may have cast tensors in a way of its own.
         for index, parameter in enumerate(parameters):
             if index in plain["state"] and parameter in self._local.state:
                 self._local.state[parameter] = map_leaves(
                     _as_saved, self._local.state[parameter], plain["state"][index]
                 )
+
+    def _options_in_place(self) -> set[tuple[int, str]]:
+        """Returns the group and name of each option that is a tensor which the program keeps, and does not replace.
+
+        A program may call ``rate.fill_()``, and then the load has to fill that very tensor. Or it may set the option to
+        ``rate * factor``, and then the load must leave ``rate`` alone.
+        """
+        given = set(map(id, walk(self.value.defaults)))
+        return {
+            (index, name)
+            for index, group in enumerate(self.value.param_groups)
+            for name in group.keys() - {*MEMBERS}
+            if any(is_dense(each) and (id(each) in given or _was_changed(each)) for each in walk(group[name]))
+        }
+
+    def _restore_options(self, stored: StoredEntry) -> dict[int, dict[str, Any]]:
+        """Returns each group's saved options, with the optimizer's own tensors where those could take the values."""
+        in_place, filled = stored.layout.details.get("options_in_place", ()), set[int]()
+
+        def restored(may_fill: bool, saved: Any, present: Any) -> Any:
+            if not (is_dense(saved) and is_dense(present)):
+                return saved
+            saved = saved.to(present.device, copy=True)
+            if not _can_take(present, saved.shape, saved.dtype):
+                return saved
+            # Groups may share one tensor. It stays in those whose saved values are equal.
+            if may_fill and id(present) not in filled:
+                present.detach().copy_(saved)
+            elif not present.equal(saved):
+                return saved
+            filled.add(id(present))
+            return present
+
+        return {
+            index: {
+                name: map_leaves(partial(restored, (index, name) in in_place), saved, group.get(name))
+                for name, saved in stored.value(item).items()
+            }
+            for index, group in enumerate(self.value.param_groups)
+            if stored.has(item := ("param_groups", index))
+        }
 
     def _groups_to_add(
         self, stored: StoredEntry, names: Mapping[int, str], by_name: Mapping[str, torch.Tensor]
@@ -170,21 +219,6 @@ class OptimizerEntry(StateEntry):
             ]
         return None
 
-    @staticmethod
-    def _slot_for(parameter: torch.Tensor, key: str, saved: TensorStorageMetadata, layout: Layout) -> Any:
-        """Returns an empty tensor into which one optimizer state of a parameter, such as ``exp_avg``, is read.
-
-        If the state matched its parameter's sharding and dtype when it was saved, the tensor matches the current
-        parameter's. ``None`` leaves it to the reader to allocate the tensor.
-        """
-        like, dtype = layout.details.get("like_parameter"), saved.properties.dtype
-        if is_lazy(parameter) or not is_dense(parameter):
-            return None
-        if saved.size == parameter.shape and (not key.endswith(".step") if like is None else key in like):
-            return torch.empty_like(parameter)
-        # A parameter that was saved unsharded may be a DTensor here, and then its optimizer state must be one too.
-        return parameter.new_empty(saved.size, dtype=dtype) if saved.size and not layout.shardings else None
-
     def _owners(self) -> list[str]:
         """Returns the names of the state's modules that hold any of the optimizer's parameters."""
         own, modules = set(map(id, _parameters_of(self.value))), self._modules()
@@ -220,6 +254,53 @@ class OptimizerEntry(StateEntry):
     def _candidates(self) -> Iterator[torch.Tensor]:
         for each in self._state.values():
             yield from each.parameters() if isinstance(each, nn.Module) else [each]
+
+
+class _WithoutCasts(TorchFunctionMode):
+    """Keeps ``load_state_dict()`` from casting the state to the parameters' dtype, which copies it all at once."""
+
+    def __init__(self, state: Any) -> None:
+        super().__init__()
+        self._kept = set(map(id, walk(state)))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.to and id(args[0]) in self._kept and kwargs:
+            kwargs = {name: each for name, each in kwargs.items() if name != "dtype"}
+        return func(*args, **(kwargs or {}))
+
+
+def _slot_for(
+    parameter: torch.Tensor, taken: set[int], key: str, saved: TensorStorageMetadata, layout: Layout, present: Any
+) -> torch.Tensor | None:
+    """Returns the tensor into which one optimizer state of a parameter, such as ``exp_avg``, is read.
+
+    That is the ``present`` one if it fits, unless its memory is ``taken`` by a parameter or by another state. A second
+    copy might not fit on the GPU, and a CUDA graph would not see it. If the state matched its parameter's sharding and
+    dtype when it was saved, the tensor matches the current parameter's. With ``None``, the reader allocates one.
+    """
+    like, dtype = layout.details.get("like_parameter"), saved.properties.dtype
+    if is_lazy(parameter) or not is_dense(parameter):
+        return None
+    is_like = saved.size == parameter.shape and (not key.endswith(".step") if like is None else key in like)
+    if is_like:
+        fits = _is_like(present, parameter, key)
+    else:
+        fits = key not in layout.shardings and _can_take(present, saved.size, dtype)
+    if fits and type(present) in (torch.Tensor, DTensor) and all(present.stride()) and address_of(present) not in taken:
+        taken.add(address_of(present))
+        return torch.detach(present)
+    if is_like:
+        return torch.empty_like(parameter)
+    # A parameter that was saved unsharded may be a DTensor here, and then its optimizer state must be one too.
+    return parameter.new_empty(saved.size, dtype=dtype) if saved.size and not layout.shardings else None
+
+
+def _was_changed(tensor: torch.Tensor) -> bool:
+    return not tensor.is_inference() and tensor._version > 0
+
+
+def _can_take(tensor: Any, shape: torch.Size, dtype: torch.dtype) -> bool:
+    return is_dense(tensor) and not isinstance(tensor, DTensor) and (tensor.shape, tensor.dtype) == (shape, dtype)
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -146,13 +146,13 @@ class StoredEntry:
         self,
         item: Path,
         present: Any = None,
-        target_for: Callable[[str, TensorStorageMetadata, Layout], torch.Tensor | None] = lambda *_: None,
+        target_for: Callable[[str, TensorStorageMetadata, Layout, Any], torch.Tensor | None] = lambda *_: None,
     ) -> bool:
         """Requests a saved item, and returns whether it can be restored. If not, the reason is recorded.
 
-        Each saved tensor of the item is read into the tensor that ``target_for`` returns. If that is ``None``, a new
-        tensor is made. It is sharded like the matching tensor in ``present``, the item's current value, or else as it
-        was when saved.
+        Each saved tensor of the item is read into the tensor that ``target_for`` returns. That function also gets the
+        counterpart: the matching part of ``present``, the item's current value. If it returns ``None``, a new tensor is
+        made, which is sharded like the counterpart, or else as it was when saved.
         """
         layout = self._sources[item]
         if not (layout is self.own or item in layout.buffers or self.is_shared(item)):
@@ -162,7 +162,7 @@ class StoredEntry:
 
         def choose(key: str, counterpart: Any) -> None:
             target = None
-            if (stored := self._tensor(key)) and (target := target_for(key, stored, layout)) is None:
+            if (stored := self._tensor(key)) and (target := target_for(key, stored, layout, counterpart)) is None:
                 target = self.new_tensor(key, stored, layout, counterpart)
             targets[self._stored_key(key)] = target
 

@@ -95,6 +95,13 @@ def is_dense(value: Any) -> bool:
     )
 
 
+def address_of(value: Any) -> int:
+    """Returns where a tensor's data begins in memory, or the ``id()`` of any other value."""
+    if not is_dense(value) or torch.nn.parameter.is_lazy(value):
+        return id(value)
+    return int((value.to_local() if isinstance(value, DTensor) else value).data_ptr())
+
+
 def storable(value: Any) -> Any:
     """Relabels a DTensor's ``Partial`` placements as ``Replicate``, and returns any other value unchanged.
 

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from ...frameworks.torch.generators import generator_state, set_generator_state
 from .entries import Restore, StateEntry, nothing
 from .reading import StoredEntry
-from .trees import DTensor, Layout, Leaves, around_shards, is_dense
+from .trees import Layout, Leaves, address_of, around_shards, is_dense
 
 #: Keys that reveal the ``state_dict()`` of an optimizer, a scheduler and a gradient scaler.
 _COPIED_STATES = ({"state", "param_groups"}, {"last_epoch", "_last_lr"}, {"scale", "_growth_tracker"})
@@ -95,7 +95,7 @@ class ValueEntry(StateEntry):
                 owned += [*other.parameters(), *other.buffers()]
             elif is_plain(other) or is_dense(other):
                 owned += _everything_in(other, set())
-        return {_address(each): (None, None) for each in owned if not torch.nn.parameter.is_lazy(each)}
+        return {address_of(each): (None, None) for each in owned}
 
 
 def _refilled(present: Any, saved: Any, taken: _Taken) -> Any:
@@ -103,7 +103,7 @@ def _refilled(present: Any, saved: Any, taken: _Taken) -> Any:
 
     One object may stand in several places, as in ``[[]] * 3``. It stays in those that still shared one at the save.
     """
-    if (address := _address(present)) not in taken:
+    if (address := address_of(present)) not in taken:
         taken[address] = None, None
         taken[address] = saved, _refill(present, saved, taken)
     source, filled = taken[address]
@@ -148,12 +148,6 @@ def _refill_alike(present: Any, saved: Any, taken: _Taken) -> bool:
 def _refill_fields(record: Any, saved: Mapping[str, Any], taken: _Taken) -> None:
     for name in {each.name for each in fields(record)}.intersection(saved):
         object.__setattr__(record, name, _refilled(getattr(record, name, None), saved[name], taken))
-
-
-def _address(value: Any) -> int:
-    if not is_dense(value):
-        return id(value)
-    return (value.to_local() if isinstance(value, DTensor) else value).data_ptr()
 
 
 def is_record(value: Any) -> bool:

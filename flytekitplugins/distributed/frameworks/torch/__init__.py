@@ -1,5 +1,6 @@
 """PyTorch support: serves the rendezvous store, chooses each rank's device, and starts the process group."""
 
+import atexit
 import os
 import re
 import socket
@@ -20,7 +21,8 @@ from ..devices import GpuShare, UsableGpus, guess_share
 from ..framework import Framework, missing
 from . import values
 from .errors import KNOWN_ERRORS
-from .patches import keep_groups_beyond_models, stores_on
+from .graphs import GRAPHS
+from .patches import MIXED_BACKEND, keep_groups_beyond_models, keep_nccls_timeout, stores_on
 from .recorder import FlightRecorder
 
 if TYPE_CHECKING:
@@ -53,13 +55,13 @@ class Torch(Framework):
     def usable_gpus() -> UsableGpus | None:
         if not find_spec("torch"):
             return None
-        torch, reason = _torch(), ""
+        torch = _torch()
         made_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "ROCm" if torch.version.hip else None
-        if not (count := _count_gpus()) and made_for:
-            try:
-                torch.cuda.init()
-            except Exception as error:
-                reason = str(error).partition(". ")[0]
+        try:
+            torch.cuda.init()  # Until then torch counts with NVML, which also lists GPUs on which CUDA cannot start.
+            count, reason = torch.cuda.device_count(), ""
+        except Exception as error:
+            count, reason = 0, str(error) if made_for else ""
         return UsableGpus(count, f"torch {torch.__version__} for {made_for or 'the CPU'}", bool(made_for), reason)
 
     @staticmethod
@@ -99,6 +101,7 @@ class Torch(Framework):
             if has_ended or "torch.distributed" not in sys.modules or not torch.distributed.is_available():
                 return
             patches.callback(keep_groups_beyond_models(torch.nn.parallel.DistributedDataParallel))
+            patches.enter_context(GRAPHS.watching(torch))
             if own and not self._found_group:
                 patches.enter_context(stores_on(torch, own))
                 # If torch is already imported, the rendezvous TCPStore starts now, so that no rank has to retry its
@@ -110,9 +113,13 @@ class Torch(Framework):
         elif self.binds_late():
             wrapt.register_post_import_hook(patch, "torch")
 
-    def finish(self) -> None:
-        if _has_process_group() and not self._found_group:
-            _torch().distributed.destroy_process_group()
+    def finish(self, *, is_exiting: bool) -> None:
+        if self._found_group:
+            pass
+        elif GRAPHS.alive and not is_exiting:  # The process may replay its graphs later, and they may call NCCL.
+            atexit.register(_destroy_process_group)
+        else:
+            _destroy_process_group()
         Torch.abandon(self)
 
     def abandon(self) -> None:
@@ -146,8 +153,10 @@ def init_process_group(backend: str | None, share: GpuShare, arguments: Mapping[
         return
     if backend is None:
         # gloo is added for CPU tensors, or a CPU collective that works on a laptop would fail on the cluster.
-        backend = "cpu:gloo,cuda:nccl" if has_gpu and share.has_each_rank_its_own else "gloo"
-        if has_gpu and backend == "gloo" and share.index == 0:
+        backend = MIXED_BACKEND if has_gpu and share.has_each_rank_its_own else "gloo"
+        if backend == MIXED_BACKEND:
+            keep_nccls_timeout(torch.distributed.distributed_c10d)
+        elif has_gpu and share.index == 0:
             logger.warning(
                 "NCCL needs a GPU for every rank of the job, so gloo is used. Here %d rank(s) see the same %d GPU(s).",
                 share.sharers,
@@ -194,6 +203,14 @@ def noticing_late_variables(warn: Callable[[str], None]) -> Iterator[None]:
 def _has_process_group() -> bool:
     distributed = sys.modules.get("torch.distributed")
     return bool(distributed and distributed.is_available() and distributed.is_initialized())
+
+
+def _destroy_process_group() -> None:
+    if _has_process_group():
+        # After an error in a kernel every CUDA call raises, and that must not take the place of the rank's own error.
+        with suppress(RuntimeError):
+            GRAPHS.release()
+            _torch().distributed.destroy_process_group()
 
 
 def _is_for_another_accelerator() -> bool:

@@ -1,35 +1,16 @@
-"""The known error messages of torch, CUDA, NCCL and gloo. The first entry that matches an error is used.
+"""The known error messages of torch, NCCL and gloo. The first entry that matches an error is used.
 
 The wording is that of torch 2.13 with NCCL 2.29, and of public reports from torch 2.1 on. An exception's class is not
 enough, since torch raises ``DistBackendError`` both for a rank's own mistake and for a peer that has exited.
 """
 
+from ..cuda_errors import CUDA_ERRORS
 from ..framework import Blame, KnownError
 
 # torch.distributed.checkpoint wraps a collective's error in a CheckpointException.
 _WRAPPED = ("RuntimeError", "CheckpointException")
-_FIND_THE_KERNEL = "Kernels run later than the lines that start them, so set CUDA_LAUNCH_BLOCKING=1 to get the line."
 
 KNOWN_ERRORS: tuple[KnownError, ...] = (
-    # "Out of memory" comes from torch's allocator, CUDA or cuBLAS, or as the "Last error" of an ncclUnhandledCudaError.
-    KnownError(
-        r"(CUDA|HIP)( error:| failure[ \d]*)? '?out of memory|Failed to CUDA [cm]alloc|CUBLAS_STATUS_ALLOC_FAILED",
-        Blame.OWN,
-        "The GPU is out of memory. Use a smaller batch, mixed precision or activation checkpointing, and check that "
-        "each rank uses only its own device.",
-    ),
-    KnownError(
-        "device-side assert",
-        Blame.OWN,
-        f"A kernel's check failed, most often on a label or an index that is out of range. {_FIND_THE_KERNEL}",
-    ),
-    KnownError("illegal memory access|misaligned address|unspecified launch failure", Blame.OWN, _FIND_THE_KERNEL),
-    KnownError(
-        "uncorrectable (ECC|NVLink) error",
-        Blame.OWN,
-        "The GPU's hardware has failed. If it happens again on this host, take the host out of service.",
-        retryable=True,
-    ),
     # NCCL reports a duplicate GPU as the "Last error" of an ncclInvalidUsage.
     KnownError(
         "Duplicate GPU detected",
@@ -43,7 +24,8 @@ KNOWN_ERRORS: tuple[KnownError, ...] = (
         Blame.OWN,
         "/dev/shm is full. Raise the task's shared_memory, or use fewer DataLoader workers.",
     ),
-    KnownError("ncclUnhandledCudaError|ncclInvalidUsage|ncclInvalidArgument|CUDA error", Blame.OWN),
+    *CUDA_ERRORS,
+    KnownError("ncclInvalidUsage|ncclInvalidArgument", Blame.OWN),
     # gloo aborts a rank that receives a larger tensor than it expects.
     KnownError(
         r"op\.preamble\.length <= op\.nbytes",

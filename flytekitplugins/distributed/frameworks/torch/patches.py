@@ -1,12 +1,4 @@
-"""The two patches that a rank applies to torch.
-
-The first makes the rendezvous ``TCPStore`` listen on the socket reserved for it, and not on every address.
-
-The second keeps a rank from hanging as it frees a DDP model whose process group has been destroyed. The model's reducer
-then holds the last reference to the group, and drops it with the GIL held. gloo's destructor waits for its threads, and
-a thread that has just finished a collective may be waiting for the GIL. If the last reference is a Python one, torch
-releases the GIL first.
-"""
+"""The patches that a rank applies to torch's rendezvous, process groups and DDP. Each says why it is needed."""
 
 import functools
 import os
@@ -17,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+MIXED_BACKEND = "cpu:gloo,cuda:nccl"
 _PARAMETERS = (
     *("host_name", "port", "world_size", "is_master", "timeout"),
     *("wait_for_workers", "multi_tenant", "master_listen_fd", "use_libuv"),
@@ -50,8 +43,23 @@ def stores_on(torch: Any, reserved: socket.socket) -> Iterator[None]:
         kind.__init__ = original
 
 
+@functools.cache
+def keep_nccls_timeout(c10d: Any) -> None:
+    """Gives process groups with the mixed backend NCCL's default timeout of 10 minutes, and not gloo's 30.
+
+    Passing a timeout would cover only the default group. Subgroups, such as a device mesh's, inherit just its backend.
+    """
+    default_of = c10d._get_default_timeout
+    c10d._get_default_timeout = lambda backend: default_of("nccl" if backend == MIXED_BACKEND else backend)
+
+
 def keep_groups_beyond_models(ddp: Any) -> Callable[[], None]:
     """Patches DDP so that each new model's process group is freed just after its reducer. Returns the undo function.
+
+    A rank would otherwise hang as it frees a model whose process group has been destroyed. The reducer then holds the
+    last reference to the group, and drops it with the GIL held. gloo's destructor waits for its threads, and a thread
+    that has just finished a collective may be waiting for the GIL. If the last reference is a Python one, torch
+    releases the GIL first.
 
     The group must not live longer than that. It keeps its rendezvous store alive, and the next ``init_process_group()``
     would find stale peer addresses there.

@@ -1,7 +1,7 @@
 """Reads torch's flight recorder, which keeps a rank's last 2,000 collectives, through torch's private API.
 
-From torch 2.8 on there is one recorder for gloo and one for NCCL. If they are off, or torch is older or has changed the
-API, there is no record, and hangs are diagnosed from the Python stacks alone.
+From torch 2.8 on there is one recorder for gloo and one for NCCL. If they are off, if torch is older or has changed the
+API, or if the process has captured a CUDA graph, there is no record, and hangs are diagnosed from the stacks alone.
 """
 
 import linecache
@@ -13,18 +13,20 @@ import sysconfig
 import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from ..collectives import Arrivals, Collective, CollectiveRecord, GroupRecord, Recorder
+from .graphs import GRAPHS
 
 _Entry = Mapping[str, Any]
 #: A stack frame, as (file, line). Lists of frames have the innermost first.
 _Frame = tuple[str, int]
 
-_BACKENDS = ("gloo", "nccl")
+#: The device type of each backend that has a recorder.
+_BACKENDS = {"gloo": "cpu", "nccl": "cuda"}
 #: How many collectives a snapshot includes on each side of the oldest unfinished collective.
 _AROUND = 8
 _MOST_ARRIVALS = 256
@@ -49,7 +51,7 @@ class FlightRecorder(Recorder):
         self._has_jobs_ranks = False
 
     def counters(self) -> list[tuple[int, int]] | None:
-        with suppress(Exception):
+        with self._noting_failure():
             if self._is_jobs_world():
                 states = (each for backend in _BACKENDS for each in _dump(backend).get("pg_status", {}).values())
                 return [(each["last_enqueued_collective"], each["last_completed_collective"]) for each in states]
@@ -60,7 +62,7 @@ class FlightRecorder(Recorder):
         return any(begun != ended for begun, ended in self.counters() or ())
 
     def read(self, *, has_failed: bool = False) -> CollectiveRecord | None:
-        with suppress(Exception):
+        with self._noting_failure():
             # Background threads are looked for before the flight recorder is read. In the other order, a thread could
             # start a collective and exit in between, and neither the thread nor its collective would be seen.
             has_users_thread = self._has_users_thread()
@@ -68,12 +70,14 @@ class FlightRecorder(Recorder):
             # take seconds and race with the user's own imports.
             has_compiler = "_inductor" in vars(sys.modules["torch"])
             dumps = [_entries(backend, with_frames=has_compiler) for backend in _BACKENDS]
+            if GRAPHS.has_captured:
+                return None
             last = max((entries[-1] for entries in dumps if entries), key=_entered_at, default=None)
             found = dict(pair for each in zip(_BACKENDS, dumps, strict=True) for pair in _by_group(*each))
             groups = {
                 name: self._group_record(entries, last if has_failed else None)
                 for name, entries in found.items()
-                if not _has_been_replaced(entries[-1]["process_group"][0])
+                if not _has_been_replaced(*name.split(":", 1))
             }
             has_forgotten = any(entries[0]["record_id"] > 0 for entries in dumps if entries)
             is_complete = not has_forgotten and len(groups) == len(found)
@@ -81,22 +85,33 @@ class FlightRecorder(Recorder):
         return None
 
     def arrivals(self) -> Arrivals:
-        with suppress(Exception):
-            # Reading NCCL's flight recorder queries CUDA events, which would break the capture of a CUDA graph.
-            may_capture = sys.modules["torch"].cuda.graph.default_capture_stream is not None
+        with self._noting_failure():
             return {
                 name: [(each["collective_seq_id"], _entered_at(each)) for each in entries]
                 for backend in _BACKENDS
-                if self._is_jobs_world() and not (may_capture and backend == "nccl")
+                if self._is_jobs_world()
                 for name, entries in _by_group(backend, _entries(backend)[-_MOST_ARRIVALS:])
             }
         return {}
 
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # Without a process group of several ranks, there is nothing that the record could have shown.
+            if self._has_jobs_ranks and self._place[1] > 1:
+                self.problem = (
+                    f"The record of collectives of torch {sys.modules['torch'].__version__} cannot be read "
+                    f"({type(error).__name__}: {error}), so only hang_timeout can end a deadlock in a collective."
+                )
+
     def _is_jobs_world(self) -> bool:
         # The recorder is not touched until a process group exists, because it reads its settings at its first use.
         distributed = sys.modules.get("torch.distributed")
-        if distributed and distributed.is_initialized():
-            self._has_jobs_ranks = (distributed.get_rank(), distributed.get_world_size()) == self._place
+        with suppress(ValueError):  # The user's code may destroy the group at any moment.
+            if distributed and distributed.is_initialized():
+                self._has_jobs_ranks = (distributed.get_rank(), distributed.get_world_size()) == self._place
         return self._has_jobs_ranks
 
     def _group_record(self, entries: Sequence[_Entry], failed: _Entry | None) -> GroupRecord:
@@ -181,8 +196,8 @@ def _dump(backend: str, *, with_entries: bool = False, with_frames: bool = False
         return pickle.loads(readers._dump_nccl_trace(False, False, False))
     # A new thread's current device is GPU 0, where a first CUDA call would allocate hundreds of megabytes.
     used = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
-    with torch.cuda.device(used[-1] if used else -1):
-        return pickle.loads(readers._dump_nccl_trace(True, with_frames, False))
+    with GRAPHS.lock, torch.cuda.device(used[-1] if used else -1):
+        return {} if GRAPHS.has_captured else pickle.loads(readers._dump_nccl_trace(True, with_frames, False))
 
 
 def _entries(backend: str, *, with_frames: bool = False) -> list[_Entry]:
@@ -211,10 +226,13 @@ def _members(name: str) -> list[int]:
     return [] if group is None else sorted(sys.modules["torch.distributed"].get_process_group_ranks(group))
 
 
-def _has_been_replaced(name: str) -> bool:
+def _has_been_replaced(backend: str, name: str) -> bool:
     """Returns whether this process group name was reused by a new, still unused group, so its entries are stale."""
-    with suppress(RuntimeError):  # Some backends do not count their collectives.
-        return (group := _group_named(name)) is not None and group._get_sequence_number_for_group() == 0
+    with suppress(RuntimeError):  # The group may lack this backend, and some backends do not count their collectives.
+        if (group := _group_named(name)) is not None:
+            # A group with both backends would give NCCL's count, even if it has carried only gloo's calls.
+            own = group._get_backend(sys.modules["torch"].device(_BACKENDS[backend]))
+            return bool(own._get_sequence_number_for_group() == 0)
     return False
 
 

@@ -92,9 +92,11 @@ class Coordinator:
         *,
         asks_to_start: bool = False,
         shares_results: bool = False,
+        has_equal_hosts: bool = False,
     ) -> None:
         self._config, self._membership, self._history, self._run = config, membership, history, run
         self._asks_to_start, self._shares_results = asks_to_start, shares_results
+        self._refuses_unequal_hosts = has_equal_hosts and config.nproc_per_node == "auto"
         self._admission = _Admission(membership, seconds(config.join_timeout))
         self._peers = self._admission.peers
         self._round: Round | None = None
@@ -218,8 +220,8 @@ class Coordinator:
         self._history.joining(len(self._peers), len(self._membership.names))
         for warning in join.warnings:
             self._history.warned(warning)
-        if join.fault:
-            self._finish(Outcome(decide([join.fault])))
+        if fault := join.fault or (self._refuses_unequal_hosts and self._admission.inequality(join.peer)):
+            self._finish(Outcome(decide([fault])))
         elif self._round is None:
             self._start_if_possible()
         elif self._membership.is_elastic:
@@ -385,6 +387,20 @@ class _Admission:
 
     def timeout(self, now: float) -> Fault | None:
         return of_join_timeout(f"{self._absent} did not join", self._join_timeout) if now >= self._give_up_at else None
+
+    def inequality(self, new: Peer) -> Fault | None:
+        """Returns a fault that blames the smaller host, if a new member has other accelerators than the first."""
+        sizes = {(len(peer.gpus), peer.ranks): peer.host for peer in (next(iter(self.peers.values())), new)}
+        if len(sizes) == 1:
+            return None
+        small, large = ("{} GPU(s) and {} rank(s)".format(*size) for size in sorted(sizes))
+        return Fault(
+            kind=Kind.CLUSTER,
+            summary=f"has {small}, but {sizes[max(sizes)]} has {large}.",
+            host=sizes[min(sizes)],
+            advice='With nproc_per_node="auto" the hosts must be alike. Check that host, or set a number.',
+            retryable=True,
+        )
 
     def reminder(self, now: float) -> str | None:
         if now < self._remind_at:

@@ -53,6 +53,7 @@ class CoordinatorServer:
             m.Run(job.origin.run, job.locations, job.config.keep_checkpoints, job.origin.attempt, most_hosts),
             asks_to_start=job.may_start is not None,
             shares_results=job.share_results,
+            has_equal_hosts=job.has_equal_hosts,
         )
         self._tasks, self._changes = WatchedTasks(self._crash), Changes()
         #: The asyncio tasks that answer the ranks' checkpoint requests. A restart cancels them.

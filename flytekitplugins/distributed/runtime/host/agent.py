@@ -53,6 +53,8 @@ class Agent:
         self._uplink = Uplink(job.plan, key, member.index, self._tasks, self._deliver, self._lose_host_0)
         self.coordinator_answers = self._uplink.coordinator_answers
         self._has_joined = False
+        #: The host's GPUs. Once it has joined, these are only the ones that the framework can use.
+        self._gpus = member.gpus
         self._was_signalled = asyncio.Event()
         #: When the grace period of this host's first stop signal ends, by ``time.monotonic()``.
         self._grace_ends = math.inf
@@ -147,11 +149,9 @@ class Agent:
         except ClusterError as error:
             self._give_up(Fault(kind=Kind.CLUSTER, summary=str(error)))
             return
-        mpi, fault, gpus, warning = None, None, member.gpus, None
+        mpi, fault, warning = None, None, None
         try:
-            if gpus or job.wants_gpus:
-                check = partial(devices.check, job.config.framework, gpus, self._env, are_required=job.wants_gpus)
-                gpus, warning = await on_thread(check)
+            self._gpus, warning = await on_thread(partial(devices.check, job.config.framework, member.gpus, self._env))
             mpi = await self.starter.prepare(invitation, dialled, own)
         except Exception as error:
             fault = replace(capture(error), host=member.host)
@@ -164,7 +164,7 @@ class Agent:
             own_address=own,
             dialled_address=dialled,
             mpi=mpi,
-            gpus=gpus.ids,
+            gpus=self._gpus.ids,
         )
         warnings = (*(job.plan.warnings if member.index == 0 else ()), *filter(None, [warning]))
         self._uplink.send(m.Join(peer, deadline - time.monotonic(), fault, warnings))
@@ -192,6 +192,8 @@ class Agent:
 
     async def _start_round(self, order: m.Start) -> None:
         await self._end_round(succeeded=False)
+        look_again = partial(devices.describe_loss, self._job.config.framework, self._gpus, self._env)
+        loss = await on_thread(look_again) if self._workers and self._gpus else None
         await self._listen()
         self._link.claim()
         self._workers = WorkerGroup(
@@ -206,6 +208,8 @@ class Agent:
             runs_script=self._job.work_ends_at_exit,
         )
         self._rounds.notify()
+        if loss:
+            self._fail(Fault(kind=Kind.CLUSTER, summary=loss, retryable=True, restartable=False))
         await self.starter.start(order)
 
     async def _end_round(self, succeeded: bool, *, is_cancelled: bool = False) -> None:

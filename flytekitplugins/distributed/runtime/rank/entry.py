@@ -158,7 +158,7 @@ class Rank:
         self._client.finish(Done(self._result))
 
     def _leave_group(self, framework: Framework) -> None:
-        framework.finish()
+        framework.finish(is_exiting=True)
 
     def _describe(self, error: BaseException) -> Fault:
         fault = of_shrunk_run(capture(error), self._setup.shrinking)
@@ -218,7 +218,7 @@ class _InPlaceRank(Rank):
 
     def _leave_group(self, framework: Framework) -> None:
         if not self._setup.work_ends_at_exit:  # A script's threads and exit handlers may still need the group.
-            framework.finish()
+            framework.finish(is_exiting=False)
 
     def _has_terminal(self) -> bool:
         return self._world_size == 1

@@ -97,12 +97,17 @@ class CollectivePoller:
         self._polled_at = self._read_at = time.monotonic()
         #: The last ``Standstill`` that was sent for the current stall, so that it is not sent twice.
         self._told: m.Standstill | None = None
+        self._has_warned = False
 
-    def news(self, waiting_with: m.RankEvent | None) -> m.Pulse | m.Standstill | None:
+    def news(self, waiting_with: m.RankEvent | None) -> m.Pulse | m.Standstill | m.Warned | None:
         """Returns a ``Pulse`` if the collectives have advanced, a ``Standstill`` if they have stalled, or ``None``.
 
-        ``waiting_with`` is the message whose answer the user's function is waiting for, if any.
+        ``waiting_with`` is the message whose answer the user's function is waiting for, if any. If their record cannot
+        be read, it returns a warning once.
         """
+        if self._recorder.problem and not self._has_warned:
+            self._has_warned = True
+            return m.Warned(self._recorder.problem)
         if (now := time.monotonic()) - self._polled_at < LIMITS.batch / 2:
             return None
         self._polled_at, counters = now, self._recorder.counters()

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .... import clusters
+from ....clusters.accelerators import GPUS_VARIABLE
 from ....clusters.variables import text
 from ....errors import DistributedError
 from ..error_document import TaskError, read_error
@@ -82,6 +83,7 @@ def _run(init: _Init, arguments: Sequence[str]) -> tuple[int, str]:
     env = {**os.environ, **payload.environment}
     place = clusters.sagemaker.from_file(env)
     env = _with_defaults(env, {**_region(os.environ), **toolkit_variables(place, env)})
+    env = {GPUS_VARIABLE: env["SM_NUM_GPUS"], **env}
     # Without FLYTE_FAIL_ON_ERROR a failed task exits 0, and SageMaker calls the job Completed.
     env = {"PYTHONUNBUFFERED": "1", **env, "FLYTE_FAIL_ON_ERROR": "true"}
     _warn_of_unwritable_volume(env)

@@ -24,6 +24,7 @@ def toolkit_variables(place: Placement, env: Mapping[str, str]) -> dict[str, str
     input_data = json.loads(config("inputdataconfig.json"))
     channels = {name: str(base / "input" / "data" / name) for name in input_data}
     parameters = decode_hyperparameters(config("hyperparameters.json"))
+    gpus = accelerators.find_gpus(env)
     # Each entry of this dict becomes both an SM_* variable and a key of SM_TRAINING_ENV.
     facts = {
         "current_host": place.current_host,
@@ -33,7 +34,7 @@ def toolkit_variables(place: Placement, env: Mapping[str, str]) -> dict[str, str
         "master_addr": place.hosts[0],
         "master_port": _MASTER_PORT,
         "num_cpus": os.cpu_count(),
-        "num_gpus": len(accelerators.find_gpus(env) or ()),
+        "num_gpus": accelerators.count_device_files() if gpus is None else len(gpus),
         "num_neurons": accelerators.neuron_cores(env),
         "log_level": int(level) if (level := env.get("SM_LOG_LEVEL", "")).isdecimal() else logging.INFO,
         "model_dir": str(base / "model"),
