@@ -73,6 +73,8 @@ def faults_for(code, text):
     raised = [
         torch.AcceleratorError(from_torch),
         RuntimeError(f"CUDA driver error: {text}"),
+        RuntimeError(f"CUDA error (flash_fwd_launch_template.h:188): {text}"),
+        RuntimeError(f"CUDA failure {code}: {text} ; GPU=0"),
         RuntimeError(f"Triton Error [CUDA]: {text}"),
         torch.distributed.DistBackendError(nccl(*CUDA, f"Cuda failure '{text}'")),
         torch.distributed.DistBackendError(nccl(*CUDA, f"Cuda failure {code} '{text}'")),
@@ -89,7 +91,9 @@ def test_each_error_of_the_runtime_has_one_class(errors):
 def test_all_but_the_programs_errors_are_retryable_and_stay_with_their_rank(errors):
     for name, (code, text) in errors.items():
         for fault in faults_for(code, text):
-            assert fault.retryable == (name not in THE_PROGRAMS.split()), fault.summary
+            # NCCL's own calls get an invalid argument where the NVSwitches need a reset.
+            is_nccls = name == "InvalidValue" and "NCCL" in fault.summary
+            assert fault.retryable == (is_nccls or name not in THE_PROGRAMS.split()), fault.summary
             assert fault.kind in (Kind.RAISED, Kind.KILLED) and (fault.advice or not fault.retryable), fault.summary
 
 
@@ -136,6 +140,9 @@ def test_the_real_errors_of_a_host_without_a_driver_are_retryable(call):
     assert (fault := capture(raised.value)).retryable and "nvidia-smi" in fault.advice
 
 
-def test_a_peer_of_tensorflow_that_quotes_the_error_is_not_blamed():
-    quoted = OpError("Collective ops is aborted by: CUDA_ERROR_ECC_UNCORRECTABLE: uncorrectable ECC error encountered")
+@pytest.mark.parametrize(
+    ("kind", "words"), [(OpError, "Collective ops is aborted by"), (RuntimeError, "Coordination service")]
+)
+def test_a_peer_of_tensorflow_or_jax_that_quotes_the_error_is_not_blamed(kind, words):
+    quoted = kind(f"{words}: CUDA_ERROR_ECC_UNCORRECTABLE: uncorrectable ECC error encountered")
     assert capture(quoted).kind is Kind.COLLECTIVE

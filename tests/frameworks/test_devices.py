@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from flytekitplugins.distributed import ClusterError
+from flytekitplugins.distributed.clusters import accelerators
+from flytekitplugins.distributed.clusters.accelerators import Gpus
 from flytekitplugins.distributed.frameworks import devices
 from flytekitplugins.distributed.frameworks.devices import GpuShare
 from flytekitplugins.distributed.frameworks.torch import loading_onto_own_gpu
@@ -61,7 +63,9 @@ def test_if_the_tool_fails_the_frameworks_count_is_used(with_gpus, tmp_path):
     assert chosen(output) == ([f"cuda:{n}" for n in range(8)], {BOTH})
 
 
-@pytest.mark.parametrize(("left", "told"), [(0, "none .*Error 802"), (1, "1"), (2, None)])
+@pytest.mark.parametrize(
+    ("left", "told"), [(0, "can use none .*Error 802"), (1, "can use 1"), ("crash", "cannot count"), (2, None)]
+)
 def test_ranks_do_not_restart_on_a_host_that_has_lost_a_gpu(with_gpus, tmp_path, left, told):
     source = f"""
         import os, pathlib
@@ -73,7 +77,7 @@ def test_ranks_do_not_restart_on_a_host_that_has_lost_a_gpu(with_gpus, tmp_path,
     command = "flyte-distributed", "run", "--nproc-per-node=1", "--max-restarts=3", write(tmp_path / "s.py", source)
     output = run(*command, cwd=tmp_path, env=env, code=None if told else 0)
     assert "Restart 1 of 3" in output and "Restart 2" not in output
-    assert not told or re.search(rf"had 2 GPU\(s\) when the job began, and now torch .* can use {told}", output)
+    assert not told or re.search(rf"had 2 GPU\(s\) when the job began, and now torch .*{told}", output)
 
 
 @pytest.mark.parametrize(("visible", "backend"), [("$OMPI_COMM_WORLD_RANK", BOTH), ("1", "gloo")])
@@ -143,6 +147,17 @@ def test_fewer_gpus_than_the_task_has_asked_for_are_a_retryable_error(check, lis
 def test_enough_gpus_pass(check, listed, usable):
     gpus, warning = check(listed, usable)
     assert (len(gpus), warning) == (usable, None)
+
+
+def test_gpus_that_nothing_can_count_are_not_missing(monkeypatch):
+    """AMD's have no nvidia-smi, and MPI may come without torch."""
+    monkeypatch.setattr(devices, "_ask", lambda *_: None)
+    env = {"PATH": "", "FLYTE_DISTRIBUTED_GPUS": "8"}
+    monkeypatch.setattr(accelerators, "_DRIVER_FILES", ["/dev/null"])
+    assert devices.check("mpi", Gpus(), env) == (Gpus(), None)
+    monkeypatch.setattr(accelerators, "_DRIVER_FILES", [])
+    with pytest.raises(ClusterError, match="this host has none"):
+        devices.check("mpi", Gpus(), env)
 
 
 def test_neuron_cores_may_stand_for_the_gpus_that_a_task_has_asked_for(check):

@@ -55,7 +55,7 @@ def machine(device, request, monkeypatch):
 
 def pytest_terminal_summary(terminalreporter):
     """Shows the figures that the cases have measured on a GPU, with the card's name."""
-    reports = [each for each in terminalreporter.stats.get("passed", ()) if "gpu" in each.keywords]
+    reports = [each for each in terminalreporter.stats.get("passed", ()) if "[cuda" in each.nodeid]
     if figures := [f"{name}: {value}" for each in reports for name, value in each.user_properties]:
         terminalreporter.section(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
         terminalreporter.line("\n".join(figures))

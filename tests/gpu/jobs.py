@@ -9,6 +9,7 @@ from flytekitplugins.distributed import Distributed, get_context
 only_on_a_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 #: On the CPU, a case that needs two GPUs has two ranks and always runs.
 on_two_gpus = pytest.mark.gpus(2)
+RANKS = [1, pytest.param(2, marks=on_two_gpus)]
 needs_the_recorder = pytest.mark.skipif(torch.__version__ < (2, 8), reason="The record of collectives needs torch 2.8.")
 
 

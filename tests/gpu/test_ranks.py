@@ -9,10 +9,8 @@ import torch
 import torch.distributed as dist
 
 from flytekitplugins.distributed.frameworks.torch.recorder import FlightRecorder
-from tests.gpu.jobs import join, needs_the_recorder, on_two_gpus, only_on_a_gpu, run
+from tests.gpu.jobs import RANKS, join, needs_the_recorder, only_on_a_gpu, run
 from tests.rigs import commands
-
-RANKS = [1, pytest.param(2, marks=on_two_gpus)]
 
 
 def starts_its_device(device: str) -> list[float]:
@@ -109,9 +107,8 @@ def replays_a_graph(device: str) -> list[float]:
     total = torch.ones(8, device=ctx.device)
     dist.all_reduce(torch.ones(8, device=ctx.device))  # NCCL connects at its first call, which cannot be captured.
     torch.cuda.synchronize()
-    time.sleep(
-        1
-    )  # Until NCCL's watchdog has seen that call finish, it queries an event, which would break the capture.
+    # Until NCCL's watchdog has seen that call finish, it queries an event, which would break the capture.
+    time.sleep(1)
     # The graph outlives the function, as one in a global or in torch.compile's cache does.
     torch.kept_graph = graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.Stream()):

@@ -19,10 +19,9 @@ from torch.distributed.fsdp import fully_shard  # noqa: E402
 
 from flytekitplugins.distributed import DistributedError, Keep  # noqa: E402
 from tests.checkpoints.state_cases import snapshot  # noqa: E402
-from tests.gpu.jobs import join, on_two_gpus, only_on_a_gpu, run  # noqa: E402
+from tests.gpu.jobs import RANKS, join, only_on_a_gpu, run  # noqa: E402
 from tests.rigs.processes import wait_until  # noqa: E402
 
-RANKS = [1, pytest.param(2, marks=on_two_gpus)]
 MIB = 2**20
 
 

@@ -18,8 +18,8 @@ PRELOAD = [each for each in ("lightning.pytorch", "transformers.trainer") if fin
 ZERO = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto", "gradient_clipping": "auto"}
 
 
-def on_cpus(name, *values):
-    return pytest.param("cpu", 2, *values, id=f"cpu-{name}", marks=pytest.mark.slow)
+def on_cpus(name, ranks, *values):
+    return pytest.param("cpu", ranks, *values, id=f"cpu-{ranks}-{name}", marks=pytest.mark.slow)
 
 
 def on_gpus(name, ranks, *values):
@@ -44,7 +44,7 @@ def lightning_run(device, strategy, options, cut_at, moments):
 @pytest.mark.parametrize(
     ("device", "ranks", "strategy", "options"),
     [
-        on_cpus("DDP", "DDPStrategy", {}),
+        on_cpus("DDP", 2, "DDPStrategy", {}),
         on_gpus("DDP", 2, "DDPStrategy", {}),
         *(on_gpus("FSDP in shards", ranks, "FSDPStrategy", {"state_dict_type": "sharded"}) for ranks in (1, 2)),
         *(on_gpus("FSDP in one file", ranks, "FSDPStrategy", {"state_dict_type": "full"}) for ranks in (1, 2)),
@@ -106,7 +106,7 @@ def zero(stage):
 @pytest.mark.parametrize(
     ("device", "ranks", "options"),
     [
-        on_cpus("DDP", {}),
+        *(on_cpus("DDP", ranks, {}) for ranks in (1, 2)),
         on_gpus("DDP", 2, {}),
         *(on_gpus("FSDP in shards", ranks, fsdp("SHARDED")) for ranks in (1, 2)),
         *(on_gpus("FSDP in one file", ranks, fsdp("FULL")) for ranks in (1, 2)),
@@ -120,4 +120,5 @@ def test_hugging_face_resumes_with_its_loss_and_its_best_model(device, ranks, op
     with pytest.raises(Exception, match="SIGTERM"):
         on_one_host(run, tmp_path / "resumed", ranks)({"evaluation 4": "stop"})
     result, passed = on_one_host(run, tmp_path / "resumed", ranks)({})
-    assert result == on_one_host(run, tmp_path / "undisturbed", ranks)({})[0] and passed[0] == "step 5"
+    assert result == on_one_host(run, tmp_path / "undisturbed", ranks)({})[0]
+    assert "step 5" in passed and "step 4" not in passed

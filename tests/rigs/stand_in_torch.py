@@ -1,6 +1,6 @@
 """Stands in for torch on a machine with GPUs, and prints what it is asked to do with them.
 
-``STAND_IN_GPUS`` is the number of GPUs on which CUDA starts, or a file that holds the number.
+``STAND_IN_GPUS`` is the number of GPUs on which CUDA starts, or "crash", or a file that holds either.
 """
 
 import os
@@ -31,13 +31,13 @@ def on_a_host(folder, listed, usable=None):
 
 def _count():
     usable, visible = os.environ["STAND_IN_GPUS"], os.environ.get("CUDA_VISIBLE_DEVICES")
-    count = int(Path(usable).read_text() if usable.startswith("/") else usable)
+    if (usable := Path(usable).read_text() if usable.startswith("/") else usable) == "crash":
+        os._exit(139)
+    count = int(usable)
     return count if visible is None else min(count, len(visible.split(",")) if visible else 0)
 
 
 def _init():
-    if os.environ["STAND_IN_GPUS"] == "crash":
-        os._exit(139)
     if not _count():
         raise RuntimeError(NOT_READY)
 

@@ -304,6 +304,19 @@ def test_an_override_of_the_gpus_reaches_the_pod(gpus, given, mapped):
         assert pod["terminationGracePeriodSeconds"] == (200 if given else 120)
 
 
+def test_an_override_of_the_request_alone_leaves_the_limit_in_force():
+    trainer = task(scale, task_config=Distributed(nnodes=2), limits=Resources(gpu="8"))
+    assert not overriding_pod(trainer, None, {"requests": Resources(gpu="16")}, number=1).pod_spec
+
+
+def test_a_variable_that_the_tasks_own_template_repeats_matters_only_if_the_gpus_are_lowered():
+    options = {"environment": {"BOTH": "task"}, "pod_template": pod_template(with_variables(BOTH="template"))}
+    trainer = task(scale, task_config=Distributed(nnodes=2), limits=Resources(gpu="4"), **options)
+    assert not overriding_pod(trainer, None, {"limits": Resources(gpu="8")}, number=1).pod_spec
+    with pytest.raises(ValueError, match=r"BOTH is set both by .* its GPUs"):
+        overriding_pod(trainer, None, {"limits": Resources(gpu="2")}, number=1)
+
+
 def test_an_overriding_template_that_cuts_the_grace_period_short_is_refused():
     given = pod_template(termination_grace_period_seconds=5)
     with pytest.raises(ValueError, match="raise it to 30"):

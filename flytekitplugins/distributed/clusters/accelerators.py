@@ -75,7 +75,11 @@ def requested_gpus(env: Env) -> int:
 
 
 def may_have_gpus(env: Env) -> bool:
-    return bool(requested_gpus(env) or _path_of(env, "nvidia-smi") or any(map(os.path.exists, _DRIVER_FILES)))
+    return bool(requested_gpus(env) or _path_of(env, "nvidia-smi") or has_gpu_driver())
+
+
+def has_gpu_driver() -> bool:
+    return any(map(os.path.exists, _DRIVER_FILES))
 
 
 def count_device_files() -> int:

@@ -19,8 +19,9 @@ from flytekit.core.legacy_map_task import MapPythonTask
 from flytekit.core.local_cache import LocalTaskCache
 from flytekit.core.node import Node
 from flytekit.core.promise import Promise, VoidPromise
+from flytekit.core.resources import Resources, ResourceSpec
 from flytekit.models.literals import Literal, LiteralMap
-from flytekit.models.task import Resources
+from flytekit.models.task import Resources as ResourcesModel
 from flytekit.types.directory.types import FlyteDirToMultipartBlobTransformer
 from flytekit.types.file.file import FlyteFilePathTransformer
 from flytekit.utils.asyn import run_sync
@@ -99,14 +100,17 @@ def _after_file_conversions(method: str, then: Callable[[Any], None]) -> Iterato
 
 @functools.cache
 def adjust_overriding_templates(
-    kind: type[T], adjust: Callable[[T, PodTemplate | None, str | None], PodTemplate | None]
+    kind: type[T], adjust: Callable[[T, PodTemplate | None, ResourceSpec], PodTemplate | None]
 ) -> None:
     """Makes ``with_overrides()`` on a task of class ``kind`` take its pod template from ``adjust``.
 
-    ``adjust`` gets the task, and the template and the number of GPUs that the node overrides, if any. flytekit keeps
+    ``adjust`` gets the task, and the template and the GPU resources that the node overrides, if any. flytekit keeps
     those on the workflow's node and never passes them to the task, so this patches ``Node``.
     """
     with_overrides = Node.with_overrides
+
+    def gpus_in(entries: Any) -> Resources:
+        return Resources(gpu={each.name: each.value for each in entries}.get(ResourcesModel.ResourceName.GPU))
 
     @functools.wraps(with_overrides)
     def adjusted(node: Node, *args: Any, **kwargs: Any) -> Any:
@@ -116,9 +120,8 @@ def adjust_overriding_templates(
             given = vars(node)["given_template"] = kwargs.get("pod_template") or vars(node).get("given_template")
             # flytekit cannot override the template of its legacy map task.
             resources = None if isinstance(node.flyte_entity, MapPythonTask) else node._resources
-            entries = (*resources.limits, *resources.requests) if resources else ()
-            gpus = next((each.value for each in entries if each.name == Resources.ResourceName.GPU), None)
-            node._pod_template = adjust(task, given, gpus)
+            requests, limits = (resources.requests, resources.limits) if resources else ((), ())
+            node._pod_template = adjust(task, given, ResourceSpec(gpus_in(requests), gpus_in(limits)))
         return node
 
     Node.with_overrides = adjusted  # type: ignore[method-assign,assignment]

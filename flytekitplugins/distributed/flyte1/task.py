@@ -15,7 +15,7 @@ from flytekit.configuration import SerializationSettings
 from flytekit.core.base_task import IgnoreOutputs
 from flytekit.core.promise import Promise, translate_inputs_to_literals
 from flytekit.core.python_function_task import AsyncPythonFunctionTask
-from flytekit.core.resources import construct_extended_resources
+from flytekit.core.resources import ResourceSpec, construct_extended_resources
 from flytekit.core.tracker import extract_task_module
 from flytekit.core.type_engine import TypeEngine
 from flytekit.exceptions.user import FlyteUserRuntimeException
@@ -37,6 +37,7 @@ from .task_process import execute
 
 _IN_A_PATH = (SimpleType.INTEGER, SimpleType.FLOAT, SimpleType.STRING, SimpleType.BOOLEAN)
 _GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
+_NO_RESOURCES = ResourceSpec(Resources(), Resources())
 T = TypeVar("T", bound="RegisteredTask")
 
 __all__ = ["Distributed", "DistributedTask"]
@@ -127,32 +128,38 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
     def pod_template(self, template: PodTemplate | None) -> None:
         self._given_pod_template = template
 
-    def overriding_template(self, given: PodTemplate | None, gpus: str | None) -> PodTemplate | None:
-        """Returns the pod template for a workflow's node, which may override the template and the number of GPUs.
+    def overriding_template(self, given: PodTemplate | None, resources: ResourceSpec) -> PodTemplate | None:
+        """Returns the pod template for a workflow's node, which may override the template and the resources.
 
         An overriding template replaces the task's whole template, so it needs the plugin's settings too. A pod cannot
         see its own resources, so a node with another number of GPUs needs a template to tell it the number.
         """
         base = given or self._given_pod_template
-        has_changed = given or self._gpus(base, gpus) != self._gpus(base)
-        if not (template := has_changed and self._completed(base, self._gpus(base, gpus))):
+        declared, gpus = self._gpus(base), self._gpus(base, resources)
+        if not (template := (given or gpus != declared) and self._completed(base, gpus)):
             return given
         containers = [each for each in template.pod_spec.containers if each.name == template.primary_container_name]  # type: ignore[union-attr]
         twice = self.environment.keys() & {variable.name for each in containers for variable in each.env or ()}
         if twice and self.task_type == "pytorch":
+            if not given and gpus > declared:
+                return None  # The pods are then checked only for the task's own number of GPUs.
             raise ValueError(
-                f"{', '.join(sorted(twice))} is set both by {self.name} and by the pod template that overrides it. "
+                f"{', '.join(sorted(twice))} is set both by {self.name} and by the pod template of a node that "
+                "overrides its template or its GPUs. "
                 "Kubernetes refuses a PyTorchJob that sets a variable twice. Remove one of the two."
             )
         return template
 
-    def _gpus(self, template: PodTemplate | None, override: str | None = None) -> int:
+    def _gpus(self, template: PodTemplate | None, override: ResourceSpec = _NO_RESOURCES) -> int:
         """Returns how many GPUs each pod asks for, or 0 if the user's own value of the variable is to count."""
         if GPUS_VARIABLE in super().environment:
             return 0
-        counts = [override, self.resources.limits.gpu, self.resources.requests.gpu]
+        # Flyte lowers a request to its limit.
+        counts = [
+            each.gpu for each in (override.limits, self.resources.limits, override.requests, self.resources.requests)
+        ]
         # flytekit replaces the resources of the template's container if the task has any.
-        if template and template.pod_spec and self.resources.limits == self.resources.requests == Resources():
+        if template and template.pod_spec and self.resources == _NO_RESOURCES:
             for container in template.pod_spec.containers:
                 if container.name == template.primary_container_name and container.resources:
                     counts += map((container.resources.limits or {}).get, _GPU_RESOURCES)

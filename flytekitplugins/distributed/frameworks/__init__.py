@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any, get_args
 
 from ..config.distributed import FrameworkName
-from .framework import Framework, KnownError
+from .framework import Blame, Framework, KnownError
 
 FRAMEWORKS: dict[str, type[Framework]] = {
     name: import_module(f".{name}", __name__).FRAMEWORK for name in get_args(FrameworkName)
@@ -18,8 +18,13 @@ FRAMEWORKS: dict[str, type[Framework]] = {
 
 def recognise(class_names: set[str], text: str) -> KnownError | None:
     """Returns the known framework error that matches an exception's class names and text, or ``None``."""
-    known = (error for each in FRAMEWORKS.values() for error in each.known_errors)
-    return next((error for error in known if error.matches(class_names, text)), None)
+    matches = (
+        [error for error in each.known_errors if error.matches(class_names, text)] for each in FRAMEWORKS.values()
+    )
+    # JAX quotes a peer's CUDA error, which torch's table would take for this rank's own.
+    return min(
+        (first for first, *_ in filter(None, matches)), key=lambda each: each.blame is not Blame.PEER, default=None
+    )
 
 
 def preload_when_idle() -> list[str]:

@@ -8,10 +8,14 @@ those of ``cudaGetErrorString()`` in CUDA 13.0.
 from .devices import CHECK_THE_DRIVER
 from .framework import Blame, KnownError
 
-#: What torch, NCCL, Triton and XLA put before CUDA's text.
-_CUDA_SAYS = r"((CUDA|HIP)( driver)? error: |(Cuda|HIP) failure[ \d]*'|Error \[(CUDA|HIP)\]: |CUDA_ERROR_\w+: )"
+#: What torch, NCCL, Triton, XLA and compiled extensions put before CUDA's text.
+_CUDA_SAYS = (
+    r"((CUDA|HIP)( driver| runtime)? (error|failure) ?(\d*|\([^)]*\)) ?: |(CUDA|HIP) failure[ \d]*'"
+    r"|Error \[(CUDA|HIP)\]: |CUDA_ERROR_\w+: )"
+)
 _FIND_THE_KERNEL = "Kernels run later than the lines that start them, so set CUDA_LAUNCH_BLOCKING=1 to get the line."
 _CHECK_THE_HOST = "If it happens again on this host, take the host out of service."
+_MAY_BE_THE_HOST = f"The GPU or its driver may be at fault. {_CHECK_THE_HOST}"
 
 _MISUSE = (
     # These are bad arguments.
@@ -48,6 +52,8 @@ CUDA_ERRORS: tuple[KnownError, ...] = (
         f"A kernel's check failed, most often on a label or an index that is out of range. {_FIND_THE_KERNEL}",
     ),
     KnownError("illegal memory access|misaligned address", Blame.OWN, _FIND_THE_KERNEL),
+    # NCCL's own calls get this error where the NVSwitches need a reset.
+    KnownError(r"CUDA failure[ \d]*'invalid argument", Blame.OWN, _MAY_BE_THE_HOST, retryable=True),
     KnownError(f"{_CUDA_SAYS}({'|'.join(_MISUSE)})", Blame.OWN),
     KnownError(
         "uncorrectable (ECC|NVLink) error",
@@ -73,8 +79,7 @@ CUDA_ERRORS: tuple[KnownError, ...] = (
         f"{_CUDA_SAYS}|CUDA unknown error|Unexpected error from cudaGetDeviceCount|ncclUnhandledCudaError"
         r"|CU(DNN|FFT|SOLVER)_\w*(EXEC\w*_FAILED|INTERNAL_ERROR|NOT_INITIALIZED)",
         Blame.OWN,
-        f"The GPU or its driver may be at fault. {_CHECK_THE_HOST} If it happens on other hosts too, suspect the "
-        f"program. {_FIND_THE_KERNEL}",
+        f"{_MAY_BE_THE_HOST} If it happens on other hosts too, suspect the program. {_FIND_THE_KERNEL}",
         retryable=True,
     ),
 )

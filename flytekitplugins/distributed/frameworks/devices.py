@@ -80,7 +80,9 @@ def check(framework: str, gpus: Gpus, env: Mapping[str, str]) -> tuple[Gpus, str
     shown = f"{gpus.source} has {len(gpus) or 'none'}"
     if isinstance(usable, UsableGpus) and usable.is_built_for_gpus and usable.count < requested:
         raise _too_few(requested, f"{shown}, and {usable.describe()}")
-    if len(gpus) < requested:
+    # Without a GPU build of the framework, nothing may be able to count a driver's GPUs, as with AMD's.
+    is_uncounted = not (gpus or isinstance(usable, str)) and accelerators.has_gpu_driver()
+    if len(gpus) < requested and not is_uncounted:
         raise _too_few(requested, shown)
     if isinstance(usable, str):
         return gpus, f"It is not known whether {framework} can use this host's {len(gpus)} GPU(s): {usable}"
@@ -108,10 +110,11 @@ def describe_loss(framework: str, gpus: Gpus, env: Mapping[str, str]) -> str | N
 
     A GPU that has failed may be gone by the restart, and a framework that finds none trains on the CPU.
     """
-    usable = _ask.__wrapped__(framework, frozenset(env.items()))
-    if isinstance(usable, UsableGpus) and usable.count < len(gpus):
-        return f"had {len(gpus)} GPU(s) when the job began, and now {usable.describe()}"
-    return None
+    before, now = (ask(framework, frozenset(env.items())) for ask in (_ask, _ask.__wrapped__))
+    if not isinstance(before, UsableGpus) or now is None or (isinstance(now, UsableGpus) and now.count >= len(gpus)):
+        return None
+    change = f"{framework} cannot count them: {now}" if isinstance(now, str) else now.describe()
+    return f"had {len(gpus)} GPU(s) when the job began, and now {change}"
 
 
 def share_of(rank: int, views: Sequence[tuple[int, int]]) -> GpuShare:

@@ -42,3 +42,9 @@ def test_a_bad_node_is_named_and_retried(run_beside, task, listed, usable, varia
     verdict = job.wait()
     assert verdict.phase == "retryable" and verdict.was_read
     assert re.match(rf"(rank \d on )?{job.pod_names[1]} .*{told}", verdict.message, re.DOTALL), verdict.message
+
+
+def test_hosts_that_all_lack_their_gpus_end_with_one_retryable_error(cluster):
+    """Each asks the real torch, and whichever hears its answer first ends the job."""
+    verdict = cluster.run(TASKS, "asks_for_two", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert verdict.phase == "retryable" and "asks for 2 GPU(s) on each host" in verdict.message

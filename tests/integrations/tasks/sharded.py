@@ -13,8 +13,9 @@ import torch
 from flytekit import current_context, task
 from lightning.fabric.strategies import ModelParallelStrategy as FabricStrategy
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
@@ -54,6 +55,9 @@ class Model(lightning.LightningModule):
     def configure_model(self):
         if isinstance(self.trainer.strategy, ModelParallelStrategy) and not hasattr(self.network, "unshard"):
             fully_shard(self.network, mesh=self.device_mesh["data_parallel"])
+        # test() would repeat Lightning's own wrapping of the root, and fail on weights that are already sharded.
+        if isinstance(strategy := self.trainer.strategy, FSDPStrategy) and not isinstance(self.network, FSDP):
+            self.network = FSDP(self.network, use_orig_params=True, device_id=strategy.root_device)
 
     def training_step(self, batch):
         self.first_step = self.first_step or self.global_step + 1

@@ -150,9 +150,12 @@ class Stage:
     def reminders(self, host):
         return [each.text for each in self._heard(host, m.Waiting)]
 
+    def has_heard_the_end(self, host):
+        return bool(self._heard(host, m.Finished))
+
     @property
     def has_ended(self):
-        return any(self._heard(host, m.Finished) for host in self.hosts)
+        return any(map(self.has_heard_the_end, self.hosts))
 
     @property
     def verdict(self):

@@ -6,7 +6,7 @@ from flytekitplugins.distributed.checkpoints.requests import AwaitSaves
 from flytekitplugins.distributed.diagnosis.faults import Fault, Kind
 from flytekitplugins.distributed.runtime.coordinator.logic import AskToStart, Departing, Restarting, Stopping
 from flytekitplugins.distributed.runtime.protocol import messages as m
-from tests.runtime.coordinator.staging import Stage
+from tests.runtime.coordinator.staging import Stage, peer
 
 
 def test_ranks_start_when_the_last_host_joins_and_work_when_the_last_rank_is_ready():
@@ -24,6 +24,12 @@ def test_absent_hosts_are_named_while_they_are_awaited_and_when_the_time_is_up()
     assert not stage.has_ended
     cause = stage.wait(2).verdict.cause
     assert cause.retryable and cause.headline.startswith("h1, h3 did not join within join_timeout (30 s)")
+
+
+def test_hosts_that_join_after_another_has_failed_its_check_get_its_verdict():
+    stage, fault = Stage(), Fault(kind=Kind.RAISED, summary="has too few GPUs", host="h2", retryable=True)
+    stage.apply(stage.coordinator.receive(2, m.Join(peer(2), 900, fault))).join(0, 1)
+    assert stage.verdict.cause == fault and all(stage.has_heard_the_end(host) for host in range(3))
 
 
 @pytest.mark.parametrize("is_first", [False, True])

@@ -207,10 +207,12 @@ def _has_process_group() -> bool:
 
 def _destroy_process_group() -> None:
     if _has_process_group():
-        # After an error in a kernel every CUDA call raises, and that must not take the place of the rank's own error.
-        with suppress(RuntimeError):
+        try:
             GRAPHS.release()
             _torch().distributed.destroy_process_group()
+        # After an error in a kernel every CUDA call raises, and that must not take the place of the rank's own error.
+        except RuntimeError as error:
+            logger.warning("The process group could not be shut down: %s", str(error).partition("\n")[0])
 
 
 def _is_for_another_accelerator() -> bool:

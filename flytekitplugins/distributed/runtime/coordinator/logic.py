@@ -115,7 +115,8 @@ class Coordinator:
         self._away: set[int] = set()
         #: The time since which the ranks' start has been delayed only to let disconnected hosts reconnect.
         self._put_off_at: float | None = None
-        self.is_finished = self._has_succeeded = False
+        self.is_finished = False
+        self._verdict: Verdict | None = None
 
     @property
     def has_all_lines(self) -> bool:
@@ -143,7 +144,10 @@ class Coordinator:
                 self._effects.append(HostReplied(message))
             case m.HostSignalled() if self.is_finished and not self._has_announced_stop:
                 self._has_announced_stop = True
-                self._effects.append(Stopping(is_late=self._has_succeeded))
+                self._effects.append(Stopping(is_late=self._verdict is None))
+            case m.Join() if self._verdict:
+                # Another host has failed while this one, which may be host 0, was still checking its GPUs.
+                self._send([index], m.Finished(self._verdict, {}))
             case _ if self.is_finished:
                 pass
             case m.Join():
@@ -343,8 +347,8 @@ class Coordinator:
     def _finish(self, outcome: Outcome) -> None:
         if self.is_finished:
             return
-        self.is_finished, verdict = True, outcome.verdict
-        self._has_succeeded = verdict is None
+        self.is_finished = True
+        self._verdict = verdict = outcome.verdict
         if verdict:
             self._history.failed(self._round.restart if self._round else 0, verdict.cause.rank, verdict.text)
         self._history.finished(verdict is None)

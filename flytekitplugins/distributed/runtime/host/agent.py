@@ -55,6 +55,8 @@ class Agent:
         self._has_joined = False
         #: The host's GPUs. Once it has joined, these are only the ones that the framework can use.
         self._gpus = member.gpus
+        #: The check of those GPUs before a restart. The new ranks wait for it.
+        self._gpu_check: asyncio.Task[None] | None = None
         self._was_signalled = asyncio.Event()
         #: When the grace period of this host's first stop signal ends, by ``time.monotonic()``.
         self._grace_ends = math.inf
@@ -192,8 +194,8 @@ class Agent:
 
     async def _start_round(self, order: m.Start) -> None:
         await self._end_round(succeeded=False)
-        look_again = partial(devices.describe_loss, self._job.config.framework, self._gpus, self._env)
-        loss = await on_thread(look_again) if self._workers and self._gpus else None
+        if self._workers and self._gpus:
+            self._gpu_check = self._tasks.start(self._check_gpus_again())
         await self._listen()
         self._link.claim()
         self._workers = WorkerGroup(
@@ -208,9 +210,11 @@ class Agent:
             runs_script=self._job.work_ends_at_exit,
         )
         self._rounds.notify()
-        if loss:
-            self._fail(Fault(kind=Kind.CLUSTER, summary=loss, retryable=True, restartable=False))
         await self.starter.start(order)
+
+    async def _check_gpus_again(self) -> None:
+        if loss := await on_thread(partial(devices.describe_loss, self._job.config.framework, self._gpus, self._env)):
+            self._fail(Fault(kind=Kind.CLUSTER, summary=loss, retryable=True, restartable=False))
 
     async def _end_round(self, succeeded: bool, *, is_cancelled: bool = False) -> None:
         if self._workers:
@@ -253,6 +257,8 @@ class Agent:
             greeting = await channel.receive(m.Supervising | m.RankConnected)
             # Host 0's mpirun may start a supervisor on this host before the coordinator's Start message has arrived.
             await self._rounds.until(lambda: self._workers and self._workers.restart >= (greeting.restart or 0))
+            if self._gpu_check and isinstance(greeting, m.RankConnected):
+                await asyncio.wait([self._gpu_check])
             assert self._workers
             await self._workers.serve(channel, greeting)
 
