@@ -155,6 +155,8 @@ class Agent:
         try:
             self._gpus, warning = await on_thread(partial(devices.check, job.config.framework, member.gpus, self._env))
             mpi = await self.starter.prepare(invitation, dialled, own)
+        except ClusterError as error:  # Its text says all, so the traceback is left out.
+            fault = replace(capture(error), host=member.host, detail="")
         except Exception as error:
             fault = replace(capture(error), host=member.host)
         peer = m.Peer(
