@@ -125,14 +125,15 @@ class OptimizerEntry(StateEntry):
         for index, saved in options.items():
             group = plain["param_groups"][index]
             plain["param_groups"][index] = saved | {key: group[key] for key in MEMBERS if key in group}
+            self.value.param_groups[index].update(saved)
         plain |= {item[0]: stored.value(item) for item in stored.items if len(item) == 1 and stored.has(item)}
         with _WithoutCasts(plain["state"]):
             self._local.load_state_dict(plain)
 
         # load_state_dict() has copied the options, and a scheduler or a CUDA graph may hold a tensor among them.
         for index, saved in options.items():
-            for optimizer in (self.value, self._local):
-                optimizer.param_groups[index].update(saved)
+            tensors = {name: each for name, each in saved.items() if any(map(is_dense, walk(each)))}
+            self._local.param_groups[index].update(tensors)
         # It has also garbled strings, and a subclass may have cast tensors in a way of its own.
         for index, parameter in enumerate(parameters):
             if index in plain["state"] and parameter in self._local.state:
