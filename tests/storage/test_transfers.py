@@ -156,7 +156,8 @@ def test_a_cancelled_upload_ends_and_leaves_neither_a_file_nor_its_parts(cloud, 
         copy.result()
     calls = Counter(method for method, _, _ in cloud.proxy.seen)
     assert calls["PUT"] <= 2 and calls["DELETE"] == 1 and not cloud.files(f"{cloud.uri}/run")
-    assert free_slots(storage) == 2
+    # The thread that reads ahead may hold a slot for a moment longer, until it sees that the copy has ended.
+    assert all(storage.budget.acquire(timeout=DEADLINE) for _ in range(2)) and not storage.budget.acquire(False)
 
 
 def test_an_outage_that_outlasts_the_parts_own_retries_begins_the_file_again(cloud, tmp_path, time_limits):
