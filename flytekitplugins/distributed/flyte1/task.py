@@ -145,8 +145,8 @@ class RegisteredTask(PythonFunctionTask[Distributed]):
                 return None  # The pods are then checked only for the task's own number of GPUs.
             raise ValueError(
                 f"{', '.join(sorted(twice))} is set both by {self.name} and by the pod template of a node that "
-                "overrides its template or its GPUs. "
-                "Kubernetes refuses a PyTorchJob that sets a variable twice. Remove one of the two."
+                "overrides its template or its GPUs. Kubernetes refuses a PyTorchJob that sets a variable twice. "
+                "Remove one of the two."
             )
         return template
 

@@ -18,13 +18,9 @@ FRAMEWORKS: dict[str, type[Framework]] = {
 
 def recognise(class_names: set[str], text: str) -> KnownError | None:
     """Returns the known framework error that matches an exception's class names and text, or ``None``."""
-    matches = (
-        [error for error in each.known_errors if error.matches(class_names, text)] for each in FRAMEWORKS.values()
-    )
+    found = filter(None, (each.recognise(class_names, text) for each in FRAMEWORKS.values()))
     # JAX quotes a peer's CUDA error, which torch's table would take for this rank's own.
-    return min(
-        (first for first, *_ in filter(None, matches)), key=lambda each: each.blame is not Blame.PEER, default=None
-    )
+    return min(found, key=lambda error: error.blame is not Blame.PEER, default=None)
 
 
 def preload_when_idle() -> list[str]:

@@ -78,6 +78,10 @@ class Framework:
         if cls.requires and find_spec(cls.requires[0]) is None:
             raise missing(*cls.requires)
 
+    @classmethod
+    def recognise(cls, class_names: Set[str], text: str) -> KnownError | None:
+        return next((error for error in cls.known_errors if error.matches(class_names, text)), None)
+
     @staticmethod
     def preload() -> tuple[str, ...]:
         """Returns the modules that the fork server imports before forking ranks, with the framework's package first.

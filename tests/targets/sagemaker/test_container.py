@@ -29,6 +29,7 @@ def test_arguments_variables_and_ids_arrive_exactly(aws, attempt):
     dump = "import json, os, sys; json.dump([sys.argv[1:], dict(os.environ)], open('/opt/ml/model/seen', 'w'))"
     made = attempt(command=python(dump, *arguments), number=3, folder="/".join(["deep"] * 80))
     made.metadata.environment_variables.update({**variables, "FLYTE_FAIL_ON_ERROR": "false", "SM_NUM_CPUS": "77"})
+    made.metadata.environment_variables["SM_NUM_GPUS"] = "4"
     aws.store.write(f"{aws.store.prefix}/images/part-0", b"pixels")
     source = {
         "S3DataType": "S3Prefix",
@@ -63,6 +64,7 @@ def test_arguments_variables_and_ids_arrive_exactly(aws, attempt):
         "SM_NETWORK_INTERFACE_NAME": "eth0",
         "SM_CURRENT_INSTANCE_TYPE": "ml.m5.large",
         "SM_NUM_CPUS": "77",
+        "FLYTE_DISTRIBUTED_GPUS": "4",
         "SM_MODEL_DIR": "/opt/ml/model",
         "SM_OUTPUT_DATA_DIR": "/opt/ml/output/data",
         "SM_CHANNELS": '["train-set"]',

@@ -6,8 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from flytekitplugins.distributed.clusters import accelerators
+from flytekitplugins.distributed.placement import Placement
 from flytekitplugins.distributed.targets.sagemaker.container.failure import write_failure
-from flytekitplugins.distributed.targets.sagemaker.container.toolkit_variables import decode_hyperparameters
+from flytekitplugins.distributed.targets.sagemaker.container.toolkit_variables import (
+    decode_hyperparameters,
+    toolkit_variables,
+)
+from tests.rigs.stand_in_torch import on_a_host
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
@@ -50,3 +56,11 @@ def test_a_file_that_cannot_be_written_does_not_replace_the_failure(tmp_path, ca
     (tmp_path / "output").touch()
     write_failure("cause", {"SAGEMAKER_BASE_DIR": str(tmp_path)})
     assert f"Could not write {tmp_path}/output/failure" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("listed", "expected"), [(4, "4"), (None, "8")])
+def test_an_instance_whose_nvidia_smi_fails_has_the_gpus_of_its_device_files(listed, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(accelerators, "count_device_files", lambda: 8)
+    place = Placement(platform="sagemaker", role="host", current_host="algo-1", hosts=("algo-1",))
+    env = {**on_a_host(tmp_path, listed), "SAGEMAKER_BASE_DIR": str(tmp_path)}
+    assert toolkit_variables(place, env)["SM_NUM_GPUS"] == expected

@@ -114,12 +114,11 @@ class Torch(Framework):
             wrapt.register_post_import_hook(patch, "torch")
 
     def finish(self, *, is_exiting: bool) -> None:
-        if self._found_group:
-            pass
-        elif GRAPHS.alive and not is_exiting:  # The process may replay its graphs later, and they may call NCCL.
-            atexit.register(_destroy_process_group)
-        else:
-            _destroy_process_group()
+        if not self._found_group:
+            if is_exiting or not GRAPHS.alive:
+                _destroy_process_group()
+            else:  # The process may replay its graphs later, and they may call NCCL.
+                atexit.register(_destroy_process_group)
         Torch.abandon(self)
 
     def abandon(self) -> None:
