@@ -52,7 +52,6 @@ class ControlThread(threading.Thread):
             if self.stop_signal == number == signal.SIGINT:
                 raise KeyboardInterrupt  # A second Ctrl-C ends the job at once, without a graceful stop.
             self.stop_signal = self.stop_signal or number
-            self.forward_stop()
         self._call_soon(partial(self._pass_signal, number, stops))
 
     def coordinator_answers(self) -> bool:
@@ -93,6 +92,9 @@ class ControlThread(threading.Thread):
             self.agents[0].stop()
 
     def _pass_signal(self, number: int, stops: bool) -> None:
+        # Both happen in one turn of the event loop. Otherwise the stop's own SIGTERM could reach the ranks first.
+        if stops:
+            self._stop_job()
         for agent in self.agents:
             agent.pass_signal(number, stops=stops)
 
